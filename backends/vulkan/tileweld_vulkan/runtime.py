@@ -17,7 +17,7 @@ from tileweld_vulkan.api import OutOfMemory
 from tileweld_vulkan.commands import Barrier, Batch, Command, Copy, Dispatch, Driver, Pipeline, Timestamp
 from tileweld_vulkan.queue import Handle, Queue
 from tileweld_vulkan.spirv import without_names
-from tileweld_vulkan.transfers import Buffer, Staging, Stream, aligned
+from tileweld_vulkan.transfers import Buffer, Staging, Stream, aligned, copy_bytes
 
 #: A run that transfers more streams its data instead. That overlaps the host's copying with the device's, and bounds
 #: the memory that is pinned.
@@ -211,13 +211,13 @@ class _Recording(Recording):
                 if self._inputs:
                     queue.wait(staging.last_use)
                     for view, source in zip(self._inputs, sources, strict=True):
-                        view[:] = source
+                        copy_bytes(view, source)
                 staging.last_use = queue.submitted + 1
             number = queue.submit(self._batch.resource)
             if self._outputs:
                 queue.wait(number)
                 for view, target in zip(self._outputs, targets, strict=True):
-                    target[:] = view
+                    copy_bytes(target, view)
             elif self._streams:
                 for download, target in zip(self.downloads, targets, strict=True):
                     stream.read(download.buffer, target)

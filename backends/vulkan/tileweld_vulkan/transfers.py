@@ -1,6 +1,8 @@
 """Moves bytes between the host and device memory, through staging memory."""
 
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from tileweld.plugin import Bytes
 from tileweld_vulkan.commands import Barrier, Command, Copy, Memory
@@ -10,6 +12,30 @@ Buffer = Handle[Memory]
 
 #: Bytes that one submission of a stream carries.
 CHUNK = 4 << 20
+#: The least that is worth a thread of its own, when the host copies.
+SHARE = 2 << 20
+_MAX_THREADS = min(4, os.cpu_count() or 1)
+
+
+def copy_bytes(target: Bytes, source: Bytes) -> None:
+    """One core copies at a fifth of the bus's rate, so a large copy is shared among a few."""
+    threads = min(_MAX_THREADS, len(source) // SHARE)
+    if threads < 2:
+        target[:] = source
+        return
+    size = aligned(-(-len(source) // threads))
+
+    def copy(start: int) -> None:
+        target[start : start + size] = source[start : start + size]
+
+    # Leaving the block waits for the threads, so that none is still writing after an interrupt.
+    with ThreadPoolExecutor(threads - 1, "tileweld") as pool:
+        try:
+            others = pool.map(copy, range(size, len(source), size))
+        except RuntimeError:  # No thread can be started, as when the interpreter is exiting.
+            others = map(copy, range(size, len(source), size))
+        copy(0)
+        list(others)
 
 
 def aligned(size: int) -> int:
