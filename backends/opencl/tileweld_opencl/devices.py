@@ -27,7 +27,10 @@ def find_devices() -> list[cl.Device]:
         import pyopencl as cl
     except (ImportError, OSError) as error:
         raise BackendUnavailable(f"pyopencl can't be imported: {error}", "Run `pip install pyopencl`.") from error
+    from tileweld_opencl.loader import load_drivers
+
     linker.offer(Path(cl.__file__).parent)
+    load_drivers()
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:

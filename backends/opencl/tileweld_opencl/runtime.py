@@ -14,9 +14,11 @@ from pyopencl import _cl
 from tileweld.plugin import Bytes, DeviceError, Launch, Recording, Runtime, Signature, Timing, Transfer
 from tileweld_opencl.assembler import Assembler
 from tileweld_opencl.devices import takes_ptx
+from tileweld_opencl.launches import Call, Launcher
+from tileweld_opencl.loader import create_context
+from tileweld_opencl.timing import Timer
 
 _RUNS_IN_FLIGHT = 8
-_LEAD_IN_BYTES = 2 << 20
 _OUT_OF_MEMORY = {
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_HOST_MEMORY,
@@ -44,20 +46,14 @@ class OpenCLRuntime(Runtime):
         # Oclgrind 21.10 corrupts its heap when two builds overlap.
         self.parallel_builds = "Oclgrind" not in device.platform.name
         with _reporting("opening the device"):
-            self.context = cl.Context([device])
+            self.context = create_context(device)
             self.queue = cl.CommandQueue(self.context)
         self.in_flight: deque[cl.Event] = deque()
         self._assembler = Assembler(self.context, device) if takes_ptx(device) else None
 
     @cached_property
-    def timing_queue(self) -> cl.CommandQueue:
-        """A queue of its own, since timestamps slow every launch down."""
-        return cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-
-    @cached_property
-    def lead_in(self) -> tuple[cl.Buffer, bytes]:
-        """A transfer that keeps the queue busy while timed launches are put behind it."""
-        return self.allocate(_LEAD_IN_BYTES), bytes(_LEAD_IN_BYTES)
+    def timer(self) -> Timer:
+        return Timer(self.context, self.device, head_start=not self.device.type & cl.device_type.CPU)
 
     def allocate(self, size: int) -> cl.Buffer:
         with _reporting(f"allocating {size:,} bytes"):
@@ -131,16 +127,15 @@ class _Recording(Recording):
             for slot, buffer in enumerate(launch.buffers):
                 kernel.set_arg(slot, buffer)
             workgroup, (columns, rows) = launch.signature.workgroup, launch.signature.grid
-            self.calls.append((kernel, (columns * workgroup, rows), (workgroup, 1)))
+            self.calls.append(Call(kernel, (columns * workgroup, rows), (workgroup, 1)))
+        self._launch = Launcher(runtime.queue, self.calls)
 
     def run(self, sources: Sequence[Bytes], targets: Sequence[Bytes]) -> None:
-        runtime, enqueue = self.runtime, cl.enqueue_nd_range_kernel
-        queue, last = runtime.queue, None
+        runtime, queue = self.runtime, self.runtime.queue
         try:
             for upload, source in zip(self.uploads, sources, strict=True):
                 _cl._enqueue_write_buffer(queue, upload.buffer, source, is_blocking=True)
-            for kernel, size, workgroup in self.calls:
-                last = enqueue(queue, kernel, size, workgroup)
+            last = self._launch()
             for download, target in zip(self.downloads, targets, strict=True):
                 _cl._enqueue_read_buffer(queue, download.buffer, target, is_blocking=True)
             if last is not None and not targets:
@@ -156,13 +151,4 @@ class _Recording(Recording):
             return Timing(0.0, ())
         self.runtime.synchronize()
         with _reporting("timing a program"):
-            queue = self.runtime.timing_queue
-            # An idle device would take the first timestamp and then wait for the host to hand over the kernel.
-            buffer, data = self.runtime.lead_in
-            lead_in = _cl._enqueue_write_buffer(queue, buffer, data, is_blocking=False)
-            events = [cl.enqueue_nd_range_kernel(queue, *call) for call in self.calls]
-            lead_in.wait()
-            queue.finish()
-            each = tuple((event.profile.end - event.profile.start) * 1e-9 for event in events)
-            whole = (events[-1].profile.end - events[0].profile.start) * 1e-9
-        return Timing(whole, each)
+            return self.runtime.timer.time(self.calls)

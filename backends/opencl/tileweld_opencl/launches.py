@@ -1,0 +1,47 @@
+"""Enqueues a fixed list of kernels, with as little of the host's time as possible.
+
+pyopencl asks for an event with every launch, and that is about half of a launch's cost. Where the loader that pyopencl
+is linked to can be reached, only the last launch goes through pyopencl, and the others ask for none.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pyopencl as cl
+
+from tileweld_opencl import loader
+
+
+class Call(NamedTuple):
+    """A kernel whose arguments are set, with its global and local sizes."""
+
+    kernel: cl.Kernel
+    size: tuple[int, int]
+    workgroup: tuple[int, int]
+
+
+class Launcher:
+    def __init__(self, queue: cl.CommandQueue, calls: Sequence[Call]) -> None:
+        self._queue, self._calls = queue, calls
+        # Giving up the GIL would let any busy thread stall a run, for 5 ms a kernel.
+        self._enqueue = loader.function("clEnqueueNDRangeKernel", keep_gil=True)
+        handle, pair = ctypes.c_void_p, ctypes.c_size_t * 2
+        self._arguments = [
+            (handle(queue.int_ptr), handle(kernel.int_ptr), 2, None, pair(*size), pair(*workgroup), 0, None, None)
+            for kernel, size, workgroup in calls[:-1]
+        ]
+
+    def __call__(self) -> cl.Event | None:
+        """Gives the last launch's event, if there is a launch."""
+        done, last = 0, None
+        if enqueue := self._enqueue:
+            for arguments in self._arguments:
+                if enqueue(*arguments):
+                    break  # Nothing was queued, so pyopencl tries the same launch, and raises its error.
+                done += 1
+        for call in self._calls[done:]:
+            last = cl.enqueue_nd_range_kernel(self._queue, *call)
+        return last
