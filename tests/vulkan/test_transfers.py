@@ -10,7 +10,7 @@ from tileweld_vulkan import transfers
 from tileweld_vulkan.transfers import SHARE, copy_bytes
 
 
-@pytest.mark.parametrize("size", [0, 5, 2 * SHARE - 1, 2 * SHARE, 3 * SHARE + 1, 9 * SHARE + 259])
+@pytest.mark.parametrize("size", [0, 5, 2 * SHARE - 1, 2 * SHARE, 3 * SHARE + 1, 5 * SHARE + 259])
 def test_a_copy_fills_its_target_and_nothing_more(size, monkeypatch):
     monkeypatch.setattr(transfers, "_MAX_THREADS", 4)
     source, room = np.random.default_rng(size).integers(1, 256, size, np.uint8), np.zeros(size + 600, np.uint8)

@@ -12,13 +12,13 @@ Buffer = Handle[Memory]
 
 #: Bytes that one submission of a stream carries.
 CHUNK = 4 << 20
-#: The least that is worth a thread of its own, when the host copies.
-SHARE = 2 << 20
+#: The least that is worth a thread of its own, when the host copies. Starting one can take 0.25 ms.
+SHARE = 6 << 20
 _MAX_THREADS = min(4, os.cpu_count() or 1)
 
 
 def copy_bytes(target: Bytes, source: Bytes) -> None:
-    """One core copies at a fifth of the bus's rate, so a large copy is shared among a few."""
+    """One core copies more slowly than the bus does, so a large copy is shared among a few."""
     threads = min(_MAX_THREADS, len(source) // SHARE)
     if threads < 2:
         target[:] = source
