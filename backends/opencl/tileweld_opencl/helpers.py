@@ -142,10 +142,11 @@ PTX = PORTABLE | {
         "upper[4] = c.s45;",
         "lower[4] = c.s67;",
     ),
+    # With .cg, which bypasses L1, every workgroup queues for the same few lines of weights: up to five times as slow.
     "copy_async": _function(
         "void",
         "copy_async(local uint4 *target, global const uint4 *source, bool valid)",
-        'asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"',
+        'asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;"',
         '  :: "r"((uint)(size_t)target), "l"((ulong)source), "r"(valid ? 16 : 0) : "memory");',
     ),
 }

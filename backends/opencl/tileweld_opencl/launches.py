@@ -1,7 +1,7 @@
 """Enqueues a fixed list of kernels, with as little of the host's time as possible.
 
-pyopencl asks for an event with every launch, and that is about half of a launch's cost. Where the loader that pyopencl
-is linked to can be reached, only the last launch goes through pyopencl, and the others ask for none.
+pyopencl asks for an event with every launch, which makes one a quarter dearer. Where the loader can be reached, only
+the last launch goes through pyopencl, and the others ask for none.
 """
 
 from __future__ import annotations
