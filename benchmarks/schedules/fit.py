@@ -18,8 +18,8 @@ from tileweld.plugin import Capabilities, FragmentShape
 
 #: Microseconds that any kernel takes, which the estimate leaves out.
 _LAUNCH = 2.5
-#: For each case and backend: schedules, with their demands and measured microseconds.
-Measurements = dict[tuple[str, str], list[tuple[Schedule, Demands, float]]]
+#: For each case, backend and device: schedules, with their demands and measured microseconds.
+Measurements = dict[tuple[str, str, str], list[tuple[Schedule, Demands, float]]]
 
 
 def _capabilities(data: dict[str, Any]) -> Capabilities:
@@ -30,7 +30,7 @@ def _capabilities(data: dict[str, Any]) -> Capabilities:
 def load(files: list[str]) -> Measurements:
     measurements, estimators = defaultdict(list), {}
     for row in (json.loads(line) for file in files for line in Path(file).read_text().splitlines()):
-        schedule, key = Schedule.from_json(row["schedule"]), (row["case"], row["backend"])
+        schedule, key = Schedule.from_json(row["schedule"]), (row["case"], row["backend"], row.get("device", ""))
         if schedule.kind in weights.WEIGHTS:
             if key not in estimators:
                 capabilities = _capabilities(row["capabilities"])

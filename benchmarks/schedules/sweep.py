@@ -74,7 +74,7 @@ def _measure(backend: str, name: str, part: int, options: argparse.Namespace) ->
         with _turn():
             seconds = min(statistics.median(recording.time().launches) for _ in range(2))
         row = {"backend": backend, "case": name, "rank": rank, "schedule": schedule.to_json(), "us": seconds * 1e6}
-        yield row | {"capabilities": _describe(device.capabilities)}
+        yield row | {"device": device.name, "capabilities": _describe(device.capabilities)}
 
 
 def _work(tasks: list[tuple[str, str, int]], taken: Any, options: argparse.Namespace) -> None:

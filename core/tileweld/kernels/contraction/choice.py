@@ -108,7 +108,8 @@ def _tiled(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
                 yield schedule
 
 
-#: Tiles of rows by columns, each with the blocks that its subgroups may take.
+#: Tiles of rows by columns, each with the blocks that its subgroups may take. Heights come in small steps, so that a
+#: few more rows need not cost a whole second wave of workgroups.
 _FRAGMENT_TILES = {
     (16, 16): ((16, 16),),
     (16, 32): ((16, 32),),
@@ -123,15 +124,23 @@ _FRAGMENT_TILES = {
     (64, 32): ((32, 32), (16, 32)),
     (64, 64): ((32, 32), (32, 64)),
     (64, 128): ((32, 64), (32, 32), (64, 64)),
+    (80, 64): ((80, 32),),
+    (80, 128): ((80, 32),),
     (96, 64): ((48, 32),),
     (96, 128): ((48, 64), (48, 32)),
+    (112, 64): ((112, 32),),
+    (112, 128): ((112, 32),),
     (128, 16): ((32, 16),),
     (128, 32): ((32, 32),),
     (128, 64): ((64, 32), (32, 32), (64, 64)),
     (128, 128): ((64, 64), (64, 32)),
     (128, 256): ((64, 64),),
+    (160, 64): ((80, 32),),
+    (160, 128): ((80, 32),),
     (192, 64): ((48, 64),),
     (192, 128): ((48, 64),),
+    (224, 64): ((112, 32),),
+    (224, 128): ((112, 32),),
     (256, 64): ((64, 64),),
     (256, 128): ((64, 64),),
 }

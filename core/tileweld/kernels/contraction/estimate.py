@@ -18,7 +18,6 @@ from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
 Demands = tuple[tuple[float, ...], ...]
 
 #: The exponent of the smooth maximum.
-
 SHARPNESS = 1.5
 #: What a compute unit of a recent GPU holds, which neither API states: 32-bit registers, invocations and workgroups.
 _REGISTERS, _INVOCATIONS, _WORKGROUPS = 65536, 2048, 32
@@ -36,6 +35,8 @@ class Estimator:
         self.read = sum(body.read_types[op.index].itemsize for op in reads if op != problem.lhs.step.op)
         self.written = sum(dtype.itemsize for dtype in body.write_types)
         self.finishing = len(body.members) + 16 / dividing_power(problem.n, 8)
+        #: Whether its vectors are too short to be loaded ahead. Narrow blocks then lose a third on NVIDIA's Vulkan.
+        self.narrow = dividing_power(problem.n, 4) < 4
         #: The share of the left operand's loads that the cache can't serve.
         self.streamed = min(1, problem.lhs.step.size * self.size / _CACHE) * problem.inner / problem.k
         self.lhs_loads, self.rhs_loads = self._loads(problem.lhs), self._loads(problem.rhs)
@@ -121,6 +122,7 @@ class Estimator:
                 rounds * bands * self.read,
                 rounds * finishing / invocations,
                 rounds * results * slices / invocations,
+                each * finishing * self.narrow / width,
             ),
         )
 
