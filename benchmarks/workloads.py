@@ -207,6 +207,7 @@ def _all(tiny: bool) -> Iterator[Workload]:
     yield _conv("neighbours", "conv1x1-o250", image(56, 64), 250, 1)
     yield _conv("neighbours", "conv3x3-s29", image(29, 128), 128, 3)
     yield _conv("neighbours", "conv3x3-c120", image(28, 120), 128, 3)
+    yield _conv("neighbours", "conv3x3-c127", image(28, 127), 128, 3)
     yield _conv("neighbours", "conv3x3-o124", image(28, 128), 124, 3)
     yield _depthwise("neighbours", "depthwise-s57", image(57, 144))
     yield _depthwise("neighbours", "depthwise-c140", image(56, 140))

@@ -58,10 +58,10 @@ class Plan:
 def plan(
     computation: Computation, capabilities: Capabilities, *, precision: str | None = None, fuse: bool = True
 ) -> Plan:
-    computation = prepare(simplify(computation, fuse=fuse), capabilities, fuse)
+    half = precision == "float16"
+    computation = prepare(simplify(computation, fuse=fuse), capabilities, fuse, half)
     results = [tensor for tensor in computation.results if tensor.size]
     clusters = cluster(results, capabilities.max_buffers, fuse)
-    half = precision == "float16"
     halved: set[Tensor] = set()
     if half:
         # A row's statistics and a lone scale cost no bandwidth, and would overflow or lose too much.

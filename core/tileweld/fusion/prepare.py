@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from tileweld.blueprint.capabilities import Capabilities
+from tileweld.fusion.alignment import depth_padding
 from tileweld.fusion.reach import AFFINE_VIEWS, SOURCES, VIEWS, Reaches, is_literal
 from tileweld.graph.dtypes import BYTES, FLOAT16, FLOAT32, extremes
 from tileweld.graph.primitives import (
@@ -31,9 +32,9 @@ _MAX_VIEW_LOADS = 32
 _LONG_REDUCTION = 2**18
 
 
-def prepare(computation: Computation, capabilities: Capabilities, fuse: bool) -> Computation:
+def prepare(computation: Computation, capabilities: Capabilities, fuse: bool, half: bool) -> Computation:
     """Afterwards each operator fits in a kernel, and the results are distinct tensors that operators compute."""
-    preparer = _Preparer(capabilities, fuse)
+    preparer = _Preparer(capabilities, fuse, half)
     new: dict[Tensor, Tensor] = {}
     for tensor in ancestors(each for each in computation.results if each.size):
         new[tensor] = preparer.rebuild(tensor, [new[each] for each in tensor.inputs]) if tensor.inputs else tensor
@@ -57,8 +58,8 @@ def prepare(computation: Computation, capabilities: Capabilities, fuse: bool) ->
 
 
 class _Preparer:
-    def __init__(self, capabilities: Capabilities, fuse: bool) -> None:
-        self.capabilities, self.fuse = capabilities, fuse
+    def __init__(self, capabilities: Capabilities, fuse: bool, half: bool) -> None:
+        self.capabilities, self.fuse, self.half = capabilities, fuse, half
         self.max_reads = capabilities.max_buffers - 1
         self.reaches = Reaches()
         self._stored: dict[Tensor, Tensor] = {}
@@ -82,9 +83,10 @@ class _Preparer:
             case Conv2d() | Pool():
                 if isinstance(op, Conv2d) and self.fuse:
                     op, inputs[0] = _absorb_padding(op, inputs[0])
+                inputs = self._aligned(op, inputs)
                 inputs = [self._operand(each, image=at == 0) for at, each in enumerate(inputs)]
             case Matmul(block=None):
-                inputs = [self._operand(each, image=False) for each in inputs]
+                inputs = [self._operand(each, image=False) for each in self._aligned(op, inputs)]
                 inputs[1] = self._along_depth(*inputs)
             case Reduce(kind="sum" | "max" | "min"):
                 if (split := self._in_stages(op, inputs[0], origin)) is not None:
@@ -122,6 +124,20 @@ class _Preparer:
                 return self.stored(tensor)
             view = view.inputs[0]
         return self.stored(tensor) if isinstance(view.op, VIEWS) else tensor
+
+    def _aligned(self, op: Conv2d | Matmul | Pool, inputs: list[Tensor]) -> list[Tensor]:
+        """Pads a contraction's depth with zeros, where that pays. `_operand` then writes the padded operand out."""
+        if isinstance(op, Pool) or not self.fuse:
+            return inputs
+        (x, weights), origin = inputs, Origin("pad")
+        extra = depth_padding(op, x, weights, self.capabilities, self.half)
+        if not extra or not isinstance(weights.op, Constant):
+            return inputs
+        depth = weights.ndim - (1 if isinstance(op, Conv2d) else 2)
+        values = np.pad(weights.op.value, [(0, extra * (axis == depth)) for axis in range(weights.ndim)])
+        zero = derive(Constant(np.zeros((), x.dtype)), [], origin)
+        padded = self.apply(Pad((0,) * x.ndim, (0,) * (x.ndim - 1) + (extra,)), [x, zero], origin)
+        return [padded, derive(Constant(values), [], weights.origin, weights.name)]
 
     def _along_depth(self, lhs: Tensor, rhs: Tensor) -> Tensor:
         """Packed dot products and matrix units want a column's bytes side by side."""

@@ -16,6 +16,15 @@ def _conv2d(g: TwinGraph, dtype: str) -> Twin:
     return m.relu(m.conv2d(g.input((6, 56, 57, 16), dtype), w, bias, padding=1))
 
 
+def _odd_matmul(g: TwinGraph, dtype: str) -> Twin:
+    """On matrix units, this and the next are large enough to have their rows padded first."""
+    return m.matmul(g.input((1101, 383), dtype), g.constant((383, 260), dtype))
+
+
+def _odd_conv2d(g: TwinGraph, dtype: str) -> Twin:
+    return m.relu(m.conv2d(g.input((2, 29, 28, 61), dtype), g.constant((120, 3, 3, 61), dtype, 0.1), padding=1))
+
+
 def _depthwise(g: TwinGraph, dtype: str) -> Twin:
     return m.relu(m.conv2d(g.input((3, 56, 57, 144), dtype), g.constant((144, 3, 3, 1), dtype), padding=1, groups=144))
 
@@ -28,6 +37,8 @@ def cases() -> Iterator[Case]:
     for name, build, types in (
         ("matmul", _matmul, ("float32", "float16", "int8")),
         ("conv2d", _conv2d, ("float32", "float16")),
+        ("odd_matmul", _odd_matmul, ("float16", "int8")),
+        ("odd_conv2d", _odd_conv2d, ("float16",)),
         ("depthwise", _depthwise, ("float16",)),
         ("softmax", _softmax, ("float32",)),
     ):
