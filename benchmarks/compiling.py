@@ -11,7 +11,7 @@ import numpy as np
 
 import tileweld as tw
 from benchmarks.checking import WrongResult, check
-from benchmarks.context import NO_DRIVER_CACHES, Context
+from benchmarks.context import DRIVER_CACHE_FOLDERS, NO_DRIVER_CACHES, Context
 from benchmarks.workloads import Chain, Network, Operand
 
 #: Importing Tileweld and opening the device count. Starting Python and importing NumPy don't.
@@ -29,7 +29,11 @@ np.save(logits, outputs["logits"])
 
 
 def start_up(context: Context, device: tw.Device, network: Network) -> dict[str, float]:
-    """From file to first result, each time in a new process."""
+    """From file to first result, each time in a new process.
+
+    "cold" and "warm" have the drivers' caches off. "shipped" is a warm start with them on but empty, as on a new
+    machine that was given Tileweld's cache.
+    """
     want = context.reference(network)
     with tempfile.TemporaryDirectory() as folder, context.turn():
         images, logits = Path(folder, "images.npy"), Path(folder, "logits.npy")
@@ -42,17 +46,19 @@ def start_up(context: Context, device: tw.Device, network: Network) -> dict[str,
             device.index,
             network.dtype,
         )
-        environment = os.environ | NO_DRIVER_CACHES | {"TILEWELD_CACHE_DIR": str(Path(folder, "cache"))}
+        environment = {name: value for name, value in os.environ.items() if name not in NO_DRIVER_CACHES}
+        environment["TILEWELD_CACHE_DIR"] = str(Path(folder, "cache"))
+        empty_caches = {name: tempfile.mkdtemp(dir=folder) for name in DRIVER_CACHE_FOLDERS}
 
-        def start() -> float:
+        def start(drivers: dict[str, str]) -> float:
             command = [sys.executable, "-c", _START, *map(str, arguments)]
-            done = subprocess.run(command, env=environment, capture_output=True, text=True)
+            done = subprocess.run(command, env=environment | drivers, capture_output=True, text=True)
             if done.returncode:
                 raise RuntimeError(f"exit status {done.returncode}: {done.stderr[-200:]}")
             check(network, np.load(logits), want)
             return float(done.stdout.split()[-1])
 
-        return {"cold": start(), "warm": start()}
+        return {"cold": start(NO_DRIVER_CACHES), "warm": start(NO_DRIVER_CACHES), "shipped": start(empty_caches)}
 
 
 def _chain(length: int) -> tw.Graph:

@@ -21,6 +21,14 @@ NO_DRIVER_CACHES = {
     "POCL_KERNEL_CACHE": "0",
     "PYOPENCL_NO_CACHE": "1",
 }
+#: Where the same drivers keep them.
+DRIVER_CACHE_FOLDERS = (
+    "__GL_SHADER_DISK_CACHE_PATH",
+    "CUDA_CACHE_PATH",
+    "MESA_SHADER_CACHE_DIR",
+    "POCL_CACHE_DIR",
+    "XDG_CACHE_HOME",
+)
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,8 @@ def _tuning(results: Results) -> Table:
 def measurements(results: Results) -> list[Table]:
     models, ms = _names("models"), 1e3
     paths = (("submit a run", "call"), ("run and wait", "latency"), ("host to host", "host"))
-    slow = [(f"{name}, {state}", name, _figure(state, 1)) for name in _names("startup") for state in ("cold", "warm")]
+    states = (("cold", "cold"), ("warm", "warm"), ("warm, driver's cache on but empty", "shipped"))
+    slow = [(f"{name}, {label}", name, _figure(state, 1)) for name in _names("startup") for label, state in states]
     slow += [(name, name, _figure("cold", 1)) for name in _names("compile")]
     tables = [
         _operators(results, "Operators", ["operators", "gemm"]),

@@ -75,7 +75,7 @@ def test_a_model_runs_starts_up_and_tunes(folder):
     assert done.returncode == 0, done.stdout
     for mode in ("off", "rapid"):
         assert {"wall", "host", "prepare"} <= rows["resnet50-f16-b1", "vulkan-direct", mode].seconds.keys()
-    for goal in ("memory ≤", "cold start", "warm start", "rapid tuning", "the time of 1,000"):
+    for goal in ("memory ≤", "cold start", "warm start", "on but empty", "rapid tuning", "the time of 1,000"):
         assert goal in done.stdout
 
 

@@ -1,15 +1,16 @@
 """tinygrad on OpenCL: its ONNX runner under TinyJit, untuned, with the input on the device."""
 
 import ctypes
+import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
+from pathlib import Path
 
 from tinygrad import Device, Tensor, TinyJit
 from tinygrad.helpers import DEV
 from tinygrad.nn.onnx import OnnxRunner
-from tinygrad.runtime.autogen import opencl
-from tinygrad.runtime.ops_cl import CLDevice
 
 from benchmarks import timing
 from benchmarks.context import Context
@@ -17,8 +18,19 @@ from benchmarks.engines import Prepared
 from benchmarks.workloads import Network
 
 
+def _use_the_systems_loader() -> None:
+    """tinygrad searches a few folders itself, and may find a second OpenCL loader that doesn't know the GPU."""
+    with suppress(OSError):
+        ctypes.CDLL("libOpenCL.so.1")
+        if found := re.search(r"/.*/libOpenCL\.so.*", Path("/proc/self/maps").read_text()):
+            os.environ.setdefault("OPENCL_PATH", found[0])
+
+
 def _prefer_a_gpu() -> None:
     """tinygrad looks only at the first platform, which may be PoCL's."""
+    from tinygrad.runtime.autogen import opencl
+    from tinygrad.runtime.ops_cl import CLDevice
+
     count = ctypes.c_uint32()
     opencl.clGetPlatformIDs(0, None, count)
     opencl.clGetPlatformIDs(count.value, platforms := (opencl.cl_platform_id * count.value)(), None)
@@ -31,6 +43,9 @@ def _prefer_a_gpu() -> None:
 
 class Engine:
     def __init__(self, name: str, context: Context) -> None:
+        _use_the_systems_loader()
+        from tinygrad.runtime.autogen import opencl
+
         _prefer_a_gpu()
         DEV.value = "CL"
         self._context, self._device = context, Device["CL"]
