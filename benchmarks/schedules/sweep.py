@@ -25,6 +25,7 @@ from tileweld import TileweldError, kernels
 from tileweld.plugin import Launch
 from tileweld.runtime import select
 from tileweld.runtime.build import blueprint_of
+from tileweld.runtime.fingerprint import describe
 from tileweld.runtime.session import padded
 
 
@@ -74,7 +75,7 @@ def _measure(backend: str, name: str, part: int, options: argparse.Namespace) ->
         with _turn():
             seconds = min(statistics.median(recording.time().launches) for _ in range(2))
         row = {"backend": backend, "case": name, "rank": rank, "schedule": schedule.to_json(), "us": seconds * 1e6}
-        yield row | {"device": device.name, "capabilities": _describe(device.capabilities)}
+        yield row | {"device": device.name, "capabilities": describe(device.capabilities)}
 
 
 def _work(tasks: list[tuple[str, str, int]], taken: Any, options: argparse.Namespace) -> None:
@@ -87,12 +88,6 @@ def _work(tasks: list[tuple[str, str, int]], taken: Any, options: argparse.Names
         for row in _measure(*tasks[number], options):
             with open(options.file, "a") as file:
                 file.write(json.dumps(row) + "\n")
-
-
-def _describe(capabilities: Any) -> dict[str, Any]:
-    return {
-        name: sorted(value) if isinstance(value, frozenset) else value for name, value in vars(capabilities).items()
-    }
 
 
 def main() -> None:

@@ -43,10 +43,10 @@ def find_devices() -> list[cl.Device]:
             continue  # A driver whose hardware is absent.
     if not devices:
         raise BackendUnavailable("no OpenCL driver has a usable device", _INSTALL_DRIVER)
-    return sorted(devices, key=lambda device: not _is_gpu(device))
+    return sorted(devices, key=lambda device: not is_gpu(device))
 
 
-def _is_gpu(device: cl.Device) -> bool:
+def is_gpu(device: cl.Device) -> bool:
     import pyopencl as cl
 
     # Simulators claim every type at once.
@@ -61,7 +61,7 @@ def takes_ptx(device: cl.Device) -> bool:
 
 
 def describe(device: cl.Device) -> DeviceInfo:
-    gpu = _is_gpu(device)
+    gpu = is_gpu(device)
     capabilities = Capabilities(
         kind="gpu" if gpu else "cpu",
         compute_units=device.max_compute_units,

@@ -13,7 +13,7 @@ from pyopencl import _cl
 
 from tileweld.plugin import Bytes, DeviceError, Launch, Recording, Runtime, Signature, Timing, Transfer
 from tileweld_opencl.assembler import Assembler
-from tileweld_opencl.devices import takes_ptx
+from tileweld_opencl.devices import is_gpu, takes_ptx
 from tileweld_opencl.launches import Call, Launcher
 from tileweld_opencl.loader import create_context
 from tileweld_opencl.timing import Timer
@@ -53,7 +53,7 @@ class OpenCLRuntime(Runtime):
 
     @cached_property
     def timer(self) -> Timer:
-        return Timer(self.context, self.device, head_start=not self.device.type & cl.device_type.CPU)
+        return Timer(self.context, self.device, head_start=is_gpu(self.device))
 
     def allocate(self, size: int) -> cl.Buffer:
         with _reporting(f"allocating {size:,} bytes"):
@@ -87,7 +87,7 @@ class OpenCLRuntime(Runtime):
 
     def binary(self, kernel: _cl._Program) -> bytes | None:
         # PoCL would compile the kernel a second time to answer, and keeps a cache of its own.
-        if self.device.type & cl.device_type.CPU:
+        if not is_gpu(self.device):
             return None
         with _reporting("reading a compiled kernel"):
             binary = cast(list[bytes], kernel.get_info(cl.program_info.BINARIES))[0]

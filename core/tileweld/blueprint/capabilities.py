@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+_ELEMENTS = {"float16": "f16", "int8": "i8", "uint8": "u8"}
 #: Functions that a backend may compute itself. The core turns the others into arithmetic.
 OPTIONAL_FUNCTIONS = frozenset({"exp", "log", "sin", "cos", "tanh", "erf", "pow"})
 
@@ -55,3 +58,10 @@ class Capabilities:
     async_copy: bool = False
     #: Those of `OPTIONAL_FUNCTIONS` that the backend computes, for every argument, NaN and infinities included.
     functions: frozenset[str] = frozenset()
+
+
+def fragment_shape(element: np.dtype, capabilities: Capabilities) -> FragmentShape | None:
+    """The device's first matrix unit for this type whose lines are whole 16-byte chunks."""
+    per_chunk = 16 // element.itemsize
+    shapes = (shape for shape in capabilities.fragments if shape.element == _ELEMENTS.get(element.name))
+    return next((shape for shape in shapes if shape.k % per_chunk == 0 and shape.n % 8 == 0), None)

@@ -6,12 +6,11 @@ waiting two thirds of the time.
 
 import math
 
-from tileweld.blueprint.capabilities import Capabilities
+from tileweld.blueprint.capabilities import Capabilities, fragment_shape
 from tileweld.graph.dtypes import FLOAT16, FLOAT32
 from tileweld.graph.primitives import Conv2d, Matmul
 from tileweld.graph.tensor import Tensor
 
-_ELEMENTS = {"float16": "f16", "int8": "i8", "uint8": "u8"}
 #: The copy costs a pass over memory, and a launch. So many products must come of each element, and in all.
 _MIN_REUSE = 256
 _MIN_PRODUCTS = 10**8
@@ -20,7 +19,7 @@ _MIN_PRODUCTS = 10**8
 def depth_padding(op: Conv2d | Matmul, x: Tensor, weights: Tensor, capabilities: Capabilities, half: bool) -> int:
     """How many zeros to add to each row of `x`."""
     element, depth = FLOAT16 if half and x.dtype == FLOAT32 else x.dtype, x.shape[-1]
-    if capabilities.kind != "gpu" or not any(s.element == _ELEMENTS.get(element.name) for s in capabilities.fragments):
+    if capabilities.kind != "gpu" or fragment_shape(element, capabilities) is None:
         return 0
     if isinstance(op, Conv2d) and (op.groups > 1 or op.method == "direct"):
         return 0

@@ -83,10 +83,12 @@ class _Preparer:
             case Conv2d() | Pool():
                 if isinstance(op, Conv2d) and self.fuse:
                     op, inputs[0] = _absorb_padding(op, inputs[0])
-                inputs = self._aligned(op, inputs)
+                    inputs = self._aligned(op, *inputs)
                 inputs = [self._operand(each, image=at == 0) for at, each in enumerate(inputs)]
             case Matmul(block=None):
-                inputs = [self._operand(each, image=False) for each in self._aligned(op, inputs)]
+                if self.fuse:
+                    inputs = self._aligned(op, *inputs)
+                inputs = [self._operand(each, image=False) for each in inputs]
                 inputs[1] = self._along_depth(*inputs)
             case Reduce(kind="sum" | "max" | "min"):
                 if (split := self._in_stages(op, inputs[0], origin)) is not None:
@@ -125,15 +127,12 @@ class _Preparer:
             view = view.inputs[0]
         return self.stored(tensor) if isinstance(view.op, VIEWS) else tensor
 
-    def _aligned(self, op: Conv2d | Matmul | Pool, inputs: list[Tensor]) -> list[Tensor]:
+    def _aligned(self, op: Conv2d | Matmul, x: Tensor, weights: Tensor) -> list[Tensor]:
         """Pads a contraction's depth with zeros, where that pays. `_operand` then writes the padded operand out."""
-        if isinstance(op, Pool) or not self.fuse:
-            return inputs
-        (x, weights), origin = inputs, Origin("pad")
         extra = depth_padding(op, x, weights, self.capabilities, self.half)
         if not extra or not isinstance(weights.op, Constant):
-            return inputs
-        depth = weights.ndim - (1 if isinstance(op, Conv2d) else 2)
+            return [x, weights]
+        depth, origin = weights.ndim - (1 if isinstance(op, Conv2d) else 2), Origin("pad")
         values = np.pad(weights.op.value, [(0, extra * (axis == depth)) for axis in range(weights.ndim)])
         zero = derive(Constant(np.zeros((), x.dtype)), [], origin)
         padded = self.apply(Pad((0,) * x.ndim, (0,) * (x.ndim - 1) + (extra,)), [x, zero], origin)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from tileweld.blueprint.capabilities import Capabilities, FragmentShape
+from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape
 from tileweld.fusion.body import Body
 from tileweld.graph.dtypes import FLOAT16
 from tileweld.graph.primitives import Conv2d, Matmul
@@ -23,7 +23,7 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
     method = op.method if isinstance(op, Conv2d) else "auto"
     staged = []
     if method == "gemm" or (method == "auto" and capabilities.kind == "gpu"):
-        shape = fragments.fragment_shape(problem, capabilities)
+        shape = fragment_shape(problem.element, capabilities)
         staged = list(_on_matrix_units(problem, capabilities, shape)) if shape else []
         staged = staged or list(_tiled(problem, capabilities))
     if method == "gemm" and staged:

@@ -7,7 +7,7 @@ order of the estimates matters. `python -m benchmarks.schedules.fit` fits the we
 
 from operator import mul
 
-from tileweld.blueprint.capabilities import Capabilities
+from tileweld.blueprint.capabilities import Capabilities, fragment_shape
 from tileweld.fusion.body import Read
 from tileweld.kernels.contraction import fragments, tiled
 from tileweld.kernels.contraction.problem import Problem, Side
@@ -28,7 +28,7 @@ class Estimator:
     def __init__(self, problem: Problem, capabilities: Capabilities) -> None:
         self.problem, self.capabilities, body = problem, capabilities, problem.body
         self.size = problem.element.itemsize
-        self.shape = fragments.fragment_shape(problem, capabilities)
+        self.shape = fragment_shape(problem.element, capabilities)
         self.asynchronous = fragments.copies_asynchronously(problem, capabilities)
         reads = [step.op for step in body.steps if isinstance(step.op, Read) and step.size == problem.root.size]
         #: Bytes that the epilogue reads and writes for each result, and its instructions.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from tileweld.blueprint import ir
-from tileweld.blueprint.capabilities import Capabilities, FragmentShape
+from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape
 from tileweld.blueprint.expression import Expr
 from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.tile import Accumulator, add_outer_product
@@ -22,14 +22,6 @@ from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
 
 _CHUNK = ir.Type("u32", 4)
-_ELEMENTS = {"float16": "f16", "int8": "i8", "uint8": "u8"}
-
-
-def fragment_shape(problem: Problem, capabilities: Capabilities) -> FragmentShape | None:
-    """The device's first matrix unit for this type whose lines are whole chunks."""
-    per_chunk = 16 // problem.element.itemsize
-    shapes = (shape for shape in capabilities.fragments if shape.element == _ELEMENTS.get(problem.element.name))
-    return next((shape for shape in shapes if shape.k % per_chunk == 0 and shape.n % 8 == 0), None)
 
 
 def is_transposed(side: Side) -> bool:
@@ -128,7 +120,7 @@ class _Panel:
 
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> ir.Blueprint:
     problem = Problem(body, capabilities)
-    shape = fragment_shape(problem, capabilities)
+    shape = fragment_shape(problem.element, capabilities)
     assert shape is not None
     (rows, columns, step), (height, width), slices = schedule.tile, schedule.block, schedule.slices
     k = Writer(name, tile_count(problem, rows, columns), schedule.workgroup, capabilities.subgroup_size)
