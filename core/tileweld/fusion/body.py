@@ -20,12 +20,16 @@ class Read:
     #: Known at compile time, so that the kernel may choose its layout.
     constant: bool
 
+    KEY = "Read(index={index}, constant={constant})"
+
 
 @dataclass(frozen=True)
 class Literal:
     """A constant whose elements are all the same. It becomes part of the code."""
 
     value: float
+
+    KEY = "Literal(value={value})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,9 +47,12 @@ class Step:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def __repr__(self) -> str:
+    def spelled(self, op: str) -> str:
         inputs = ", ".join(f"%{step.number}" for step in self.inputs)
-        return f"%{self.number}{'*' * self.member}: {self.dtype}{list(self.shape)} = {self.op}({inputs})"
+        return f"%{self.number}{'*' * self.member}: {self.dtype}{list(self.shape)} = {op}({inputs})"
+
+    def __repr__(self) -> str:
+        return self.spelled(repr(self.op))
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,20 +73,28 @@ class Body:
 
     @cached_property
     def key(self) -> str:
-        """Together with the capabilities and a schedule, this decides the blueprint."""
+        """Names the kernel in stored tuning results, so it never changes for a kernel that a release could write."""
+        return "\n".join([*(step.spelled(step.op.KEY.format(**vars(step.op))) for step in self.steps), self._ending])
+
+    @cached_property
+    def text(self) -> str:
+        """All that there is to it. Together with the capabilities and a schedule, this decides the blueprint."""
+        return "\n".join([*map(repr, self.steps), self._ending])
+
+    @property
+    def _ending(self) -> str:
         reads = ", ".join(map(str, self.read_types))
         writes = ", ".join(f"%{step.number} {dtype}" for step, dtype in zip(self.writes, self.write_types, strict=True))
-        ending = f"reads {reads}; writes {writes}; half {self.half}; in place {self.in_place}"
-        return "\n".join([*map(repr, self.steps), ending])
+        return f"reads {reads}; writes {writes}; half {self.half}; in place {self.in_place}"
 
     def __str__(self) -> str:
-        return self.key
+        return self.text
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return hash(self.text)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Body) and self.key == other.key
+        return isinstance(other, Body) and self.text == other.text
 
     @cached_property
     def members(self) -> tuple[Step, ...]:

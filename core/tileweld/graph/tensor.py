@@ -30,6 +30,10 @@ class Op(Protocol):
     Fusion and the kernels know only primitives.
     """
 
+    @property
+    def KEY(self) -> str:
+        """Formatted with the fields, this names it in stored tuning results. So once released, it never changes."""
+
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         """Validates the inputs, and gives the result's shape and type."""
 

@@ -215,7 +215,7 @@ def one_of(**choices: Sequence[Any]) -> Callable[[NodeInfo], Iterable[str]]:
 def plugin_converter(domain: str, op_type: str) -> Converter | None:
     from tileweld.plugin import OnnxNode, registry
 
-    offered = registry.onnx_converters()
+    offered = registry.installed().converters
     if (function := offered.get((domain, op_type)) or offered.get((domain or "ai.onnx", op_type))) is None:
         return None
 

@@ -39,12 +39,18 @@ class Registry:
         self.problems: list[Problem] = []
         #: The modules that gave rewrites, whose source is part of the program cache's key.
         self.rewriters: list[object] = []
-        self._rewrites: list[tuple[str, Rewrite]] = []
+        self._rewrites: list[tuple[str, Rewrite, int]] = []
+        self._interfaces: dict[str, int] = {}
         self._owners: dict[str | tuple[str, str], str] = {}
 
     @property
-    def rewrites(self) -> tuple[Rewrite, ...]:
-        return tuple(rewrite for _, rewrite in sorted(self._rewrites, key=lambda entry: entry[0]))
+    def rewrites(self) -> tuple[tuple[Rewrite, int], ...]:
+        """Each with the version of the interface that its plugin was written for."""
+        return tuple(entry[1:] for entry in sorted(self._rewrites, key=lambda entry: entry[0]))
+
+    def interface(self, backend: Backend) -> int:
+        """The version that a backend's plugin states. One that no plugin offered is taken for the oldest."""
+        return self._interfaces.get(backend.name, 1) if self.backends.get(backend.name) is backend else 1
 
     def backend(self, name: str) -> Backend:
         if name not in self.backends:
@@ -78,13 +84,13 @@ class Registry:
             return
         for backend in backends:
             if self._claim(name, backend.name, f"the backend name {backend.name!r}"):
-                self.backends[backend.name] = backend
+                self.backends[backend.name], self._interfaces[backend.name] = backend, version
         for key, converter in converters.items():
             if self._claim(name, key, f"the ONNX operator {key[1]!r} of domain {key[0]!r}"):
                 self.converters[key] = converter
         if rewrites:
             self.rewriters.append(module)
-            self._rewrites += [(name, rewrite) for rewrite in rewrites]
+            self._rewrites += [(name, rewrite, version) for rewrite in rewrites]
 
     def _claim(self, plugin: str, key: str | tuple[str, str], what: str) -> bool:
         if key == "auto" or key in self._owners:
@@ -144,15 +150,3 @@ def installed() -> Registry:
             registry.load(metadata.entry_points(group="tileweld"))
             _installed = registry
         return _installed
-
-
-def backends() -> Mapping[str, Backend]:
-    return installed().backends
-
-
-def rewrites() -> tuple[Rewrite, ...]:
-    return installed().rewrites
-
-
-def onnx_converters() -> Converters:
-    return installed().converters

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tileweld import kernels
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.ir import Blueprint, Signature
-from tileweld.blueprint.passes import legalize
+from tileweld.blueprint.passes import expand_newer, legalize
 from tileweld.blueprint.verify import verify
 from tileweld.errors import DeviceError, TileweldError
 from tileweld.runtime.cache import Entry, KernelCache
@@ -31,10 +31,11 @@ class Built:
     code: bytes
 
 
-def blueprint_of(group: Group, schedule: kernels.Schedule, capabilities: Capabilities) -> Blueprint:
-    """Writes the blueprint that a backend is given."""
+def blueprint_of(group: Group, schedule: kernels.Schedule, capabilities: Capabilities, interface: int = 1) -> Blueprint:
+    """Writes the blueprint that a backend is given, if it was written for this version of the plugin interface."""
     blueprint = kernels.write(group.body, schedule, capabilities, group.name)
-    for rewrite in registry().rewrites:
+    for rewrite, version in registry().rewrites:
+        blueprint = expand_newer(blueprint, capabilities, version)
         try:
             blueprint = rewrite(blueprint, capabilities)
             verify(blueprint, None)
@@ -44,7 +45,7 @@ def blueprint_of(group: Group, schedule: kernels.Schedule, capabilities: Capabil
                 f"The rewrite {author} failed on kernel {group.name} ({type(error).__name__}: {error}). "
                 "Repair or uninstall its plugin"
             ) from error
-    blueprint = legalize(blueprint, capabilities)
+    blueprint = legalize(blueprint, capabilities, interface)
     verify(blueprint, capabilities)
     return blueprint
 
@@ -76,7 +77,7 @@ class Builder:
 
     def build(self, group: Group, schedule: kernels.Schedule) -> Future[tuple[Built, bool]]:
         """Starts on a kernel. The future also tells whether the program cache had it."""
-        key = digest(self._toolchain, group.body.key, schedule.to_json())
+        key = digest(self._toolchain, group.body.text, schedule.to_json())
         entry = self.cache.load(key) if self.cache else None
         if (live := self.session.kernels.get(key)) is not None:
             return self.submit(self._adopt, key, live, entry is not None)
@@ -85,7 +86,7 @@ class Builder:
         return self.submit(self._compile, self._lower(key, group, schedule), group.name)
 
     def _lower(self, key: str, group: Group, schedule: kernels.Schedule) -> Entry:
-        blueprint = blueprint_of(group, schedule, self.device.capabilities)
+        blueprint = blueprint_of(group, schedule, self.device.capabilities, registry().interface(self.device._backend))
         return Entry(key, blueprint.signature, self.device._backend.lower(blueprint, self.device._info), None)
 
     def _restore(self, entry: Entry, group: Group, schedule: kernels.Schedule) -> tuple[Built, bool]:

@@ -3,11 +3,13 @@
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.ir import Blueprint
 from tileweld.blueprint.passes.dead_code import remove_dead_code
-from tileweld.blueprint.passes.fallbacks import expand_fallbacks
+from tileweld.blueprint.passes.fallbacks import expand_fallbacks, expand_newer
 from tileweld.blueprint.passes.vectors import split_vectors
 
+__all__ = ["expand_newer", "legalize"]
 
-def legalize(blueprint: Blueprint, capabilities: Capabilities) -> Blueprint:
-    blueprint = expand_fallbacks(blueprint, capabilities)
+
+def legalize(blueprint: Blueprint, capabilities: Capabilities, interface: int = 1) -> Blueprint:
+    blueprint = expand_fallbacks(blueprint, capabilities, interface)
     blueprint = split_vectors(blueprint, capabilities.vector_width)
     return remove_dead_code(blueprint)

@@ -1,5 +1,6 @@
 """Stands in for each capability that a device lacks."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from tileweld.blueprint import ir
@@ -10,15 +11,28 @@ from tileweld.blueprint.passes.arithmetic import ARITHMETIC, convert_halves
 from tileweld.blueprint.passes.functions import FUNCTIONS
 from tileweld.blueprint.passes.reductions import TeamReducer
 from tileweld.blueprint.passes.rewriter import Rewriter
+from tileweld.blueprint.versions import is_newer
+
+Predicate = Callable[[ir.Statement], bool]
 
 _REPLACEMENTS = ARITHMETIC | FUNCTIONS
 
 
-def expand_fallbacks(blueprint: ir.Blueprint, capabilities: Capabilities) -> ir.Blueprint:
+def expand_fallbacks(blueprint: ir.Blueprint, capabilities: Capabilities, interface: int) -> ir.Blueprint:
+    # A backend that claims all of OPTIONAL_FUNCTIONS means those of its own version.
     blueprint = _fold_grid(blueprint, capabilities.max_groups)
+    return _expand(blueprint, capabilities, lambda each: _is_missing(each, capabilities) or is_newer(each, interface))
+
+
+def expand_newer(blueprint: ir.Blueprint, capabilities: Capabilities, interface: int) -> ir.Blueprint:
+    """Leaves only the instructions that a version of the plugin interface has."""
+    return _expand(blueprint, capabilities, lambda each: is_newer(each, interface))
+
+
+def _expand(blueprint: ir.Blueprint, capabilities: Capabilities, must_go: Predicate) -> ir.Blueprint:
     # A replacement may itself use what is missing, as tanh uses exp.
-    while any(_is_missing(statement, capabilities) for statement in ir.walk(blueprint.body)):
-        blueprint = _Expander(blueprint, capabilities).run()
+    while any(map(must_go, ir.walk(blueprint.body))):
+        blueprint = _Expander(blueprint, capabilities, must_go).run()
     return blueprint
 
 
@@ -34,9 +48,9 @@ def _is_missing(statement: ir.Statement, capabilities: Capabilities) -> bool:
 
 
 class _Expander(Rewriter):
-    def __init__(self, blueprint: ir.Blueprint, capabilities: Capabilities) -> None:
+    def __init__(self, blueprint: ir.Blueprint, capabilities: Capabilities, must_go: Predicate) -> None:
         super().__init__(blueprint)
-        self.capabilities = capabilities
+        self.must_go = must_go
         self.reducer = TeamReducer(self.k, capabilities, blueprint)
         self.replaced: dict[ir.Operand, tuple[str, list[Expr]]] = {}
 
@@ -48,7 +62,7 @@ class _Expander(Rewriter):
                 if (value := convert_halves(k, [self.replaced[arg] for arg in args])) is not None:
                     self.values[result] = value.operand
                     return
-        if not _is_missing(statement, self.capabilities):
+        if not self.must_go(statement):
             return super().rewrite(statement)
         match statement:
             case ir.Let(result, op, args):
@@ -71,6 +85,8 @@ class _Expander(Rewriter):
             case ir.AllReduce(results, op, values, width, stride):
                 totals = self.reducer.reduce(op, [self.expr(value) for value in values], width, stride)
                 self.values.update(zip(results, (total.operand for total in totals), strict=True))
+            case _:
+                assert isinstance(statement, ir.CopyCommit | ir.CopyWait), f"{statement} has no stand-in"
 
     def _locate(self, index: ir.Operand, bits: int) -> tuple[ir.Operand, Expr]:
         """The word that holds a narrow element, and the element's first bit in it."""

@@ -101,6 +101,8 @@ class Elementwise:
     kind: str
     params: tuple[float, ...] = ()
 
+    KEY = "Elementwise(kind={kind!r}, params={params})"
+
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         kind, operands = KINDS[self.kind], inputs
         if self.kind == "where":
@@ -129,6 +131,8 @@ class Cast:
     """
 
     dtype: np.dtype
+
+    KEY = "Cast(dtype=dtype('{dtype}'))"
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         (x,) = inputs

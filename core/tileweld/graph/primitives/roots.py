@@ -28,6 +28,8 @@ class Reduce:
     kind: str
     axes: tuple[int, ...]
 
+    KEY = "Reduce(kind={kind!r}, axes={axes})"
+
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         (x,) = inputs
         require_type(x, NUMBERS if self.kind == "sum" else DTYPES)
@@ -75,6 +77,8 @@ class Matmul:
 
     #: The register block (m0, n0, k0) that the user asked for.
     block: tuple[int, int, int] | None = None
+
+    KEY = "Matmul(block={block})"
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         a, b = inputs
@@ -127,6 +131,11 @@ class Conv2d:
     #: What the padding reads as: a quantized image's zero point.
     fill: int = 0
 
+    KEY = (
+        "Conv2d(stride={stride}, padding={padding}, dilation={dilation}, groups={groups}, "
+        "method={method!r}, fill={fill})"
+    )
+
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         x, w = inputs
         require_rank(x, 4, "NHWC")
@@ -164,6 +173,8 @@ class Pool:
     stride: Pair
     padding: Padding
     dilation: Pair
+
+    KEY = "Pool(kind={kind!r}, window={window}, stride={stride}, padding={padding}, dilation={dilation})"
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         (x,) = inputs

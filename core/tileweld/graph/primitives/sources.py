@@ -14,6 +14,8 @@ class Input:
     shape: Shape
     dtype: np.dtype
 
+    KEY = "Input(name={name!r})"
+
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         return self.shape, self.dtype
 
@@ -25,6 +27,8 @@ class Input:
 class Constant:
     #: Read-only, and perhaps a strided or broadcast view. Whoever made it leaves its memory alone.
     value: Array
+
+    KEY = "Constant()"
 
     def __post_init__(self) -> None:
         value = np.asarray(self.value)

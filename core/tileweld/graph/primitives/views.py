@@ -16,6 +16,8 @@ from tileweld.graph.tensor import Array, Shape, Tensor
 class Reshape:
     shape: Shape
 
+    KEY = "Reshape(shape={shape})"
+
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         (x,) = inputs
         if math.prod(self.shape) != x.size:
@@ -32,6 +34,8 @@ class Permute:
 
     axes: tuple[int, ...]
 
+    KEY = "Permute(axes={axes})"
+
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         (x,) = inputs
         if sorted(self.axes) != list(range(x.ndim)):
@@ -47,6 +51,8 @@ class Broadcast:
     """As `numpy.broadcast_to`: the input may have fewer axes."""
 
     shape: Shape
+
+    KEY = "Broadcast(shape={shape})"
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         (x,) = inputs
@@ -66,6 +72,8 @@ class Slice:
     starts: tuple[int, ...]
     steps: tuple[int, ...]
     shape: Shape
+
+    KEY = "Slice(starts={starts}, steps={steps}, shape={shape})"
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         (x,) = inputs
@@ -88,6 +96,8 @@ class Pad:
     before: tuple[int, ...]
     after: tuple[int, ...]
 
+    KEY = "Pad(before={before}, after={after})"
+
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         x, fill = inputs
         if fill.ndim:
@@ -107,6 +117,8 @@ class Pad:
 @dataclass(frozen=True)
 class Concat:
     axis: int
+
+    KEY = "Concat(axis={axis})"
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         first, axis = inputs[0], self.axis
@@ -129,6 +141,8 @@ class Gather:
 
     axis: int
 
+    KEY = "Gather(axis={axis})"
+
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         x, indices = inputs
         require_type(indices, (INT32,))
@@ -144,6 +158,8 @@ class Gather:
 @dataclass(frozen=True)
 class Stored:
     """The identity, whose result is always written out densely, unless it is a constant."""
+
+    KEY = "Stored()"
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         (x,) = inputs
