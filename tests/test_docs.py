@@ -15,7 +15,7 @@ import pytest
 
 from support.samples import ROOT, save_model, seeded
 from tileweld.cli import gemm, main
-from tileweld.tuning import search
+from tileweld.compiler.tuning import search
 
 
 def examples(page):

@@ -14,7 +14,8 @@ from benchmarks.context import Context, Unavailable, untimed
 from benchmarks.engines import Prepared
 from benchmarks.workloads import Network, Operator
 from tileweld import runtime
-from tileweld.tuning.search import Tuner
+from tileweld.compiler import driver
+from tileweld.compiler.tuning.search import Tuner
 
 
 class _Ops:
@@ -63,7 +64,7 @@ class Engine:
         # With no store, each mode starts from the default schedules, and leaves nothing for other rows to find.
         tuner = Tuner(self._tune, None, self._context.settings.budget)
         with self._context.turn(), untimed():
-            return runtime.compile(graph, device=self.target, precision=precision, cache=False, scheduler=tuner)
+            return driver.compile(graph, device=self.target, precision=precision, cache=False, scheduler=tuner)
 
     @contextmanager
     def prepare(self, workload: Operator | Network) -> Iterator[Prepared]:

@@ -22,11 +22,11 @@ import numpy as np
 
 from benchmarks.schedules import cases
 from tileweld import TileweldError, kernels
+from tileweld.compiler.codegen import blueprint_of
+from tileweld.compiler.fingerprint import describe
+from tileweld.executable import padded
 from tileweld.plugin import Launch
 from tileweld.runtime import select
-from tileweld.runtime.build import blueprint_of
-from tileweld.runtime.fingerprint import describe
-from tileweld.runtime.session import padded
 
 
 @contextmanager

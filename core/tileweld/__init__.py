@@ -97,21 +97,21 @@ from tileweld.graph.ops import (
 from tileweld.graph.tensor import Tensor
 
 if TYPE_CHECKING:
-    from tileweld.onnx import Model, load
+    from tileweld.api import compile, load
+    from tileweld.model import Model
     from tileweld.runtime import Device, DeviceArray, Kernel, Profile, Program, devices
-    from tileweld.tuning import compile
 
 #: Imported at first use, so that building a graph needs neither the compiler nor onnx.
 _LAZY = {
     "Device": "tileweld.runtime",
     "DeviceArray": "tileweld.runtime",
     "Kernel": "tileweld.runtime",
-    "Model": "tileweld.onnx",
+    "Model": "tileweld.model",
     "Profile": "tileweld.runtime",
     "Program": "tileweld.runtime",
-    "compile": "tileweld.tuning",
+    "compile": "tileweld.api",
     "devices": "tileweld.runtime",
-    "load": "tileweld.onnx",
+    "load": "tileweld.api",
 }
 
 __all__ = [

@@ -9,9 +9,9 @@ import tileweld as tw
 from support.samples import layers, seeded
 from support.spy import spied
 from tileweld import kernels
-from tileweld.runtime.cache import KernelCache
-from tileweld.tuning import search
-from tileweld.tuning.store import TuningStore
+from tileweld.compiler.cache import KernelCache
+from tileweld.compiler.tuning import search
+from tileweld.compiler.tuning.store import TuningStore
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "cache-v1.zip"
 

@@ -13,8 +13,8 @@ from onnx import numpy_helper
 import tileweld as tw
 from support.samples import layers, save_model, seeded
 from support.spy import Spy, spied
+from tileweld.compiler.check import check
 from tileweld.plugin import registry
-from tileweld.runtime.check import check
 
 X = seeded(2, 3, 8, 8)
 

@@ -12,10 +12,10 @@ import pytest
 import tileweld as tw
 from support.samples import affine, finish, save_model, start
 from support.spy import Spy, raising
+from tileweld import progress
 from tileweld.cli import COMMANDS, doctor
+from tileweld.compiler.tuning import search
 from tileweld.plugin import registry
-from tileweld.runtime import progress
-from tileweld.tuning import search
 
 
 def test_version_help_and_wrong_usage(cli):

@@ -20,9 +20,9 @@ from support.samples import finish, start
 from support.surface import surface
 from tileweld import fusion
 from tileweld.cli import main
+from tileweld.compiler.cache import KernelCache
+from tileweld.compiler.tuning.store import TuningStore
 from tileweld.graph.ops import products
-from tileweld.runtime.cache import KernelCache
-from tileweld.tuning.store import TuningStore
 
 HERE = Path(__file__).parent
 STORED, FROZEN = HERE / "stored", HERE / "frozen"

@@ -11,9 +11,9 @@ from tileweld.blueprint import ir
 from tileweld.blueprint.capabilities import Capabilities, FragmentShape
 from tileweld.blueprint.operations import OPERATIONS
 from tileweld.conformance import bounds, cases
-from tileweld.conformance.case import Evidence
 from tileweld.conformance.comparison import Record, agreement
 from tileweld.conformance.quick import QUICK
+from tileweld.conformance.result import Evidence
 from tileweld.conformance.switches import SWITCHES, switched
 from tileweld.graph import ops
 

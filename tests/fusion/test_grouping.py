@@ -10,7 +10,6 @@ from support.gpus import BASELINE, LARGE
 from support.random_graphs import RandomGraph
 from tileweld import fusion, kernels
 from tileweld.blueprint import ir
-from tileweld.graph.primitives import Constant, Input
 
 RNG = np.random.default_rng(0)
 
@@ -140,7 +139,7 @@ def test_any_plan_can_run_in_its_order_within_the_limits(capabilities, fuse):
         written = set()
         for group in plan.groups:
             assert len(group.slots) <= capabilities.max_buffers, seed
-            assert all(each in written or isinstance(each.op, Input | Constant) for each in group.reads), seed
+            assert all(each in written or each.constant or each in plan.inputs.values() for each in group.reads), seed
             assert group.writes and written.isdisjoint(group.writes), seed
             written.update(group.writes)
-        assert all(result in written for result in plan.computation.results if result.size), seed
+        assert all(result in written for result in plan.results if result.size), seed

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import tileweld as tw
+from tileweld.frontends.onnx.converters import CONVERTERS
 from tileweld.graph import ops
-from tileweld.onnx.converters import CONVERTERS
 
 DOCS = Path(__file__).parents[2] / "docs"
 OPERATORS = sorted(set(ops.__all__) & set(tw.__all__) - {"GemmConfig"})

@@ -9,8 +9,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 import tileweld as tw
 from support.gpus import KINDS
 from tileweld import fusion, kernels, runtime
+from tileweld.compiler import driver
+from tileweld.compiler.codegen import blueprint_of
 from tileweld.conformance.switches import switched
-from tileweld.runtime.build import blueprint_of
 
 
 class Layer:
@@ -116,11 +117,11 @@ def test_any_schedule_gives_the_exact_result(backend, seed):
     for number in range(count):
         layer, chosen = Layer(sum(backend.encode()) * 1000 + seed * 16 + number, largest), []
 
-        def scheduler(groups, _, layer=layer, chosen=chosen):
-            chosen += [layer.schedule(group, gpu.capabilities) for group in groups]
+        def scheduler(plan, _, layer=layer, chosen=chosen):
+            chosen += [layer.schedule(group, gpu.capabilities) for group in plan.groups]
             return chosen
 
         options = {"device": gpu, "precision": layer.precision, "cache": False, "scheduler": scheduler}
-        with runtime.compile(layer.graph, **options) as program:
+        with driver.compile(layer.graph, **options) as program:
             got = program.run(layer.feeds)["y"]
         assert np.array_equal(got, layer.want), f"layer {number}, {[str(each) for each in chosen]}"

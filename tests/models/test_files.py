@@ -10,8 +10,9 @@ from onnx import helper
 import tileweld as tw
 from support.onnx_cases import model, node
 from support.samples import script
-from tileweld.onnx import read_tensor, schemas
-from tileweld.onnx.converters import CONVERTERS
+from tileweld.frontends.onnx import schemas
+from tileweld.frontends.onnx.converters import CONVERTERS
+from tileweld.frontends.onnx.files import read_tensor
 
 X = {"x": np.float32([[1, 2, 3]])}
 WEIGHTS = np.arange(600, dtype=np.float32).reshape(3, 200)
@@ -209,7 +210,7 @@ def test_tensors_in_typed_fields(dtype, tmp_path):
 
 
 def test_the_stored_schemas_are_onnxs_and_every_attribute_is_known():
-    assert sorted(schemas.stored()) == sorted(CONVERTERS), "run: python -m tileweld.onnx.schemas"
+    assert sorted(schemas.stored()) == sorted(CONVERTERS), "run: python -m tileweld.frontends.onnx.schemas"
     unknown = set()
     for op_type, versions in schemas.stored().items():
         assert [v for v in versions if v.since <= onnx.defs.onnx_opset_version()] == schemas.from_onnx(op_type)
@@ -225,7 +226,7 @@ def test_loading_a_file_needs_no_import_of_onnx_and_leaves_it_working(tmp_path):
         tw.load({path!r}).graph()
         assert "onnx" not in sys.modules
         import onnx
-        from tileweld.onnx import protos
+        from tileweld.frontends.onnx import protos
         assert protos.ModelProto is onnx.ModelProto
         proto = pickle.loads(pickle.dumps(onnx.load({path!r})))
         assert list(tw.load(proto).graph().outputs) == ["y"]

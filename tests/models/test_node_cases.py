@@ -6,9 +6,9 @@ import pytest
 
 import tileweld as tw
 from support.onnx_cases import compare, feeds_of, node_cases
+from tileweld.frontends.onnx.converters import CONVERTERS
 from tileweld.fusion.simplify import simplify
 from tileweld.graph.reference import evaluate
-from tileweld.onnx.converters import CONVERTERS
 
 #: Patterns of cases' names, and what each refusal says.
 REFUSED = {

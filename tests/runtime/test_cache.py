@@ -11,10 +11,10 @@ import pytest
 import tileweld as tw
 from support.samples import affine, finish, layers, script, seeded, start
 from support.spy import Spy, spied
-from tileweld import kernels
+from tileweld import files, kernels
+from tileweld.compiler import codegen
+from tileweld.compiler.cache import Entry, KernelCache
 from tileweld.plugin import Signature
-from tileweld.runtime import build, files
-from tileweld.runtime.cache import Entry, KernelCache
 
 pytestmark = pytest.mark.usefixtures("cache_dir")
 
@@ -123,7 +123,7 @@ def test_a_disk_that_fills_in_mid_write_leaves_nothing(cache_dir):
     # The limit holds only while an entry is saved, since lavapipe keeps device memory in files too.
     limit = """
 import resource, tileweld
-from tileweld.runtime.cache import KernelCache
+from tileweld.compiler.cache import KernelCache
 def save(self, entry, save=KernelCache.save):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     with tileweld.devices("vulkan-direct")[0]._session().lock:
@@ -178,7 +178,7 @@ def test_the_size_is_bounded_and_the_least_recently_used_go_first(cache_dir, mon
 
 @pytest.mark.parametrize("parallel", [True, False])
 def test_kernels_build_in_parallel_only_where_the_driver_allows(parallel, monkeypatch):
-    monkeypatch.setattr(build, "cores", lambda: 4)
+    monkeypatch.setattr(codegen, "cores", lambda: 4)
     spy, device = spied()
     device._session().open().parallel_builds = parallel
     meeting, met = threading.Barrier(2), []

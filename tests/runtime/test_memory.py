@@ -7,8 +7,8 @@ import tileweld as tw
 from support.samples import affine, seeded
 from support.spy import spied
 from tileweld import fusion, kernels
+from tileweld.compiler.memory import Lifetime, plan_memory, share
 from tileweld.plugin import Capabilities
-from tileweld.runtime.memory import Lifetime, plan_memory, share
 
 GPU = Capabilities(kind="gpu", compute_units=132, lockstep=32, max_workgroup=1024, workgroup_memory=48 << 10)
 
@@ -20,9 +20,9 @@ def test_lifetimes_that_overlap_never_share_a_buffer(seed):
     spans = np.sort(random.integers(duration, size=(40, 2))).tolist()
     lifetimes = [Lifetime(16 * int(random.integers(1, 9)), first, last) for first, last in spans]
     sizes = share(lifetimes, duration)
-    assert all(life.size <= sizes[life.place.number] for life in lifetimes)
+    assert all(life.size <= sizes[life.slot.number] for life in lifetimes)
     for a, b in itertools.combinations(lifetimes, 2):
-        assert a.place != b.place or a.last < b.first or b.last < a.first
+        assert a.slot != b.slot or a.last < b.first or b.last < a.first
 
 
 def random_plan(seed):
@@ -39,22 +39,22 @@ def random_plan(seed):
 @pytest.mark.parametrize("seed", range(30))
 def test_every_launch_finds_its_operands_whatever_may_overlap(seed):
     plan = random_plan(seed)
-    holds = {("input", n): tensor for n, tensor in enumerate(plan.computation.inputs.values())}
+    holds = {("input", n): tensor for n, tensor in enumerate(plan.inputs.values())}
     overlapping = []
-    for step in plan_memory(plan).steps:
-        group, count = step.group, len(step.group.reads)
-        reads = dict(zip(step.places, group.reads, strict=False))
-        writes = dict(zip(step.places[count:], group.slots[count:], strict=True))
-        assert len(writes) == len(step.places) - count and not writes.keys() & reads.keys()
-        writes |= {step.places[read]: group.writes[write] for read, write in group.body.in_place}
+    for launch in plan_memory(plan).placements:
+        group, count = launch.group, len(launch.group.reads)
+        reads = dict(zip(launch.slots, group.reads, strict=False))
+        writes = dict(zip(launch.slots[count:], group.slots[count:], strict=True))
+        assert len(writes) == len(launch.slots) - count and not writes.keys() & reads.keys()
+        writes |= {launch.slots[read]: group.writes[write] for read, write in group.body.in_place}
         assert all(place.kind == "weight" or holds[place] is tensor for place, tensor in reads.items())
         assert all(place.kind in ("scratch", "result") for place in writes)
-        overlapping = [] if step.waits else overlapping
+        overlapping = [] if launch.waits else overlapping
         for other_reads, other_writes in overlapping:
             assert not (writes.keys() & (other_reads | other_writes) or reads.keys() & other_writes)
         overlapping.append((reads.keys(), writes.keys()))
         holds |= writes
-    assert all(holds["result", n] is tensor for n, tensor in enumerate(plan.computation.results))
+    assert all(holds["result", n] is tensor for n, tensor in enumerate(plan.results))
 
 
 def test_only_dependent_launches_wait():
@@ -112,7 +112,7 @@ def test_the_planned_bytes_are_the_allocated_ones():
     program = tw.compile(graph, device=device)
     program.run({"x": seeded(5, 7)})
     assert spy.live_bytes == program.memory.total
-    body = program.kernels[0]._group.body
+    body = program._compilation.groups[0].body
     assert program.memory.weights > kernels.layout(body, device.capabilities, 1).nbytes((7, 9)) >= 4 * 7 * 9
     program.close()
     assert spy.live_bytes == 0

@@ -208,7 +208,7 @@ def test_live_programs_share_equal_weights_and_only_those():
     first.close()
     np.testing.assert_array_equal(second.run({"x": seeded(9, 64)})["y"], layers_reference(seeded(9, 64), [weights]))
     others = []
-    for column in (1, 2, 1):  # None of these is in the sample that finds a weight.
+    for column in (1, 2, 1):
         changed = weights.copy()
         changed[0, column] = 100
         others.append(tw.compile(layers([changed], rows=9), device=device))

@@ -10,12 +10,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from tileweld.plugin import Backend, BackendUnavailable, Blueprint, DeviceInfo, Runtime
+from tileweld_vulkan.remedies import BUILD_KOMPUTE
 from tileweld_vulkan.spirv import Dialect, disassemble, lower
 
 if TYPE_CHECKING:
     from tileweld_vulkan.adapters import Adapter
-
-BUILD_KOMPUTE = f"{sys.executable} -m tileweld_vulkan.build_kompute"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,10 +12,10 @@ from tileweld._version import __version__
 from tileweld.cli import options
 from tileweld.cli.output import amount, counted, note, say, say_json
 from tileweld.cli.tensors import writing
+from tileweld.compiler import archive
+from tileweld.compiler.cache import ENTRY_NAME, KernelCache, cache_folder
+from tileweld.compiler.tuning.store import SET_ASIDE, TuningStore
 from tileweld.errors import TileweldError
-from tileweld.runtime.cache import ENTRY_NAME, KernelCache, cache_folder
-from tileweld.tuning import archive
-from tileweld.tuning.store import SET_ASIDE, TuningStore
 
 
 @click.group(no_args_is_help=False)

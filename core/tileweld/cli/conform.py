@@ -12,12 +12,13 @@ import click
 from tileweld.cli import options
 from tileweld.cli.output import note, say
 from tileweld.conformance import catalog, comparison, expected, report, workers
-from tileweld.conformance.case import Case, Result
+from tileweld.conformance.case import Case
+from tileweld.conformance.result import Result
 from tileweld.conformance.switches import SWITCHES, each_switch
 from tileweld.conformance.target import Target
 from tileweld.errors import BackendUnavailable, TileweldError
-from tileweld.runtime.files import atomic
-from tileweld.runtime.progress import progress
+from tileweld.files import atomic
+from tileweld.progress import progress
 from tileweld.runtime.selection import devices, probe, registry, select
 
 _FILE = click.Path(path_type=Path, dir_okay=False)

@@ -8,8 +8,8 @@ import click
 
 from tileweld.cli import options
 from tileweld.cli.output import amount, device_json, say, say_json, table
+from tileweld.compiler.fingerprint import describe
 from tileweld.errors import BackendUnavailable, TileweldError
-from tileweld.runtime.fingerprint import describe
 from tileweld.runtime.selection import devices, probe, registry, select
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import tileweld as tw
 from tileweld.cli import options
 from tileweld.cli.output import device_json, say, say_json
-from tileweld.runtime.cache import cache_folder
+from tileweld.compiler.cache import cache_folder
 from tileweld.runtime.selection import probe, registry, select
 
 _PATIENCE = 120

@@ -15,13 +15,12 @@ from tileweld.cli import options, picture
 from tileweld.cli.models import inputs_and_shapes, open_model
 from tileweld.cli.output import amount, counted, device_json, device_line, say, say_json
 from tileweld.cli.tensors import writing
+from tileweld.compiler.codegen import device_blueprint
+from tileweld.compiler.driver import usable_schedule
+from tileweld.compiler.memory import plan_memory
+from tileweld.compiler.tuning.search import Tuner
+from tileweld.compiler.tuning.store import TuningStore
 from tileweld.errors import TileweldError
-from tileweld.graph.tensor import Tensor
-from tileweld.runtime.build import blueprint_of
-from tileweld.runtime.compiler import traffic, usable_schedule
-from tileweld.runtime.memory import plan_memory
-from tileweld.tuning.search import Tuner
-from tileweld.tuning.store import TuningStore
 
 
 @click.command()
@@ -53,8 +52,8 @@ def command(
     capabilities = chosen.capabilities
     computation = loaded.graph(*inputs_and_shapes(loaded, inputs, shapes, dims)).computation()
     plan = fusion.plan(computation, capabilities, precision=precision, fuse=not no_fuse)
-    groups = [step.group for step in plan_memory(plan).steps]
-    tuned = Tuner("off", TuningStore())(plan.groups, chosen)
+    groups = [placement.group for placement in plan_memory(plan).placements]
+    tuned = Tuner("off", TuningStore())(plan, chosen)
     if drawing is not None:
         with writing(drawing) as file:
             file.write(picture.FORMATS[drawing.suffix.lower()](plan).encode())
@@ -63,15 +62,15 @@ def command(
     for number in range(len(groups)) if kernel is None else [_find(kernel, groups)]:
         group = groups[number]
         schedule = usable_schedule(group, tuned[number], capabilities)
-        entry = _describe(number, group, schedule) | {"tuned": schedule == tuned[number]}
+        entry = _describe(number, group, schedule, plan.half) | {"tuned": schedule == tuned[number]}
         if blueprint or source:
-            written = blueprint_of(group, schedule, capabilities)
+            written = device_blueprint(group, schedule, chosen)
             if blueprint:
                 entry["blueprint"] = show(written)
             if source:
                 entry["source"] = chosen._backend.source(chosen._backend.lower(written, chosen._info))
         entries.append(entry)
-    fused, unfused = sum(map(traffic, groups)), sum(group.unfused_bytes for group in groups)
+    fused, unfused = sum(group.traffic for group in groups), sum(group.unfused_traffic(plan.half) for group in groups)
     if as_json:
         say_json({"device": device_json(chosen), "bytes": fused, "unfused_bytes": unfused, "groups": entries})
         return
@@ -94,8 +93,8 @@ def _find(wanted: str, groups: Sequence[fusion.Group]) -> int:
     raise TileweldError(f"There is no kernel {wanted!r} among {len(groups)}. Give a number or a name from the listing")
 
 
-def _describe(number: int, group: fusion.Group, schedule: kernels.Schedule) -> dict[str, Any]:
-    def tensors(some: Sequence[Tensor], types: Sequence[Any]) -> list[dict[str, Any]]:
+def _describe(number: int, group: fusion.Group, schedule: kernels.Schedule, half: bool) -> dict[str, Any]:
+    def tensors(some: Sequence[fusion.Edge], types: Sequence[Any]) -> list[dict[str, Any]]:
         return [{"name": x.name, "shape": x.shape, "dtype": str(t)} for x, t in zip(some, types, strict=True)]
 
     return {
@@ -105,8 +104,8 @@ def _describe(number: int, group: fusion.Group, schedule: kernels.Schedule) -> d
         "reason": group.reason,
         "reads": tensors(group.reads, group.body.read_types),
         "writes": tensors(group.writes, group.body.write_types),
-        "bytes": traffic(group),
-        "unfused_bytes": group.unfused_bytes,
+        "bytes": group.traffic,
+        "unfused_bytes": group.unfused_traffic(half),
         "flops": group.body.flops,
         "schedule": str(schedule),
     }

@@ -11,13 +11,13 @@ from typing import Any
 import click
 
 from tileweld.cli import options
+from tileweld.cli.gemm_search import ZERO_POINTS, Gemm, Measurement, strategy_of
 from tileweld.cli.output import device_json, device_line, duration, note, say, say_json, table, to_json
 from tileweld.cli.shapes import GemmShape, read_shapes
 from tileweld.cli.tensors import check_target, writing
 from tileweld.errors import TileweldError
 from tileweld.graph.ops import GemmConfig
 from tileweld.runtime import Device, select
-from tileweld.tuning.gemm import ZERO_POINTS, Gemm, Measurement, strategy_of
 
 #: By --tune, the configurations to try for each strategy, and the seconds to spend on each shape.
 _EFFORT = {"off": (4, 20), "rapid": (8, 40), "normal": (24, 300), "exhaustive": (math.inf, math.inf)}

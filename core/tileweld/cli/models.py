@@ -9,23 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tileweld.api import load
 from tileweld.cli.output import note
 from tileweld.cli.tensors import read_inputs, split_name
 from tileweld.errors import InputError
 from tileweld.graph.tensor import Array, Shape
 from tileweld.runtime import Device, Program, select
-from tileweld.runtime.selection import warm_up
 
 if TYPE_CHECKING:
-    from tileweld.onnx import Model
+    from tileweld.model import Model
 
 
 def open_model(path: Path, backend: str | None, device: str | None, **options: Any) -> tuple[Model, Device]:
-    warm_up(backend, device)
-    from tileweld.onnx import load
-
-    chosen = select(backend, device)
-    return load(path, device=chosen, **options), chosen
+    return load(path, backend, device=device, **options), select(backend, device)
 
 
 def inputs_and_shapes(

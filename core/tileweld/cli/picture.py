@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING
 from tileweld.cli.output import printable
 
 if TYPE_CHECKING:
-    from tileweld.fusion import Plan
-    from tileweld.graph.tensor import Tensor
+    from tileweld.fusion import Edge, Plan
 
 _COLOURS = {"input": "#e3f0fc", "group": "#fff6dd", "output": "#e4f5e4"}
 _MAX_OPS, _MAX_TEXT = 12, 44
@@ -37,10 +36,10 @@ class Arrow:
 def _diagram(plan: Plan) -> tuple[list[Box], list[Arrow]]:
     boxes: list[Box] = []
     arrows: list[Arrow] = []
-    makers: dict[Tensor, int] = {}
-    names = {tensor: name for name, tensor in plan.computation.inputs.items()}
+    makers: dict[Edge, int] = {}
+    names = {tensor: name for name, tensor in plan.inputs.items()}
 
-    def add(box: Box, reads: tuple[Tensor, ...]) -> None:
+    def add(box: Box, reads: tuple[Edge, ...]) -> None:
         for tensor in reads:
             if tensor in names and tensor not in makers:  # An input goes just above its first reader.
                 makers[tensor] = len(boxes)
@@ -54,7 +53,7 @@ def _diagram(plan: Plan) -> tuple[list[Box], list[Arrow]]:
         lines = (*map(_text, group.ops[:_MAX_OPS]), *more)
         add(Box("group", _text(f"{number}: {group.name}"), lines, printable(group.reason)), group.reads)
         makers |= dict.fromkeys(group.writes, len(boxes) - 1)
-    for name, tensor in plan.computation.outputs.items():
+    for name, tensor in plan.outputs.items():
         add(Box("output", _text(f"output {name}"), (str(tensor.dtype),)), (tensor,))
     return boxes, arrows
 

@@ -74,9 +74,9 @@ def command(
 
     verdict = None
     if check:
-        from tileweld.runtime.check import check as compare
+        from tileweld.compiler.check import check as compare
 
-        verdict = compare(program, loaded.graph(given).computation(), feeds, outputs, tolerance)
+        verdict = compare(program, loaded.graph(given).computation(), feeds, outputs, tolerance, not no_fuse)
     restored = sum(kernel.from_cache for kernel in program.kernels)
     if as_json:
         say_json(

@@ -13,8 +13,8 @@ from typing import BinaryIO
 import numpy as np
 
 from tileweld.errors import InputError, TileweldError
+from tileweld.files import atomic
 from tileweld.graph.tensor import Array
-from tileweld.runtime.files import atomic
 
 _DAMAGE = (ValueError, EOFError, SyntaxError, MemoryError, OverflowError, RuntimeError, TypeError)
 
@@ -76,7 +76,7 @@ def read_file(path: Path) -> dict[str, Array]:
     elif magic == b"versio":
         raise InputError(f"{path} is a Git LFS pointer, not the tensor itself. Run `git lfs pull`")
     elif magic and path.suffix.lower() not in (".npy", ".npz") and not magic.startswith(b"\x80"):
-        from tileweld.onnx import read_tensor
+        from tileweld.frontends.onnx.files import read_tensor
 
         return {"": read_tensor(path)}
     raise InputError(f"{path} is no .npy, .npz or .pb tensor file. Save the array with numpy.save")

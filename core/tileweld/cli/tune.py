@@ -10,10 +10,10 @@ import click
 from tileweld.cli import options
 from tileweld.cli.models import inputs_and_shapes, open_model
 from tileweld.cli.output import counted, device_json, device_line, duration, say, say_json, table
+from tileweld.compiler.driver import compile
+from tileweld.compiler.tuning.search import Tuner
+from tileweld.compiler.tuning.store import TuningStore
 from tileweld.errors import TileweldError
-from tileweld.runtime import compile
-from tileweld.tuning.search import Tuner
-from tileweld.tuning.store import TuningStore
 
 
 @click.command()

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from tileweld._version import __version__
-from tileweld.conformance.case import Evidence, Result
 from tileweld.conformance.report import table
+from tileweld.conformance.result import Evidence, Result
 from tileweld.conformance.target import Target
 from tileweld.errors import TileweldError
-from tileweld.runtime.files import atomic
+from tileweld.files import atomic
 
 FORMAT = 1
 

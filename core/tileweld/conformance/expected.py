@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from tileweld.conformance.case import Result
 from tileweld.conformance.catalog import by_name
+from tileweld.conformance.result import Result
 from tileweld.errors import TileweldError
 
 

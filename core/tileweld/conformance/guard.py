@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tileweld.blueprint.ir import Blueprint, Signature
-from tileweld.conformance.case import Failure
+from tileweld.conformance.result import Failure
 from tileweld.errors import DeviceError
 from tileweld.plugin.backend import Backend, Bytes, DeviceInfo, Launch, Recording, Runtime, Transfer
 

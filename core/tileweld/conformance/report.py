@@ -9,10 +9,10 @@ from typing import Any
 from xml.etree import ElementTree
 
 from tileweld._version import __version__
-from tileweld.conformance.case import STATUSES, Result
+from tileweld.compiler.fingerprint import describe
 from tileweld.conformance.catalog import LEVELS
+from tileweld.conformance.result import STATUSES, Result
 from tileweld.conformance.target import Target
-from tileweld.runtime.fingerprint import describe
 
 FORMAT = 1
 

@@ -8,8 +8,9 @@ import traceback
 
 import numpy as np
 
-from tileweld.conformance.case import Case, Failure, Result, Status, Unsupported
+from tileweld.conformance.case import Case
 from tileweld.conformance.guard import GUARD_BYTES, GuardedBackend
+from tileweld.conformance.result import Failure, Result, Status, Unsupported
 from tileweld.conformance.switches import switched
 from tileweld.conformance.trial import Trial
 from tileweld.runtime.device import Device

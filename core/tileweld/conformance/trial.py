@@ -14,12 +14,12 @@ from tileweld.blueprint.ir import Blueprint
 from tileweld.blueprint.passes import legalize
 from tileweld.blueprint.verify import verify
 from tileweld.conformance.bounds import Bounded, exact, worst_element
-from tileweld.conformance.case import Evidence, Failure, Unsupported
 from tileweld.conformance.guard import GuardedRuntime, poison
+from tileweld.conformance.result import Evidence, Failure, Unsupported
+from tileweld.executable import padded
 from tileweld.graph.tensor import Array, Shape
 from tileweld.plugin.backend import Bytes, Launch, Transfer
 from tileweld.runtime.device import Device
-from tileweld.runtime.session import padded
 
 #: Elements of each output that are kept for comparing devices.
 _SAMPLES = 256

@@ -5,20 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tileweld.compiler.driver import Scheduler, compile
 from tileweld.conformance.bounds import Bounded, exact, through
-from tileweld.conformance.case import Case, Failure
+from tileweld.conformance.case import Case
+from tileweld.conformance.result import Failure
 from tileweld.conformance.trial import Trial
 from tileweld.graph.graph import Graph
 from tileweld.graph.tensor import Array, Shape, Tensor
-from tileweld.runtime.compiler import Scheduler, compile
-
-if TYPE_CHECKING:
-    from tileweld.runtime.program import Program
+from tileweld.runtime import Program
 
 FLOAT16 = np.dtype("float16")
 FLOATS = ("float32", "float16")
@@ -131,10 +130,11 @@ class TwinGraph:
 
 def _source(program: Program, output: str) -> str:
     """The kernels that an output depends on, the one that wrote it first."""
-    needed, parts = {program._plan.computation.outputs[output]}, []
-    for kernel in reversed(program.kernels):
-        if needed.intersection(kernel._group.writes):
-            needed.update(kernel._group.reads)
+    plan = program._compilation
+    needed, parts = {plan.outputs[output]}, []
+    for kernel, group in zip(reversed(program.kernels), reversed(plan.groups), strict=True):
+        if needed.intersection(group.writes):
+            needed.update(group.reads)
             parts.append(f"Kernel {kernel.name} ({', '.join(kernel.ops)}), with {kernel.schedule}:\n{kernel.source}")
     return "\n".join(parts)
 

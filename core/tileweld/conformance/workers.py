@@ -12,10 +12,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection, wait
 
-from tileweld.conformance.case import Case, Result
+from tileweld.conformance.case import Case
 from tileweld.conformance.catalog import by_name
+from tileweld.conformance.result import Result
 from tileweld.conformance.target import Target
-from tileweld.runtime.progress import quiet
+from tileweld.progress import quiet
 from tileweld.runtime.selection import devices
 
 Task = tuple[Target, Case]

@@ -8,12 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
-from tileweld.graph.primitives import Conv2d, Elementwise, Matmul, Pool, Reduce
+from tileweld.graph.primitives import Elementwise, Reduce, Root
 from tileweld.graph.tensor import Op, Shape
 
 
 @dataclass(frozen=True)
-class Read:
+class Parameter:
     """The tensor in the kernel's `index`th read buffer."""
 
     index: int
@@ -35,7 +35,7 @@ class Literal:
 @dataclass(frozen=True, eq=False)
 class Step:
     number: int
-    op: Op | Read | Literal
+    op: Op | Parameter | Literal
     inputs: tuple[Step, ...]
     shape: Shape
     dtype: np.dtype
@@ -102,23 +102,20 @@ class Body:
 
     @cached_property
     def root(self) -> Step | None:
-        """The contraction, the window or the first reduction."""
-        return next((step for step in self.members if isinstance(step.op, Conv2d | Matmul | Pool | Reduce)), None)
+        """Where there are several reductions, the first."""
+        return next((step for step in self.members if isinstance(step.op, Root)), None)
+
+    @property
+    def positions(self) -> int:
+        """The size of the tensor that the kernel sweeps."""
+        root = self.root
+        return root.inputs[0].size if root is not None and isinstance(root.op, Reduce) else self.members[0].size
 
     @property
     def flops(self) -> int:
         """Counts a multiply-add as two, and any other operator as one for each element."""
-        total = 0
-        for step in self.steps:
-            match step.op:
-                case Matmul():
-                    total += 2 * step.size * step.inputs[0].shape[-1]
-                case Conv2d():
-                    total += 2 * step.size * math.prod(step.inputs[1].shape[1:])
-                case Pool(window=window):
-                    total += step.size * math.prod(window)
-                case Reduce():
-                    total += step.inputs[0].size
-                case Elementwise():
-                    total += step.size
+        total = sum(step.size for step in self.steps if isinstance(step.op, Elementwise))
+        for step in self.members:
+            if isinstance(step.op, Root):
+                total += step.op.flops(step.size, *(operand.shape for operand in step.inputs))
         return total

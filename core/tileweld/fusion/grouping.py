@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tileweld.fusion.reach import SOURCES, VIEWS, Reaches
-from tileweld.graph.primitives import Cast, Conv2d, Elementwise, Matmul, Pool, Reduce, Stored
+from tileweld.graph.primitives import Cast, Contraction, Elementwise, Reduce, Root, Stored
 from tileweld.graph.tensor import Shape, Tensor, ancestors
 
 #: Operators in one kernel. An epilogue's code is repeated for each piece of a tile, so it gets fewer.
@@ -23,10 +23,8 @@ _MAX_INLINED_WEIGHT = 48
 #: The most that is worth computing again for each use.
 _CHEAP = 8
 _COSTLY_KINDS = {"pow", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid", "elu", "softplus", "swish", "gelu"}
-#: Multiply-adds below which a launch costs more than a contraction that computes its own operands.
-_SMALL_CONTRACTION = 2**24
-
-_WINDOWS_AND_CONTRACTIONS = (Conv2d, Matmul, Pool)
+#: Terms below which a launch costs more than a root that computes its own operands.
+_SMALL_ROOT = 2**24
 
 
 @dataclass(eq=False)
@@ -103,7 +101,7 @@ class _Grouper:
         return sorted(found, key=lambda each: each.bits)
 
     def place(self, tensor: Tensor) -> None:
-        rooted = isinstance(tensor.op, (*_WINDOWS_AND_CONTRACTIONS, Reduce))
+        rooted = isinstance(tensor.op, Root)
         size = tensor.inputs[0].size if isinstance(tensor.op, Reduce) else tensor.size
         own = Cluster(size, tensor if rooted else None, "it reads only inputs and constants", 1 << self.count)
         self.count += 1
@@ -128,7 +126,7 @@ class _Grouper:
     def obstacle(self, tensor: Tensor, producer: Cluster) -> str:
         """Why an operator can't take its operands from a cluster's registers, if it can't."""
         name = tensor.origin.operator
-        if isinstance(tensor.op, _WINDOWS_AND_CONTRACTIONS):
+        if isinstance(tensor.op, Root) and not isinstance(tensor.op, Reduce):
             return f"{name} reads many elements for each result"
         for operand in tensor.inputs:
             reach = self.reaches[operand]
@@ -168,7 +166,7 @@ class _Grouper:
             return f"a kernel takes at most {limit} operators"
         reads, writes = self.boundary(a, b)
         # A contraction's weights are packed, so they need a buffer of their own if something else reads them too.
-        twice = root is not None and len(root.inputs) > 1 and self.shares_weights(root)
+        twice = root is not None and isinstance(root.op, Contraction) and self.shares_weights(root)
         if len(reads) + len(writes) + twice > self.max_buffers:
             return f"the device binds at most {self.max_buffers} buffers to a kernel"
         return ""
@@ -243,15 +241,15 @@ class _Grouper:
             self.merge(user, producer)
 
     def takes_prologue(self, root: Tensor, producer: Cluster, cost: int) -> bool:
-        match root.op:
-            case Reduce():
-                return True
-            case Pool(window=window):
-                return cost <= _CHEAP // 2 and root.size * math.prod(window) < _SMALL_CONTRACTION
-            case Conv2d() if root.inputs[0].shape[-1] < 8 and all(isinstance(t.op, Cast) for t in producer.members):
-                return True  # So few channels are gathered one by one in any case.
-        depth = math.prod(root.inputs[1].shape[1:]) if isinstance(root.op, Conv2d) else root.inputs[0].shape[-1]
-        return cost <= _CHEAP // 2 and root.size * depth < _SMALL_CONTRACTION
+        op, shapes = root.op, [operand.shape for operand in root.inputs]
+        assert isinstance(op, Root)
+        if isinstance(op, Reduce):
+            return True
+        # So few channels are gathered one by one in any case.
+        gathers = isinstance(op, Contraction) and op.accesses[0] == "image" and shapes[0][-1] < 8
+        if gathers and all(isinstance(tensor.op, Cast) for tensor in producer.members):
+            return True
+        return cost <= _CHEAP // 2 and root.size * op.terms(*shapes) < _SMALL_ROOT
 
     def merge_siblings(self) -> None:
         """Joins elementwise groups that sweep the same tensor, so that it is loaded once."""

@@ -8,21 +8,22 @@ import numpy as np
 
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.fusion.alignment import depth_padding
-from tileweld.fusion.reach import AFFINE_VIEWS, SOURCES, VIEWS, Reaches, is_literal
+from tileweld.fusion.reach import AFFINE_VIEWS, SOURCES, VIEWS, Reaches
 from tileweld.graph.dtypes import BYTES, FLOAT16, FLOAT32, extremes
 from tileweld.graph.primitives import (
     Cast,
     Concat,
     Constant,
-    Conv2d,
-    Matmul,
+    Contraction,
     Pad,
     Permute,
     Pool,
     Reduce,
     Reshape,
+    Root,
     Stored,
 )
+from tileweld.graph.primitives.roots import Access
 from tileweld.graph.tensor import Computation, Op, Origin, Tensor, ancestors, derive
 
 #: Bounds on the code that one read through views may become.
@@ -66,7 +67,7 @@ class _Preparer:
 
     def stored(self, tensor: Tensor) -> Tensor:
         if tensor not in self._stored:
-            self._stored[tensor] = derive(Stored(), [tensor], tensor.origin, tensor.name)
+            self._stored[tensor] = derive(Stored(), [tensor], tensor.origin)
         return self._stored[tensor]
 
     def rebuild(self, tensor: Tensor, inputs: list[Tensor]) -> Tensor:
@@ -80,34 +81,30 @@ class _Preparer:
                 while len(inputs) > (width := min(self.max_reads, _MAX_VIEW_LOADS // 2)):
                     parts = (inputs[at : at + width] for at in range(0, len(inputs), width))
                     inputs = [self.stored(self.apply(op, part, origin)) for part in parts]
-            case Conv2d() | Pool():
-                if isinstance(op, Conv2d) and self.fuse:
-                    op, inputs[0] = _absorb_padding(op, inputs[0])
-                    inputs = self._aligned(op, *inputs)
-                inputs = [self._operand(each, image=at == 0) for at, each in enumerate(inputs)]
-            case Matmul(block=None):
-                if self.fuse:
-                    inputs = self._aligned(op, *inputs)
-                inputs = [self._operand(each, image=False) for each in inputs]
-                inputs[1] = self._along_depth(*inputs)
             case Reduce(kind="sum" | "max" | "min"):
                 if (split := self._in_stages(op, inputs[0], origin)) is not None:
                     return split
-        return self.apply(op, inputs, origin, tensor.name)
+            case Root():
+                if isinstance(op, Contraction) and self.fuse:
+                    inputs = self._aligned(op, inputs[0], inputs[1], tensor.size)
+                inputs = [self._operand(*pair) for pair in zip(inputs, op.accesses, strict=True)]
+                if isinstance(op, Contraction) and op.is_dense and op.depth_axis == -2:
+                    inputs[1] = self._along_depth(*inputs)
+        return self.apply(op, inputs, origin)
 
-    def apply(self, op: Op, inputs: Sequence[Tensor], origin: Origin, name: str = "") -> Tensor:
+    def apply(self, op: Op, inputs: Sequence[Tensor], origin: Origin) -> Tensor:
         """Derives a tensor, first writing out the costliest of its views until the rest fit in one kernel."""
         inputs, reaches = list(inputs), self.reaches
         while True:
             sources = reaches.sources(inputs)
             # A contraction's weights get a buffer of their own even if the other operand is the same tensor.
-            buffers = len(sources) + isinstance(op, Conv2d | Matmul)
+            buffers = len(sources) + isinstance(op, Contraction)
             deep = max(reaches[each].depth for each in inputs) > _MAX_VIEW_DEPTH
             if buffers <= self.max_reads and sources.total() <= _MAX_VIEW_LOADS and not deep:
                 break
             costliest = max(inputs, key=lambda each: (reaches[each].depth * deep, reaches[each].sources.total()))
             inputs = [self.stored(each) if each is costliest else each for each in inputs]
-        tensor = derive(op, inputs, origin, name)
+        tensor = derive(op, inputs, origin)
         reaches[tensor]  # Asked for in order, a long chain of views needs no recursion.
         return tensor
 
@@ -117,22 +114,24 @@ class _Preparer:
             return tensor
         return self.stored(tensor)
 
-    def _operand(self, tensor: Tensor, image: bool) -> Tensor:
+    def _operand(self, tensor: Tensor, access: Access) -> Tensor:
         """Contractions and windows read each element many times, so a view that is slow to read is copied once."""
+        if access == "any":
+            return tensor
         view = tensor
         while isinstance(view.op, AFFINE_VIEWS):
             scatters_channels = isinstance(view.op, Permute) and view.op.axes[-1] != view.ndim - 1
-            if image and scatters_channels and tensor.shape[-1] >= 8:
+            if access == "image" and scatters_channels and tensor.shape[-1] >= 8:
                 return self.stored(tensor)
             view = view.inputs[0]
         return self.stored(tensor) if isinstance(view.op, VIEWS) else tensor
 
-    def _aligned(self, op: Conv2d | Matmul, x: Tensor, weights: Tensor) -> list[Tensor]:
+    def _aligned(self, op: Contraction, x: Tensor, weights: Tensor, results: int) -> list[Tensor]:
         """Pads a contraction's depth with zeros, where that pays. `_operand` then writes the padded operand out."""
-        extra = depth_padding(op, x, weights, self.capabilities, self.half)
+        extra = depth_padding(op, x, weights, results, self.capabilities, self.half)
         if not extra or not isinstance(weights.op, Constant):
             return [x, weights]
-        depth, origin = weights.ndim - (1 if isinstance(op, Conv2d) else 2), Origin("pad")
+        depth, origin = weights.ndim + op.depth_axis, Origin("pad")
         values = np.pad(weights.op.value, [(0, extra * (axis == depth)) for axis in range(weights.ndim)])
         zero = derive(Constant(np.zeros((), x.dtype)), [], origin)
         padded = self.apply(Pad((0,) * x.ndim, (0,) * (x.ndim - 1) + (extra,)), [x, zero], origin)
@@ -182,14 +181,3 @@ class _Preparer:
         shape = tuple(parts if axis == last else 1 if first <= axis < last else n for axis, n in enumerate(x.shape))
         result = then(op, then(Reshape(shape), partial))
         return then(Cast(FLOAT16), result) if x.dtype == FLOAT16 else result
-
-
-def _absorb_padding(op: Conv2d, image: Tensor) -> tuple[Conv2d, Tensor]:
-    if not isinstance(image.op, Pad):
-        return op, image
-    (batch, top, left, channel), (end_batch, bottom, right, end_channel) = image.op.before, image.op.after
-    inner, fill = image.inputs
-    if batch or channel or end_batch or end_channel or not is_literal(fill) or fill.op.reference() != op.fill:
-        return op, image
-    above, before, below, after = op.padding
-    return replace(op, padding=(above + top, before + left, below + bottom, after + right)), inner

@@ -6,13 +6,12 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tileweld.errors import LimitError
-from tileweld.graph.overloads import Operators
+from tileweld.errors import GraphError, LimitError
 
 Shape = tuple[int, ...]
 Array = NDArray[Any]
@@ -54,13 +53,17 @@ class Origin:
 
     operator: str
     scope: Scope | None = field(default=None, repr=False)
+    #: What a model file calls its result.
+    result: str = ""
+    #: The file and line of the user's call.
+    line: str = ""
 
 
 _serials = itertools.count()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tensor(Operators):
+class Tensor:
     """A value in a graph: the result of `op` on `inputs`. `==` compares identities; `tw.equal` compares elements."""
 
     op: Op
@@ -71,6 +74,23 @@ class Tensor(Operators):
     name: str = ""
     #: Grows with each tensor made, so sorting by it puts inputs before their users.
     serial: int = field(default_factory=_serials.__next__, init=False)
+
+    #: Makes `array + tensor` call `Tensor.__radd__`.
+    __array_ufunc__ = None
+    __iter__ = None
+
+    if TYPE_CHECKING:  # `graph.ops.overloads` defines these.
+
+        def __add__(self, other: Any) -> Tensor: ...
+        def __neg__(self) -> Tensor: ...
+
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __add__
+        __matmul__ = __rmatmul__ = __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __add__
+        __lt__ = __le__ = __gt__ = __ge__ = __getitem__ = __add__
+        __abs__ = __invert__ = __neg__
+
+    def __bool__(self) -> bool:
+        raise GraphError(f"{self} has no value until the graph runs, so Python can't branch on it. Use tw.where")
 
     @property
     def size(self) -> int:

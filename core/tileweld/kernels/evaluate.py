@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.sampler import Sampler, bound, is_uniform, register_type
 from tileweld.blueprint.writer import Writer
-from tileweld.fusion.body import Body, Literal, Read, Step
+from tileweld.fusion.body import Body, Literal, Parameter, Step
 from tileweld.graph.primitives import Cast, Concat, Elementwise, Gather, Pad, Stored
 from tileweld.kernels.casts import cast, wrap
 from tileweld.kernels.place import Place, loads
@@ -54,7 +54,7 @@ class Evaluator:
         match step.op:
             case Literal(value):
                 return k.constant(value, register_type(step.dtype))
-            case Read(index):
+            case Parameter(index):
                 return self.tensors.reads[index].load(place.position, self.lanes, self.block)
             case Pad(before):
                 return self._pad(step, place, before)
@@ -141,7 +141,7 @@ class Point(Evaluator):
         """Starts the epilogue's vector loads, so that they are under way while something else happens."""
         for member in self.tensors.body.members:
             for step, position in loads(member, self.place(member)):
-                assert isinstance(step.op, Read)
+                assert isinstance(step.op, Parameter)
                 if (number := position.vector_number(self.lanes)) is not None:
                     self.tensors.reads[step.op.index].raw(number, self.lanes)
 

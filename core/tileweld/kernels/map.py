@@ -8,13 +8,16 @@ from tileweld.blueprint.ir import Blueprint
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body
 from tileweld.graph.primitives import Concat, Gather, Pad, Slice
+from tileweld.kernels import transpose
 from tileweld.kernels.evaluate import Point, Tensors
+from tileweld.kernels.family import Family
 from tileweld.kernels.place import Place
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power, floor_power
 from tileweld.kernels.vectors import preferred_lanes, preferred_workgroup, workgroup_choices
 
 
 def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
+    yield from transpose.schedules(body, capabilities)
     size = body.members[0].size
     widest = min(preferred_lanes(body, capabilities), floor_power(size))
     # A vector that straddles rows costs a division and a load for each lane of whatever is broadcast or viewed.
@@ -46,3 +49,6 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
         with k.when(k.inside(invocation, 1)), k.loop(tail) as step:
             Point(tensors, Place(shape, step + vectors * lanes), 1).finish().store()
     return k.finish()
+
+
+FAMILY = Family(lambda root: root is None, schedules, {"map": write, "transpose": transpose.write})

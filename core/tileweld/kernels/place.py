@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from tileweld.blueprint.index import Index, ravel, unravel
-from tileweld.fusion.body import Read, Step
+from tileweld.fusion.body import Parameter, Step
 from tileweld.graph.primitives import Broadcast, Cast, Elementwise, Permute, Reshape, Slice, Stored
 from tileweld.graph.tensor import Shape
 
@@ -55,11 +55,11 @@ class Place:
         return None
 
 
-def locate(step: Step, place: Place) -> tuple[Read, Index] | None:
+def locate(step: Step, place: Place) -> tuple[Parameter, Index] | None:
     """Where in memory a place is, if only affine views lie between."""
     while inner := place.through(step):
         step, place = step.inputs[0], inner
-    return (step.op, place.position) if isinstance(step.op, Read) else None
+    return (step.op, place.position) if isinstance(step.op, Parameter) else None
 
 
 def loads(step: Step, place: Place) -> Iterator[tuple[Step, Index]]:
@@ -70,7 +70,7 @@ def loads(step: Step, place: Place) -> Iterator[tuple[Step, Index]]:
         if (each.member and each is not step) or (each, place.position) in seen:
             continue
         seen.add((each, place.position))
-        if isinstance(each.op, Read):
+        if isinstance(each.op, Parameter):
             yield each, place.position
         elif inner := place.through(each):
             pending.append((each.inputs[0], inner))

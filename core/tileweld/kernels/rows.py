@@ -19,6 +19,7 @@ from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body, Step
 from tileweld.graph.primitives import Reduce
 from tileweld.kernels.evaluate import Point, Tensors
+from tileweld.kernels.family import Family
 from tileweld.kernels.place import Place
 from tileweld.kernels.reducers import Reducer
 from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, dividing_power, floor_power, powers
@@ -170,3 +171,6 @@ class _Kernel:
 
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> Blueprint:
     return _Kernel(body, schedule, name).write()
+
+
+FAMILY = Family(lambda root: root is not None and isinstance(root.op, Reduce), schedules, {"rows": write})

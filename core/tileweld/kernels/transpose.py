@@ -13,7 +13,7 @@ from tileweld.blueprint.index import Atom, Index, unravel
 from tileweld.blueprint.ir import I32, Blueprint, Value
 from tileweld.blueprint.sampler import bound
 from tileweld.blueprint.writer import Writer
-from tileweld.fusion.body import Body, Read
+from tileweld.fusion.body import Body, Parameter
 from tileweld.kernels.evaluate import Point, Tensors
 from tileweld.kernels.place import Place, loads
 from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, dividing_power, powers
@@ -34,7 +34,7 @@ def _find_turn(body: Body) -> _Turn | None:
         shape = member.shape
         axes = [Atom("value", 0, extent - 1, value=Value(axis, I32)) for axis, extent in enumerate(shape)]
         for step, position in loads(member, Place(shape, [Index.of(atom) for atom in axes])):
-            assert isinstance(step.op, Read)
+            assert isinstance(step.op, Parameter)
             factors = dict(position.terms)
             strides = [factors.get(atom, 0) for atom in axes]
             if 4 * step.size <= member.size or 1 not in strides:

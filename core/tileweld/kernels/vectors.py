@@ -1,7 +1,7 @@
 """The vector width and workgroup size that suit a sweep over memory."""
 
 from tileweld.blueprint.capabilities import Capabilities
-from tileweld.fusion.body import Body, Read
+from tileweld.fusion.body import Body, Parameter
 from tileweld.kernels.schedule import ceil_power, floor_power
 
 
@@ -11,7 +11,7 @@ def preferred_lanes(body: Body, capabilities: Capabilities) -> int:
         return max(4, capabilities.vector_width)
     largest = max(step.size for step in body.members)
     swept = (step.op for step in body.steps if 4 * step.size > largest)
-    sizes = [body.read_types[op.index].itemsize for op in swept if isinstance(op, Read)]
+    sizes = [body.read_types[op.index].itemsize for op in swept if isinstance(op, Parameter)]
     sizes += [dtype.itemsize for dtype in body.write_types]
     return min(16 // min(sizes), 32 // max(sizes))
 

@@ -12,11 +12,12 @@ from tileweld.blueprint.ir import Blueprint
 from tileweld.blueprint.sampler import bound, register_type
 from tileweld.blueprint.tile import Accumulator
 from tileweld.blueprint.writer import Writer
-from tileweld.fusion.body import Body, Read, Step
+from tileweld.fusion.body import Body, Parameter, Step
 from tileweld.graph.dtypes import extremes
 from tileweld.graph.primitives import Conv2d, Pool
 from tileweld.kernels.casts import wrap
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
+from tileweld.kernels.family import Family
 from tileweld.kernels.layout import Blocked
 from tileweld.kernels.operand import sample
 from tileweld.kernels.place import Place
@@ -27,17 +28,19 @@ from tileweld.kernels.vectors import preferred_lanes, preferred_workgroup, workg
 _UNROLLED_TAPS = 25
 
 
-def is_window(root: Step) -> bool:
+def _is_window(root: Step | None) -> bool:
+    if root is None:
+        return False
     op = root.op
     depthwise = isinstance(op, Conv2d) and op.groups > 1 and root.inputs[1].shape[3] == 1 and op.method != "gemm"
     return depthwise or isinstance(op, Pool)
 
 
-def weights_layout(body: Body) -> Blocked | None:
+def weights_layout(body: Body, capabilities: Capabilities) -> Blocked | None:
     """Constant depthwise weights lie tap by tap, with the channels side by side."""
     root = body.root
     assert root is not None
-    if not isinstance(root.op, Conv2d) or not isinstance(read := root.inputs[1].op, Read) or not read.constant:
+    if not isinstance(root.op, Conv2d) or not isinstance(read := root.inputs[1].op, Parameter) or not read.constant:
         return None
     channels, height, width, _ = root.inputs[1].shape
     return Blocked(body.read_types[read.index], channels, height * width, (channels, 1))
@@ -85,7 +88,7 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> Blueprint:
     root, lanes, (rows, columns) = body.root, schedule.lanes, schedule.block
     assert root is not None and isinstance(root.op, Conv2d | Pool)
-    op, image, window, layout = root.op, root.inputs[0], _window(root), weights_layout(body)
+    op, image, window, layout = root.op, root.inputs[0], _window(root), weights_layout(body, capabilities)
     images, height, width, channels = root.shape
     grid = (images, ceil_div(height, rows), ceil_div(width, columns), channels // lanes)
     k = Writer(name, ceil_div(math.prod(grid), schedule.workgroup), schedule.workgroup)
@@ -110,7 +113,7 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
 
         def weight(i: Index, j: Index) -> Expr:
             weights = root.inputs[1]
-            if layout and isinstance(weights.op, Read):
+            if layout and isinstance(weights.op, Parameter):
                 return tensors.reads[weights.op.index].load((i * window[1] + j) * channels + channel, lanes)
             return Evaluator(tensors, lanes).at(weights, Place(weights.shape, (channel, i, j, Index())))
 
@@ -140,3 +143,6 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
             with k.when(inside):
                 point.store()
     return k.finish()
+
+
+FAMILY = Family(_is_window, schedules, {"window": write}, weights_layout)

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, overload
+from typing import Any, Literal, NamedTuple, NoReturn, overload
 
 import numpy as np
 
 from tileweld.errors import DeviceError, InputError, TileweldError
+from tileweld.executable import Port, Slot
 from tileweld.graph.tensor import Array, Shape
-from tileweld.plugin.backend import Launch, Recording, Transfer
-from tileweld.runtime.array import DeviceArray, Pending
-from tileweld.runtime.device import Device
+from tileweld.plugin.backend import Recording, Transfer
+from tileweld.runtime.device import Device, DeviceArray, Pending
 from tileweld.runtime.feeds import check_names, check_shape, convert
-from tileweld.runtime.report import Kernel, Memory, Profile, Row
+from tileweld.runtime.loading import Loaded
+from tileweld.runtime.report import Profile, Row
 from tileweld.runtime.session import Block, Session
 from tileweld.runtime.timing import raise_clock
-
-if TYPE_CHECKING:
-    from tileweld.fusion import Plan
-    from tileweld.runtime.build import Built
-    from tileweld.runtime.memory import Step
-    from tileweld.runtime.weights import Weight
 
 Feeds = Mapping[str, Any]
 #: Whether results go to the host, then each input's block: None if it comes from the host or isn't read.
@@ -41,42 +36,6 @@ class Spec(NamedTuple):
     dtype: np.dtype
 
 
-class _Port(NamedTuple):
-    #: For a check, its message.
-    name: str
-    shape: Shape
-    stored: np.dtype
-    shown: np.dtype
-    #: Bytes to transfer; 0 if it is empty, or is an input that no kernel reads.
-    size: int
-
-
-@dataclass(frozen=True)
-class Resources:
-    """What a Program holds on its device. Programs that share a kernel or a weight keep it alive between them."""
-
-    steps: Sequence[Step]
-    built: Sequence[Built]
-    #: By step, then by slot.
-    weights: Sequence[Mapping[int, Weight]]
-    scratch: Sequence[Any]
-
-    def launches(self, external: Mapping[tuple[str, int], Any]) -> list[Launch]:
-        """`external` gives the buffers of the inputs and the results, by their places."""
-        bound = {**external, **{("scratch", number): buffer for number, buffer in enumerate(self.scratch)}}
-        return [
-            Launch(
-                built.handle,
-                built.signature,
-                tuple(
-                    weights[place.number].buffer if place.kind == "weight" else bound[place] for place in step.places
-                ),
-                step.waits,
-            )
-            for step, built, weights in zip(self.steps, self.built, self.weights, strict=True)
-        ]
-
-
 @dataclass(slots=True, eq=False)
 class _Binding:
     recording: Recording
@@ -89,42 +48,22 @@ class _Binding:
 class Program:
     """A graph compiled for one device, by `tileweld.compile`. Any number of threads may run it."""
 
-    def __init__(
-        self,
-        device: Device,
-        session: Session,
-        plan: Plan,
-        resources: Resources,
-        kernels: Sequence[Kernel],
-        memory: Memory,
-    ) -> None:
+    def __init__(self, device: Device, session: Session, loaded: Loaded, compilation: Any = None) -> None:
+        executable = loaded.executable
         self.device = device
         #: What a run launches, in order.
-        self.kernels = list(kernels)
-        self.memory = memory
-        computation = plan.computation
-        read = {tensor for group in plan.groups for tensor in group.reads}
-        self._inputs = tuple(
-            _Port(name, t.shape, t.dtype, t.dtype, t.size * t.dtype.itemsize * (t in read))
-            for name, t in computation.inputs.items()
-        )
-        self._outputs = tuple(
-            _Port(name, t.shape, t.dtype, computation.host_types.get(name, t.dtype), t.size * t.dtype.itemsize)
-            for name, t in computation.outputs.items()
-        )
-        self._checks = tuple(
-            _Port(check.message, check.failed.shape, check.failed.dtype, check.failed.dtype, check.failed.size)
-            for check in computation.checks
-        )
+        self.kernels = loaded.kernels
+        self.memory = executable.memory
+        self._inputs, self._outputs, self._checks = executable.inputs, executable.outputs, executable.checks
         self._results = self._outputs + self._checks
         self._widened = tuple(port for port in self._outputs if port.shown != port.stored)
-        self._plan = plan
+        self._compilation = compilation
         self._session = session
-        self._resources: Resources | None = resources
+        self._loaded: Loaded | None = loaded
         #: Buffers for inputs that come from the host and results that go there, made on first use.
-        self._staging: dict[tuple[str, int], Any] = {}
+        self._staging: dict[Slot, Any] = {}
         self._bindings: dict[Key, list[_Binding]] = {}
-        self._capacity = max(8, min(256, 16384 // max(1, len(kernels))))
+        self._capacity = max(8, min(256, 16384 // max(1, len(executable.dispatches))))
         self._runs = 0
         with session.lock:
             session.open()
@@ -223,14 +162,14 @@ class Program:
                 array._pending = pending
         return outputs
 
-    def _open(self) -> Resources:
-        if self._resources is None or self._session.ended:
+    def _open(self) -> Loaded:
+        if self._loaded is None or self._session.ended:
             raise TileweldError(self._session.ended or "This Program was closed. Compile it again")
-        return self._resources
+        return self._loaded
 
     def _binding(self, key: Key) -> _Binding:
         """Finds a recording for these inputs whose results nobody holds any more, or makes one."""
-        resources = self._open()
+        loaded = self._open()
         self._runs += 1
         for binding in self._bindings.get(key, ()):
             for block in binding.results:
@@ -246,35 +185,35 @@ class Program:
             if not self._bindings[other]:
                 del self._bindings[other]
         del bindings
-        binding = self._record(key, resources)
+        binding = self._record(key, loaded)
         self._bindings.setdefault(key, []).append(binding)
         return binding
 
-    def _record(self, key: Key, resources: Resources) -> _Binding:
+    def _record(self, key: Key, loaded: Loaded) -> _Binding:
         to_host, *blocks = key
-        bound: dict[tuple[str, int], Any] = {}
+        bound: dict[Slot, Any] = {}
         uploads, downloads, results = [], [], []
         for number, (port, block) in enumerate(zip(self._inputs, blocks, strict=True)):
-            bound["input", number] = self._stage("input", number, port) if block is None else block.buffer
+            bound[Slot("input", number)] = self._stage(Slot("input", number), port) if block is None else block.buffer
             if block is None and port.size:
-                uploads.append(Transfer(bound["input", number], port.size))
+                uploads.append(Transfer(bound[Slot("input", number)], port.size))
         for number, port in enumerate(self._results):
             if to_host:
-                bound["result", number] = self._stage("result", number, port)
+                bound[Slot("result", number)] = self._stage(Slot("result", number), port)
                 if port.size:
-                    downloads.append(Transfer(bound["result", number], port.size))
+                    downloads.append(Transfer(bound[Slot("result", number)], port.size))
             else:
                 results.append(self._session.block(port.size))
-                bound["result", number] = results[-1].buffer
-        recording = self._session.open().record(resources.launches(bound), uploads, downloads)
+                bound[Slot("result", number)] = results[-1].buffer
+        recording = self._session.open().record(loaded.launches(bound), uploads, downloads)
         for block in results:
             block.release()  # A run claims them before it lets go of the lock, and a profile never does.
         return _Binding(recording, tuple(results), self._runs)
 
-    def _stage(self, kind: str, number: int, port: _Port) -> Any:
-        if (kind, number) not in self._staging:
-            self._staging[kind, number] = self._session.allocate(port.size)
-        return self._staging[kind, number]
+    def _stage(self, slot: Slot, port: Port) -> Any:
+        if slot not in self._staging:
+            self._staging[slot] = self._session.allocate(port.size)
+        return self._staging[slot]
 
     def _refuse(self, name: str, array: DeviceArray) -> NoReturn:
         what, (shape, dtype) = f"Input {name!r}", self.inputs[name]
@@ -301,7 +240,7 @@ class Program:
         with self._session.lock:
             warm = list(self._bindings.get((False, *blocks), ()))
             binding = self._binding((False, *blocks))
-            if not self.kernels:
+            if not (dispatches := self._open().executable.dispatches):
                 return Profile(0.0, ())
             if binding not in warm:
                 binding.recording.time()  # Drivers finish compiling, and page memory in, on a first launch.
@@ -310,15 +249,15 @@ class Program:
             timings = [binding.recording.time() for _ in range(repeats)]
         columns = zip(*(timing.launches for timing in timings), strict=True)
         rows = tuple(
-            Row(kernel.name, kernel.ops, statistics.median(seconds), kernel._bytes, kernel._group.body.flops)
-            for kernel, seconds in zip(self.kernels, columns, strict=True)
+            Row(each.name, each.ops, statistics.median(seconds), each.bytes, each.flops)
+            for each, seconds in zip(dispatches, columns, strict=True)
         )
         return Profile(statistics.median(timing.seconds for timing in timings), rows)
 
     def close(self) -> None:
         """Frees the Program's device memory. Arrays that it returned stay valid."""
         with self._session.lock:
-            self._resources = None
+            self._loaded = None
             self._bindings = {}
             self._staging = {}
 

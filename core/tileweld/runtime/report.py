@@ -1,18 +1,13 @@
-"""What a Program tells of itself: its kernels, its memory and its profile."""
+"""What a Program tells of itself: its kernels and its profile."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Any
 
 from tileweld.blueprint.ir import Blueprint
-from tileweld.runtime.device import Device
-
-if TYPE_CHECKING:
-    from tileweld.fusion import Group
-    from tileweld.kernels import Schedule
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,42 +19,18 @@ class Kernel:
     ops: tuple[str, ...]
     #: Whether it came from the program cache, with no lowering.
     from_cache: bool
-    schedule: Schedule = field(repr=False)
-    _group: Group = field(repr=False)
-    _device: Device = field(repr=False)
-    _code: bytes = field(repr=False)
-    #: The sizes of its reads and writes, summed.
-    _bytes: int = field(repr=False)
+    schedule: Any = field(repr=False)
+    _source: Callable[[], str] = field(repr=False)
+    _blueprint: Callable[[], Blueprint] = field(repr=False)
 
     @cached_property
     def source(self) -> str:
         """The backend's code, as text."""
-        return self._device._backend.source(self._code)
+        return self._source()
 
     @cached_property
     def blueprint(self) -> Blueprint:
-        from tileweld.runtime.build import blueprint_of
-
-        return blueprint_of(self._group, self.schedule, self._device.capabilities)
-
-
-@dataclass(frozen=True)
-class Memory:
-    """Bytes of device memory that a Program needs."""
-
-    #: Packed constants, which it may share with other Programs.
-    weights: int
-    #: The buffers that intermediates share.
-    scratch: int
-    #: One set of inputs and outputs.
-    inputs: int
-    outputs: int
-    #: The most that inputs, intermediates and outputs take at one launch, for comparison.
-    largest_live_set: int
-
-    @property
-    def total(self) -> int:
-        return self.weights + self.scratch + self.inputs + self.outputs
+        return self._blueprint()
 
 
 @dataclass(frozen=True)

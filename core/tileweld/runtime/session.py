@@ -5,19 +5,32 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import hashlib
 import os
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, Protocol
 from weakref import WeakSet, WeakValueDictionary, ref
 
 from tileweld.errors import TileweldError
-from tileweld.plugin.backend import Backend, Runtime
+from tileweld.executable import Code, padded
+from tileweld.plugin.backend import Backend, Bytes, Runtime
 
 
-def padded(size: int) -> int:
-    """The size of a buffer that holds `size` bytes."""
-    return max(16, -(-size // 16) * 16)
+@dataclass(frozen=True, eq=False)
+class Built:
+    """A kernel on the device. The Programs that share it keep it alive between them, as they do a `Weight`."""
+
+    #: What `Runtime.build` returned.
+    handle: Any
+    code: Code
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    buffer: Any
+    size: int
 
 
 class Block:
@@ -69,8 +82,8 @@ class Session:
         #: When, by `time.monotonic`, it was last put under load for the sake of a timing.
         self.clock_raised = float("-inf")
         self.programs: WeakSet[Tenant] = WeakSet()
-        self.kernels: WeakValueDictionary[Any, Any] = WeakValueDictionary()
-        self.weights: WeakValueDictionary[Any, Any] = WeakValueDictionary()
+        self.kernels: WeakValueDictionary[str, Built] = WeakValueDictionary()
+        self._weights: WeakValueDictionary[bytes, Weight] = WeakValueDictionary()
         self._pools: WeakValueDictionary[int, Pool] = WeakValueDictionary()
         self._runtime: Runtime | None = None
         self._builds = 0
@@ -99,6 +112,25 @@ class Session:
             with self.lock:
                 self._builds -= 1
                 self._built.notify_all()
+
+    def kernel(self, code: Code, binary: bytes | None = None) -> Built:
+        """Builds a kernel, unless it is alive. It may be called from any thread."""
+        if (built := self.kernels.get(code.key)) is None:
+            with self.building():
+                handle = self.open().build(code.text, code.signature, binary)
+            built = self.kernels[code.key] = Built(handle, code)
+        return built
+
+    def weight(self, data: Bytes) -> Weight:
+        """Uploads a packed constant, unless the same bytes are alive. It may be called from any thread."""
+        key = hashlib.sha256(data.data).digest()
+        with self.lock:
+            if (weight := self._weights.get(key)) is None:
+                weight = Weight(self.allocate(data.size), padded(data.size))
+                if data.size:
+                    self.open().write(weight.buffer, data)
+                self._weights[key] = weight
+            return weight
 
     def allocate(self, size: int) -> Any:
         with self.lock:

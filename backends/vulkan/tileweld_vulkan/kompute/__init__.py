@@ -6,9 +6,9 @@ import numpy as np
 
 from tileweld.plugin import BackendUnavailable, Runtime
 from tileweld_vulkan.adapters import FLOAT_CONTROLS, PORTABILITY_SUBSET, Adapter
-from tileweld_vulkan.backends import BUILD_KOMPUTE
 from tileweld_vulkan.kompute.driver import KomputeDriver, translated
 from tileweld_vulkan.kompute.unpatched import UnpatchedRuntime
+from tileweld_vulkan.remedies import BUILD_KOMPUTE
 from tileweld_vulkan.runtime import QueuedRuntime
 
 #: The `kp.tileweld_patch` that `KomputeDriver` is written for.

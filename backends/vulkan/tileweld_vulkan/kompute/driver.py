@@ -9,8 +9,8 @@ import numpy as np
 
 from tileweld.plugin import BackendUnavailable, Bytes, Signature
 from tileweld_vulkan.api import failure
-from tileweld_vulkan.backends import BUILD_KOMPUTE
 from tileweld_vulkan.commands import Barrier, Command, Copy, Dispatch, Timestamp
+from tileweld_vulkan.remedies import BUILD_KOMPUTE
 
 #: Kompute's manager lists every object that it ever made, until it is told to drop the dead ones.
 _SWEEP_EVERY = 256

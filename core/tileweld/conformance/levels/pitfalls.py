@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from tileweld.compiler.driver import compile
 from tileweld.conformance import mirror as m
-from tileweld.conformance.case import Case, Failure
+from tileweld.conformance.case import Case
 from tileweld.conformance.guard import GUARD_BYTES
+from tileweld.conformance.result import Failure
 from tileweld.conformance.trial import Trial
 from tileweld.conformance.twins import Twin, TwinGraph, graph_case
 from tileweld.graph import ops
 from tileweld.graph.graph import Graph
 from tileweld.graph.tensor import Array, Shape
-from tileweld.runtime.compiler import compile
 
 #: Makes an input of a shape and a type.
 Source = Callable[[Shape, str], Twin]

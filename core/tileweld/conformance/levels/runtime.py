@@ -13,9 +13,9 @@ from tileweld.blueprint.writer import Writer
 from tileweld.conformance.case import Case
 from tileweld.conformance.guard import poison
 from tileweld.conformance.trial import Trial, as_bytes
+from tileweld.executable import padded
 from tileweld.graph.tensor import Array
 from tileweld.plugin.backend import Launch, Runtime, Transfer
-from tileweld.runtime.session import padded
 
 _SIZE = 4096
 _CASES: list[Case] = []

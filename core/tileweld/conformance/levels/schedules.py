@@ -5,9 +5,10 @@ from functools import partial
 
 from tileweld import kernels
 from tileweld.conformance import mirror as m
-from tileweld.conformance.case import Case, Unsupported
+from tileweld.conformance.case import Case
+from tileweld.conformance.result import Unsupported
 from tileweld.conformance.twins import Twin, TwinGraph, graph_case
-from tileweld.fusion import Group
+from tileweld.fusion import Group, Plan
 from tileweld.runtime.device import Device
 
 
@@ -47,12 +48,12 @@ def most_varied(schedules: Sequence[kernels.Schedule]) -> Iterator[kernels.Sched
         yield chosen
 
 
-def _choose(number: int, groups: Sequence[Group], device: Device) -> list[kernels.Schedule | None]:
+def _choose(number: int, plan: Plan, device: Device) -> list[kernels.Schedule | None]:
     def pick(group: Group) -> kernels.Schedule | None:
         varied = most_varied(kernels.schedules(group.body, device.capabilities))
         return next((schedule for at, schedule in enumerate(varied, 1) if at == number), None)
 
-    chosen = [pick(group) for group in groups]
+    chosen = [pick(group) for group in plan.groups]
     if not any(chosen):
         raise Unsupported("needs more schedules than this device has for the group")
     return chosen

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from tileweld.errors import GraphError
 from tileweld.fusion.simplify.layout import sink_permutes
-from tileweld.fusion.simplify.rewriter import Rewriter
 from tileweld.fusion.simplify.scales import fold_scales
+from tileweld.fusion.simplify.simplifier import Simplifier
 from tileweld.graph.primitives import Constant
 from tileweld.graph.tensor import Check, Computation, Tensor
 
@@ -18,8 +18,8 @@ __all__ = ["simplify"]
 
 def simplify(computation: Computation, fuse: bool = True) -> Computation:
     """Without `fuse`, no arithmetic moves from one operator into another. Constants fold either way."""
-    rewriter = Rewriter(fuse)
-    results = [rewriter.settled(x) for x in sink_permutes(computation.results, rewriter)]
+    simplifier = Simplifier(fuse)
+    results = [simplifier.settled(x) for x in sink_permutes(computation.results, simplifier)]
     return _with_results(computation, fold_scales(results) if fuse else results)
 
 

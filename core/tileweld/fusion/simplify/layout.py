@@ -8,22 +8,21 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tileweld.fusion.simplify.rewriter import Rewriter, only_moves_units
+from tileweld.fusion.simplify.rules import only_moves_units
+from tileweld.fusion.simplify.simplifier import Simplifier
 from tileweld.graph.primitives import (
     Broadcast,
     Cast,
     Concat,
     Constant,
-    Conv2d,
     Elementwise,
     Gather,
     Input,
-    Matmul,
     Pad,
     Permute,
-    Pool,
     Reduce,
     Reshape,
+    Root,
     Slice,
 )
 from tileweld.graph.tensor import Op, Origin, Shape, Tensor, ancestors
@@ -33,15 +32,15 @@ Axes = tuple[int, ...]
 _TRANSPARENT = (Broadcast, Cast, Concat, Elementwise, Gather, Pad, Reduce, Reshape, Slice)
 
 
-class Laid(NamedTuple):
+class Permuted(NamedTuple):
     """A value that is `base` permuted by `axes`, with the permute yet to be applied."""
 
     base: Tensor
     axes: Axes
     #: Whether a contraction or a window made `base`, so that work in its layout can join that kernel.
     anchored: bool = False
-    #: The operator that the permute is owed to, if there is one.
-    debtor: Origin | None = None
+    #: The operator that asked for the permute; None if there is none to apply.
+    origin: Origin | None = None
 
 
 def _argsort(values: Sequence[int]) -> Axes:
@@ -53,67 +52,72 @@ def _pick(values: Sequence[int], axes: Sequence[int]) -> Axes:
     return tuple(values[axis] for axis in axes)
 
 
-def _plain(x: Tensor, anchored: bool = False) -> Laid:
-    return Laid(x, tuple(range(x.ndim)), anchored)
+def _plain(x: Tensor, anchored: bool = False) -> Permuted:
+    return Permuted(x, tuple(range(x.ndim)), anchored)
 
 
-def sink_permutes(results: Sequence[Tensor], rewriter: Rewriter) -> list[Tensor]:
+def sink_permutes(results: Sequence[Tensor], simplifier: Simplifier) -> list[Tensor]:
     order = ancestors(results)
     uses = Counter([*results, *(source for x in order for source in x.inputs)])
     # Sinking a permute that comes from an input gains nothing, unless it will meet another.
-    hopeful: set[Tensor] = set()
+    feeds_permute: set[Tensor] = set()
     for x in reversed(order):
-        if isinstance(x.op, Permute) or (x in hopeful and isinstance(x.op, _TRANSPARENT)):
-            hopeful.update(x.inputs)
-    sinker = _Sinker(rewriter)
-    laid: dict[Tensor, Laid] = {}
+        if isinstance(x.op, Permute) or (x in feeds_permute and isinstance(x.op, _TRANSPARENT)):
+            feeds_permute.update(x.inputs)
+    sinker = _Sinker(simplifier)
+    values: dict[Tensor, Permuted] = {}
     for x in order:
-        laid[x] = sinker.visit(x, [laid[source] for source in x.inputs], x in hopeful)
+        values[x] = sinker.visit(x, [values[source] for source in x.inputs], x in feeds_permute)
         for source in x.inputs:
             uses[source] -= 1
             if not uses[source]:
-                del laid[source]  # Frees the steps on the way to a folded weight.
-    return [sinker.applied(laid[x]) for x in results]
+                del values[source]  # Frees the steps on the way to a folded weight.
+    return [sinker.applied(values[x]) for x in results]
 
 
 class _Sinker:
-    def __init__(self, rewriter: Rewriter) -> None:
-        self.rewriter = rewriter
-        self.make = rewriter.make
+    def __init__(self, simplifier: Simplifier) -> None:
+        self.simplifier = simplifier
+        self.make = simplifier.make
         #: The operators that hold a convolution or a pool.
         self.windowed: set[Origin] = set()
 
-    def _may_wait(self, permute: Tensor, value: Laid) -> bool:
+    def _may_wait(self, permute: Tensor, value: Permuted) -> bool:
         """Unfused, the user's permutes are kernels where they stand. Only those within NCHW operators move."""
-        return self.rewriter.fuse or permute.origin in self.windowed or value.debtor is not None
+        return self.simplifier.fuse or permute.origin in self.windowed or value.origin is not None
 
-    def applied(self, value: Laid, user: Origin | None = None) -> Tensor:
-        if value.debtor is None:
+    def applied(self, value: Permuted, user: Origin | None = None) -> Tensor:
+        if value.origin is None:
             return value.base
-        # Unfused, an operator is a kernel, and so a permute that is owed joins the operator that needs it.
-        origin = value.debtor if user is None or self.rewriter.fuse else user
+        # Unfused, an operator is a kernel, and so a pending permute joins the operator that needs it.
+        origin = value.origin if user is None or self.simplifier.fuse else user
         return self.make(Permute(value.axes), [value.base], origin)
 
-    def visit(self, x: Tensor, inputs: list[Laid], hopeful: bool) -> Laid:
+    def visit(self, x: Tensor, inputs: list[Permuted], feeds_permute: bool) -> Permuted:
         anchored = any(value.anchored for value in inputs)
         match x.op:
             case Input():
-                return _plain(x if x.size else self.rewriter.make(Reshape(x.shape), [x], x.origin))
+                return _plain(x if x.size else self.simplifier.make(Reshape(x.shape), [x], x.origin))
             case Constant(value=value):
-                return _plain(self.rewriter.constant(value, x.origin, x.name))
+                return _plain(self.simplifier.constant(value, x.origin, x.name))
             case Permute(axes=axes) if not isinstance(inputs[0].base.op, Constant) and self._may_wait(x, inputs[0]):
                 axes = _pick(inputs[0].axes, axes)
-                return Laid(inputs[0].base, axes, anchored, None if axes == tuple(range(x.ndim)) else x.origin)
-        owing = [value for value in inputs if value.debtor is not None and (value.anchored or hopeful)]
-        if owing and x.size and isinstance(x.op, _TRANSPARENT) and (sunk := self._sink(x, inputs, owing, hopeful)):
+                return Permuted(inputs[0].base, axes, anchored, None if axes == tuple(range(x.ndim)) else x.origin)
+        pending = [value for value in inputs if value.origin is not None and (value.anchored or feeds_permute)]
+        if (
+            pending
+            and x.size
+            and isinstance(x.op, _TRANSPARENT)
+            and (sunk := self._sink(x, inputs, pending, feeds_permute))
+        ):
             return sunk
-        if isinstance(x.op, Conv2d | Pool):
+        if isinstance(x.op, Root) and "image" in x.op.accesses:
             self.windowed.add(x.origin)
-        made = self.make(x.op, [self.applied(value, x.origin) for value in inputs], x.origin, x.name)
-        return _plain(made, anchored or isinstance(x.op, Conv2d | Matmul | Pool))
+        made = self.make(x.op, [self.applied(value, x.origin) for value in inputs], x.origin)
+        return _plain(made, anchored or (isinstance(x.op, Root) and not isinstance(x.op, Reduce)))
 
-    def _sink(self, x: Tensor, inputs: list[Laid], owing: list[Laid], hopeful: bool) -> Laid | None:
-        lead = max(owing, key=lambda value: (value.base.size, value.anchored))
+    def _sink(self, x: Tensor, inputs: list[Permuted], pending: list[Permuted], feeds_permute: bool) -> Permuted | None:
+        lead = max(pending, key=lambda value: (value.base.size, value.anchored))
         if isinstance(x.op, Elementwise | Concat):
             if len(lead.axes) != x.ndim:
                 return None
@@ -121,28 +125,28 @@ class _Sinker:
             axes, others = lead.axes, [value for value in inputs if value.axes != lead.axes]
             # An operand in another layout has to be transposed instead, which must be the smaller job.
             rival = max((value.base.size for value in others if _needs_transpose(value, axes)), default=0)
-            if rival >= lead.base.size and not (lead.anchored and hopeful):
+            if rival >= lead.base.size and not (lead.anchored and feeds_permute):
                 return None
             operands = [self._in_layout(value, axes, x.origin) for value in inputs]
         elif isinstance(x.op, Reshape):
             first, axes = _reshape_behind(lead, x.shape)
             # A channel shuffle has to move elements anyway, but needn't leave the layout for it.
-            if not (only_moves_units(lead.base.shape, first) or (lead.anchored and hopeful)):
+            if not (only_moves_units(lead.base.shape, first) or (lead.anchored and feeds_permute)):
                 return None
             op, operands = Reshape(_pick(x.shape, _argsort(axes))), [self.make(Permute(first), [lead.base], x.origin)]
         else:
             lead = inputs[0]
-            if lead.debtor is None or (moved := _behind(x, lead)) is None:
+            if lead.origin is None or (moved := _behind(x, lead)) is None:
                 return None
             op, axes = moved
             operands = [lead.base, *(self.applied(value, x.origin) for value in inputs[1:])]
-        made = self.make(op, operands, x.origin, x.name)
+        made = self.make(op, operands, x.origin)
         if isinstance(made.op, Constant) or axes == tuple(range(x.ndim)):
             return _plain(self.make(Permute(axes), [made], x.origin), lead.anchored)
-        assert lead.debtor is not None
-        return Laid(made, axes, lead.anchored, lead.debtor if self.rewriter.fuse else x.origin)
+        assert lead.origin is not None
+        return Permuted(made, axes, lead.anchored, lead.origin if self.simplifier.fuse else x.origin)
 
-    def _in_layout(self, value: Laid, axes: Axes, origin: Origin) -> Tensor:
+    def _in_layout(self, value: Permuted, axes: Axes, origin: Origin) -> Tensor:
         """The tensor that gives the value when it is permuted by `axes`."""
         base, missing = value.base, len(axes) - len(value.axes)
         if value.axes == axes or not base.ndim:
@@ -151,17 +155,17 @@ class _Sinker:
         return self.make(Permute(_conversion(value, axes)), [base], origin)
 
 
-def _conversion(value: Laid, axes: Axes) -> Axes:
+def _conversion(value: Permuted, axes: Axes) -> Axes:
     missing = len(axes) - len(value.axes)
     return _pick((*range(missing), *(axis + missing for axis in value.axes)), _argsort(axes))
 
 
-def _needs_transpose(value: Laid, axes: Axes) -> bool:
+def _needs_transpose(value: Permuted, axes: Axes) -> bool:
     shape = (1,) * (len(axes) - len(value.axes)) + value.base.shape
     return not isinstance(value.base.op, Constant) and not only_moves_units(shape, _conversion(value, axes))
 
 
-def _behind(x: Tensor, value: Laid) -> tuple[Op, Axes] | None:
+def _behind(x: Tensor, value: Permuted) -> tuple[Op, Axes] | None:
     """The primitive that does the work of x before its input's permute, and the permute that then follows."""
     axes, back = value.axes, _argsort(value.axes)
     match x.op:
@@ -184,7 +188,7 @@ def _behind(x: Tensor, value: Laid) -> tuple[Op, Axes] | None:
     return None
 
 
-def _reshape_behind(value: Laid, shape: Shape) -> tuple[Axes, Axes]:
+def _reshape_behind(value: Permuted, shape: Shape) -> tuple[Axes, Axes]:
     """Splits a permute around the reshape that follows it, leaving as much as possible for afterwards.
 
     What must come first is whatever brings the axes that the reshape merges side by side, in order.

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from tileweld.graph.dtypes import FLOAT32
-from tileweld.graph.primitives import Constant, Conv2d, Elementwise, Matmul
+from tileweld.graph.primitives import Constant, Contraction, Elementwise
 from tileweld.graph.tensor import Array, Tensor, ancestors, derive
 
 
 def fold_scales(results: Sequence[Tensor]) -> list[Tensor]:
     order = ancestors(results)
-    if not any(isinstance(x.op, Conv2d | Matmul) for x in order):
+    if not any(isinstance(x.op, Contraction) for x in order):
         return list(results)
     uses = Counter([*results, *(source for x in order for source in x.inputs)])
     new: dict[Tensor, Tensor] = {}
@@ -25,10 +25,10 @@ def fold_scales(results: Sequence[Tensor]) -> list[Tensor]:
         if (folded := _absorb(x, biased)) is not None:
             root, bias = folded
             addend = None if bias is None else derive(Constant(bias), (), x.origin)
-            new[x] = root if addend is None else derive(Elementwise("add"), (root, addend), x.origin, x.name)
+            new[x] = root if addend is None else derive(Elementwise("add"), (root, addend), x.origin)
         else:
-            new[x] = derive(x.op, (new[source] for source in x.inputs), x.origin, x.name) if x.inputs else x
-            folded = (new[x], None) if isinstance(x.op, Conv2d | Matmul) and x.dtype == FLOAT32 else None
+            new[x] = derive(x.op, (new[source] for source in x.inputs), x.origin) if x.inputs else x
+            folded = (new[x], None) if isinstance(x.op, Contraction) and x.dtype == FLOAT32 else None
         if folded is not None and uses[x] == 1:
             biased[x] = folded
     return [new[x] for x in results]
@@ -55,8 +55,9 @@ def _absorb(x: Tensor, biased: dict[Tensor, tuple[Tensor, Array | None]]) -> tup
             factor = operand if kind == "multiply" else 1 / operand
             if not isinstance(weights.op, Constant) or not np.isfinite(factor).all():
                 return None
-            scaled = weights.op.value * (factor[:, None, None, None] if isinstance(root.op, Conv2d) else factor)
+            assert isinstance(root.op, Contraction)
+            scaled = weights.op.value * factor.reshape(-1, *[1] * (~root.op.output_axis % weights.ndim))
             weights = derive(Constant(scaled), (), weights.origin, weights.name)
-            return derive(root.op, (data, weights), root.origin, root.name), None if bias is None else bias * factor
+            return derive(root.op, (data, weights), root.origin), None if bias is None else bias * factor
     except FloatingPointError:
         return None

@@ -1,5 +1,6 @@
 """The public operators. Each validates its arguments and expands into primitives. docs/operators.md lists them."""
 
+from tileweld.graph.ops import overloads  # noqa: F401
 from tileweld.graph.ops.activations import (
     affine,
     clip,

@@ -2,6 +2,8 @@
 
 import functools
 import operator as builtin
+import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -37,6 +39,13 @@ def acting_as(origin: Origin, label: str = "") -> Iterator[None]:
         _origin.reset(token)
 
 
+def _callers_line() -> str:
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
 def operator(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """Makes a public operator. Those that it calls in turn act on its behalf."""
 
@@ -52,7 +61,7 @@ def operator(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, 
             raise GraphError(f"{function.__name__}: no argument is a tensor. Make one with Graph.input or .constant")
         if _origin.get() is not None:
             return function(*args, **kwargs)
-        with acting_as(Origin(function.__name__, given[0].origin.scope)):
+        with acting_as(Origin(function.__name__, given[0].origin.scope, line=_callers_line())):
             if stranger := [x for x in given if x.origin.scope is not given[0].origin.scope]:
                 raise GraphError(f"{given[0]} and {stranger[0]} belong to different graphs. Build both in one Graph")
             return function(*args, **kwargs)

@@ -67,7 +67,7 @@ def _reorder(x: Tensor, have: str, want: str) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Packing:
     """One operand's shape, its blocked axes in their order there and when packed, and their sizes."""
 
     shape: Shape
@@ -76,7 +76,7 @@ class Layout:
     sizes: dict[str, int]
 
     @staticmethod
-    def of(x: Tensor, config: GemmConfig, left: bool) -> "Layout":
+    def of(x: Tensor, config: GemmConfig, left: bool) -> "Packing":
         c = checked(config)
         if x.ndim < 2:
             raise GraphError(f"{x} has rank {x.ndim}, but a matrix has at least 2")
@@ -85,7 +85,7 @@ class Layout:
         else:
             (depth, rows), m, v, order = x.shape[-2:], c.n0, c.h0, _ORDERS[c.interleave_rhs, not c.transpose_rhs]
         sizes = {"b": math.prod(x.shape[:-2]), "g": -(-rows // (m * v)), "v": v, "m": m}
-        return Layout(x.shape, "bgvmdk" if left else "bdkgvm", order, sizes | {"d": -(-depth // c.k0), "k": c.k0})
+        return Packing(x.shape, "bgvmdk" if left else "bdkgvm", order, sizes | {"d": -(-depth // c.k0), "k": c.k0})
 
     def _extents(self, axes: Sequence[str]) -> list[int]:
         return [math.prod(self.sizes[axis] for axis in merged) for merged in axes]
@@ -108,10 +108,10 @@ class Layout:
 @operator
 def pack_lhs(a: Tensor, config: GemmConfig) -> Tensor:
     """The reshaped layout of a left operand (..., M, K)."""
-    return Layout.of(a, config, left=True).pack(a)
+    return Packing.of(a, config, left=True).pack(a)
 
 
 @operator
 def pack_rhs(b: Tensor, config: GemmConfig) -> Tensor:
     """The reshaped layout of a right operand (..., K, N)."""
-    return Layout.of(b, config, left=False).pack(b)
+    return Packing.of(b, config, left=False).pack(b)

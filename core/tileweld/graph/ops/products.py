@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tileweld.errors import GraphError
 from tileweld.graph.dtypes import FLOATS
 from tileweld.graph.ops.call import Operand, apply, choice, integer, integers, operands, operator, tensor
-from tileweld.graph.ops.packing import GemmConfig, Layout, checked
+from tileweld.graph.ops.packing import GemmConfig, Packing, checked
 from tileweld.graph.ops.shapes import pad, permute, reshape, with_rank
 from tileweld.graph.ops.windows import Padding, Sizes, geometry, padding_pairs, slides
 from tileweld.graph.primitives import Conv2d, Matmul
@@ -30,10 +30,10 @@ def product(a: Tensor, b: Tensor, config: GemmConfig | None) -> Tensor:
         return apply(Matmul(), a, b)
     Matmul().infer(a, b)
     if checked(config).reshape_lhs:
-        layout = Layout.of(a, config, left=True)
+        layout = Packing.of(a, config, left=True)
         a = layout.unpack(layout.pack(a))
     if config.reshape_rhs:
-        layout = Layout.of(b, config, left=False)
+        layout = Packing.of(b, config, left=False)
         b = layout.unpack(layout.pack(b))
     return apply(Matmul((config.m0, config.n0, config.k0)), a, b)
 

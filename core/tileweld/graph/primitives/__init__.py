@@ -2,7 +2,7 @@
 
 from tileweld.graph.primitives.arithmetic import Writer
 from tileweld.graph.primitives.elementwise import Cast, Elementwise
-from tileweld.graph.primitives.roots import Conv2d, Matmul, Pool, Reduce
+from tileweld.graph.primitives.roots import Contraction, Conv2d, Matmul, Pool, Reduce, Root
 from tileweld.graph.primitives.sources import Constant, Input
 from tileweld.graph.primitives.views import Broadcast, Concat, Gather, Pad, Permute, Reshape, Slice, Stored
 
@@ -11,6 +11,7 @@ __all__ = [
     "Cast",
     "Concat",
     "Constant",
+    "Contraction",
     "Conv2d",
     "Elementwise",
     "Gather",
@@ -21,6 +22,7 @@ __all__ = [
     "Pool",
     "Reduce",
     "Reshape",
+    "Root",
     "Slice",
     "Stored",
     "Writer",

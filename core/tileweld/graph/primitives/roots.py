@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -15,10 +16,45 @@ from tileweld.graph.tensor import Array, Shape, Tensor
 Pair = tuple[int, int]
 #: Top, left, bottom, right.
 Padding = tuple[int, int, int, int]
+#: How a root reads an operand. It reads the elements of a "matrix" or an NHWC "image" many times each, so fusion writes
+#: out a view that would be slow to read so. "any" takes whatever views there are.
+Access = Literal["any", "matrix", "image"]
+
+
+class Root:
+    """All that fusion asks of a root. It reads its operands anywhere, and elementwise work on its result joins it."""
+
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        """By operand."""
+        return ("any",)
+
+    def terms(self, *operands: Shape) -> int:
+        """How many elements, or products of two, it combines into each result."""
+        raise NotImplementedError
+
+    def flops(self, results: int, *operands: Shape) -> int:
+        return results * self.terms(*operands)
+
+
+class Contraction(Root):
+    """Sums products of its first operand, along that one's last axis, with its second: the weights."""
+
+    #: The axes of the weights that meet the last axis of the first operand, and that of the result.
+    depth_axis: ClassVar[int]
+    output_axis: ClassVar[int]
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is one large product, whose kernel the compiler is free to choose."""
+        raise NotImplementedError
+
+    def flops(self, results: int, *operands: Shape) -> int:
+        return 2 * results * self.terms(*operands)
 
 
 @dataclass(frozen=True)
-class Reduce:
+class Reduce(Root):
     """Reduces the sorted `axes` to size 1.
 
     `kind` is sum, max, min, argmax, argmin, argmax_last or argmin_last. The last four give the row-major position
@@ -29,6 +65,9 @@ class Reduce:
     axes: tuple[int, ...]
 
     KEY = "Reduce(kind={kind!r}, axes={axes})"
+
+    def terms(self, *operands: Shape) -> int:
+        return math.prod(operands[0][axis] for axis in self.axes)
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         (x,) = inputs
@@ -72,13 +111,25 @@ def _as_product(total: Array, operand: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Matmul:
+class Matmul(Contraction):
     """(..., M, K) @ (..., K, N), of equal ranks and with batch axes that broadcast. Integers give int32."""
 
     #: The register block (m0, n0, k0) that the user asked for.
     block: tuple[int, int, int] | None = None
 
     KEY = "Matmul(block={block})"
+    depth_axis, output_axis = -2, -1
+
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        return ("any", "any") if self.block else ("matrix", "matrix")
+
+    @property
+    def is_dense(self) -> bool:
+        return self.block is None
+
+    def terms(self, *operands: Shape) -> int:
+        return operands[0][-1]
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         a, b = inputs
@@ -119,7 +170,7 @@ def _taps(x: Array, window: Shape, op: "Conv2d | Pool", fill: float) -> Iterator
 
 
 @dataclass(frozen=True)
-class Conv2d:
+class Conv2d(Contraction):
     """Takes an NHWC image and OHWI weights. Integers give int32."""
 
     stride: Pair
@@ -135,6 +186,15 @@ class Conv2d:
         "Conv2d(stride={stride}, padding={padding}, dilation={dilation}, groups={groups}, "
         "method={method!r}, fill={fill})"
     )
+    depth_axis, output_axis = -1, 0
+    accesses = ("image", "matrix")
+
+    @property
+    def is_dense(self) -> bool:
+        return self.groups == 1 and self.method != "direct"
+
+    def terms(self, *operands: Shape) -> int:
+        return math.prod(operands[1][1:])
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         x, w = inputs
@@ -165,7 +225,7 @@ class Conv2d:
 
 
 @dataclass(frozen=True)
-class Pool:
+class Pool(Root):
     """The "max" or "sum" of each window of an NHWC image. Padding takes no part."""
 
     kind: str
@@ -175,6 +235,10 @@ class Pool:
     dilation: Pair
 
     KEY = "Pool(kind={kind!r}, window={window}, stride={stride}, padding={padding}, dilation={dilation})"
+    accesses = ("image",)
+
+    def terms(self, *operands: Shape) -> int:
+        return math.prod(self.window)
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         (x,) = inputs

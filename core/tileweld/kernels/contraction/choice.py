@@ -6,21 +6,21 @@ from collections.abc import Iterator
 from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape
 from tileweld.fusion.body import Body
 from tileweld.graph.dtypes import FLOAT16
-from tileweld.graph.primitives import Conv2d, Matmul
-from tileweld.kernels.contraction import fragments, tiled
+from tileweld.graph.primitives import Contraction
+from tileweld.kernels.contraction import direct, fragments, tiled
 from tileweld.kernels.contraction.estimate import Estimator
-from tileweld.kernels.contraction.problem import Problem
+from tileweld.kernels.contraction.problem import Problem, weights_layout
+from tileweld.kernels.family import Family
 from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, dividing_power, floor_power, powers
 from tileweld.kernels.vectors import preferred_workgroup
 
 
 def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
     problem = Problem(body, capabilities)
-    op = problem.op
-    if isinstance(op, Matmul) and op.block:
-        yield _in_blocks(problem, capabilities, op.block, 1)
+    if problem.block:
+        yield _in_blocks(problem, capabilities, problem.block, 1)
         return
-    method = op.method if isinstance(op, Conv2d) else "auto"
+    method = problem.method
     staged = []
     if method == "gemm" or (method == "auto" and capabilities.kind == "gpu"):
         shape = fragment_shape(problem.element, capabilities)
@@ -180,3 +180,11 @@ def _on_matrix_units(problem: Problem, capabilities: Capabilities, shape: Fragme
                     )
                     if 16 * fragments.shared_chunks(problem, schedule, shape) <= capabilities.workgroup_memory:
                         yield schedule
+
+
+FAMILY = Family(
+    lambda root: root is not None and isinstance(root.op, Contraction),
+    schedules,
+    {"direct": direct.write, "tiled": tiled.write, "fragments": fragments.write},
+    weights_layout,
+)

@@ -8,7 +8,7 @@ order of the estimates matters. `python -m benchmarks.schedules.fit` fits the we
 from operator import mul
 
 from tileweld.blueprint.capabilities import Capabilities, fragment_shape
-from tileweld.fusion.body import Read
+from tileweld.fusion.body import Parameter
 from tileweld.kernels.contraction import fragments, tiled
 from tileweld.kernels.contraction.problem import Problem, Side
 from tileweld.kernels.contraction.weights import WEIGHTS
@@ -30,7 +30,7 @@ class Estimator:
         self.size = problem.element.itemsize
         self.shape = fragment_shape(problem.element, capabilities)
         self.asynchronous = fragments.copies_asynchronously(problem, capabilities)
-        reads = [step.op for step in body.steps if isinstance(step.op, Read) and step.size == problem.root.size]
+        reads = [step.op for step in body.steps if isinstance(step.op, Parameter) and step.size == problem.root.size]
         #: Bytes that the epilogue reads and writes for each result, and its instructions.
         self.read = sum(body.read_types[op.index].itemsize for op in reads if op != problem.lhs.step.op)
         self.written = sum(dtype.itemsize for dtype in body.write_types)

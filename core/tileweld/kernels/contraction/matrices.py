@@ -9,7 +9,7 @@ from tileweld.blueprint.expression import Expr, apply, vector
 from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.sampler import bound, pack
 from tileweld.blueprint.writer import Writer
-from tileweld.fusion.body import Read
+from tileweld.fusion.body import Parameter
 from tileweld.graph.dtypes import INT8
 from tileweld.kernels.contraction.problem import Problem, Side
 from tileweld.kernels.evaluate import Point, Tensors
@@ -44,7 +44,7 @@ class Matrix:
     def _values(self, line: Index, depth: Index, lanes: int) -> Expr:
         k, side = self.tensors.k, self.side
         (safe,), valid = bound(k, [depth], [side.depth], "constant", lanes)
-        if side.layout and isinstance(side.step.op, Read):
+        if side.layout and isinstance(side.step.op, Parameter):
             position = side.layout.position(side.matrix(self.batch), line, safe)
             return k.select(valid, self.tensors.reads[side.step.op.index].load(position, lanes), 0)
         # An image's fill may stand in for zero past the depth, since the weights are zero there.
@@ -53,7 +53,7 @@ class Matrix:
     def _address(self, line: Index, depth: Index, lanes: int) -> Address | None:
         k, side = self.tensors.k, self.side
         _, valid = bound(k, [depth], [side.depth], "constant", lanes)
-        if side.layout and isinstance(side.step.op, Read):
+        if side.layout and isinstance(side.step.op, Parameter):
             position = side.layout.position(side.matrix(self.batch), line, depth)
             return guarded(k, self.tensors.reads[side.step.op.index], position, lanes, valid)
         coordinates = side.coordinates(self.batch, line, depth)

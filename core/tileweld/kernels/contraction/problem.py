@@ -12,7 +12,7 @@ import numpy as np
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.index import Atom, Index, ravel, unravel
 from tileweld.blueprint.ir import I32, Value
-from tileweld.fusion.body import Body, Read, Step
+from tileweld.fusion.body import Body, Parameter, Step
 from tileweld.graph.dtypes import FLOAT16, FLOAT32
 from tileweld.graph.primitives import Conv2d, Matmul
 from tileweld.graph.tensor import Shape
@@ -28,7 +28,7 @@ def weights_layout(body: Body, capabilities: Capabilities) -> Blocked | None:
     root = body.root
     assert root is not None
     weights = root.inputs[1]
-    if not isinstance(weights.op, Read) or not weights.op.constant:
+    if not isinstance(weights.op, Parameter) or not weights.op.constant:
         return None
     if isinstance(root.op, Conv2d):
         lines, depth = weights.shape[0] // root.op.groups, math.prod(weights.shape[1:])
@@ -133,6 +133,8 @@ class Problem:
         #: The type in which a matrix unit would take the operands.
         self.element = FLOAT16 if body.half and lhs.dtype == FLOAT32 else lhs.dtype
         self.batch_shape: Shape = ()
+        #: What the user asked for: a register block, or a convolution's method.
+        self.block, self.method = (None, self.op.method) if isinstance(self.op, Conv2d) else (self.op.block, "auto")
         if isinstance(self.op, Conv2d):
             self.batch, self.n, self.k = self.op.groups, rhs.shape[0] // self.op.groups, math.prod(rhs.shape[1:])
             #: The depth is runs of this many, each contiguous in an image.

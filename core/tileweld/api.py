@@ -1,0 +1,85 @@
+"""`compile` and `load`, which tie the stages together.
+
+They import the stages late, so that a GPU's driver, which takes some tenths of a second to load, does so meanwhile.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tileweld.errors import ModelError, TileweldError
+from tileweld.graph import Graph
+from tileweld.graph.tensor import Computation
+from tileweld.runtime import Device, Program
+from tileweld.runtime.selection import select, warm_up
+
+if TYPE_CHECKING:
+    from tileweld.frontends.onnx.protos import ModelProto
+    from tileweld.model import Model
+
+
+def compile(
+    graph: Graph | Computation,
+    backend: str | None = None,
+    *,
+    device: Device | int | str | None = None,
+    precision: str | None = None,
+    tune: str = "off",
+    fuse: bool = True,
+    cache: bool = True,
+) -> Program:
+    """Compiles a graph for one device.
+
+    Args:
+        backend: A backend's name, or "auto". The default is TILEWELD_BACKEND, or else "auto".
+        device: A Device, an index into `devices(backend)`, or part of a name. The default is TILEWELD_DEVICE.
+        precision: "float16" stores float32 weights and intermediates as float16.
+        tune: "rapid", "normal" or "exhaustive" searches for faster schedules. Stored results apply even with "off".
+        fuse: False gives one kernel for each operator.
+        cache: False neither reads nor writes the cache folder, tuning results included.
+    """
+    from tileweld.compiler import driver
+    from tileweld.compiler.tuning.search import Tuner
+    from tileweld.compiler.tuning.store import TuningStore
+
+    tuner = Tuner(tune, TuningStore() if cache else None)
+    if not isinstance(graph, Graph | Computation):
+        raise TileweldError(f"compile takes a Graph, not {type(graph).__name__}. For an ONNX model, use tileweld.load")
+    if not (precision is None or (isinstance(precision, str) and precision in ("float32", "float16"))):
+        raise TileweldError(f"precision must be 'float16', or 'float32' or None for the graph's own, not {precision!r}")
+    return driver.compile(
+        graph, select(backend, device), precision=precision, fuse=bool(fuse), cache=cache, scheduler=tuner
+    )
+
+
+def load(
+    source: str | os.PathLike[str] | ModelProto,
+    backend: str | None = None,
+    *,
+    device: Device | int | str | None = None,
+    precision: str | None = None,
+    tune: str = "off",
+    fuse: bool = True,
+    cache: bool = True,
+) -> Model:
+    """Reads an ONNX model from a path or a ModelProto. The options are those of `tileweld.compile`."""
+    warm_up(backend, device)
+    from tileweld.frontends.onnx.files import read_model
+    from tileweld.frontends.onnx.network import read_network
+    from tileweld.model import Model
+
+    if isinstance(source, str | os.PathLike):
+        network = read_network(*read_model(Path(source)), Path(source))
+    elif type(source).__name__ == "ModelProto":
+        network = read_network(source, {}, None)
+    else:
+        raise ModelError(f"load takes a path or an onnx.ModelProto, not {type(source).__name__}")
+    return Model(
+        network,
+        functools.partial(
+            compile, backend=backend, device=device, precision=precision, tune=tune, fuse=fuse, cache=cache
+        ),
+    )

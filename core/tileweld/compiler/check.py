@@ -1,0 +1,146 @@
+"""Compares a run with the NumPy reference, one kernel at a time.
+
+Each kernel's reference starts from what the device really gave that kernel, so no error is blamed on a later one.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tileweld import fusion
+from tileweld.compiler.compare import difference, relative_error
+from tileweld.compiler.memory import plan_memory
+from tileweld.executable import Slot
+from tileweld.fusion import Body, Edge, Plan
+from tileweld.fusion.body import Literal, Parameter, Step
+from tileweld.graph import reference
+from tileweld.graph.primitives import Elementwise
+from tileweld.graph.tensor import Array, Computation
+from tileweld.progress import progress
+from tileweld.runtime.feeds import as_bytes, convert
+from tileweld.runtime.program import Feeds, Program
+
+#: An element may be off by this share of its own size plus its tensor's typical size.
+TOLERANCE = {"float32": 1e-4, "float16": 5e-3}
+#: Where a kernel rounds or compares, the share of its elements that may land on the other side of the step.
+_FLIPS = 0.002
+_STEPS = frozenset({"floor", "ceil", "round", "round_divide"})
+
+
+@dataclass(frozen=True)
+class Verdict:
+    #: By output, ‖got − want‖ / ‖want‖ against the reference of the whole graph.
+    errors: dict[str, float]
+    #: The first kernel that differs, as an index into `Program.kernels`.
+    kernel: int | None
+    #: What is wrong; empty if nothing is.
+    fault: str
+
+
+def check(
+    program: Program,
+    source: Computation,
+    feeds: Feeds,
+    outputs: Mapping[str, Array],
+    tolerance: float | None = None,
+    fuse: bool = True,
+) -> Verdict:
+    """Judges `outputs`, which `program`, compiled from `source`, gave for `feeds`."""
+    arrays = {name: convert(feeds[name], *spec, name) for name, spec in program.inputs.items()}
+    want = reference.evaluate(source, arrays)
+    errors = {name: relative_error(outputs[name], want[name]) for name in want}
+    plan: Plan = program._compilation
+    # A Program keeps no weights on the host, so they come from planning the graph again.
+    again = fusion.plan(source, program.device.capabilities, precision="float16" if plan.half else None, fuse=fuse)
+    pairs = (
+        pair for a, b in zip(plan.groups, again.groups, strict=True) for pair in zip(a.reads, b.reads, strict=True)
+    )
+    given = {edge: again.constants[twin] for edge, twin in pairs if edge.constant}
+    given |= {plan.inputs[name]: array for name, array in arrays.items()}
+    #: What the device computed, and what the kernels' references compute among themselves.
+    actual, ideal = dict(given), dict(given)
+    uses = Counter([*plan.results, *(edge for group in plan.groups for edge in group.reads)])
+
+    with progress("Checking", len(plan.groups)) as bar:
+        for number, (group, writes) in enumerate(zip(plan.groups, _stepwise(program, plan, arrays), strict=True)):
+            bar.show(number, group.name)
+            body, kernel = group.body, f"Kernel {number}, {group.name} ({', '.join(dict.fromkeys(group.ops))})"
+            share = tolerance or TOLERANCE["float16" if _is_narrow(body) else "float32"]
+            for got, expected in zip(writes, _reference(body, [actual[x] for x in group.reads]), strict=True):
+                if fault := difference(got, expected, share, _FLIPS * _has_steps(body)):
+                    return Verdict(errors, number, f"{kernel}, is the first to differ: {fault}")
+            actual.update(zip(group.writes, writes, strict=True))
+            ideal.update(zip(group.writes, _reference(body, [ideal[x] for x in group.reads]), strict=True))
+            uses.subtract(group.reads)
+            for edge in {*group.reads, *group.writes}:
+                if not uses[edge]:
+                    del actual[edge], ideal[edge]
+
+    computed: dict[str, Edge] = {name: edge for name, edge in plan.outputs.items() if edge.size}
+    for name, edge in computed.items():
+        if not np.array_equal(actual[edge], outputs[name], equal_nan=edge.dtype.kind == "f"):
+            fault = f"Each kernel is right alone, but output {name!r} changes when they run together"
+            return Verdict(errors, None, f"{fault}. The backend doesn't order its launches")
+    if not any(_has_steps(group.body) for group in plan.groups):
+        # Rounding may have built up, or the graph's rewrites may be at fault. Their own reference tells which.
+        narrow = any(_is_narrow(group.body) for group in plan.groups)
+        for name, edge in computed.items():
+            if relative_error(ideal[edge], want[name]) > (tolerance or TOLERANCE["float16" if narrow else "float32"]):
+                return Verdict(errors, None, f"Each kernel is right, but simplifying the graph changed output {name!r}")
+    return Verdict(errors, None, "")
+
+
+def _reference(body: Body, reads: Sequence[Array]) -> list[Array]:
+    """What a kernel should write, with floats in float64."""
+    uses = Counter([*body.writes, *(each for step in body.steps for each in step.inputs)])
+    values: dict[Step, Array] = {}
+    for step in body.steps:
+        match step.op:
+            case Parameter(index):
+                value = reads[index]
+            case Literal(number):
+                value = np.broadcast_to(np.array(number, step.dtype), step.shape)
+            case op:
+                with np.errstate(all="ignore"):
+                    value = op.reference(*(values[each] for each in step.inputs))
+        values[step] = reference.widen(value)
+        uses.subtract(step.inputs)
+        for each in {each for each in step.inputs if not uses[each]}:
+            del values[each]
+    return [values[step] for step in body.writes]
+
+
+def _stepwise(program: Program, plan: Plan, arrays: Mapping[str, Array]) -> Iterator[list[Array]]:
+    """Runs the Program's own launches one by one, and yields what each wrote."""
+    session = program._session
+    with session.lock:  # Held throughout, since another run would overwrite the scratch buffers.
+        resident = [program.device.upload(array) for array in arrays.values()]
+        bound = {Slot("input", n): array._block.buffer for n, array in enumerate(resident)}
+        bound |= {Slot("result", n): session.allocate(x.size * x.dtype.itemsize) for n, x in enumerate(plan.results)}
+        for placement, launch in zip(plan_memory(plan).placements, program._open().launches(bound), strict=True):
+            group = placement.group
+            session.open().record([dataclasses.replace(launch, waits=True)], (), ()).run((), ())
+            buffers = dict(zip(group.slots, launch.buffers, strict=False))
+            buffers |= {group.writes[write]: launch.buffers[read] for read, write in group.body.in_place}
+            writes = [np.empty(x.shape, dtype) for x, dtype in zip(group.writes, group.body.write_types, strict=True)]
+            for edge, out in zip(group.writes, writes, strict=True):
+                session.open().read(buffers[edge], as_bytes(out))
+            yield writes
+
+
+def _is_narrow(body: Body) -> bool:
+    return body.half or np.dtype(np.float16) in {*body.read_types, *body.write_types, *(s.dtype for s in body.steps)}
+
+
+def _has_steps(body: Body) -> bool:
+    """Whether a last-place error in a float can become a large one."""
+    return any(
+        (isinstance(step.op, Elementwise) and step.op.kind in _STEPS)
+        or (step.dtype.kind != "f" and any(source.dtype.kind == "f" for source in step.inputs))
+        for step in body.steps
+    )

@@ -1,0 +1,106 @@
+"""Takes a group and a schedule to a kernel on the device, doing as little as the caches allow."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from tileweld import kernels
+from tileweld.blueprint.capabilities import Capabilities
+from tileweld.blueprint.ir import Blueprint
+from tileweld.blueprint.passes import expand_newer, legalize
+from tileweld.blueprint.verify import verify
+from tileweld.compiler.cache import Entry, KernelCache
+from tileweld.compiler.fingerprint import digest, toolchain
+from tileweld.errors import DeviceError, TileweldError
+from tileweld.executable import Code
+from tileweld.fusion import Group
+from tileweld.runtime.device import Device
+from tileweld.runtime.selection import registry
+from tileweld.runtime.session import Built
+
+
+def blueprint_of(group: Group, schedule: kernels.Schedule, capabilities: Capabilities, interface: int = 1) -> Blueprint:
+    """Writes the blueprint that a backend is given, if it was written for this version of the plugin interface."""
+    blueprint = kernels.write(group.body, schedule, capabilities, group.name)
+    for rewrite, version in registry().rewrites:
+        blueprint = expand_newer(blueprint, capabilities, version)
+        try:
+            blueprint = rewrite(blueprint, capabilities)
+            verify(blueprint, None)
+        except Exception as error:
+            author = f"{getattr(rewrite, '__module__', '')}.{getattr(rewrite, '__qualname__', rewrite)}"
+            raise TileweldError(
+                f"The rewrite {author} failed on kernel {group.name} ({type(error).__name__}: {error}). "
+                "Repair or uninstall its plugin"
+            ) from error
+    blueprint = legalize(blueprint, capabilities, interface)
+    verify(blueprint, capabilities)
+    return blueprint
+
+
+def device_blueprint(group: Group, schedule: kernels.Schedule, device: Device) -> Blueprint:
+    return blueprint_of(group, schedule, device.capabilities, registry().interface(device._backend))
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class KernelCompiler:
+    """Lowers on the calling thread, since that is Python, while other threads wait on the driver and the disk."""
+
+    def __init__(self, device: Device, cache: bool) -> None:
+        self.device = device
+        self.session = device._session()
+        self.cache = KernelCache() if cache else None
+        self.workers = min(cores(), 16)
+        self._toolchain = toolchain(device)
+        self._pool = ThreadPoolExecutor(self.workers, thread_name_prefix="tileweld")
+
+    def __enter__(self) -> KernelCompiler:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # A driver's compiler can't be interrupted, so Ctrl-C doesn't wait for it.
+        self._pool.shutdown(wait=kind is None or issubclass(kind, Exception), cancel_futures=True)
+
+    def submit(self, work: Callable[..., Any], *args: Any) -> Future[Any]:
+        return self._pool.submit(work, *args)
+
+    def build(self, group: Group, schedule: kernels.Schedule) -> Future[tuple[Built, bool]]:
+        """Starts on a kernel. The future also tells whether the program cache had it."""
+        key = digest(self._toolchain, group.body.text, schedule.to_json())
+        entry = self.cache.load(key) if self.cache else None
+        if (live := self.session.kernels.get(key)) is not None:
+            return self.submit(self._adopt, live, entry is not None)
+        if entry is not None:
+            return self.submit(self._restore, entry, group, schedule)
+        return self.submit(self._compile, self._lower(key, group, schedule), group.name)
+
+    def _lower(self, key: str, group: Group, schedule: kernels.Schedule) -> Code:
+        blueprint = device_blueprint(group, schedule, self.device)
+        return Code(key, blueprint.signature, self.device._backend.lower(blueprint, self.device._info))
+
+    def _restore(self, entry: Entry, group: Group, schedule: kernels.Schedule) -> tuple[Built, bool]:
+        try:
+            return self.session.kernel(Code(entry.key, entry.signature, entry.code), entry.binary), True
+        except DeviceError:
+            return self._compile(self._lower(entry.key, group, schedule), group.name)
+
+    def _compile(self, code: Code, name: str) -> tuple[Built, bool]:
+        self.session.open()
+        try:
+            built = self.session.kernel(code)
+        except DeviceError as error:
+            raise DeviceError(f"{self.device} couldn't build kernel {name}: {error}") from error
+        return self._adopt(built, False)
+
+    def _adopt(self, built: Built, cached: bool) -> tuple[Built, bool]:
+        if self.cache and not cached:
+            with self.session.building():
+                binary = self.session.open().binary(built.handle)
+            self.cache.save(Entry(built.code.key, built.code.signature, built.code.text, binary))
+        return built, cached

@@ -1,0 +1,1 @@
+"""The search for schedules, and its stored results."""

@@ -1,0 +1,86 @@
+"""What the compiler ends in, and the runtime starts from. It is plain data: no graph, no weights, no device."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tileweld.blueprint.ir import Signature
+
+
+def padded(size: int) -> int:
+    """The size of a buffer that holds `size` bytes."""
+    return max(16, -(-size // 16) * 16)
+
+
+class Port(NamedTuple):
+    """An input, an output, or the flag of a check."""
+
+    #: For a check, its message.
+    name: str
+    shape: tuple[int, ...]
+    stored: np.dtype
+    #: Its type on the host.
+    shown: np.dtype
+    #: Bytes to transfer; 0 if it is empty, or is an input that no kernel reads.
+    size: int
+
+
+class Slot(NamedTuple):
+    """The n-th buffer of its kind. The results are the outputs, then the checks."""
+
+    kind: Literal["input", "result", "scratch", "weight"]
+    number: int
+
+
+@dataclass(frozen=True)
+class Code:
+    """A kernel as a backend lowered it."""
+
+    #: A digest of all that decided it.
+    key: str
+    signature: Signature
+    text: bytes
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    code: Code
+    slots: tuple[Slot, ...]
+    #: False if it may overlap the dispatches since the last one that waited.
+    waits: bool
+    #: For a profile: its name and operators, the sizes of all that it reads and writes, and its arithmetic.
+    name: str
+    ops: tuple[str, ...]
+    bytes: int
+    flops: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes of device memory that a Program needs."""
+
+    #: Packed constants, which it may share with other Programs.
+    weights: int
+    #: The buffers that intermediates share.
+    scratch: int
+    #: One set of inputs and outputs.
+    inputs: int
+    outputs: int
+    #: The most that inputs, intermediates and outputs take at one launch, for comparison.
+    largest_live_set: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.scratch + self.inputs + self.outputs
+
+
+@dataclass(frozen=True)
+class Executable:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    checks: tuple[Port, ...]
+    dispatches: tuple[Dispatch, ...]
+    #: The size of each scratch buffer.
+    scratch: tuple[int, ...]
+    memory: Memory

@@ -1,0 +1,1 @@
+"""ONNX files to graphs. docs/onnx.md is the guide."""

@@ -1,0 +1,196 @@
+"""Arithmetic, comparisons, activations and casts."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from tileweld.errors import GraphError
+from tileweld.frontends.onnx.files import NUMPY_TYPES, type_name
+from tileweld.frontends.onnx.node import (
+    CONVERTERS,
+    DEVICE_TYPES,
+    INT64,
+    Converter,
+    Node,
+    NodeInfo,
+    Result,
+    converts,
+    one_of,
+)
+from tileweld.graph import ops
+from tileweld.graph.dtypes import FLOAT32, INT32, INTEGERS, extremes
+from tileweld.graph.ops.elementwise import wide
+from tileweld.graph.tensor import Tensor
+
+
+def _over(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda *tensors: functools.reduce(function, tensors)
+
+
+#: Operators that are one of Tileweld's, with the attributes that both take under the same name and default.
+_SAME: dict[str, tuple[Any, ...]] = {
+    "And": (ops.logical_and,),
+    "Ceil": (ops.ceil,),
+    "Cos": (ops.cos,),
+    "Elu": (ops.elu, "alpha"),
+    "Equal": (ops.equal,),
+    "Erf": (ops.erf,),
+    "Exp": (ops.exp,),
+    "Floor": (ops.floor,),
+    "Greater": (ops.greater,),
+    "GreaterOrEqual": (ops.greater_equal,),
+    "HardSigmoid": (ops.hard_sigmoid, "alpha", "beta"),
+    "HardSwish": (ops.hard_swish,),
+    "IsNaN": (lambda x: ops.not_equal(x, x),),
+    "LeakyRelu": (ops.leaky_relu, "alpha"),
+    "Less": (ops.less,),
+    "LessOrEqual": (ops.less_equal,),
+    "Log": (ops.log,),
+    "Max": (_over(ops.maximum),),
+    "Mean": (lambda *tensors: ops.cast(_over(ops.add)(*map(wide, tensors)) / len(tensors), tensors[0].dtype),),
+    "Min": (_over(ops.minimum),),
+    "Not": (ops.logical_not,),
+    "Or": (ops.logical_or,),
+    "Reciprocal": (ops.reciprocal,),
+    "Relu": (ops.relu,),
+    "Round": (ops.round,),
+    "Sigmoid": (ops.sigmoid,),
+    "Sin": (ops.sin,),
+    "Softplus": (ops.softplus,),
+    "Sqrt": (ops.sqrt,),
+    "Swish": (lambda x, alpha=1.0: ops.swish(x, alpha), "alpha"),
+    "Tanh": (ops.tanh,),
+    "Xor": (ops.logical_xor,),
+}
+
+#: Those whose integer result can be larger than their operands.
+_GROWING: dict[str, Callable[..., Tensor]] = {
+    "Abs": ops.abs,
+    "Add": ops.add,
+    "Div": ops.divide,
+    "MatMul": ops.matmul,
+    "Mul": ops.multiply,
+    "Neg": ops.negative,
+    "PRelu": ops.prelu,
+    "Sub": ops.subtract,
+    "Sum": _over(ops.add),
+}
+
+
+def _same(node: Node, **attributes: Any) -> Tensor:
+    return _SAME[node.info.op_type][0](*node.tensors(), **attributes)
+
+
+CONVERTERS.update({op_type: Converter(_same, frozenset(entry[1:])) for op_type, entry in _SAME.items()})
+
+
+@converts(*_GROWING)
+def _growing(node: Node) -> Tensor:
+    return node.exactly(_GROWING[node.info.op_type], *node.tensors())
+
+
+@converts("Gelu", lacks=one_of(approximate=("none", "tanh")))
+def _gelu(node: Node, *, approximate: str = "none") -> Tensor:
+    return ops.gelu(node[0], approximate)
+
+
+@converts("IsInf")
+def _is_inf(node: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    x = node[0]
+    return ops.equal(x, -math.inf) & bool(detect_negative) | ops.equal(x, math.inf) & bool(detect_positive)
+
+
+@converts("Where")
+def _where(node: Node) -> Tensor:
+    node.wide_type = node.value(1).dtype
+    return ops.where(*node.tensors())
+
+
+@converts("Mod")
+def _mod(node: Node, *, fmod: int = 0) -> Tensor:
+    a, b = node.tensors()
+    if a.dtype not in INTEGERS:
+        raise GraphError(f"{a} is {a.dtype}, and Tileweld has Mod only for integers. Export the model without it")
+    remainder = a - a / b * b
+    return (
+        remainder
+        if fmod
+        else ops.where(ops.not_equal(remainder, 0) & ((remainder < 0) ^ (b < 0)), remainder + b, remainder)
+    )
+
+
+@converts("Pow")
+def _pow(node: Node) -> Result:
+    base, exponent = node.tensors()
+    if base.dtype == exponent.dtype:
+        return node.exactly(ops.pow, base, exponent)
+    if base.dtype.kind == "f":
+        return ops.cast(ops.pow(wide(base), ops.cast(exponent, FLOAT32)), base.dtype)
+    whole = ops.pow(ops.cast(base, INT32), ops.cast(exponent, INT32))
+    if node.on_host and exponent.dtype.kind == "f":
+        with np.errstate(all="ignore"):
+            return np.asarray(np.power(node.array(0), node.array(1), dtype=np.float64)).astype(node.value(0).dtype)
+    power = ops.pow(ops.cast(base, FLOAT32), ops.cast(exponent, FLOAT32))
+    if exponent.dtype.kind == "f":
+        # A float power that is a few ULP below a whole number would truncate to the one before.
+        nearest = ops.round(power)
+        snapped = ops.cast(ops.where(abs(power - nearest) <= abs(power) * 2.0**-21, nearest, power), INT32)
+        whole = ops.where(ops.equal(exponent, ops.floor(exponent)), whole, snapped)
+    if node.wide_type == INT64 and not node.on_host:
+        node.guard(whole, abs(power) < 2.0**31)
+    return ops.cast(whole, base.dtype)
+
+
+@converts("Clip")
+def _clip(node: Node, *, min: float = float(np.finfo("f").min), max: float = float(np.finfo("f").max)) -> Tensor:
+    x = node[0]
+    if node.opset < 11:
+        return ops.clip(x, min, max)
+
+    def bound(position: int) -> Any:
+        if not node.has(position):
+            return None
+        value = node.value(position)
+        if value.array is None or value.is_input or node.on_host or value.array.size != 1:
+            return ops.reshape(node[position], ())
+        # As a number it costs no buffer, and an int64 "no bound" needn't fit the device.
+        number = value.array.item()
+        return None if number * (-1) ** position > extremes(x.dtype)[1] + 1 else number
+
+    return ops.clip(x, bound(1), bound(2))
+
+
+def _cast_to(node: Node, dtype: np.dtype) -> Result:
+    value = node.value(0)
+    if value.dtype == dtype:
+        return value
+    if node.on_host:
+        with np.errstate(all="ignore"):
+            return node.array(0).astype(dtype)
+    if dtype not in DEVICE_TYPES:
+        raise GraphError(f"it casts to {dtype}, which Tileweld lacks. Export the model without it")
+    node.wide_type, x = dtype, node[0]
+    result = ops.cast(x, INT32 if dtype == INT64 else dtype)
+    if dtype == INT64 and x.dtype.kind == "f":
+        node.guard(result, (wide(x) >= -(2.0**31)) & (wide(x) < 2.0**31))
+    return result
+
+
+def _cast_lacks(info: NodeInfo) -> Iterable[str]:
+    to = info.attributes["to"]
+    if to not in NUMPY_TYPES or (info.varies and NUMPY_TYPES[to] not in DEVICE_TYPES):
+        yield f"the type {type_name(to)}"
+
+
+# `saturate` and `round_mode` apply only to 8-bit floats, which are refused.
+@converts("Cast", lacks=_cast_lacks)
+def _cast(node: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Result:
+    return _cast_to(node, NUMPY_TYPES[to])
+
+
+@converts("CastLike", unread=(1,))
+def _cast_like(node: Node, *, saturate: int = 1, round_mode: str = "up") -> Result:
+    return _cast_to(node, node.value(1).dtype)

@@ -1,0 +1,53 @@
+"""Reductions, softmax and global pooling."""
+
+import math
+from collections.abc import Sequence
+
+from tileweld.errors import GraphError
+from tileweld.frontends.onnx.node import INT64, Node, converts
+from tileweld.graph import ops
+from tileweld.graph.dtypes import INT32
+from tileweld.graph.ops.call import axes_of, axis_of
+from tileweld.graph.ops.elementwise import wide
+from tileweld.graph.tensor import Tensor
+
+
+@converts("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2", by_value=(1,))
+def _reduce(node: Node, *, axes: Sequence[int] = (), keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+    x, keep = node[0], bool(keepdims)
+    chosen = axes_of(x, node.integers(1, axes) or (() if noop_with_empty_axes else None))
+    count = math.prod(x.shape[axis] for axis in chosen)
+    match node.info.op_type:
+        case "ReduceSum":
+            return node.exactly(lambda x: ops.sum(x, chosen, keep), x)
+        case "ReduceMean" if x.dtype == INT32:
+            return node.exactly(lambda x: ops.sum(x, chosen, keep), x) / count
+        case "ReduceMean":
+            return ops.mean(x, chosen, keep)
+        case "ReduceL2":
+            return ops.cast(ops.sqrt(ops.sum(wide(x) * wide(x), chosen, keep)), x.dtype)
+    if not count and node.wide_type == INT64 and not node.on_host:
+        raise GraphError(f"{x} is empty, and the extreme int64 that results doesn't fit the device's 32-bit integers")
+    return (ops.max if node.info.op_type == "ReduceMax" else ops.min)(x, chosen, keep)
+
+
+@converts("ArgMax", "ArgMin")
+def _arg(node: Node, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    find = ops.argmax if node.info.op_type == "ArgMax" else ops.argmin
+    node.wide_type = INT64
+    return find(node[0], axis, bool(keepdims), bool(select_last_index))
+
+
+@converts("Softmax", "LogSoftmax")
+def _softmax(node: Node, *, axis: int | None = None) -> Tensor:
+    x, normalize = node[0], ops.softmax if node.info.op_type == "Softmax" else ops.log_softmax
+    if node.opset >= 13:
+        return normalize(x, -1 if axis is None else axis)
+    # Earlier opsets view the input as a matrix, whose rows start at the axis.
+    return normalize(x, range(axis_of(x, 1 if axis is None else axis), x.ndim))
+
+
+@converts("GlobalAveragePool", "GlobalMaxPool")
+def _global_pool(node: Node) -> Tensor:
+    x, pool = node[0], ops.max if node.info.op_type == "GlobalMaxPool" else ops.mean
+    return pool(x, range(2, x.ndim), keepdims=True)

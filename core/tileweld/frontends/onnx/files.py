@@ -1,0 +1,153 @@
+"""Reads ONNX's files: models, tensors, and the external data that they point to."""
+
+import io
+import math
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+from tileweld.errors import ModelError
+from tileweld.frontends.onnx.protos import ModelProto, TensorProto
+from tileweld.frontends.onnx.wire import split_weights
+from tileweld.graph.tensor import Array
+
+#: The element types that NumPy can hold, by their numbers in ONNX.
+NUMPY_TYPES: dict[int, np.dtype] = {
+    getattr(TensorProto, {"float32": "FLOAT", "float64": "DOUBLE"}.get(name, name.upper())): np.dtype(name)
+    for name in "float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64 bool".split()  # noqa: SIM905
+}
+
+_LFS_POINTER = b"version https://git-lfs"
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a ZIP archive, such as a PyTorch checkpoint",
+    b"\x93NUMPY": "a NumPy array",
+    b"\x89HDF": "an HDF5 file",
+    b"\x1f\x8b": "a gzip archive",
+    b"GGUF": "a GGUF file",
+    b"<": "a web page",
+}
+
+
+def type_name(code: int) -> str:
+    if code in NUMPY_TYPES:
+        return NUMPY_TYPES[code].name
+    return TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else f"number {code}"
+
+
+@contextmanager
+def _opened(path: Path, what: str) -> Iterator[BinaryIO]:
+    """Explains what is wrong with the file, also if decoding it fails."""
+    name = repr(str(path))
+    if "\0" in str(path):
+        raise ModelError(f"{name} is not a path")
+    try:
+        with path.open("rb") as opened:
+            file = opened if opened.seekable() else io.BytesIO(opened.read())
+            if not (start := file.read(len(_LFS_POINTER))):
+                raise ModelError(f"{name} is empty. Download or export it again")
+            if start == _LFS_POINTER:
+                raise ModelError(f"{name} is a Git LFS pointer, not the {what} itself. Fetch that with `git lfs pull`")
+            for magic, kind in _OTHER_FORMATS.items():
+                if start.startswith(magic):
+                    raise ModelError(f"{name} is not an {what}: it looks like {kind}. Export or download it as ONNX")
+            if file.seek(0, io.SEEK_END) >= 2**31:
+                raise ModelError(f"{name} is over 2 GiB, which no {what} can be. Export it with external data")
+            file.seek(0)
+            yield file
+    except OSError as error:
+        raise ModelError(f"Can't read {name}: {error.strerror}. Check the path") from None
+    except (DecodeError, ValueError):
+        raise ModelError(f"{name} is truncated, or is not an {what}. Download or export it again") from None
+
+
+def read_model(path: Path) -> tuple[ModelProto, dict[str, Array | None]]:
+    """The model, and apart from it the raw data of its initializers."""
+    with _opened(path, "ONNX model") as file:
+        rest, weights = split_weights(file)
+        model = ModelProto.FromString(rest)
+        if not model.HasField("graph"):
+            raise ValueError
+        return model, dict(zip((tensor.name for tensor in model.graph.initializer), weights, strict=True))
+
+
+def read_tensor(path: str | os.PathLike[str]) -> Array:
+    """Reads a .pb file that holds one tensor."""
+    with _opened(Path(path), "ONNX tensor") as file:
+        tensor = TensorProto.FromString(file.read())
+        if not tensor.HasField("data_type"):
+            raise ValueError
+    if tensor.data_type not in NUMPY_TYPES:
+        raise ModelError(f"{str(path)!r} holds {type_name(tensor.data_type)}. Save a tensor of a plain number type")
+    return to_array(tensor, Path(path))
+
+
+def to_array(tensor: TensorProto, source: Path | None, raw: Array | None = None) -> Array:
+    """Decodes a tensor of one of `NUMPY_TYPES`, from the file at `source`. `raw` is data that was split off."""
+    data: Any
+    dtype, shape = NUMPY_TYPES[tensor.data_type], tuple(tensor.dims)
+    try:
+        if min(shape, default=0) < 0 or tensor.HasField("segment"):
+            raise ValueError
+        if tensor.data_location == TensorProto.EXTERNAL:
+            data = _external_data(tensor, source, math.prod(shape) * dtype.itemsize)
+        elif raw is not None or tensor.HasField("raw_data"):
+            data = tensor.raw_data if raw is None else raw
+        else:
+            return _from_fields(tensor, dtype).reshape(shape)
+        if dtype.kind == "b":
+            return np.frombuffer(data, np.uint8).reshape(shape).astype(bool)
+        return np.frombuffer(data, dtype.newbyteorder("<")).reshape(shape).astype(dtype, copy=False)
+    except (ValueError, TypeError, OverflowError):
+        raise ModelError(
+            f"The data of tensor {tensor.name!r} is damaged: it is not {dtype} of shape {shape}. Export the model again"
+        ) from None
+
+
+def _from_fields(tensor: TensorProto, dtype: np.dtype) -> Array:
+    match dtype.name:
+        case "float32" | "float64":
+            return np.array(tensor.float_data if dtype.itemsize == 4 else tensor.double_data, dtype)
+        case "int64":
+            return np.array(tensor.int64_data, dtype)
+        case "uint32" | "uint64":
+            return np.array(tensor.uint64_data, np.uint64).astype(dtype)
+        case "float16":
+            return np.array(tensor.int32_data, np.int32).astype(np.uint16).view(dtype)
+    return np.array(tensor.int32_data, np.int32).astype(dtype)
+
+
+def _external_data(tensor: TensorProto, source: Path | None, size: int) -> bytes:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    what = f"Tensor {tensor.name!r} keeps its data in {location!r}"
+    if source is None:
+        raise ModelError(f"{what}, and a ModelProto has no folder. Pass the model's path instead")
+    folder = Path(os.path.realpath(source.parent))
+    path = Path(os.path.realpath(folder / location))
+    # A download cache links both the model and its data into one other folder.
+    allowed = (folder, Path(os.path.realpath(source)).parent)
+    escapes = os.path.isabs(location) or Path(os.path.normpath(location)).parts[:1] == ("..",)
+    if escapes or not any(map(path.is_relative_to, allowed)):
+        raise ModelError(f"{what}, which is outside the model's folder. Export the model with its data beside it")
+    offset = int(entries.get("offset", 0))
+    if offset < 0 or int(entries.get("length", size)) != size:
+        raise ValueError
+    try:
+        if not stat.S_ISREG((status := path.stat()).st_mode):
+            raise ModelError(f"{what}, which is not a file. Put the data file beside the model")
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise ModelError(f"{what}, which is a Git LFS pointer. Fetch the data with `git lfs pull`")
+            if offset + size > status.st_size:
+                raise ModelError(f"{what}, which is truncated to {status.st_size:,} bytes. Download it again")
+            file.seek(offset)
+            return file.read(size)
+    except OSError as error:
+        problem = "is missing" if isinstance(error, FileNotFoundError) else f"can't be read ({error.strerror})"
+        raise ModelError(f"{what}, which {problem}. Put that file beside the model") from None

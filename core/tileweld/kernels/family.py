@@ -1,0 +1,21 @@
+"""What the compiler asks of a kernel family."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from tileweld.blueprint.capabilities import Capabilities
+from tileweld.blueprint.ir import Blueprint
+from tileweld.fusion.body import Body, Step
+from tileweld.kernels.layout import Layout
+from tileweld.kernels.schedule import Schedule
+
+
+class Family(NamedTuple):
+    #: Whether it is the family for a body with this root, or with none.
+    suits: Callable[[Step | None], bool]
+    #: Best first. One must have workgroups of one invocation, if that is all that the device has.
+    schedules: Callable[[Body, Capabilities], Iterator[Schedule]]
+    #: By `Schedule.kind`. Each takes the kernel's name last.
+    writers: Mapping[str, Callable[[Body, Schedule, Capabilities, str], Blueprint]]
+    #: How a contraction's constant weights lie in memory, unless that is densely.
+    weights_layout: Callable[[Body, Capabilities], Layout | None] = lambda body, capabilities: None

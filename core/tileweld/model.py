@@ -1,0 +1,149 @@
+"""A loaded model, which compiles a Program for each set of input shapes that it meets."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tileweld.errors import InputError, TileweldError
+from tileweld.frontends.onnx.importer import build
+from tileweld.frontends.onnx.network import Network, TensorInfo
+from tileweld.graph import Graph
+from tileweld.graph.tensor import Array, Shape
+from tileweld.runtime import Program
+from tileweld.runtime import feeds as feeding
+from tileweld.runtime.device import DeviceArray
+
+Feeds = Mapping[str, Any]
+Shapes = Mapping[str, Sequence[int]]
+
+#: Each Program holds device memory for its intermediates, so those that haven't run for longest are let go.
+_MAX_PROGRAMS = 32
+
+
+class Model:
+    """An ONNX model, from `tileweld.load`. Any number of threads may run it."""
+
+    def __init__(self, network: Network, compile: Callable[[Graph], Program]) -> None:
+        #: What a run must be given. An input that has an initializer may be given too.
+        self.inputs = {name: info for name, info in network.inputs.items() if name not in network.initializers}
+        self.outputs = dict(network.outputs)
+        self._network: Network | None = network
+        self._compile = compile
+        #: The most recently used comes last.
+        self._programs: dict[tuple[object, ...], tuple[Program, tuple[str, ...]]] = {}
+        self._lock = threading.Lock()
+
+    def run(self, feeds: Feeds | None = None, *, to_host: bool = True) -> dict[str, Any]:
+        """Computes the outputs, as `Program.run` does. It compiles first if these shapes are new."""
+        arrays = self._arrays(feeds)
+        shapes = {name: array.shape for name, array in arrays.items()}
+        if not self.inputs.keys() <= shapes.keys():
+            feeding.check_names(arrays, {**self.inputs, **arrays})
+        program, names = self._program(arrays, shapes)
+        return program.run({name: arrays[name] for name in names}, to_host=to_host)
+
+    def specialize(self, feeds: Feeds | None = None, shapes: Shapes | None = None) -> Program:
+        """The Program for these inputs. An input that only decides a shape is built into it, and not among its own.
+
+        Inputs whose values don't matter can be given by their `shapes`, or left out if the file fixes those.
+        """
+        arrays = self._arrays(feeds)
+        return self._program(arrays, self._shapes(arrays, shapes))[0]
+
+    def graph(self, feeds: Feeds | None = None, shapes: Shapes | None = None) -> Graph:
+        """The graph that `specialize` would compile. It needs no device."""
+        arrays = self._arrays(feeds)
+        return self._build(self._shapes(arrays, shapes), self._known(arrays))
+
+    def close(self) -> None:
+        """Closes the model's Programs, and frees its weights."""
+        with self._lock:
+            for program, _ in self._programs.values():
+                program.close()
+            self._programs.clear()
+            self._network = None
+
+    def __enter__(self) -> Model:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Model with inputs {list(self.inputs)} and outputs {list(self.outputs)}>"
+
+    def _open(self) -> Network:
+        if (network := self._network) is None:
+            raise TileweldError("This Model was closed. Load it again")
+        return network
+
+    def _check_known(self, given: Any) -> None:
+        inputs = self._open().inputs
+        if not isinstance(given, Mapping) or not given.keys() <= inputs.keys():
+            feeding.check_names(given, self.inputs)
+
+    def _arrays(self, feeds: Feeds | None) -> dict[str, Array | DeviceArray]:
+        self._check_known(feeds := {} if feeds is None else feeds)
+        return {
+            name: value if type(value) in (np.ndarray, DeviceArray) else feeding.as_array(value, f"Input {name!r}")
+            for name, value in feeds.items()
+        }
+
+    def _shapes(self, arrays: Feeds, given: Shapes | None) -> dict[str, Shape]:
+        self._check_known(given := {} if given is None else given)
+        shapes = {name: tuple(np.atleast_1d(np.array(shape, object)).tolist()) for name, shape in given.items()}
+        shapes |= {name: array.shape for name, array in arrays.items()}
+        for name, info in self.inputs.items():
+            if name not in shapes:
+                shapes[name] = tuple(size for size in info.shape or () if isinstance(size, int))
+                if shapes[name] != info.shape:
+                    raise InputError(f"The file leaves the shape {info.shape} of input {name!r} open. Give that input")
+        return shapes
+
+    def _known(self, arrays: Feeds) -> dict[str, Array]:
+        """The values of the inputs that decide a shape."""
+        network, known = self._open(), {}
+        for name in sorted(network.deciding.intersection(arrays)):
+            what, value = f"Input {name!r}", arrays[name]
+            array = value.numpy() if isinstance(value, DeviceArray) else feeding.as_array(value, what)
+            known[name] = feeding.cast(array, network.inputs[name].dtype, what).copy()
+        return known
+
+    def _build(self, shapes: Mapping[str, Shape], known: Mapping[str, Array]) -> Graph:
+        network = self._open()
+        for name, shape in shapes.items():
+            _check_shape(network.inputs[name], shape)
+            if name in network.deciding and name not in known:
+                raise InputError(f"The value of input {name!r} decides a shape. Give that value, not only its shape")
+        return build(network, {name: shapes[name] for name in network.inputs if name in shapes}, known)
+
+    def _program(self, arrays: Feeds, shapes: Mapping[str, Shape]) -> tuple[Program, tuple[str, ...]]:
+        known = self._known(arrays)
+        key = (frozenset(shapes.items()), *((name, value.tobytes()) for name, value in known.items()))
+        with self._lock:
+            # The user may have closed the Program that `specialize` gave them.
+            if (entry := self._programs.pop(key, None)) is None or entry[0]._loaded is None:
+                program = self._compile(self._build(shapes, known))
+                entry = program, tuple(program.inputs)
+                if len(self._programs) >= _MAX_PROGRAMS:
+                    del self._programs[next(iter(self._programs))]
+            self._programs[key] = entry
+            return entry
+
+
+def _check_shape(info: TensorInfo, shape: Shape) -> None:
+    def fits(candidate: Shape) -> bool:
+        pairs = zip(info.shape or (), candidate, strict=False)
+        return len(candidate) == len(info.shape or ()) and all(a == b or not isinstance(a, int) for a, b in pairs)
+
+    if info.shape is None or fits(shape):
+        return
+    guesses = [shape, (1, *shape)]
+    guesses += [(g[0], *turned) for g in guesses if len(g) == 4 for turned in ((g[3], *g[1:3]), (*g[2:], g[1]))]
+    meant = next(filter(fits, guesses), None)
+    hint = "Pass an array of that shape" if meant is None else feeding.shape_hint(shape, meant)
+    raise InputError(f"Input {info.name!r} has shape {shape}, but the model takes {info.shape}. {hint}")

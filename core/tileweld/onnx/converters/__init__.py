@@ -1,6 +1,0 @@
-"""A converter for each ONNX operator, following the meaning that it has in each opset."""
-
-from tileweld.onnx.converters import elementwise, layers, quantized, reductions, shapes, windows  # noqa: F401
-from tileweld.onnx.node import CONVERTERS
-
-__all__ = ["CONVERTERS"]
