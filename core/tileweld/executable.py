@@ -27,9 +27,12 @@ class Port(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """The n-th buffer of its kind. The results are the outputs, then the checks."""
+    """The n-th buffer of its kind. The results are the outputs, then the checks, then the report.
 
-    kind: Literal["input", "result", "scratch", "weight"]
+    An "offset" is a buffer that holds its number.
+    """
+
+    kind: Literal["input", "result", "scratch", "weight", "offset"]
     number: int
 
 
@@ -54,6 +57,16 @@ class Dispatch:
     ops: tuple[str, ...]
     bytes: int
     flops: int
+
+
+class Watch(NamedTuple):
+    """A tensor that kernels round to float16, and the words of a run's report that tell how large it was."""
+
+    label: str
+    #: Names it among the sizes that runs have observed.
+    fingerprint: str
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
@@ -84,3 +97,10 @@ class Executable:
     #: The size of each scratch buffer.
     scratch: tuple[int, ...]
     memory: Memory
+    watches: tuple[Watch, ...] = ()
+
+    @property
+    def report(self) -> tuple[Port, ...]:
+        """One port if anything is watched. Its buffer must start as zeros."""
+        size, word = padded(4 * self.watches[-1].end) if self.watches else 0, np.dtype(np.uint32)
+        return (Port("report", (size // 4,), word, word, size),) if size else ()

@@ -126,7 +126,7 @@ class Model:
         key = (frozenset(shapes.items()), *((name, value.tobytes()) for name, value in known.items()))
         with self._lock:
             # The user may have closed the Program that `specialize` gave them.
-            if (entry := self._programs.pop(key, None)) is None or entry[0]._loaded is None:
+            if (entry := self._programs.pop(key, None)) is None or entry[0]._bindings is None:
                 program = self._compile(self._build(shapes, known))
                 entry = program, tuple(program.inputs)
                 if len(self._programs) >= _MAX_PROGRAMS:

@@ -14,6 +14,7 @@ import tileweld as tw
 from support.samples import layers, save_model, seeded
 from support.spy import Spy, spied
 from tileweld.compiler.check import check
+from tileweld.fusion import planning
 from tileweld.plugin import registry
 
 X = seeded(2, 3, 8, 8)
@@ -135,12 +136,13 @@ def test_check_allows_for_float16(cli, want):
     assert cli("run model.onnx -i x.npy --check --precision float16 --json").json["check"]["passed"]
 
 
-def test_check_tells_a_race_and_a_wrong_rewrite_from_a_wrong_kernel():
+def test_check_tells_a_race_and_a_wrong_rewrite_from_a_wrong_kernel(monkeypatch):
     graph, other, feeds = layers([seeded(7, 7)]), layers([seeded(7, 7, seed=1)]), {"x": seeded(5, 7)}
     program = tw.compile(graph, device=spied()[1])
     outputs = program.run(feeds)
     assert check(program, graph.computation(), feeds, outputs).fault == ""
     assert "run together" in check(program, graph.computation(), feeds, {"y": outputs["y"] + 1}).fault
+    monkeypatch.setattr(planning, "simplify", lambda *_, **__: graph.computation())
     assert "simplifying" in check(program, other.computation(), feeds, outputs).fault
 
 

@@ -188,7 +188,7 @@ def test_a_plugins_converter(monkeypatch):
         return x, x + one.attributes["shift"]
 
     converters = {("mine", "Pair"): scaled_pair, ("mine", "Broken"): lambda _: 1 / 0, ("mine", "Odd"): lambda _: 5}
-    monkeypatch.setattr(registry, "onnx_converters", lambda: converters)
+    monkeypatch.setattr(registry.installed(), "converters", converters)
     x, table = {"x": rows(2)}, model([], {}, {"table": np.float32([1, 2, 3])}).graph.initializer[0]
     got = load([node("Pair", "x _", "y z", domain="mine", table=table, shift=0.5)], x, outputs="y z", mine=3).run(x)
     np.testing.assert_array_equal(got["z"], rows(2) * [1, 2, 3] + 0.5)

@@ -14,7 +14,7 @@ SHORT, LONG = ["A cat sat.", "Prices rose sharply in March."], [" ".join(rank_se
 
 
 def weights_on(program):
-    return {id(weight.buffer): weight.size for weight in program._loaded.weights}
+    return {id(weight.buffer): weight.size for weight in program._bindings.loaded.weights}
 
 
 def test_minilm_matches_onnx_runtime_at_two_lengths(backend):

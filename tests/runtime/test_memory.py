@@ -7,6 +7,7 @@ import tileweld as tw
 from support.samples import affine, seeded
 from support.spy import spied
 from tileweld import fusion, kernels
+from tileweld.compiler.driver import plan_of
 from tileweld.compiler.memory import Lifetime, plan_memory, share
 from tileweld.plugin import Capabilities
 
@@ -112,7 +113,7 @@ def test_the_planned_bytes_are_the_allocated_ones():
     program = tw.compile(graph, device=device)
     program.run({"x": seeded(5, 7)})
     assert spy.live_bytes == program.memory.total
-    body = program._compilation.groups[0].body
+    body = plan_of(program).groups[0].body
     assert program.memory.weights > kernels.layout(body, device.capabilities, 1).nbytes((7, 9)) >= 4 * 7 * 9
     program.close()
     assert spy.live_bytes == 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Literal
@@ -42,8 +42,12 @@ class Writer(Builder):
         self.name, self.groups, self.workgroup, self.subgroup_size = name, groups, workgroup, subgroup_size
         self.buffers: list[ir.Buffer] = []
         self.shared: list[ir.Shared] = []
+        #: Each writes something that every invocation does last.
+        self.at_end: list[Callable[[], None]] = []
 
     def finish(self) -> ir.Blueprint:
+        for write in self.at_end:
+            write()
         return ir.Blueprint(
             identifier(self.name),
             tuple(self.buffers),

@@ -15,8 +15,9 @@ from tileweld.cli import options, picture
 from tileweld.cli.models import inputs_and_shapes, open_model
 from tileweld.cli.output import amount, counted, device_json, device_line, say, say_json
 from tileweld.cli.tensors import writing
+from tileweld.compiler.assembly import usable_schedule
 from tileweld.compiler.codegen import device_blueprint
-from tileweld.compiler.driver import usable_schedule
+from tileweld.compiler.driver import Compilation
 from tileweld.compiler.memory import plan_memory
 from tileweld.compiler.tuning.search import Tuner
 from tileweld.compiler.tuning.store import TuningStore
@@ -52,6 +53,7 @@ def command(
     capabilities = chosen.capabilities
     computation = loaded.graph(*inputs_and_shapes(loaded, inputs, shapes, dims)).computation()
     plan = fusion.plan(computation, capabilities, precision=precision, fuse=not no_fuse)
+    plan = Compilation(plan, chosen, cache=True).plan
     groups = [placement.group for placement in plan_memory(plan).placements]
     tuned = Tuner("off", TuningStore())(plan, chosen)
     if drawing is not None:
@@ -108,6 +110,8 @@ def _describe(number: int, group: fusion.Group, schedule: kernels.Schedule, half
         "unfused_bytes": group.unfused_traffic(half),
         "flops": group.body.flops,
         "schedule": str(schedule),
+        "wide": [{"tensor": label, "reason": reason} for label, reason in group.wide],
+        "watched": [label for label, _ in group.guarded],
     }
 
 
@@ -121,6 +125,8 @@ def _show(entry: dict[str, Any]) -> None:
         say(f"   {side:<9}  {', '.join(listed) or 'nothing'}")
     say(f"   traffic    {_saving(entry['bytes'], entry['unfused_bytes'])}")
     say(f"   schedule   {entry['schedule']}{' (tuned)' * entry['tuned']}")
+    for wide in entry["wide"]:
+        say(f"   32 bits    {wide['tensor']}: {wide['reason']}")
     if entry["reason"]:
         say(f"   boundary   {entry['reason']}")
     for text in (entry[part] for part in ("blueprint", "source") if part in entry):

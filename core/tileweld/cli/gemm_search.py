@@ -13,6 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from tileweld import api
+from tileweld.compiler.driver import plan_of
 from tileweld.errors import LimitError, TileweldError
 from tileweld.fusion import Group
 from tileweld.graph import ops
@@ -77,7 +78,7 @@ class Gemm:
         with api.compile(graph, device=self.device, tune=tune, cache=self.cache and keep) as program:
             fault = self._fault(program.run(self._resident)["c"])
             profile = program.profile(self._resident, repeats=self.repeats)
-            groups = program._compilation.groups
+            groups = plan_of(program).groups
         stages = dict.fromkeys(("reshape_lhs", "reshape_rhs", "zero_points", "multiply"), 0.0)
         for group, row in zip(groups, profile, strict=True):
             stages[_stage(group, groups[-1])] += row.seconds

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tileweld._version import __version__
+from tileweld.compiler import observations
 from tileweld.compiler.cache import ENTRY_NAME, Entry, KernelCache
+from tileweld.compiler.observations import Observations
 from tileweld.compiler.tuning.search import depth
 from tileweld.compiler.tuning.store import RESULT_NAME, Result, TuningStore
 from tileweld.errors import TileweldError
@@ -39,7 +41,9 @@ def clear(root: Path, *, tuning: bool) -> Count:
     for path in store.files() if tuning else ():
         path.unlink(missing_ok=True)
         count.tuning_results += bool(RESULT_NAME.fullmatch(path.name))
-    for folder in (cache.folder, store.folder, store.folder.parent):
+    for path in (observed := Observations(root)).files():
+        path.unlink(missing_ok=True)
+    for folder in (observed.folder, cache.folder, store.folder, store.folder.parent):
         with contextlib.suppress(OSError):
             folder.rmdir()
     return count
@@ -59,6 +63,8 @@ def export_archive(root: Path, target: BinaryIO) -> Count:
         for result in TuningStore(root).results():
             archive.writestr(f"tuning/{result.file_name}", result.encode())
             count.tuning_results += 1
+        for path in Observations(root).files():
+            archive.writestr(f"ranges/{path.name}", path.read_bytes())
     return count
 
 
@@ -97,6 +103,13 @@ def import_archive(root: Path, source: Path) -> tuple[Count, str]:
                 if own is None or _effort(own) <= _effort(result):
                     store.write(result)
                 count.tuning_results += 1
+                continue
+            elif (
+                folder == "ranges"
+                and observations.NAME.fullmatch(name)
+                and (sizes := observations.decode(_read(archive, member, _MAX_JSON)))
+            ):
+                Observations(root).write(name, sizes)
                 continue
             count.skipped += 1
     return count, writer

@@ -14,6 +14,7 @@ import numpy as np
 
 from tileweld import fusion
 from tileweld.compiler.compare import difference, relative_error
+from tileweld.compiler.driver import plan_of
 from tileweld.compiler.memory import plan_memory
 from tileweld.executable import Slot
 from tileweld.fusion import Body, Edge, Plan
@@ -29,6 +30,8 @@ from tileweld.runtime.program import Feeds, Program
 TOLERANCE = {"float32": 1e-4, "float16": 5e-3}
 #: Where a kernel rounds or compares, the share of its elements that may land on the other side of the step.
 _FLIPS = 0.002
+#: The relative error beyond which a result in float16 has departed from that in float32.
+DEPARTURE = 0.02
 _STEPS = frozenset({"floor", "ceil", "round", "round_divide"})
 
 
@@ -54,7 +57,7 @@ def check(
     arrays = {name: convert(feeds[name], *spec, name) for name, spec in program.inputs.items()}
     want = reference.evaluate(source, arrays)
     errors = {name: relative_error(outputs[name], want[name]) for name in want}
-    plan: Plan = program._compilation
+    plan = plan_of(program)
     # A Program keeps no weights on the host, so they come from planning the graph again.
     again = fusion.plan(source, program.device.capabilities, precision="float16" if plan.half else None, fuse=fuse)
     pairs = (
@@ -66,6 +69,7 @@ def check(
     actual, ideal = dict(given), dict(given)
     uses = Counter([*plan.results, *(edge for group in plan.groups for edge in group.reads)])
 
+    departed: tuple[int, str] | None = None
     with progress("Checking", len(plan.groups)) as bar:
         for number, (group, writes) in enumerate(zip(plan.groups, _stepwise(program, plan, arrays), strict=True)):
             bar.show(number, group.name)
@@ -76,6 +80,12 @@ def check(
                     return Verdict(errors, number, f"{kernel}, is the first to differ: {fault}")
             actual.update(zip(group.writes, writes, strict=True))
             ideal.update(zip(group.writes, _reference(body, [ideal[x] for x in group.reads]), strict=True))
+            for edge in group.writes if plan.half and departed is None else ():
+                if (error := relative_error(actual[edge], ideal[edge])) > max(DEPARTURE, tolerance or 0):
+                    departed = (
+                        number,
+                        f"{kernel}, is the first to depart from float32: {edge.label} is off by {error:.0%}",
+                    )
             uses.subtract(group.reads)
             for edge in {*group.reads, *group.writes}:
                 if not uses[edge]:
@@ -86,6 +96,8 @@ def check(
         if not np.array_equal(actual[edge], outputs[name], equal_nan=edge.dtype.kind == "f"):
             fault = f"Each kernel is right alone, but output {name!r} changes when they run together"
             return Verdict(errors, None, f"{fault}. The backend doesn't order its launches")
+    if departed and any(errors[name] > max(DEPARTURE, tolerance or 0) for name in computed):
+        return Verdict(errors, departed[0], f"{departed[1]}. It magnifies float16's rounding, so use float32")
     if not any(_has_steps(group.body) for group in plan.groups):
         # Rounding may have built up, or the graph's rewrites may be at fault. Their own reference tells which.
         narrow = any(_is_narrow(group.body) for group in plan.groups)
@@ -122,7 +134,8 @@ def _stepwise(program: Program, plan: Plan, arrays: Mapping[str, Array]) -> Iter
         resident = [program.device.upload(array) for array in arrays.values()]
         bound = {Slot("input", n): array._block.buffer for n, array in enumerate(resident)}
         bound |= {Slot("result", n): session.allocate(x.size * x.dtype.itemsize) for n, x in enumerate(plan.results)}
-        for placement, launch in zip(plan_memory(plan).placements, program._open().launches(bound), strict=True):
+        bound |= {Slot("result", len(plan.results)): session.allocate(port.size) for port in program._report}
+        for placement, launch in zip(plan_memory(plan).placements, program._open().loaded.launches(bound), strict=True):
             group = placement.group
             session.open().record([dataclasses.replace(launch, waits=True)], (), ()).run((), ())
             buffers = dict(zip(group.slots, launch.buffers, strict=False))

@@ -14,6 +14,7 @@ from tileweld.conformance.levels import (
     operations,
     pitfalls,
     products,
+    ranges,
     reductions,
     runtime,
     schedules,
@@ -36,6 +37,7 @@ _MODULES = (
     fused,
     large,
     pitfalls,
+    ranges,
     schedules,
     networks,
 )

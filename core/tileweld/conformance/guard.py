@@ -27,10 +27,12 @@ def _padded(data: Bytes) -> Bytes:
     return np.concatenate([data, poison(16)[len(data) % 16 :]]) if len(data) % 16 else data
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Buffer:
     inner: Any
     size: int
+    #: Whether the core has given it contents, which runs may add to.
+    filled: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +71,7 @@ class GuardedRuntime(Runtime):
         return buffer
 
     def write(self, buffer: _Buffer, data: Bytes) -> None:
+        buffer.filled = True
         self.inner.write(buffer.inner, _padded(data))
 
     def read(self, buffer: _Buffer, out: Bytes) -> None:
@@ -114,7 +117,8 @@ class _GuardedRecording(Recording):
 
     def run(self, sources: Sequence[Bytes], targets: Sequence[Bytes]) -> None:
         for download in self.downloads:
-            self.runtime.write(download.buffer, poison(download.buffer.size))
+            if not download.buffer.filled:
+                self.runtime.inner.write(download.buffer.inner, poison(download.buffer.size))
         self.inner.run([_padded(source) for source in sources], targets)
         ends = {buffer: buffer.size for launch in self.launches for buffer in launch.buffers}
         # An output's size is known to the byte, so there the guard starts within the buffer's padding.

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tileweld.compiler.driver import Scheduler, compile
+from tileweld.compiler.assembly import Scheduler
+from tileweld.compiler.driver import compile, plan_of
 from tileweld.conformance.bounds import Bounded, exact, through
 from tileweld.conformance.case import Case
 from tileweld.conformance.result import Failure
@@ -130,7 +131,7 @@ class TwinGraph:
 
 def _source(program: Program, output: str) -> str:
     """The kernels that an output depends on, the one that wrote it first."""
-    plan = program._compilation
+    plan = plan_of(program)
     needed, parts = {plan.outputs[output]}, []
     for kernel, group in zip(reversed(program.kernels), reversed(plan.groups), strict=True):
         if needed.intersection(group.writes):

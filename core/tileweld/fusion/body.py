@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -55,6 +56,23 @@ class Step:
         return self.spelled(repr(self.op))
 
 
+#: Invocations that report their largest value, where a tensor may be too small for float16.
+SAMPLES = 64
+
+
+class Guard(NamedTuple):
+    """A write, or an operand of matrix units, that the kernel watches as it rounds it to float16."""
+
+    step: int
+    #: Whether all its values could be too small. Any guard notices one that is too large.
+    samples: bool
+
+    @property
+    def words(self) -> int:
+        """Its room in the run's report."""
+        return 1 + SAMPLES * self.samples
+
+
 @dataclass(frozen=True, eq=False)
 class Body:
     #: Inputs come before their users.
@@ -70,6 +88,8 @@ class Body:
     half: bool = False
     #: Pairs of a read and a write that are the same buffer.
     in_place: tuple[tuple[int, int], ...] = ()
+    #: If there are any, the kernel binds two more buffers: one that holds its offset in the report, and the report.
+    guards: tuple[Guard, ...] = ()
 
     @cached_property
     def key(self) -> str:
@@ -79,7 +99,7 @@ class Body:
     @cached_property
     def text(self) -> str:
         """All that there is to it. Together with the capabilities and a schedule, this decides the blueprint."""
-        return "\n".join([*map(repr, self.steps), self._ending])
+        return "\n".join([*map(repr, self.steps), self._ending, *map(repr, self.guards)])
 
     @property
     def _ending(self) -> str:

@@ -11,6 +11,7 @@ from tileweld.fusion.body import Body, Literal, Parameter, Step
 from tileweld.fusion.reach import VIEWS
 from tileweld.graph.dtypes import FLOAT32
 from tileweld.graph.primitives import Reshape
+from tileweld.graph.primitives.sources import Extent
 from tileweld.graph.tensor import Array, Shape
 
 
@@ -26,6 +27,8 @@ class Edge:
     #: Its type in the graph. A body has the type in which it is stored.
     dtype: np.dtype
     constant: bool
+    #: Of a float constant, where the precision makes it matter.
+    extent: Extent | None = None
 
     @property
     def size(self) -> int:
@@ -49,6 +52,10 @@ class Group:
     writes: tuple[Edge, ...]
     #: Why it is not part of the group before it.
     reason: str
+    #: The tensors that keep 32 bits though they would be float16 otherwise, each with the reason.
+    wide: tuple[tuple[str, str], ...] = ()
+    #: For each of the body's guards, how a message refers to its tensor, and that one's fingerprint.
+    guarded: tuple[tuple[str, str], ...] = ()
 
     @property
     def slots(self) -> tuple[Edge, ...]:
@@ -122,6 +129,8 @@ class Plan:
     #: Whether float32 tensors may be stored as float16.
     half: bool
     constants: dict[Edge, Array]
+    #: The same for the same model at other batch sizes and lengths. Only a plan with `half` has one.
+    fingerprint: str = ""
 
     @property
     def results(self) -> tuple[Edge, ...]:

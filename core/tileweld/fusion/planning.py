@@ -21,7 +21,8 @@ _MAX_ELEMENTS = 2**31 - 2**20
 def plan(
     computation: Computation, capabilities: Capabilities, *, precision: str | None = None, fuse: bool = True
 ) -> Plan:
-    half, edges = precision == "float16", _Edges()
+    half = precision == "float16"
+    edges = _Edges(half)
     computation = prepare(simplify(computation, fuse=fuse), capabilities, fuse, half)
     clusters = cluster([tensor for tensor in computation.results if tensor.size], capabilities.max_buffers, fuse)
     groups = tuple(_Extractor(each).group(edges) for each in clusters)
@@ -34,7 +35,7 @@ def plan(
         half=half,
         constants={edge: tensor.op.value for tensor, edge in edges.items() if isinstance(tensor.op, Constant)},
     )
-    planned = with_storage(planned, capabilities)
+    planned = with_storage(planned, capabilities, {})
     for group in groups:
         if (largest := max(step.size for step in group.body.steps)) > _MAX_ELEMENTS:
             raise LimitError(f"{group.name} has {largest:,} elements, over the limit of {_MAX_ELEMENTS:,}. Split it.")
@@ -42,12 +43,17 @@ def plan(
 
 
 class _Edges(dict[Tensor, Edge]):
+    def __init__(self, half: bool) -> None:
+        self.half = half
+
     def __missing__(self, tensor: Tensor) -> Edge:
         origin, constant = tensor.origin, isinstance(tensor.op, Constant)
         name = tensor.name or ("" if constant else origin.result)
         unnamed = "a constant" if constant else f"the result of {origin.operator}"
         label = repr(name) if name else f"{unnamed} at {origin.line}" if origin.line else unnamed
-        return self.setdefault(tensor, Edge(name, label, tensor.shape, tensor.dtype, constant))
+        measured = self.half and tensor.size and tensor.dtype.kind == "f"
+        extent = tensor.op.extent if isinstance(tensor.op, Constant) and measured else None
+        return self.setdefault(tensor, Edge(name, label, tensor.shape, tensor.dtype, constant, extent))
 
 
 class _Extractor:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.fusion.alignment import depth_padding
+from tileweld.fusion.magnitudes import LEAST, fits
 from tileweld.fusion.reach import AFFINE_VIEWS, SOURCES, VIEWS, Reaches
 from tileweld.graph.dtypes import BYTES, FLOAT16, FLOAT32, extremes
 from tileweld.graph.primitives import (
@@ -15,6 +16,7 @@ from tileweld.graph.primitives import (
     Concat,
     Constant,
     Contraction,
+    Elementwise,
     Pad,
     Permute,
     Pool,
@@ -90,6 +92,12 @@ class _Preparer:
                 inputs = [self._operand(*pair) for pair in zip(inputs, op.accesses, strict=True)]
                 if isinstance(op, Contraction) and op.is_dense and op.depth_axis == -2:
                     inputs[1] = self._along_depth(*inputs)
+                if (
+                    isinstance(op, Contraction)
+                    and self.half
+                    and (scaled := self._scaled(op, inputs, origin)) is not None
+                ):
+                    return scaled
         return self.apply(op, inputs, origin)
 
     def apply(self, op: Op, inputs: Sequence[Tensor], origin: Origin) -> Tensor:
@@ -137,6 +145,18 @@ class _Preparer:
         padded = self.apply(Pad((0,) * x.ndim, (0,) * (x.ndim - 1) + (extra,)), [x, zero], origin)
         return [padded, derive(Constant(values), [], weights.origin, weights.name)]
 
+    def _scaled(self, op: Op, inputs: list[Tensor], origin: Origin) -> Tensor | None:
+        """Brings weights into float16's range by a power of two, which the epilogue takes out again."""
+        x, weights = inputs
+        if not isinstance(weights.op, Constant) or weights.dtype != FLOAT32 or fits(extent := weights.op.extent):
+            return None
+        factor = 2.0 ** min(14 - math.frexp(extent.peak)[1], 64)
+        if extent.median * factor < LEAST:
+            return None
+        scaled = derive(Constant(weights.op.value * np.float32(factor)), [], weights.origin, weights.name)
+        inverse = derive(Constant(np.array(1 / factor, FLOAT32)), [], origin)
+        return self.apply(Elementwise("multiply"), [self.apply(op, [x, scaled], origin), inverse], origin)
+
     def _along_depth(self, lhs: Tensor, rhs: Tensor) -> Tensor:
         """Packed dot products and matrix units want a column's bytes side by side."""
         source = self.reaches[rhs].same
@@ -180,4 +200,4 @@ class _Preparer:
         partial = then(Reduce(op.kind, (2,)), then(Reshape((outer, parts, (length + extra) // parts, inner)), partial))
         shape = tuple(parts if axis == last else 1 if first <= axis < last else n for axis, n in enumerate(x.shape))
         result = then(op, then(Reshape(shape), partial))
-        return then(Cast(FLOAT16), result) if x.dtype == FLOAT16 else result
+        return then(Cast(FLOAT16, rounds=False), result) if x.dtype == FLOAT16 else result

@@ -10,6 +10,7 @@ from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body, Literal, Parameter, Step
 from tileweld.graph.primitives import Cast, Concat, Elementwise, Gather, Pad, Stored
 from tileweld.kernels.casts import cast, wrap
+from tileweld.kernels.guards import Guards
 from tileweld.kernels.place import Place, loads
 
 
@@ -28,6 +29,7 @@ class Tensors:
             step: shared.get(at) or Sampler(k, k.buffer(body.names[len(self.reads) + at], "write"), dtype)
             for at, (step, dtype) in enumerate(zip(body.writes, body.write_types, strict=True))
         }
+        self.guards = Guards(k, body.guards)
 
 
 class Evaluator:
@@ -66,8 +68,8 @@ class Evaluator:
         match step.op:
             case Elementwise() as op:
                 return wrap(op.arithmetic(k, *operands, dtype=step.inputs[-1].dtype), step.dtype)
-            case Cast(dtype):
-                return cast(k, operands[0], dtype)
+            case Cast(dtype, rounds):
+                return cast(k, operands[0], dtype) if rounds else operands[0]
         assert isinstance(step.op, Stored), step
         return operands[0]
 
@@ -147,4 +149,6 @@ class Point(Evaluator):
 
     def store(self, steps: Iterable[Step] | None = None) -> None:
         for step in self.tensors.writes if steps is None else steps:
-            self.tensors.writes[step].store(self.position, self.lanes, self.values[step])
+            self.tensors.writes[step].store(
+                self.position, self.lanes, self.tensors.guards.watch(step, self.values[step])
+            )

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from tileweld.blueprint.index import Index, ravel
-from tileweld.errors import LimitError
 from tileweld.graph.tensor import Array, Shape
 from tileweld.kernels.schedule import ceil_div
 
@@ -18,17 +17,7 @@ class Layout:
     dtype: np.dtype
 
     def pack(self, array: Array) -> Array:
-        return np.ascontiguousarray(self._converted(array))
-
-    def _converted(self, array: Array) -> Array:
-        try:
-            with np.errstate(over="raise", under="ignore"):
-                return array.astype(self.dtype, copy=False)
-        except FloatingPointError:
-            raise LimitError(
-                f"weights of shape {array.shape} reach {np.abs(array[np.isfinite(array)]).max():g}, which {self.dtype} "
-                "can't hold. Compile without precision='float16', or scale them"
-            ) from None
+        return np.ascontiguousarray(array, self.dtype)
 
     def nbytes(self, shape: Shape) -> int:
         return math.prod(shape) * self.dtype.itemsize
@@ -57,7 +46,7 @@ class Blocked(Layout):
         return ravel(coordinates, (1, lines // height, length // width, height, width))
 
     def pack(self, array: Array) -> Array:
-        array = self._converted(array)
+        array = array.astype(self.dtype, copy=False)
         matrices = (array.swapaxes(-1, -2) if self.transposed else array).reshape(-1, self.lines, self.depth)
         (lines, depth), (height, width) = self.padded, self.block
         if (lines, depth) != (self.lines, self.depth):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import threading
+from collections.abc import Callable
 from typing import Any, NoReturn
 from weakref import ref
 
@@ -17,8 +18,8 @@ from tileweld.plugin.backend import Backend, DeviceInfo
 from tileweld.runtime.feeds import as_array, as_bytes, cast
 from tileweld.runtime.session import Block, Session
 
-#: A flag that a run computed, and the error to raise if it is set.
-Pending = tuple["DeviceArray", str]
+#: What a run reported, and a function of it that raises if the run failed.
+Pending = tuple["DeviceArray", Callable[[Array], None]]
 
 _STORED = tuple(map(np.dtype, ("float32", "float16", "int32", "int8", "uint8", "bool")))
 _lock = threading.Lock()
@@ -162,9 +163,8 @@ class DeviceArray:
         return out.astype(self.dtype, copy=False)
 
     def _settle(self) -> None:
-        for flag, message in self._pending:
-            if flag.numpy().any():
-                raise InputError(message)
+        for report, judge in self._pending:
+            judge(report.numpy())
         self._pending = ()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import statistics
+import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NoReturn, overload
 
 import numpy as np
 
 from tileweld.errors import DeviceError, InputError, TileweldError
-from tileweld.executable import Port, Slot
 from tileweld.graph.tensor import Array, Shape
-from tileweld.plugin.backend import Recording, Transfer
+from tileweld.runtime.bindings import Bindings, Key
 from tileweld.runtime.device import Device, DeviceArray, Pending
 from tileweld.runtime.feeds import check_names, check_shape, convert
 from tileweld.runtime.loading import Loaded
+from tileweld.runtime.ranges import Faults, Reader, Widener, describe
 from tileweld.runtime.report import Profile, Row
 from tileweld.runtime.session import Block, Session
 from tileweld.runtime.timing import raise_clock
 
 Feeds = Mapping[str, Any]
-#: Whether results go to the host, then each input's block: None if it comes from the host or isn't read.
-Key = tuple[Any, ...]
+
+log = logging.getLogger("tileweld")
 
 _BYTE = np.dtype(np.uint8)
 #: Unread checks that an array may inherit through a chain of runs, before a run waits for them.
@@ -36,38 +38,31 @@ class Spec(NamedTuple):
     dtype: np.dtype
 
 
-@dataclass(slots=True, eq=False)
-class _Binding:
-    recording: Recording
-    #: The results' blocks, where they stay on the device.
-    results: tuple[Block, ...]
-    #: When it last ran, counted in runs.
-    used: int
-
-
 class Program:
     """A graph compiled for one device, by `tileweld.compile`. Any number of threads may run it."""
 
-    def __init__(self, device: Device, session: Session, loaded: Loaded, compilation: Any = None) -> None:
+    def __init__(self, device: Device, session: Session, loaded: Loaded, compilation: Widener) -> None:
         executable = loaded.executable
         self.device = device
-        #: What a run launches, in order.
-        self.kernels = loaded.kernels
-        self.memory = executable.memory
         self._inputs, self._outputs, self._checks = executable.inputs, executable.outputs, executable.checks
-        self._results = self._outputs + self._checks
         self._widened = tuple(port for port in self._outputs if port.shown != port.stored)
-        self._compilation = compilation
+        self._judges = tuple(functools.partial(_raise_if_set, check.name) for check in self._checks)
+        self._compilation, self._revision = compilation, compilation.revision
         self._session = session
-        self._loaded: Loaded | None = loaded
-        #: Buffers for inputs that come from the host and results that go there, made on first use.
-        self._staging: dict[Slot, Any] = {}
-        self._bindings: dict[Key, list[_Binding]] = {}
-        self._capacity = max(8, min(256, 16384 // max(1, len(executable.dispatches))))
-        self._runs = 0
+        self._compiling = threading.Lock()
         with session.lock:
             session.open()
+            self._adopt(loaded)
             session.programs.add(self)
+
+    def _adopt(self, loaded: Loaded) -> None:
+        #: What a run launches, in order.
+        self.kernels = loaded.kernels
+        self.memory = loaded.executable.memory
+        self._bindings: Bindings | None = Bindings(self._session, loaded)
+        self._report, self._reader = loaded.executable.report, Reader(loaded.executable.watches)
+        #: Until one run has stayed within float16's range, even those that leave their results on the device wait.
+        self._proven = not self._report
 
     @property
     def inputs(self) -> dict[str, Spec]:
@@ -88,9 +83,17 @@ class Program:
         """Computes the outputs, by name. With `to_host=False` they are device arrays, and the call doesn't wait."""
         try:
             blocks, sources, held = self._gather(feeds)
-            if to_host:
-                return self._run_to_host((True, *blocks), sources, held)
-            return self._run_on_device((False, *blocks), sources, held)
+            key, run = (bool(to_host), *blocks), self._run_to_host if to_host else self._run_on_device
+            outputs, faults = run(key, sources, held)
+            if faults:
+                mended = dict(faults)
+                while faults:
+                    del outputs
+                    self._compilation.learn(faults)
+                    outputs, faults = run(key, sources, held)
+                    mended |= faults
+                log.warning("%s. The run was repeated with that in float32, as later ones will be", describe(mended))
+            return outputs
         except MemoryError as error:
             raise DeviceError("The host ran out of memory during a run. Free some, or use smaller inputs") from error
 
@@ -120,10 +123,12 @@ class Program:
                 sources.append(value.ravel().view(_BYTE))  # ravel copies whatever isn't dense and row-major.
         return blocks, sources, held
 
-    def _run_to_host(self, key: Key, sources: list[Array], held: list[DeviceArray]) -> dict[str, Array]:
+    def _run_to_host(self, key: Key, sources: list[Array], held: list[DeviceArray]) -> tuple[dict[str, Any], Faults]:
         for array in held:
             if array._pending:
                 array._settle()
+        if self._compilation.revision != self._revision:
+            self._compile_again()
         outputs, targets = {}, []
         for name, shape, dtype, _, size in self._outputs:
             out = outputs[name] = np.empty(shape, dtype)
@@ -131,89 +136,66 @@ class Program:
                 targets.append(out.ravel().view(_BYTE))
         flags = [np.empty(1, _BYTE) for _ in self._checks] if self._checks else []
         with self._session.lock:
-            self._binding(key).recording.run(sources, targets + flags)
+            reader, report = self._reader, [np.empty(self._report[0].size, _BYTE)] if self._report else []
+            self._open().find(key).recording.run(sources, targets + flags + report)
+        # An overflow may be why a check failed.
+        if report and (faults := reader.faults(report[0].view(np.uint32))):
+            return outputs, faults
         if flags:
-            for flag, check in zip(flags, self._checks, strict=True):
-                if flag[0]:
-                    raise InputError(check.name)
+            for judge, flag in zip(self._judges, flags, strict=True):
+                judge(flag)
         for port in self._widened:
             outputs[port.name] = outputs[port.name].astype(port.shown)
-        return outputs
+        return outputs, {}
 
-    def _run_on_device(self, key: Key, sources: list[Array], held: list[DeviceArray]) -> dict[str, DeviceArray]:
-        pending: tuple[Pending, ...] = ()
+    def _run_on_device(self, key: Key, sources: list[Array], held: list[DeviceArray]) -> tuple[dict[str, Any], Faults]:
+        pending: dict[Pending, None] = {}
         for array in held:
             if array._pending:
-                if len(pending) + len(array._pending) > _MAX_PENDING + len(self._checks):
+                # Each one keeps a recording from being used again.
+                if len(pending.keys() | array._pending) > min(_MAX_PENDING, self._open().capacity // 2) + len(
+                    self._checks
+                ):
                     array._settle()
-                pending += array._pending
+                pending |= dict.fromkeys(array._pending)
+        if self._compilation.revision != self._revision:
+            self._compile_again()
         device, session = self.device, self._session
-        outputs = {}
+        outputs, own = {}, []
         with session.lock:
-            binding = self._binding(key)
+            binding = self._open().find(key)
             blocks = iter(binding.results)
             for name, shape, stored, shown, _ in self._outputs:
                 outputs[name] = DeviceArray(device, session, next(blocks), shape, shown, stored)
-            for message, shape, stored, shown, _ in self._checks:
-                pending += ((DeviceArray(device, session, next(blocks), shape, shown, stored), message),)
+            for _, shape, stored, shown, _ in self._checks + self._report:
+                own.append(DeviceArray(device, session, next(blocks), shape, shown, stored))
             binding.recording.run(sources, ())
-        if pending:
+            if not self._proven:
+                if faults := self._reader.faults(own.pop().numpy()):
+                    return outputs, faults
+                self._proven = True
+            elif self._report:
+                pending[own.pop(), functools.partial(_raise_if_out_of_range, self._reader, self._compilation)] = None
+        if pending or own:
+            inherited: tuple[Pending, ...] = (*pending, *zip(own, self._judges, strict=True))
             for array in outputs.values():
-                array._pending = pending
-        return outputs
+                array._pending = inherited
+        return outputs, {}
 
-    def _open(self) -> Loaded:
-        if self._loaded is None or self._session.ended:
+    def _open(self) -> Bindings:
+        if self._bindings is None or self._session.ended:
             raise TileweldError(self._session.ended or "This Program was closed. Compile it again")
-        return self._loaded
+        return self._bindings
 
-    def _binding(self, key: Key) -> _Binding:
-        """Finds a recording for these inputs whose results nobody holds any more, or makes one."""
-        loaded = self._open()
-        self._runs += 1
-        for binding in self._bindings.get(key, ()):
-            for block in binding.results:
-                if block.owner() is not None:
-                    break
-            else:
-                binding.used = self._runs
-                return binding
-        bindings = [(binding, other) for other, some in self._bindings.items() for binding in some]
-        if len(bindings) >= self._capacity:
-            oldest, other = min(bindings, key=lambda entry: entry[0].used)
-            self._bindings[other].remove(oldest)
-            if not self._bindings[other]:
-                del self._bindings[other]
-        del bindings
-        binding = self._record(key, loaded)
-        self._bindings.setdefault(key, []).append(binding)
-        return binding
-
-    def _record(self, key: Key, loaded: Loaded) -> _Binding:
-        to_host, *blocks = key
-        bound: dict[Slot, Any] = {}
-        uploads, downloads, results = [], [], []
-        for number, (port, block) in enumerate(zip(self._inputs, blocks, strict=True)):
-            bound[Slot("input", number)] = self._stage(Slot("input", number), port) if block is None else block.buffer
-            if block is None and port.size:
-                uploads.append(Transfer(bound[Slot("input", number)], port.size))
-        for number, port in enumerate(self._results):
-            if to_host:
-                bound[Slot("result", number)] = self._stage(Slot("result", number), port)
-                if port.size:
-                    downloads.append(Transfer(bound[Slot("result", number)], port.size))
-            else:
-                results.append(self._session.block(port.size))
-                bound[Slot("result", number)] = results[-1].buffer
-        recording = self._session.open().record(loaded.launches(bound), uploads, downloads)
-        for block in results:
-            block.release()  # A run claims them before it lets go of the lock, and a profile never does.
-        return _Binding(recording, tuple(results), self._runs)
-
-    def _stage(self, slot: Slot, port: Port) -> Any:
-        if slot not in self._staging:
-            self._staging[slot] = self._session.allocate(port.size)
-        return self._staging[slot]
+    def _compile_again(self) -> None:
+        """Other threads build the kernels, and need the session's lock, so this has a lock of its own."""
+        with self._compiling:
+            if (revision := self._compilation.revision) != self._revision:
+                loaded = self._compilation.compile_again(self._open().loaded)
+                with self._session.lock:
+                    self._open()
+                    self._adopt(loaded)
+                self._revision = revision
 
     def _refuse(self, name: str, array: DeviceArray) -> NoReturn:
         what, (shape, dtype) = f"Input {name!r}", self.inputs[name]
@@ -237,10 +219,13 @@ class Program:
             for name, shape, dtype, _, _ in self._inputs
         }
         blocks, _, _ = self._gather(resident)
+        if not self._proven or self._compilation.revision != self._revision:
+            self.run(resident, to_host=False)  # So that the kernels are those that later runs will launch.
         with self._session.lock:
-            warm = list(self._bindings.get((False, *blocks), ()))
-            binding = self._binding((False, *blocks))
-            if not (dispatches := self._open().executable.dispatches):
+            bindings = self._open()
+            warm = list(bindings.by_key.get((False, *blocks), ()))
+            binding = bindings.find((False, *blocks))
+            if not (dispatches := bindings.loaded.executable.dispatches):
                 return Profile(0.0, ())
             if binding not in warm:
                 binding.recording.time()  # Drivers finish compiling, and page memory in, on a first launch.
@@ -257,12 +242,11 @@ class Program:
     def close(self) -> None:
         """Frees the Program's device memory. Arrays that it returned stay valid."""
         with self._session.lock:
-            self._loaded = None
-            self._bindings = {}
-            self._staging = {}
+            self._bindings = None
 
     def _drop_recordings(self) -> None:
-        self._bindings = {}
+        if self._bindings is not None:
+            self._bindings.by_key = {}
 
     def __enter__(self) -> Program:
         return self
@@ -275,3 +259,17 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<Program of {len(self.kernels)} kernels on {self.device}>"
+
+
+def _raise_if_set(message: str, flag: Array) -> None:
+    if flag.any():
+        raise InputError(message)
+
+
+def _raise_if_out_of_range(reader: Reader, compilation: Widener, report: Array) -> None:
+    if faults := reader.faults(report):
+        compilation.learn(faults)
+        raise InputError(
+            f"{describe(faults)}, in a run that left its results on the device. "
+            "Run it again: from now on, that stays in float32"
+        )

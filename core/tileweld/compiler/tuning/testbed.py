@@ -34,6 +34,10 @@ class Testbed:
         self._outputs = [(t.size, dtype) for t, dtype in zip(group.writes, group.body.write_types, strict=True)]
         self._writes = [self._session.allocate(size * dtype.itemsize) for size, dtype in self._outputs]
         self._reads = self._inputs(signed=True)
+        self._guards: tuple[Any, ...] = ()
+        if guards := group.body.guards:
+            self._offset = self._session.weight(np.zeros(4, np.uint8))
+            self._guards = (self._offset.buffer, self._session.allocate(4 * sum(guard.words for guard in guards)))
         self._expected: list[Array] | None = None
         once = self._record(default, 1)
         self._time(once)  # Drivers finish compiling, and page memory in, on a first launch.
@@ -80,7 +84,7 @@ class Testbed:
         return buffers
 
     def _record(self, kernel: Built, repeats: int) -> Recording:
-        launch = Launch(kernel.handle, kernel.code.signature, (*self._reads, *self._writes))
+        launch = Launch(kernel.handle, kernel.code.signature, (*self._reads, *self._writes, *self._guards))
         with self._session.lock:
             return self._session.open().record([launch] * repeats, (), ())
 

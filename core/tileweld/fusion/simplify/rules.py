@@ -146,7 +146,9 @@ ARITHMETIC = [
     Rule(
         P(Cast, "a"),
         lambda m: m.a,
-        when=lambda m: m.x.dtype == m.a.dtype and (m.x.dtype != FLOAT16 or isinstance(m.a.op, Input | Cast)),
+        when=lambda m: (
+            m.x.dtype == m.a.dtype and (m.x.dtype != FLOAT16 or isinstance(m.a.op, Input) or m.a.op == m.x.op)
+        ),
     ),
     Rule(P(Reduce, "a"), lambda m: m.filled(0) if m.x.op.kind.startswith("arg") else m.a, when=_keeps_shape),
     Rule(P(Conv2d, P(Pad, "a", "fill", name="pad"), "b"), _with_padding, when=lambda m: m.maker.fuse),

@@ -1,5 +1,6 @@
 """Arithmetic, comparisons, logic and casts. Operands have one type, and broadcast as in NumPy."""
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from tileweld.graph.dtypes import BOOL, FLOAT16, FLOAT32, FLOATS, as_dtype
@@ -32,6 +33,11 @@ def wide(x: Tensor) -> Tensor:
     """A float as float32. Operators of several steps work in it, in case a step in between has to be stored."""
     require_type(x, FLOATS)
     return cast(x, FLOAT32)
+
+
+def narrow(x: Tensor, dtype: np.dtype) -> Tensor:
+    """Undoes `wide`. As with any arithmetic on float16, whatever is fused with the result still gets all 32 bits."""
+    return apply(Cast(dtype, rounds=False), x) if (x.dtype, dtype) == (FLOAT32, FLOAT16) else cast(x, dtype)
 
 
 @operator

@@ -5,7 +5,7 @@ import math
 from tileweld.errors import GraphError
 from tileweld.graph.dtypes import FLOAT32, INT32, NUMBERS
 from tileweld.graph.ops.call import Axes, Operand, apply, axes_of, operator, real, tensor
-from tileweld.graph.ops.elementwise import cast, exp, log, reciprocal, rsqrt, wide
+from tileweld.graph.ops.elementwise import cast, exp, log, narrow, reciprocal, rsqrt, wide
 from tileweld.graph.ops.shapes import reshape
 from tileweld.graph.primitives import Broadcast, Reduce
 from tileweld.graph.primitives.rules import require_type
@@ -35,7 +35,7 @@ def mean(x: Tensor, axis: Axes | None = None, keepdims: bool = False) -> Tensor:
     require_type(x, NUMBERS)
     axes = axes_of(x, axis)
     total = sum(cast(x, FLOAT32 if x.dtype.kind == "f" else INT32), axes, keepdims=True)
-    return _drop(cast(total / math.prod(x.shape[axis] for axis in axes), x.dtype), axes, keepdims)
+    return _drop(narrow(total / math.prod(x.shape[axis] for axis in axes), x.dtype), axes, keepdims)
 
 
 @operator

@@ -9,7 +9,7 @@ import numpy as np
 from tileweld.errors import GraphError
 from tileweld.graph.dtypes import BYTES, FLOAT32, FLOATS
 from tileweld.graph.ops.call import apply, choice, integers, is_sequence, operator
-from tileweld.graph.ops.elementwise import cast, elementwise
+from tileweld.graph.ops.elementwise import cast, elementwise, narrow
 from tileweld.graph.ops.shapes import reshape
 from tileweld.graph.primitives import Pool
 from tileweld.graph.primitives.rules import require_type
@@ -136,4 +136,4 @@ def average_pool(
     spans = [(-s.before, s.extent + s.after) if count_padding else (0, s.extent) for s in asked]
     counts = functools.reduce(np.multiply.outer, [s.coverage(*span) for s, span in zip(axes, spans, strict=True)])
     divisor = counts.flat[0] if (counts == counts.flat[0]).all() else counts[..., None]
-    return cast(total / divisor if x.dtype in FLOATS else elementwise("round_divide", total, divisor), x.dtype)
+    return narrow(total / divisor if x.dtype in FLOATS else elementwise("round_divide", total, divisor), x.dtype)

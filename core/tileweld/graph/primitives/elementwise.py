@@ -131,6 +131,8 @@ class Cast:
     """
 
     dtype: np.dtype
+    #: False where an operator only gives its float32 result the type float16. A store then rounds it, if there is one.
+    rounds: bool = True
 
     KEY = "Cast(dtype=dtype('{dtype}'))"
 
@@ -140,6 +142,8 @@ class Cast:
 
     def reference(self, *inputs: Array) -> Array:
         (x,) = inputs
+        if not self.rounds:
+            return x
         if x.dtype.kind == "f" and self.dtype in INTEGERS:
             x = np.clip(np.nan_to_num(x.astype(np.float64)), *extremes(self.dtype))
         with np.errstate(over="ignore"):

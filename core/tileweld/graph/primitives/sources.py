@@ -1,6 +1,8 @@
 """Primitives with no inputs."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +23,22 @@ class Input:
 
     def reference(self, *inputs: Array) -> Array:
         raise GraphError(f"the input {self.name!r} has no value. Add it to the feeds")
+
+
+class Extent(NamedTuple):
+    """How large a float constant's values are."""
+
+    #: Infinities count here, and only finite values below. NaN never does.
+    low: float
+    high: float
+    peak: float
+    #: Of a sample: the root mean square, and the median of the sizes that aren't 0.
+    typical: float
+    median: float
+
+
+#: A prime, so that the samples seldom all fall in one column.
+_SAMPLES = 1021
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,3 +64,14 @@ class Constant:
 
     def reference(self, *inputs: Array) -> Array:
         return self.value
+
+    @cached_property
+    def extent(self) -> Extent:
+        value = self.value
+        low, high = (float(find.reduce(value, None, initial=np.nan)) for find in (np.fmin, np.fmax))
+        peak = max(-low, high)
+        if not np.isfinite(peak):
+            peak = float(np.abs(value).max(initial=0, where=np.isfinite(value)))
+        sample = np.nan_to_num(np.array(value.flat[:: value.size // _SAMPLES + 1], np.float64), posinf=0, neginf=0)
+        sizes = np.sort(np.abs(sample[sample != 0])) if sample.any() else np.array([peak])
+        return Extent(low, high, peak, float(np.sqrt(np.mean(sample**2))) or peak, float(sizes[sizes.size // 2]))

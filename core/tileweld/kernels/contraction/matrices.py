@@ -92,7 +92,7 @@ class Matrix:
         addresses = self._addresses(line, depth, words * per_word, across, per_word) if as_stored else None
         if addresses is None:
             values = self.start_values(line, depth, words * per_word, across)
-            return lambda: pack(k, values(), element)
+            return lambda: pack(k, self.tensors.guards.watch(side.step, values()), element)
         loaded = [(at.valid, at.sampler.raw(at.number, at.lanes)) for at in addresses]
         fill = fill_word(side.fill, element)
         return lambda: vector([word for valid, raw in loaded for word in k.select(valid, raw, fill).split()])

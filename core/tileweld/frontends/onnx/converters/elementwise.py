@@ -22,7 +22,7 @@ from tileweld.frontends.onnx.node import (
 )
 from tileweld.graph import ops
 from tileweld.graph.dtypes import FLOAT32, INT32, INTEGERS, extremes
-from tileweld.graph.ops.elementwise import wide
+from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.tensor import Tensor
 
 
@@ -50,7 +50,7 @@ _SAME: dict[str, tuple[Any, ...]] = {
     "LessOrEqual": (ops.less_equal,),
     "Log": (ops.log,),
     "Max": (_over(ops.maximum),),
-    "Mean": (lambda *tensors: ops.cast(_over(ops.add)(*map(wide, tensors)) / len(tensors), tensors[0].dtype),),
+    "Mean": (lambda *tensors: narrow(_over(ops.add)(*map(wide, tensors)) / len(tensors), tensors[0].dtype),),
     "Min": (_over(ops.minimum),),
     "Not": (ops.logical_not,),
     "Or": (ops.logical_or,),
@@ -128,7 +128,7 @@ def _pow(node: Node) -> Result:
     if base.dtype == exponent.dtype:
         return node.exactly(ops.pow, base, exponent)
     if base.dtype.kind == "f":
-        return ops.cast(ops.pow(wide(base), ops.cast(exponent, FLOAT32)), base.dtype)
+        return narrow(ops.pow(wide(base), ops.cast(exponent, FLOAT32)), base.dtype)
     whole = ops.pow(ops.cast(base, INT32), ops.cast(exponent, INT32))
     if node.on_host and exponent.dtype.kind == "f":
         with np.errstate(all="ignore"):

@@ -8,7 +8,7 @@ from tileweld.frontends.onnx.node import INT64, Node, converts
 from tileweld.graph import ops
 from tileweld.graph.dtypes import INT32
 from tileweld.graph.ops.call import axes_of, axis_of
-from tileweld.graph.ops.elementwise import wide
+from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.tensor import Tensor
 
 
@@ -25,7 +25,7 @@ def _reduce(node: Node, *, axes: Sequence[int] = (), keepdims: int = 1, noop_wit
         case "ReduceMean":
             return ops.mean(x, chosen, keep)
         case "ReduceL2":
-            return ops.cast(ops.sqrt(ops.sum(wide(x) * wide(x), chosen, keep)), x.dtype)
+            return narrow(ops.sqrt(ops.sum(wide(x) * wide(x), chosen, keep)), x.dtype)
     if not count and node.wide_type == INT64 and not node.on_host:
         raise GraphError(f"{x} is empty, and the extreme int64 that results doesn't fit the device's 32-bit integers")
     return (ops.max if node.info.op_type == "ReduceMax" else ops.min)(x, chosen, keep)

@@ -9,7 +9,7 @@ from tileweld.errors import GraphError
 from tileweld.frontends.onnx.node import Node, NodeInfo, converts, one_of
 from tileweld.graph import ops
 from tileweld.graph.ops.call import integer, integers
-from tileweld.graph.ops.elementwise import wide
+from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.ops.windows import Slide, slides
 from tileweld.graph.tensor import Tensor
 
@@ -145,4 +145,4 @@ def _average_pool(node: Node, *, ceil_mode: int = 0, count_include_pad: int = 0,
             "a dilated window overhangs the padding, and ONNX's tests and ONNX Runtime disagree on whether "
             "count_include_pad counts that part. Export the model with explicit padding instead of ceil_mode"
         )
-    return ops.cast(_pool(wide(x), pool, ceil_mode, **attributes), x.dtype)
+    return narrow(_pool(wide(x), pool, ceil_mode, **attributes), x.dtype)

@@ -1,0 +1,158 @@
+"""From a plan to an Executable on a device. Packing weights and building kernels overlap with lowering."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from itertools import chain
+
+import numpy as np
+
+from tileweld import kernels
+from tileweld.blueprint.capabilities import Capabilities
+from tileweld.compiler.codegen import KernelCompiler, device_blueprint
+from tileweld.compiler.memory import MemoryPlan, plan_memory
+from tileweld.errors import LimitError
+from tileweld.executable import Dispatch, Executable, Memory, Port, Slot, Watch, padded
+from tileweld.fusion import Body, Edge, Group, Plan
+from tileweld.graph.tensor import Array
+from tileweld.kernels import Layout, Schedule
+from tileweld.progress import progress
+from tileweld.runtime import Device, Kernel
+from tileweld.runtime.feeds import as_bytes
+from tileweld.runtime.loading import Loaded
+from tileweld.runtime.session import Built, Session, Weight
+
+#: Gives a schedule for each of a plan's groups. For None, or one that isn't valid, the default is used.
+Scheduler = Callable[[Plan, Device], Sequence[Schedule | None]]
+#: A constant, as some kernel wants it to lie in memory.
+Packed = tuple[Edge, Layout]
+
+_SAMPLES = 251  # A prime, so that the samples seldom all fall in one column.
+
+
+def usable_schedule(group: Group, wanted: Schedule | None, capabilities: Capabilities) -> Schedule:
+    if wanted is not None and kernels.is_valid(group.body, wanted, capabilities):
+        return wanted
+    return kernels.default_schedule(group.body, capabilities)
+
+
+def assemble(
+    plan: Plan, compiler: KernelCompiler, scheduler: Scheduler | None, weights: Sequence[Weight] | None = None
+) -> Loaded:
+    """Without `weights`, from an earlier assembly of the same kernels, it uploads the plan's constants."""
+    device, layout, watches = compiler.device, plan_memory(plan), _watches(plan)
+    packed, slots = _number_weights(layout, device.capabilities)
+    if weights is None:
+        # Equal weights will share a buffer, and a sample of each tells near enough which those are.
+        distinct = {(how, edge.shape, _sample(plan.constants[edge])): how.nbytes(edge.shape) for edge, how in packed}
+        sizes = list(distinct.values())
+    else:
+        sizes = [weight.size for weight in set(weights)]
+    if device.memory and (total := _memory(plan, layout, sizes, watches).total) > device.memory:
+        raise LimitError(
+            f"The graph needs {total:,} bytes, and {device} has {device.memory:,}. "
+            f"Use a smaller batch{'' if plan.half else ', or precision=' + repr('float16')}"
+        )
+    wanted = scheduler(plan, device) if scheduler else [None] * len(plan.groups)
+    # One task for many weights would hold up the builds, and one for each would swamp a graph of tiny constants.
+    count = max(1, compiler.workers // 2) if weights is None else 0
+    uploads = [compiler.submit(_upload, packed[n::count], plan, compiler.session) for n in range(count)]
+    built = _build([placement.group for placement in layout.placements], wanted, compiler)
+    if weights is None:
+        weights = [uploads[n % count].result()[n // count] for n in range(len(packed))]
+
+    dispatches, reports = [], []
+    for placement, bound, watched, (schedule, kernel, cached) in zip(
+        layout.placements, slots, watches, built, strict=True
+    ):
+        group, code = placement.group, kernel.code
+        if watched:
+            bound += (Slot("offset", watched[0].start), Slot("result", len(plan.results)))
+        dispatches.append(
+            Dispatch(code, bound, placement.waits, group.name, group.ops, group.traffic, group.body.flops)
+        )
+        source, blueprint = (
+            partial(device._backend.source, code.text),
+            partial(device_blueprint, group, schedule, device),
+        )
+        reports.append(Kernel(group.name, group.ops, cached, schedule, source, blueprint))
+    memory = _memory(plan, layout, [weight.size for weight in set(weights)], watches)
+    executable = Executable(*_ports(plan), tuple(dispatches), layout.scratch, memory, tuple(chain(*watches)))
+    return Loaded(compiler.session, executable, weights, reports)
+
+
+def _watches(plan: Plan) -> list[list[Watch]]:
+    """Lays out the report, launch by launch."""
+    watches, end = list[list[Watch]](), 0
+    for number, group in enumerate(plan.groups):
+        watches.append([])
+        for guard, (label, fingerprint) in zip(group.body.guards, group.guarded, strict=True):
+            watches[-1].append(Watch(f"{label} (kernel {number}, {group.name})", fingerprint, end, end + guard.words))
+            end += guard.words
+    return watches
+
+
+def _number_weights(layout: MemoryPlan, capabilities: Capabilities) -> tuple[list[Packed], list[tuple[Slot, ...]]]:
+    """Lists the weights, and gives each launch's slots with their numbers in that list."""
+    numbers: dict[Packed, int] = {}
+
+    def numbered(group: Group, read: int) -> Slot:
+        packed = group.reads[read], kernels.layout(group.body, capabilities, read)
+        return Slot("weight", numbers.setdefault(packed, len(numbers)))
+
+    slots = [
+        tuple(numbered(placement.group, slot.number) if slot.kind == "weight" else slot for slot in placement.slots)
+        for placement in layout.placements
+    ]
+    return list(numbers), slots
+
+
+def _sample(values: Array) -> bytes:
+    return np.asarray(values.flat[:: values.size // _SAMPLES + 1]).tobytes()
+
+
+def _upload(packed: Sequence[Packed], plan: Plan, session: Session) -> list[Weight]:
+    return [session.weight(as_bytes(layout.pack(plan.constants[edge]))) for edge, layout in packed]
+
+
+def _build(
+    groups: Sequence[Group], wanted: Sequence[Schedule | None], compiler: KernelCompiler
+) -> list[tuple[Schedule, Built, bool]]:
+    """Gives each group's schedule and kernel, and whether the program cache had that. Equal ones are built once."""
+    recipes = [(group.body, schedule) for group, schedule in zip(groups, wanted, strict=True)]
+    firsts = dict(zip(reversed(recipes), reversed(groups), strict=True))
+    started: dict[tuple[Body, Schedule | None], tuple[Schedule, Future[tuple[Built, bool]]]] = {}
+    with progress("Compiling", 2 * len(firsts)) as bar:
+        # The heaviest first, since a driver tends to take longest over them.
+        for recipe, group in sorted(firsts.items(), key=lambda item: -item[1].body.flops):
+            schedule = usable_schedule(group, recipe[1], compiler.device.capabilities)
+            started[recipe] = schedule, compiler.build(group, schedule)
+            bar.show(len(started), group.name)
+        for done, (recipe, (_, future)) in enumerate(started.items()):
+            bar.show(len(started) + done, firsts[recipe].name)
+            future.result()
+    return [(schedule, *future.result()) for schedule, future in map(started.__getitem__, recipes)]
+
+
+def _ports(plan: Plan) -> tuple[tuple[Port, ...], tuple[Port, ...], tuple[Port, ...]]:
+    read = {edge for group in plan.groups for edge in group.reads}
+
+    def port(name: str, edge: Edge, shown: np.dtype, moved: bool = True) -> Port:
+        return Port(name, edge.shape, edge.dtype, shown, edge.size * edge.dtype.itemsize * moved)
+
+    return (
+        tuple(port(name, edge, edge.dtype, edge in read) for name, edge in plan.inputs.items()),
+        tuple(port(name, edge, plan.host_types.get(name, edge.dtype)) for name, edge in plan.outputs.items()),
+        tuple(port(message, edge, edge.dtype) for edge, message in plan.checks),
+    )
+
+
+def _memory(plan: Plan, layout: MemoryPlan, weights: Sequence[int], watches: Sequence[Sequence[Watch]]) -> Memory:
+    inputs, outputs = (
+        sum(padded(edge.size * edge.dtype.itemsize) for edge in edges) for edges in (plan.inputs.values(), plan.results)
+    )
+    if ends := [watched[-1].end for watched in watches if watched]:
+        weights, outputs = [*weights, *[4] * len(ends)], outputs + padded(4 * ends[-1])
+    return Memory(sum(map(padded, weights)), sum(layout.scratch), inputs, outputs, layout.largest_live_set)

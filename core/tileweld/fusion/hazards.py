@@ -1,0 +1,138 @@
+"""Finds, from how they are used, the values that float16 would spoil. Each rule gives steps, with the reason."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import Enum, auto
+
+from tileweld.fusion.body import Step
+from tileweld.fusion.magnitudes import GREATEST, LEAST, ORDINARY, SQUASHING, Flow, is_sum, kind
+from tileweld.graph.primitives import Contraction, Reduce, Root
+
+Reasons = dict[Step, str]
+
+#: A size that estimates can trust to lose nothing to subnormals.
+SAFE_SIZE = 4 * LEAST
+#: Up to here, an angle's rounding costs no more than a few roundings of its sine.
+_SMALL_ANGLE = 8.0
+_ROOTS = {"log": "a logarithm", "sqrt": "a root", "rsqrt": "a root", "pow": "a root", "divide": "a division"}
+
+
+def _upstream(flow: Flow, starts: Iterable[Step], passes: Callable[[Step], bool]) -> set[Step]:
+    """The steps, and the operands of those that pass, and so on."""
+    found = set(starts)
+    pending = list(found)
+    while pending:
+        if passes(step := pending.pop()):
+            pending += set(flow.operands[step]) - found
+            found.update(flow.operands[step])
+    return found
+
+
+def _downstream(flow: Flow, starts: Callable[[Step], bool], passes: Callable[[Step], bool]) -> set[Step]:
+    found: set[Step] = set()
+    for step, operands in flow.operands.items():
+        if starts(step) or (passes(step) and not found.isdisjoint(operands)):
+            found.add(step)
+    return found
+
+
+def _is_local(step: Step) -> bool:
+    """Whether it is elementwise or a view."""
+    return not isinstance(step.op, Root)
+
+
+def _moves(step: Step) -> bool:
+    return _is_local(step) and not kind(step)
+
+
+def _operands(flow: Flow, wanted: Callable[[Step], bool]) -> Iterator[Step]:
+    return (each for step, operands in flow.operands.items() if wanted(step) for each in operands)
+
+
+def within_norms(flow: Flow) -> Reasons:
+    """What a norm or a softmax computes on the way, where it is spelled out over several kernels."""
+    statistics: set[Step] = set()
+    swept = _downstream(flow, lambda step: step in flow.inputs or not _is_local(step), _is_local)
+    for step, operands in flow.operands.items():
+        varying = [each for each in operands if each in swept]
+        if isinstance(step.op, Reduce) or (_is_local(step) and varying and statistics.issuperset(varying)):
+            statistics.add(step)
+    # A pooled image that goes on to a dense layer is an activation like any other.
+    statistics -= _upstream(flow, _operands(flow, lambda step: isinstance(step.op, Contraction)), _moves)
+
+    def keeps_power(step: Step) -> bool:
+        return _moves(step) or kind(step) in ("multiply", "divide", "add", "affine", "where")
+
+    summed = _upstream(
+        flow, _operands(flow, lambda step: is_sum(step) and not isinstance(step.op, Contraction)), keeps_power
+    )
+    powers = summed & _downstream(flow, lambda step: kind(step) in ("square", "exp"), keeps_power)
+    bases = _upstream(flow, _operands(flow, lambda step: step in powers and not keeps_power(step)), _moves)
+    centred = [step for step in bases if kind(step) == "subtract" and step.inputs[1] in statistics]
+    return (
+        dict.fromkeys(centred, "it is the centred value of a norm or a softmax")
+        | dict.fromkeys(powers, "it is a square or an exponential that is summed")
+        | dict.fromkeys(statistics, "it is a statistic of rows")
+    )
+
+
+def _exact(flow: Flow, steps: Iterable[Step]) -> set[Step]:
+    return _upstream(flow, steps, lambda step: kind(step) not in SQUASHING)
+
+
+def angles(flow: Flow) -> Reasons:
+    found = _operands(flow, lambda step: kind(step) in ("sin", "cos"))
+    large = (step for step in found if max(map(abs, flow.bounds[step])) > _SMALL_ANGLE)
+    return dict.fromkeys(_exact(flow, large), "it feeds an angle, which needs its low bits")
+
+
+class _Need(Enum):
+    #: One element that became 0, or changed its sign, would spoil a result.
+    EACH = auto()
+    #: Elements are summed first, so it would take them all.
+    ALL = auto()
+
+
+def small_values(flow: Flow) -> Reasons:
+    """What feeds a logarithm, a division or a root, back to where an epsilon, a bias or a norm keeps it from 0."""
+    reasons: Reasons = {}
+    for use, what in _ROOTS.items():
+        users = [step for step in flow.operands if kind(step) == use]
+        users = [step for step in users if use != "pow" or flow.bounds[step.inputs[1]][0] < 1]
+        pending = {(step.inputs[use == "divide"], _Need.EACH, False) for step in users}
+        seen, marked, cancelling = set(pending), set(), []
+        while pending:
+            step, need, has_epsilon = pending.pop()
+            (low, high), operands = flow.bounds[step], flow.operands[step]
+            if max(low, -high) >= LEAST or (need is _Need.ALL and flow.floors[step] >= SAFE_SIZE):
+                continue
+            marked.add(step)
+            epsilon = max([low, *(flow.bounds[each][0] for each in operands if kind(step) == "add")])
+            has_epsilon |= epsilon >= LEAST**2 / 16
+            if kind(step) in SQUASHING or (kind(step) == "square" and has_epsilon):
+                continue
+            if is_sum(step) and low < 0 and need is _Need.EACH:
+                cancelling.append(step)  # Any rounding of its terms may be all that is left of it.
+                continue
+            further = {(each, _Need.ALL if is_sum(step) else need, has_epsilon) for each in operands} - seen
+            seen |= further
+            pending |= further
+        reasons |= dict.fromkeys(marked | _exact(flow, cancelling), f"its small values feed {what}")
+    return reasons
+
+
+def masks(flow: Flow, outliers: Mapping[Step, float]) -> Reasons:
+    """A mask swamps the scores that it is added to, and they are all that tells a wholly masked row's keys apart."""
+    exponents = _upstream(flow, _operands(flow, lambda step: kind(step) == "exp"), _is_local)
+    given = _downstream(flow, flow.inputs.__contains__, lambda step: _is_local(step) and kind(step) not in SQUASHING)
+    masked = (step for step in exponents if step in given or outliers.get(step, 0) > ORDINARY)
+    return dict.fromkeys(masked, "it may hold a mask, and feeds an exponential")
+
+
+def out_of_range(flow: Flow, outliers: Mapping[Step, float], observed: Mapping[str, float]) -> Reasons:
+    reasons = {}
+    for step, size in outliers.items():
+        if observed and flow.fingerprints[step] in observed:
+            reasons[step] = "a run found it outside float16's range" if size != 1 else "too many others left the range"
+        elif not SAFE_SIZE <= size <= GREATEST / 2:
+            reasons[step] = f"its values may be near {size:.0e}, outside float16's range"
+    return reasons

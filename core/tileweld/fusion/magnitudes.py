@@ -1,0 +1,181 @@
+"""What can be told of the sizes of a plan's values before it runs."""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from tileweld.fusion.body import Literal, Parameter, Step
+from tileweld.fusion.dataflow import Edge, Plan
+from tileweld.graph.dtypes import extremes
+from tileweld.graph.primitives import Contraction, Elementwise, Gather, Root
+from tileweld.graph.primitives.sources import Extent
+
+#: Float16's greatest value, and its least normal one.
+GREATEST, LEAST = 65504.0, 2.0**-14
+#: Sizes within this factor of 1 are too ordinary to follow through a graph.
+ORDINARY = 2.0**8
+
+#: Their results have a size of their own, whatever that of their operand.
+SQUASHING = frozenset({"exp", "sigmoid", "hard_sigmoid", "tanh", "erf", "sin", "cos"})
+#: Monotonic in each operand on either side of 0.
+_MONOTONIC = frozenset(
+    "add subtract multiply minimum maximum negative abs floor ceil round sqrt rsqrt exp log log1p tanh erf sigmoid "  # noqa: SIM905
+    "relu clip affine leaky_relu elu softplus hard_sigmoid".split()
+)
+
+Interval = tuple[float, float]
+_ANYTHING = (-math.inf, math.inf)
+
+
+def kind(step: Step) -> str:
+    """An elementwise step's kind, where x · x is "square"; empty for any other step."""
+    if not isinstance(step.op, Elementwise):
+        return ""
+    return "square" if step.op.kind == "multiply" and step.inputs[0] is step.inputs[1] else step.op.kind
+
+
+def is_sum(step: Step) -> bool:
+    return isinstance(step.op, Root) and getattr(step.op, "kind", "sum") == "sum"
+
+
+def fits(extent: Extent) -> bool:
+    """Whether float16 holds a constant with all its precision."""
+    return extent.peak <= GREATEST and not 0 < extent.typical < LEAST
+
+
+class Flow:
+    """The float steps of all a plan's kernels, as one graph. A parameter's operand is the step that wrote it."""
+
+    def __init__(self, plan: Plan) -> None:
+        #: Operands come before their users.
+        self.operands: dict[Step, tuple[Step, ...]] = {}
+        self.inputs: dict[Step, Edge] = {}
+        self.constants: dict[Step, Extent] = {}
+        #: What contractions multiply by, and the tables that gathers read.
+        self.weights: set[Step] = set()
+        self.writers: dict[Edge, Step] = {}
+        for group in plan.groups:
+            for step in (step for step in group.body.steps if step.dtype.kind == "f"):
+                operands = step.inputs
+                match step.op:
+                    case Literal(value):
+                        size = abs(value) if math.isfinite(value) else 0.0
+                        self.constants[step] = Extent(value, value, size, size, size)
+                    case Parameter(index) if (edge := group.reads[index]) in self.writers:
+                        operands = (self.writers[edge],)
+                    case Parameter(index, constant=False):
+                        self.inputs[step] = edge
+                    case Parameter() if edge.extent is not None:
+                        self.constants[step] = edge.extent
+                    case Contraction() | Gather():
+                        self.weights.update(each for each in operands if _is_stored_constant(each))
+                self.operands[step] = tuple(each for each in operands if each.dtype.kind == "f")
+            self.writers.update(zip(group.writes, group.body.writes, strict=True))
+
+    @cached_property
+    def bounds(self) -> dict[Step, Interval]:
+        """An interval that surely holds each value, NaN apart."""
+        found: dict[Step, Interval] = {}
+        for step, operands in self.operands.items():
+            if step in self.constants:
+                low, high = self.constants[step][:2]
+            elif operands:
+                low, high = _bound(step, [found[each] for each in operands])
+            else:  # An input, or a cast from another type.
+                low, high = extremes(step.inputs[0].dtype) if step.inputs else _ANYTHING
+            found[step] = (low, high) if low <= high else _ANYTHING
+        return found
+
+    @cached_property
+    def floors(self) -> dict[Step, float]:
+        """An estimate of the size that each tensor keeps however small the inputs are, as a bias or a norm gives it."""
+        found: dict[Step, float] = {}
+        for step, operands in self.operands.items():
+            if step in self.constants:
+                found[step] = self.constants[step].typical
+            elif step in self.inputs or kind(step) in ("exp", "sigmoid"):
+                found[step] = 0.0
+            else:
+                size = self._estimate(step, [found[each] for each in operands])
+                found[step] = size if math.isfinite(size) else 0.0
+        return found
+
+    def outliers(self, observed: Mapping[str, float]) -> dict[Step, float]:
+        """Estimates for the values that an unusual constant, or an `observed` size by fingerprint, makes unusual."""
+        found: dict[Step, float] = {}
+        for step, operands in self.operands.items():
+            if observed and self.fingerprints[step] in observed:
+                found[step] = observed[self.fingerprints[step]]
+            elif extent := self.constants.get(step):
+                if not fits(extent) or (extent.peak > ORDINARY and step not in self.weights):
+                    found[step] = extent.peak if extent.peak > ORDINARY else extent.typical
+            elif kind(step) not in SQUASHING and any(each in found for each in operands):
+                usual = (self.constants[each].typical if each in self.constants else 1.0 for each in operands)
+                size = self._estimate(step, list(map(found.get, operands, usual)))
+                if size > ORDINARY or 0 < size < 1 / ORDINARY:
+                    found[step] = size
+        return found
+
+    @cached_property
+    def fingerprints(self) -> dict[Step, str]:
+        """Names each value by how it is computed. It leaves out batch sizes, lengths and layouts where it can."""
+        found: dict[Step, str] = {}
+        for step, operands in self.operands.items():
+            parts: list[object] = [found[each] for each in operands]
+            if step in self.inputs:
+                parts = [self.inputs[step].name, step.shape[-1:]]
+            elif step in self.weights or isinstance(step.op, Literal):
+                parts = [self.constants[step].peak]
+            elif isinstance(step.op, Elementwise | Root):
+                parts.append(getattr(step.op, "kind", "product"))
+            elif len(operands) == 1:
+                found[step] = found[operands[0]]
+                continue
+            found[step] = hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+        return found
+
+    def _estimate(self, step: Step, sizes: Sequence[float]) -> float:
+        """A tensor's typical size, from those of its operands. A whole number's is 1."""
+        if is_sum(step):
+            # Terms of either sign add up as the root of their number.
+            return math.prod(sizes) * _terms(step) ** (1 if self.bounds[step][0] >= 0 else 0.5)
+        if kind(step) in ("minimum", "maximum"):
+            return min(sizes)
+        if kind(step) in ("", "add", "subtract", "where"):
+            return max(sizes, default=1.0)
+        assert isinstance(step.op, Elementwise)
+        return abs(float(step.op.reference(*map(np.array, sizes))))
+
+
+def _is_stored_constant(step: Step) -> bool:
+    return isinstance(step.op, Parameter) and step.op.constant and step.dtype.kind == "f"
+
+
+def _terms(step: Step) -> int:
+    assert isinstance(step.op, Root)
+    return step.op.terms(*(operand.shape for operand in step.inputs))
+
+
+def _bound(step: Step, operands: Sequence[Interval]) -> Interval:
+    positive = all(low >= 0 for low, _ in operands)
+    if is_sum(step):
+        most = math.prod(max(-low, high) for low, high in operands) * _terms(step)
+        return 0.0 if positive else -most, most
+    match kind(step):
+        case "" | "where":
+            return min(low for low, _ in operands), max(high for _, high in operands)
+        case "sin" | "cos":
+            return -1.0, 1.0
+        case "pow" if operands[0][0] >= 0:
+            return 0.0, math.inf
+        case name if name in _MONOTONIC or name == "square" or (name == "divide" and operands[1][0] >= 0):
+            assert isinstance(step.op, Elementwise)
+            points = [(low, min(max(low, 0.0), high), high) for low, high in operands]
+            corners = np.array(points if name == "square" else list(zip(*itertools.product(*points), strict=True)))
+            values = step.op.reference(*corners.astype(np.float64))
+            return float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
+    return _ANYTHING

@@ -1,0 +1,94 @@
+"""A Program's recordings: one for each set of buffers that its inputs and results lie in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tileweld.executable import Port, Slot
+from tileweld.plugin.backend import Recording, Transfer
+from tileweld.runtime.loading import Loaded
+from tileweld.runtime.session import Block, Pool, Session
+
+#: Whether results go to the host, then each input's block: None if it comes from the host or isn't read.
+Key = tuple[Any, ...]
+
+
+@dataclass(slots=True, eq=False)
+class Binding:
+    recording: Recording
+    #: The results' blocks, where they stay on the device.
+    results: tuple[Block, ...]
+    #: When it last ran, counted in runs.
+    used: int
+
+
+class Bindings:
+    """Hold the session's lock round every call."""
+
+    def __init__(self, session: Session, loaded: Loaded) -> None:
+        self.session, self.loaded = session, loaded
+        self.capacity = max(8, min(256, 16384 // max(1, len(loaded.executable.dispatches))))
+        self.by_key: dict[Key, list[Binding]] = {}
+        #: Buffers for inputs that come from the host and results that go there, made on first use.
+        self._staging: dict[Slot, Any] = {}
+        self._runs = 0
+
+    def find(self, key: Key) -> Binding:
+        """Finds a recording for these inputs whose results nobody holds any more, or makes one."""
+        self._runs += 1
+        for binding in self.by_key.get(key, ()):
+            for block in binding.results:
+                if block.owner() is not None:
+                    break
+            else:
+                binding.used = self._runs
+                return binding
+        bindings = [(binding, other) for other, some in self.by_key.items() for binding in some]
+        if len(bindings) >= self.capacity:
+            oldest, other = min(bindings, key=lambda entry: entry[0].used)
+            self.by_key[other].remove(oldest)
+            if not self.by_key[other]:
+                del self.by_key[other]
+        del bindings
+        binding = self._record(key)
+        self.by_key.setdefault(key, []).append(binding)
+        return binding
+
+    def _record(self, key: Key) -> Binding:
+        (to_host, *blocks), executable = key, self.loaded.executable
+        bound: dict[Slot, Any] = {}
+        uploads, downloads, results = [], [], []
+        for number, (port, block) in enumerate(zip(executable.inputs, blocks, strict=True)):
+            slot = Slot("input", number)
+            bound[slot] = self._staged(slot, port) if block is None else block.buffer
+            if block is None and port.size:
+                uploads.append(Transfer(bound[slot], port.size))
+        for number, port in enumerate(executable.outputs + executable.checks + executable.report):
+            slot = Slot("result", number)
+            if to_host:
+                bound[slot] = self._staged(slot, port)
+                if port.size:
+                    downloads.append(Transfer(bound[slot], port.size))
+            else:
+                # Kernels only add to a report, so its block is in no pool for others to take.
+                own = port in executable.report
+                results.append(Block(self._allocate(port), Pool()) if own else self.session.block(port.size))
+                bound[slot] = results[-1].buffer
+        recording = self.session.open().record(self.loaded.launches(bound), uploads, downloads)
+        for block in results:
+            block.release()  # A run claims them before it lets go of the lock, and a profile never does.
+        return Binding(recording, tuple(results), self._runs)
+
+    def _staged(self, slot: Slot, port: Port) -> Any:
+        if slot not in self._staging:
+            self._staging[slot] = self._allocate(port)
+        return self._staging[slot]
+
+    def _allocate(self, port: Port) -> Any:
+        buffer = self.session.allocate(port.size)
+        if port in self.loaded.executable.report:
+            self.session.open().write(buffer, np.zeros(port.size, np.uint8))
+        return buffer
