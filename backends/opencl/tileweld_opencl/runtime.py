@@ -136,12 +136,9 @@ class _Recording(Recording):
             for upload, source in zip(self.uploads, sources, strict=True):
                 _cl._enqueue_write_buffer(queue, upload.buffer, source, is_blocking=True)
             last = self._launch()
-            # One wait serves all the reads. Dropping an event waits too, so none outlives this call.
-            reads = [
-                _cl._enqueue_read_buffer(queue, download.buffer, target, is_blocking=download is self.downloads[-1])
-                for download, target in zip(self.downloads, targets, strict=True)
-            ]
-            if last is not None and not reads:
+            for download, target in zip(self.downloads, targets, strict=True):
+                _cl._enqueue_read_buffer(queue, download.buffer, target, is_blocking=True)
+            if last is not None and not targets:
                 queue.flush()
                 runtime.in_flight.append(last)
                 if len(runtime.in_flight) > _RUNS_IN_FLIGHT:

@@ -66,6 +66,8 @@ class Guard(NamedTuple):
     step: int
     #: Whether all its values could be too small. Any guard notices one that is too large.
     samples: bool
+    #: False if no value can be negative.
+    signed: bool
 
     @property
     def words(self) -> int:

@@ -106,7 +106,7 @@ class _Chooser:
     def _guard(self, step: Step) -> Guard | None:
         may_vanish = self.flow.floors[step] < hazards.SAFE_SIZE and self.flow.bounds[step] != (0, 0)
         may_overflow = max(map(abs, self.flow.bounds[step])) > GREATEST / 2
-        return Guard(step.number, may_vanish) if may_vanish or may_overflow else None
+        return Guard(step.number, may_vanish, self.flow.bounds[step][0] < 0) if may_vanish or may_overflow else None
 
     @staticmethod
     def _parameters(group: Group) -> list[tuple[Step, Edge]]:

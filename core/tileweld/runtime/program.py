@@ -139,7 +139,7 @@ class Program:
             reader, report = self._reader, [np.empty(self._report[0].size, _BYTE)] if self._report else []
             self._open().find(key).recording.run(sources, targets + flags + report)
         # An overflow may be why a check failed.
-        if report and (faults := reader.faults(report[0].view(np.uint32))):
+        if report and (faults := reader.faults(report[0])):
             return outputs, faults
         if flags:
             for judge, flag in zip(self._judges, flags, strict=True):

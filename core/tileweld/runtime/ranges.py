@@ -30,18 +30,19 @@ class Reader:
     def __init__(self, watches: Sequence[Watch]) -> None:
         self.watches = watches
         self._starts = np.array([watch.start for watch in watches], np.intp)
+        #: The latest report with no fault. The next is nearly always the same, and NumPy would take 10 µs to tell.
+        self._sound = b""
 
     def faults(self, report: Array) -> Faults:
-        # A report with no fault is the rule, and each call of NumPy's adds a microsecond to every run.
-        peaks = np.maximum.reduceat(report, self._starts).tolist()
-        if not any(report[self._starts].tolist()) and not any(0 < peak < _LEAST_NORMAL for peak in filter(None, peaks)):
+        if (data := report.tobytes()) == self._sound:
             return {}
-        found = {}
-        for watch, peak in zip(self.watches, peaks, strict=True):
-            if overflows := int(report[watch.start]):
-                found[watch] = 2.0 ** (13 + 4 * overflows.bit_length())
-            elif 0 < peak < _LEAST_NORMAL:
-                found[watch] = float(np.uint32(peak).view(np.float32))
+        words, found = report.view(np.uint32), {}
+        overflows, peaks = words[self._starts], np.maximum.reduceat(words, self._starts)
+        for at in np.flatnonzero(overflows | ((peaks > 0) & (peaks < _LEAST_NORMAL))).tolist():
+            bits = int(overflows[at]).bit_length()
+            found[self.watches[at]] = 2.0 ** (13 + 4 * bits) if bits else float(peaks[at].view(np.float32))
+        if not found:
+            self._sound = data
         return found
 
 
