@@ -23,6 +23,16 @@ square (float[5, 5] x) => (float[5, 5] y) {
     y = Relu(product)
 }
 """
+ENVIRONMENT_IS_LEFT_ALONE = """
+import os, numpy as np, tileweld as tw
+for scale in (2, 3):
+    graph, x = tw.Graph(), {"x": np.arange(5)}
+    graph.output("y", graph.input("x", (5,)) * scale)
+    program = tw.compile(graph, "opencl")
+    program.profile(x) if scale == 2 else None
+    assert program.run(x, to_host=False)["y"].numpy()[-1] == 4 * scale
+assert not {"COMPILER_PATH", "TILEWELD_LINKER_PYTHON"} & os.environ.keys()
+"""
 
 
 def run(*command, **options):
@@ -85,6 +95,7 @@ def test_the_wheel_runs_a_model_and_one_command_adds_kompute(install, wheel):
     environment = install(f"tileweld[cpu] @ {wheel.as_uri()}")
     assert tw.__version__ in environment.run("tileweld", "--version")
     environment.check_model("opencl")
+    environment.run("python", "-c", ENVIRONMENT_IS_LEFT_ALONE)
     environment.run("python", "-m", "tileweld_vulkan.build_kompute", PATH=os.environ["PATH"])
     environment.check_model("vulkan")
 

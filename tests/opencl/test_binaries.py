@@ -6,7 +6,6 @@ import tileweld as tw
 from tileweld.plugin import Launch
 from tileweld.runtime import select
 from tileweld_opencl.assembler import Assembler
-from tileweld_opencl.devices import takes_ptx
 
 
 def test_a_kernel_runs_from_its_binary():
@@ -19,7 +18,7 @@ def test_a_kernel_runs_from_its_binary():
 
     runtime = select("opencl", None)._session().open()
     binary = runtime.binary(runtime.build(code, signature, None))
-    assert (binary or b"").startswith(b"\x7fELF") or not takes_ptx(runtime.device)
+    assert (binary or b"").startswith(b"\x7fELF") or not runtime.dialect.ptx
     restored = runtime.build(b"no source" if binary else code, signature, binary)
     y = np.zeros((200, 72), np.float16)
     buffers = tuple(runtime.allocate(array.nbytes) for array in (a, b, y))

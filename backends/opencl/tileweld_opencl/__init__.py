@@ -18,9 +18,10 @@ class OpenCLBackend(Backend):
         return [describe(device) for device in find_devices()]
 
     def lower(self, blueprint: Blueprint, device: DeviceInfo) -> bytes:
+        from tileweld_opencl.dialects import Dialect, OpenCLDeviceInfo
         from tileweld_opencl.lowering import lower
 
-        return lower(blueprint, device).encode()
+        return lower(blueprint, device.dialect if isinstance(device, OpenCLDeviceInfo) else Dialect()).encode()
 
     def open(self, index: int) -> Runtime:
         from tileweld_opencl.devices import find_devices

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tileweld.plugin import OPTIONAL_FUNCTIONS, BackendUnavailable, Capabilities, DeviceInfo, FragmentShape
-from tileweld_opencl import linker
+from tileweld_opencl.dialects import OpenCLDeviceInfo, dialect_of
 
 if TYPE_CHECKING:
     import pyopencl as cl
-
-#: Ends `DeviceInfo.driver` where the compiler takes inline PTX.
-PTX_MARK = " (PTX)"
 
 _INSTALL_DRIVER = (
     "Install your GPU vendor's OpenCL driver, or one for the CPU: `pip install 'pyopencl[pocl]'` or "
@@ -29,7 +25,6 @@ def find_devices() -> list[cl.Device]:
         raise BackendUnavailable(f"pyopencl can't be imported: {error}", "Run `pip install pyopencl`.") from error
     from tileweld_opencl.loader import load_drivers
 
-    linker.offer(Path(cl.__file__).parent)
     load_drivers()
     try:
         platforms = cl.get_platforms()
@@ -43,25 +38,12 @@ def find_devices() -> list[cl.Device]:
             continue  # A driver whose hardware is absent.
     if not devices:
         raise BackendUnavailable("no OpenCL driver has a usable device", _INSTALL_DRIVER)
-    return sorted(devices, key=lambda device: not is_gpu(device))
-
-
-def is_gpu(device: cl.Device) -> bool:
-    import pyopencl as cl
-
-    # Simulators claim every type at once.
-    return not device.type & cl.device_type.CPU
-
-
-def takes_ptx(device: cl.Device) -> bool:
-    """Whether it is one of NVIDIA's, and recent enough for the instructions that kernels use."""
-    if not device.platform.name.startswith("NVIDIA") or "cl_nv_device_attribute_query" not in device.extensions:
-        return False
-    return (device.compute_capability_major_nv, device.compute_capability_minor_nv) >= (6, 1)
+    return sorted(devices, key=lambda device: not dialect_of(device).gpu)
 
 
 def describe(device: cl.Device) -> DeviceInfo:
-    gpu = is_gpu(device)
+    dialect = dialect_of(device)
+    gpu = dialect.gpu
     capabilities = Capabilities(
         kind="gpu" if gpu else "cpu",
         compute_units=device.max_compute_units,
@@ -79,10 +61,8 @@ def describe(device: cl.Device) -> DeviceInfo:
         functions=OPTIONAL_FUNCTIONS if gpu else frozenset(),
     )
     driver = f"{device.platform.name.strip()} {device.driver_version.strip()}, {device.version.strip()}"
-    if takes_ptx(device):
-        driver += PTX_MARK
+    if generation := dialect.ptx:
         capabilities = replace(capabilities, subgroup_size=32, dot4=True)
-        generation = (device.compute_capability_major_nv, device.compute_capability_minor_nv)
         if generation >= (8, 0):
             shapes = (
                 FragmentShape("f16", 16, 16, 16),
@@ -92,4 +72,10 @@ def describe(device: cl.Device) -> DeviceInfo:
             # CUDA's programming guide gives each generation's shared memory; OpenCL has no query for it.
             memory = {(8, 0): 164, (8, 7): 164, (9, 0): 228, (10, 0): 228}.get(generation, 100) * 1024
             capabilities = replace(capabilities, fragments=shapes, async_copy=True, unit_memory=memory)
-    return DeviceInfo(name=device.name.strip(), driver=driver, capabilities=capabilities, memory=device.global_mem_size)
+    return OpenCLDeviceInfo(
+        name=device.name.strip(),
+        driver=driver,
+        capabilities=capabilities,
+        memory=device.global_mem_size,
+        dialect=dialect,
+    )

@@ -1,11 +1,12 @@
 """Blueprints to OpenCL C 1.2. A vector of bools is an int vector of 0 and -1, as OpenCL's comparisons make it."""
 
 import math
+from collections.abc import Mapping
 
 import tileweld.plugin as ir
 from tileweld.plugin import Const, Fragment, Operand, Type
-from tileweld_opencl.devices import PTX_MARK
-from tileweld_opencl.helpers import POCL, PORTABLE, PTX, RECENT_PTX, c_type
+from tileweld_opencl.dialects import Dialect
+from tileweld_opencl.helpers import c_type
 
 _INFIX = {
     "add": "+",
@@ -27,10 +28,8 @@ _IDS = {"local_id": "get_local_id(0)", "group_x": "get_group_id(0)", "group_y": 
 _NARROW = {8: "uchar", 16: "ushort"}
 
 
-def lower(blueprint: ir.Blueprint, device: ir.DeviceInfo) -> str:
-    ptx = RECENT_PTX if device.capabilities.fragments else PTX
-    portable = POCL if device.driver.startswith("Portable Computing Language") else PORTABLE
-    lowering = _Lowering(ptx if device.driver.endswith(PTX_MARK) else portable)
+def lower(blueprint: ir.Blueprint, dialect: Dialect) -> str:
+    lowering = _Lowering(dialect.helpers)
     for memory in blueprint.shared:
         lowering.lines.append(f"  local {c_type(memory.type)} {memory.name}[{memory.length}];")
     lowering.block(blueprint.body, "  ")
@@ -65,7 +64,7 @@ def _literal(constant: Const) -> str:
 
 
 class _Lowering:
-    def __init__(self, helpers: dict[str, str]) -> None:
+    def __init__(self, helpers: Mapping[str, str]) -> None:
         self.helpers = helpers
         self.used_helpers: dict[str, str] = {}
         self.lines: list[str] = []

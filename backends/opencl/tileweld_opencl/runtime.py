@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
+from pathlib import Path
 from typing import cast
 
 import pyopencl as cl
 from pyopencl import _cl
 
 from tileweld.plugin import Bytes, DeviceError, Launch, Recording, Runtime, Signature, Timing, Transfer
+from tileweld_opencl import linker
 from tileweld_opencl.assembler import Assembler
-from tileweld_opencl.devices import is_gpu, takes_ptx
+from tileweld_opencl.dialects import dialect_of
 from tileweld_opencl.launches import Call, Launcher
 from tileweld_opencl.loader import create_context
 from tileweld_opencl.timing import Timer
 
 _RUNS_IN_FLIGHT = 8
+#: NVIDIA's driver takes a microsecond of every launch for each allocation that it binds, so small buffers share some.
+_SMALL_BUFFER, _SLAB = 16 << 10, 512 << 10
 _OUT_OF_MEMORY = {
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_HOST_MEMORY,
@@ -42,22 +46,30 @@ def _reporting(action: str) -> Iterator[None]:
 
 class OpenCLRuntime(Runtime):
     def __init__(self, device: cl.Device) -> None:
-        self.device = device
-        # Oclgrind 21.10 corrupts its heap when two builds overlap.
-        self.parallel_builds = "Oclgrind" not in device.platform.name
+        self.device, self.dialect = device, dialect_of(device)
+        self.parallel_builds = self.dialect.parallel_builds
+        self.needs_linker = not self.dialect.gpu and linker.is_needed(Path(cl.__file__).parent)
+        self._slab: cl.Buffer | None = None
+        self._slab_used = 0
         with _reporting("opening the device"):
             self.context = create_context(device)
             self.queue = cl.CommandQueue(self.context)
         self.in_flight: deque[cl.Event] = deque()
-        self._assembler = Assembler(self.context, device) if takes_ptx(device) else None
+        self._assembler = Assembler(self.context, device) if self.dialect.ptx else None
 
     @cached_property
     def timer(self) -> Timer:
-        return Timer(self.context, self.device, head_start=is_gpu(self.device))
+        return Timer(self.context, self.device, head_start=self.dialect.gpu)
 
     def allocate(self, size: int) -> cl.Buffer:
         with _reporting(f"allocating {size:,} bytes"):
-            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+            if size > _SMALL_BUFFER or not self.dialect.ptx:
+                return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+            if self._slab is None or self._slab_used + size > _SLAB:
+                self._slab, self._slab_used = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, _SLAB), 0
+            start, alignment = self._slab_used, self.device.mem_base_addr_align // 8
+            self._slab_used += -(-size // alignment) * alignment
+            return self._slab.get_sub_region(start, size)
 
     def write(self, buffer: cl.Buffer, data: Bytes) -> None:
         with _reporting("copying to the device"):
@@ -87,7 +99,7 @@ class OpenCLRuntime(Runtime):
 
     def binary(self, kernel: _cl._Program) -> bytes | None:
         # PoCL would compile the kernel a second time to answer, and keeps a cache of its own.
-        if not is_gpu(self.device):
+        if not self.dialect.gpu:
             return None
         with _reporting("reading a compiled kernel"):
             binary = cast(list[bytes], kernel.get_info(cl.program_info.BINARIES))[0]
@@ -129,8 +141,21 @@ class _Recording(Recording):
             workgroup, (columns, rows) = launch.signature.workgroup, launch.signature.grid
             self.calls.append(Call(kernel, (columns * workgroup, rows), (workgroup, 1)))
         self._launch = Launcher(runtime.queue, self.calls)
+        self._unlinked = runtime.needs_linker
 
     def run(self, sources: Sequence[Bytes], targets: Sequence[Bytes]) -> None:
+        if self._unlinked:
+            # PoCL links a kernel as it first launches it, on a thread of its own.
+            with linker.offered():
+                try:
+                    self._run(sources, targets)
+                finally:
+                    self.runtime.synchronize()
+            self._unlinked = False
+        else:
+            self._run(sources, targets)
+
+    def _run(self, sources: Sequence[Bytes], targets: Sequence[Bytes]) -> None:
         runtime, queue = self.runtime, self.runtime.queue
         try:
             for upload, source in zip(self.uploads, sources, strict=True):
@@ -150,5 +175,5 @@ class _Recording(Recording):
         if not self.calls:
             return Timing(0.0, ())
         self.runtime.synchronize()
-        with _reporting("timing a program"):
+        with _reporting("timing a program"), linker.offered() if self._unlinked else nullcontext():
             return self.runtime.timer.time(self.calls)

@@ -109,7 +109,7 @@ def link(source: bytes) -> bytes:
 
 def main(arguments: list[str]) -> None:
     objects = [argument for argument in arguments if argument.endswith(".o")]
-    # A build in a child process finds this script too, and gets the real linker, if there is one.
+    # A build that another thread starts meanwhile finds this script too, and gets the real linker, if there is one.
     if len(objects) != 1 or not objects[0].endswith(".so.o"):
         os.execvp("ld", ["ld", *arguments])
     with open(objects[0], "rb") as source, open(arguments[arguments.index("-o") + 1], "wb") as target:
