@@ -36,7 +36,7 @@ def compile(
     Args:
         backend: A backend's name, or "auto". The default is TILEWELD_BACKEND, or else "auto".
         device: A Device, an index into `devices(backend)`, or part of a name. The default is TILEWELD_DEVICE.
-        precision: "float16" stores float32 weights and intermediates as float16.
+        precision: "float16" stores weights and intermediates as float16, wherever that keeps the result.
         tune: "rapid", "normal" or "exhaustive" searches for faster schedules. Stored results apply even with "off".
         fuse: False gives one kernel for each operator.
         cache: False neither reads nor writes the cache folder, tuning results included.

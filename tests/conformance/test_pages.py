@@ -82,13 +82,30 @@ def test_the_guides_backend_passes(tmp_path, selection):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
+    conform(tmp_path, tmp_path, "tiny", selection)
+
+
+@pytest.mark.tools
+@pytest.mark.parametrize(
+    "selection",
+    [
+        ["-k", "runtime/ or instruction/barrier or instruction/rounding_order or fused/range/on_the_device"],
+        pytest.param(["--quick"], marks=pytest.mark.full),
+    ],
+    ids=["some", "quick"],
+)
+def test_the_webgpu_example_passes(tmp_path, selection):
+    conform(DOCS.parent / "examples/webgpu_backend", tmp_path, "webgpu", selection)
+
+
+def conform(package, tmp_path, backend, selection):
     # This is all that installing adds.
-    project = tomllib.loads(files["pyproject.toml"])["project"]
+    project = tomllib.loads((package / "pyproject.toml").read_text())["project"]
     (metadata := tmp_path / "guide-1.dist-info").mkdir()
     (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {project['name']}\nVersion: 1\n")
     entries = "".join(f"{name} = {module}\n" for name, module in project["entry-points"]["tileweld"].items())
     (metadata / "entry_points.txt").write_text(f"[tileweld]\n{entries}")
-    arguments = [sys.executable, "-m", "tileweld", "conform", "--backend", "tiny", *selection]
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    arguments = [sys.executable, "-m", "tileweld", "conform", "--backend", backend, *selection]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(package), str(tmp_path)]), "VK_INSTANCE_LAYERS": ""}
     done = subprocess.run(arguments, capture_output=True, text=True, env=environment, timeout=900)
     assert done.returncode == 0 and done.stdout.endswith("PASSED\n"), done.stdout + done.stderr

@@ -189,6 +189,52 @@ class WriteClearsTheRest(Forwarding):
         super().write(buffer, data)
 
 
+class Queueing(Forwarding):
+    """Sound, but leaves all work until something must wait for it."""
+
+    limit = 8
+
+    def __init__(self, inner):
+        self.inner, self.queued = inner, []
+
+    def finish(self):
+        while self.queued:
+            self.inner.launch(self.queued.pop(0))
+
+    synchronize = close = finish
+
+    def launch(self, launch):
+        self.queued.append(launch)
+        if len(self.queued) > self.limit:
+            self.finish()
+
+    def write(self, buffer, data):
+        self.finish()
+        super().write(buffer, data)
+
+    def read(self, buffer, out):
+        self.finish()
+        super().read(buffer, out)
+
+
+class SynchronizesNothing(Queueing):
+    synchronize = Runtime.synchronize
+
+
+class ClosesNothing(Queueing):
+    close = Runtime.close
+
+
+class QueuesWithoutBound(Queueing):
+    limit = float("inf")
+
+
+def cuts_long_loops(p, statement):
+    if isinstance(statement, ir.For) and statement.count > 65535:
+        Rewriter.rewrite(p, replace(statement, count=65535))
+        return True
+
+
 @dataclass(frozen=True)
 class Fault:
     case: str
@@ -234,6 +280,10 @@ FAULTS = {
     "write keeps its source": Fault("runtime/write_copies", runtime=WritesLate),
     "write clears the rest": Fault("runtime/partial_write", runtime=WriteClearsTheRest),
     "launches out of order": Fault("runtime/dependent_launches", runtime=LaunchesOutOfOrder),
+    "synchronize does nothing": Fault("runtime/synchronize", runtime=SynchronizesNothing, message="still queued"),
+    "close does nothing": Fault("runtime/close_waits", runtime=ClosesNothing, message="close returned before"),
+    "runs pile up": Fault("runtime/bounded_runs", runtime=QueuesWithoutBound, message="must wait at 64"),
+    "long loops are cut": Fault("instruction/for", cuts_long_loops, message="state max_iterations"),
     "a recording runs only once": Fault("operator/where/bool", runtime=RunsOnlyOnce, message="between two runs"),
 }
 
@@ -242,7 +292,7 @@ def run(fault, planted, guard_zones=True):
     healthy = select(fault.backend)
     # The healthy twin goes through the same wrappers, so that they can't be what fails.
     lowering = fault.lowering and (fault.lowering if planted else lambda p, statement: None)
-    runtime = fault.runtime and (fault.runtime if planted else Forwarding)
+    runtime = fault.runtime and (fault.runtime if planted else Queueing)
     target = Target(Device(Faulty(healthy._backend, lowering, runtime), healthy.index), fault.switch, guard_zones)
     (case,) = cases(fault.case, quick=True)
     try:
@@ -265,3 +315,28 @@ def test_a_failure_shows_the_case_the_worst_element_the_source_and_the_command()
     assert "1 of 2 elements are wrong. The worst, at [1], is nan and should be 1.0, where the inputs are 100.0" in text
     assert "expf(" in text
     assert text.endswith("Repeat with: tileweld conform --backend c --device 0 -k operator/pitfall/tanh_overflow")
+
+
+def test_a_case_reports_each_check_that_fails():
+    fault = Fault("instruction/shr", instead_of("shr", lambda k, a, b: a ^ b))
+    lines = run(fault, planted=True).message.splitlines()
+    assert len(lines) > 1 and all("elements are wrong" in line for line in lines)
+
+
+@pytest.mark.parametrize("stated", [False, True])
+def test_a_compiler_that_reassociates_is_caught_and_once_stated_does_no_harm(monkeypatch, stated):
+    from tileweld_c import CBackend
+
+    monkeypatch.setenv("CC", "cc -fassociative-math -fno-signed-zeros -fno-trapping-math")
+    device = Device(CBackend())
+    target = Target(device.with_capabilities(replace(device.capabilities, reassociates=stated)), "minimal")
+    names = ["rounding_order", "exp", "log", "sin", "cos", "tanh", "erf", "pow"]
+    results = {
+        case.name: target.run(case)
+        for case in cases([*(f"instruction/{name}" for name in names), "operator/quantize/per_channel/float32/uint8"])
+    }
+    failed = {name: result.message for name, result in results.items() if result.status != "passed"}
+    if stated:
+        assert failed == {}
+    else:
+        assert "state Capabilities.reassociates" in failed["instruction/rounding_order"] and "instruction/exp" in failed

@@ -1,5 +1,7 @@
 """Which operators share a kernel. The conformance suite and the random graphs check the kernels' results."""
 
+import itertools
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -143,3 +145,23 @@ def test_any_plan_can_run_in_its_order_within_the_limits(capabilities, fuse):
             assert group.writes and written.isdisjoint(group.writes), seed
             written.update(group.writes)
         assert all(result in written for result in plan.results if result.size), seed
+
+
+def test_a_chain_of_views_compiles_with_linear_work(backend):
+    def work(pairs):
+        g, want = tw.Graph(), (values := RNG.standard_normal((3, 5, 7, 11), np.float32))
+        x = g.input("x", values.shape)
+        for _ in range(pairs):
+            x, want = tw.reshape(tw.permute(x, (3, 2, 1, 0)), values.shape), want.T.reshape(values.shape)
+        g.output("y", x)
+        events = itertools.count()
+        sys.setprofile(lambda *_: next(events))
+        try:
+            program = tw.compile(g, backend, cache=False)
+        finally:
+            sys.setprofile(None)
+        np.testing.assert_array_equal(program.run({"x": values})["y"], want)
+        return next(events)
+
+    work(1)
+    assert work(100) < 25 * work(4)

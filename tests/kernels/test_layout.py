@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import tileweld as tw
 from tileweld.blueprint.index import Index
 from tileweld.kernels.layout import Blocked
 
@@ -18,10 +17,3 @@ def test_every_weight_is_where_a_kernel_looks_and_the_rest_is_zero(block, transp
     assert packed.nbytes == layout.nbytes(given.shape)
     assert np.count_nonzero(packed) == weights.size
     assert all(packed[layout.position(*map(Index, at)).offset] == value for at, value in np.ndenumerate(weights))
-
-
-def test_a_weight_that_float16_would_make_infinite_is_refused():
-    g = tw.Graph()
-    g.output("y", g.input("x", (2, 2)) @ g.constant(np.float32([[1, 7e4], [np.inf, 1e-30]])))
-    with pytest.raises(tw.LimitError, match=r"reach 70000.*without precision"):
-        tw.compile(g, backend="vulkan-direct", precision="float16")

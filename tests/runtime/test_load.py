@@ -1,5 +1,6 @@
 """Faults of the device, threads, long runs, and every order of closing."""
 
+import ctypes
 import gc
 import itertools
 import signal
@@ -187,20 +188,25 @@ def test_the_same_input_gives_the_same_bits(backend):
     assert len({program.run({"x": x})["y"].tobytes() for program in programs * 10}) == 1
 
 
+class Mallinfo(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in ("_0", "_1", "_2", "_3", "mapped", "_5", "_6", "used", "_8", "_9")]
+
+
+def allocated():
+    """Bytes in use from malloc, the drivers' included. Resident size would also count what was freed and is kept."""
+    gc.collect()
+    (mallinfo2 := ctypes.CDLL(None).mallinfo2).restype = Mallinfo
+    return (info := mallinfo2()).mapped + info.used
+
+
 def growth(work, warm, count):
-    """The bytes of Python's heap and of resident memory that `count` calls add, after `warm` calls."""
-
-    def resident():
-        gc.collect()
-        with open("/proc/self/statm") as file:
-            return int(file.read().split()[1]) * 4096
-
+    """The bytes of Python's heap and of malloc's that `count` calls add, after `warm` calls."""
     for turn in range(warm):
         work(turn)
-    before = resident()
+    before = allocated()
     for turn in range(count - count // 10):
         work(turn)
-    added = resident() - before
+    added = allocated() - before
     tracemalloc.start()
     try:
         for turn in range(count // 10):
@@ -211,6 +217,12 @@ def growth(work, warm, count):
         tracemalloc.stop()
 
 
+def test_the_measure_sees_a_leak_and_not_memory_that_was_freed():
+    kept = []
+    assert growth(lambda _: kept.append(np.ones(4096)), 1, 500)[1] > 8 << 20
+    assert growth(lambda _: [np.ones(4096) for _ in range(500)], 0, 10)[1] < 1 << 20
+
+
 def test_ten_thousand_runs_leave_memory_flat(backend):
     spy, device = spied(inner=backend)
     program, x = tw.compile(affine((4096,)), device=device), seeded(4096)
@@ -218,8 +230,8 @@ def test_ten_thousand_runs_leave_memory_flat(backend):
     def work(turn):
         program.run({"x": device.upload(x) if turn % 4 < 2 else x}, to_host=turn % 2 == 0)
 
-    heap, resident = growth(work, 500, 10_000)
-    assert spy.calls["allocate"] <= 5 and heap < 64 << 10 and resident < 4 << 20
+    heap, native = growth(work, 500, 10_000)
+    assert spy.calls["allocate"] <= 5 and heap < 64 << 10 and native < 4 << 20
 
 
 # PoCL takes some tens of milliseconds to load each kernel.
@@ -232,8 +244,8 @@ def test_compiling_and_dropping_leaves_memory_flat(backend):
         tw.compile(layers(weights), device=device).run({"x": x})
         assert spy.live_bytes == 0, "a dropped Program must not wait for the garbage collector"
 
-    heap, resident = growth(work, 20, 500)
-    assert heap < 128 << 10 and resident < 8 << 20
+    heap, native = growth(work, 20, 500)
+    assert heap < 128 << 10 and native < 8 << 20
 
 
 @pytest.mark.parametrize("fuse", [True, False])

@@ -1,5 +1,6 @@
 """What a device can do, as data. The defaults describe the least that a backend must run."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -39,8 +40,11 @@ class Capabilities:
     #: Buffers that one kernel may bind; at least 4.
     max_buffers: int = 32
     max_buffer_bytes: int = 2**31 - 1
-    #: Loop iterations that one invocation may make in all, where a driver cuts loops short; 0 for no limit.
+    #: Passes through loops, with each one's exit, that an invocation may make before the driver cuts it short; or 0.
     max_iterations: int = 0
+
+    #: Whether the target's compiler may reorder float arithmetic. The core then hides from it what it must not.
+    reassociates: bool = False
 
     #: Lanes of the widest vector: 1, 2, 4, 8 or 16.
     vector_width: int = 1
@@ -58,6 +62,17 @@ class Capabilities:
     async_copy: bool = False
     #: Those of `OPTIONAL_FUNCTIONS` that the backend computes, for every argument, NaN and infinities included.
     functions: frozenset[str] = frozenset()
+
+
+def largest_team(capabilities: Capabilities) -> int:
+    """How many invocations can share one reduction: a power of two."""
+    most = min(capabilities.max_workgroup, capabilities.workgroup_memory // 4, 1024)
+    return 1 << max(1, most).bit_length() - 1
+
+
+def most_sweeps(length: int, capabilities: Capabilities) -> float:
+    """How often one kernel can surely loop over a row, within `max_iterations`."""
+    return (capabilities.max_iterations or math.inf) / (-(-length // largest_team(capabilities)) + 1)
 
 
 def fragment_shape(element: np.dtype, capabilities: Capabilities) -> FragmentShape | None:

@@ -38,11 +38,15 @@ def with_operands(statement: Statement, translate: Callable[[Operand], Operand],
 
 
 def iterations(block: ir.Block) -> int:
-    """The most loop iterations that one invocation can make."""
+    """The most passes through loops that one invocation can make.
+
+    The pass that leaves a loop counts too. A driver that runs it with all lanes masked enters each inner loop again.
+    """
     total = 0
     for statement in block:
         if isinstance(statement, ir.For):
-            total += statement.count * (1 + iterations(statement.body))
+            exits = 1 + sum(isinstance(inner, ir.For) for inner in ir.walk(statement.body))
+            total += statement.count * (1 + iterations(statement.body)) + exits
         elif isinstance(statement, ir.If):
             total += iterations(statement.then) + iterations(statement.otherwise)
     return total

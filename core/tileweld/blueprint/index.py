@@ -6,17 +6,21 @@ mention a vector's lane; what is left of it in the final address tells a vector 
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from tileweld.blueprint.ir import Value
 
+#: A larger atom is known by a digest, so that hashing, comparing and sorting it take bounded time.
+_MAX_SPELLED = 32
+
 
 class Atom:
     """What an index is a sum of: a run-time value, the lane number, or a quotient or remainder that didn't fold."""
 
-    __slots__ = ("_hash", "divisor", "high", "inner", "key", "kind", "low", "value", "varies")
+    __slots__ = ("_at_lane", "_hash", "divisor", "high", "inner", "key", "kind", "low", "size", "value", "varies")
 
     def __init__(
         self,
@@ -33,9 +37,24 @@ class Atom:
         self.varies: bool = kind == "lane" or (inner is not None and inner.varies)
         # Sorting by this puts older values first, so a sum's loop-invariant part is a prefix that compilers can hoist.
         self.key: tuple = (value.id if value else -1, kind, high, ())
+        #: How many quotients and remainders it would have, written out. Each view in a chain multiplies that.
+        self.size = 0 if inner is None else 1 + inner.size
         if inner is not None:
-            self.key = (inner.terms[-1][0].key[0], kind, divisor, (inner.offset, *((a.key, c) for a, c in inner.terms)))
+            parts: tuple = (inner.offset, *((atom.key, factor) for atom, factor in inner.terms))
+            if self.size > _MAX_SPELLED:
+                parts = (math.inf, hashlib.sha256(repr(parts).encode()).digest())
+            self.key = (inner.terms[-1][0].key[0], kind, divisor, parts)
         self._hash = hash(self.key)
+        self._at_lane: dict[int, Index] = {}
+
+    def at_lane(self, lane: int) -> Index:
+        """Of an atom that varies. Addresses share their atoms, so each works this out once."""
+        if self.inner is None:
+            return Index(lane)
+        if lane not in self._at_lane:
+            inner = self.inner.at_lane(lane)
+            self._at_lane[lane] = inner // self.divisor if self.kind == "div" else inner % self.divisor
+        return self._at_lane[lane]
 
     def __hash__(self) -> int:
         return self._hash
@@ -166,11 +185,8 @@ class Index:
             return self
         result = Index(self.offset, tuple(term for term in self.terms if not term[0].varies))
         for atom, factor in self.terms:
-            if atom.kind == "lane":
-                result += lane * factor
-            elif atom.varies and atom.inner is not None:
-                inner = atom.inner.at_lane(lane)
-                result += (inner // atom.divisor if atom.kind == "div" else inner % atom.divisor) * factor
+            if atom.varies:
+                result += atom.at_lane(lane) * factor
         return result
 
     def vector_number(self, lanes: int) -> Index | None:
@@ -193,12 +209,13 @@ class Index:
             for upper, joined in uppers:
                 if upper.terms and all(factors.get(a) == f * factor * step for a, f in upper.terms):
                     result = self + (joined - upper * step - Index.of(atom)) * factor
-                    if result._weight() < self._weight():
+                    if result.size < self.size:
                         return result.recombined()
         return self
 
-    def _weight(self) -> int:
-        return sum(1 + atom.inner._weight() for atom, _ in self.terms if atom.inner is not None)
+    @property
+    def size(self) -> int:
+        return sum(atom.size for atom, _ in self.terms)
 
 
 def ravel(coordinates: Iterable[Index], shape: Iterable[int]) -> Index:

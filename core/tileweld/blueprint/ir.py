@@ -288,6 +288,8 @@ class Signature:
     #: Not 0 if the kernel needs subgroups of this size. It then divides `workgroup`, and subgroup s is the invocations
     #: whose `local_id` lies in [s * size, (s + 1) * size).
     subgroup_size: int = 0
+    #: The slots that it writes or updates. It only reads the others.
+    written: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -304,7 +306,8 @@ class Blueprint:
 
     @property
     def signature(self) -> Signature:
-        return Signature(len(self.buffers), self.workgroup, self.grid, self.subgroup_size)
+        written = tuple(buffer.slot for buffer in self.buffers if buffer.access != "read")
+        return Signature(len(self.buffers), self.workgroup, self.grid, self.subgroup_size, written)
 
     @property
     def shared_bytes(self) -> int:

@@ -12,12 +12,15 @@ import numpy as np
 from tileweld.api import load
 from tileweld.cli.output import note
 from tileweld.cli.tensors import read_inputs, split_name
-from tileweld.errors import InputError
+from tileweld.errors import InputError, LimitError, ModelError
 from tileweld.graph.tensor import Array, Shape
 from tileweld.runtime import Device, Program, select
 
 if TYPE_CHECKING:
     from tileweld.model import Model
+
+#: For the sizes that a model leaves open and the user doesn't give, in turn until the model takes one.
+_GUESSES = (1, 16, 224, 2)
 
 
 def open_model(path: Path, backend: str | None, device: str | None, **options: Any) -> tuple[Model, Device]:
@@ -36,18 +39,48 @@ def inputs_and_shapes(
         for dim, size in zip(info.shape or (), known.get(name, ()), strict=False):
             if isinstance(dim, str):
                 sizes.setdefault(dim, size)
+    infos = [info for name, info in model.inputs.items() if name not in known]
+    if unstated := [info.name for info in infos if info.shape is None]:
+        raise InputError(f"The model doesn't state the shape of input {unstated[0]!r}. Give it with --shape or --input")
+    given = {name: shape for name, shape in given.items() if name not in feeds}
     guessed: dict[str, None] = {}
-    for name, info in model.inputs.items():
-        if name in known:
+
+    def size_of(dim: int | str | None, unnamed: str, guess: int) -> int:
+        if isinstance(dim, int) or dim in sizes:
+            return dim if isinstance(dim, int) else sizes[dim or ""]
+        if dim and "+" in dim:  # Exporters name a decoder's mask for its parts, as in "past + length".
+            parts = [part.strip() for part in dim.split("+")]
+            return sum(size_of(int(part) if part.isdecimal() else part, unnamed, guess) for part in parts)
+        guessed[dim or unnamed] = None
+        return guess
+
+    errors = []
+    for guess in _GUESSES:
+        for info in infos:
+            # The first axis is nearly always the batch.
+            axes = enumerate(info.shape or ())
+            least = len(info.shape or ()) > 1 and guess != _GUESSES[-1]
+            given[info.name] = tuple(
+                size_of(d, f"axis {at} of {info.name}", 1 if least and not at else guess) for at, d in axes
+            )
+        if not guessed:
+            return feeds, given
+        try:
+            model.graph(feeds, given)
+        except (ModelError, LimitError) as error:
+            errors.append(error)
             continue
-        if info.shape is None:
-            raise InputError(f"The model doesn't state the shape of input {name!r}. Give it with --shape or --input")
-        unknown = [(axis, dim) for axis, dim in enumerate(info.shape) if not isinstance(dim, int) and dim not in sizes]
-        guessed |= dict.fromkeys(dim or f"axis {axis} of {name}" for axis, dim in unknown)
-        given[name] = tuple(dim if isinstance(dim, int) else sizes.get(dim or "", 1) for dim in info.shape)
-    if guessed:
-        note(f"Note: taking 1 for {', '.join(guessed)}. Choose other sizes with --dim or --shape")
-    return feeds, {name: shape for name, shape in given.items() if name not in feeds}
+        taken = ", ".join(f"{name} {list(given[name])}" for name in (info.name for info in infos))
+        what = (
+            f"1 for {', '.join(guessed)}"
+            if guess == 1
+            else f"the shapes {taken}, since the model fails with sizes of 1"
+        )
+        note(f"Note: taking {what}. Choose other sizes with --dim or --shape")
+        return feeds, given
+    raise InputError(
+        f"The model leaves {', '.join(guessed)} open, and no guess works. Give them with --dim or --shape. {errors[0]}"
+    )
 
 
 def _shape(text: str, model: Model) -> tuple[str, Shape]:

@@ -43,7 +43,13 @@ _MODEL = (
 )
 _SHAPES = (
     click.option("--shape", "shapes", multiple=True, metavar="[NAME=]1,3,224,224", help="An input's shape."),
-    click.option("--dim", "dims", multiple=True, metavar="NAME=SIZE", help="A symbolic dimension's size. Default: 1."),
+    click.option(
+        "--dim",
+        "dims",
+        multiple=True,
+        metavar="NAME=SIZE",
+        help="A symbolic dimension's size. Default: 1, or more if need be.",
+    ),
 )
 
 

@@ -16,6 +16,7 @@ import threading
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from tileweld.blueprint.ir import Signature
 from tileweld.errors import TileweldError
@@ -72,9 +73,10 @@ class Entry:
                 return None
             facts, code, binary = struct.unpack("{}s{}s{}s".format(*_LENGTHS.unpack_from(payload)), payload[12:])
             facts = json.loads(facts)
-            signature = Signature(**facts["signature"] | {"grid": tuple(facts["signature"]["grid"])})
+            fields: Any = {name: tuple(x) if type(x) is list else x for name, x in facts["signature"].items()}
+            signature = Signature(**fields)
             return Entry(key, signature, code, binary or None) if facts["key"] == key else None
-        except (struct.error, ValueError, KeyError, TypeError):
+        except (struct.error, ValueError, KeyError, TypeError, AttributeError):
             return None
 
 

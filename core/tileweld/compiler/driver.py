@@ -65,17 +65,18 @@ class Compilation:
         if self._observed:
             self.plan = fusion.with_storage(self.plan, device.capabilities, self._observed)
 
-    def learn(self, faults: Faults) -> None:
+    def learn(self, faults: Faults) -> bool:
         with self._lock:
             new = {watch.fingerprint: size for watch, size in faults.items() if watch.fingerprint not in self._observed}
             if not new:
-                return
+                return False
             if self.revision + 1 >= _MAX_ROUNDS:
                 new = {fingerprint: 1.0 for group in self.plan.groups for _, fingerprint in group.guarded} | new
             self._observed |= new
             self._latest, self.revision = faults, self.revision + 1
             if self._store:
                 self._store.save(self._name, self._observed)
+            return True
 
     def compile_again(self, old: Loaded) -> Loaded:
         with self._lock, KernelCompiler(self.device, self._store is not None) as compiler:

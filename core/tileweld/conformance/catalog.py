@@ -19,6 +19,7 @@ from tileweld.conformance.levels import (
     runtime,
     schedules,
     statements,
+    waiting,
     workgroups,
 )
 from tileweld.conformance.quick import QUICK
@@ -27,6 +28,7 @@ from tileweld.conformance.quick import QUICK
 LEVELS = ("runtime", "instruction", "operator", "fused", "network")
 _MODULES = (
     runtime,
+    waiting,
     statements,
     operations,
     workgroups,

@@ -62,6 +62,8 @@ fused/linear_gelu/half_precision
 fused/softmax_spelled_out/float32
 fused/pitfall/too_many_buffers/distinct
 fused/pitfall/unfused_chain
+fused/range/small_operand/distinct
+fused/range/on_the_device
 
 network/u_net/float32
 """.split()  # noqa: SIM905

@@ -18,6 +18,7 @@ def _minimal(c: Capabilities) -> Capabilities:
         max_buffers=c.max_buffers,
         max_buffer_bytes=c.max_buffer_bytes,
         max_iterations=c.max_iterations,
+        reassociates=c.reassociates,
     )
 
 

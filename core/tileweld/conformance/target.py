@@ -51,12 +51,15 @@ class Target:
         except Unsupported as reason:
             status, message = "unsupported", str(reason)
         except Failure as failure:
-            message, source = str(failure), failure.source
+            trial.failures.append(failure)
         except Exception as error:
             frames = "".join(traceback.format_tb(error.__traceback__)[-6:]).rstrip()
-            message = f"{type(error).__name__}: {error}\n{frames}"
+            trial.failures.append(Failure(f"{type(error).__name__}: {error}\n{frames}"))
             # The device may be lost, which would fail every later case too.
             self.close()
+        if trial.failures:
+            status, message = "failed", "\n".join(map(str, trial.failures))
+            source = next((failure.source for failure in trial.failures if failure.source), "")
         seconds, command = time.perf_counter() - start, self.command(case.name)
         return Result(case.name, self.label, status, seconds, message, source, command, trial.evidence())
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +60,8 @@ class Trial:
         # The legacy generator, since NumPy promises that only its streams stay the same.
         self.random = np.random.RandomState(zlib.crc32(name.encode()))
         self.checks = 0
+        #: The checks that have failed so far. A case goes on after one, so that it reports them all.
+        self.failures: list[Failure] = []
         self._question, self._answer = hashlib.sha256(), hashlib.sha256()
         self._samples: list[Array] = []
 
@@ -122,7 +125,16 @@ class Trial:
     def expect(self, condition: object, otherwise: str) -> None:
         self.checks += 1
         if not condition:
-            raise Failure(otherwise)
+            self.failures.append(Failure(otherwise))
+
+    @contextmanager
+    def hinting(self, hint: str) -> Iterator[None]:
+        """Adds a likely cause to the last of the checks within it that fail."""
+        earlier = len(self.failures)
+        yield
+        if len(self.failures) > earlier:
+            last = self.failures.pop()
+            self.failures.append(Failure(f"{last}. {hint}", last.source))
 
     def check(
         self,
@@ -139,6 +151,8 @@ class Trial:
         """
         want = want if isinstance(want, Bounded) else exact(want)
         self.expect(got.shape == want.value.shape, f"{what} has shape {got.shape}, not {want.value.shape}")
+        if got.shape != want.value.shape:
+            return
         if got.dtype.kind == "f":
             want = want.rounded(got.dtype)
         elif got.dtype.kind == "b":
@@ -148,7 +162,9 @@ class Trial:
             self._remember(got, want)
         count, at = worst_element(got, want)
         if count:
-            raise Failure(_mismatch(what, got, want, count, at, inputs), source())
+            self.failures.append(
+                Failure(_mismatch(what, got, want, count, at, inputs), "" if self.failures else source())
+            )
 
     def _remember(self, got: Array, want: Bounded) -> None:
         # A NaN's payload and a zero's sign may differ between right results.

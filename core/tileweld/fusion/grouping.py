@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from tileweld.blueprint.capabilities import Capabilities, most_sweeps
 from tileweld.fusion.reach import SOURCES, VIEWS, Reaches
 from tileweld.graph.primitives import Cast, Contraction, Elementwise, Reduce, Root, Stored
 from tileweld.graph.tensor import Shape, Tensor, ancestors
@@ -68,9 +69,9 @@ def _cost(tensors: Iterable[Tensor]) -> int:
     return sum(_CHEAP if isinstance(t.op, Elementwise) and t.op.kind in _COSTLY_KINDS else 1 for t in tensors)
 
 
-def cluster(results: Sequence[Tensor], max_buffers: int, fuse: bool) -> list[Cluster]:
+def cluster(results: Sequence[Tensor], capabilities: Capabilities, fuse: bool) -> list[Cluster]:
     """Gives the clusters in an order in which they can run."""
-    grouper = _Grouper(results, max_buffers, fuse)
+    grouper = _Grouper(results, capabilities, fuse)
     for tensor in grouper.operators:
         grouper.place(tensor)
     for each in grouper.in_order():
@@ -81,8 +82,9 @@ def cluster(results: Sequence[Tensor], max_buffers: int, fuse: bool) -> list[Clu
 
 
 class _Grouper:
-    def __init__(self, results: Sequence[Tensor], max_buffers: int, fuse: bool) -> None:
-        self.results, self.max_buffers, self.fuse = set(results), max_buffers, fuse
+    def __init__(self, results: Sequence[Tensor], capabilities: Capabilities, fuse: bool) -> None:
+        self.results, self.capabilities, self.fuse = set(results), capabilities, fuse
+        self.max_buffers = capabilities.max_buffers
         self.reaches = Reaches()
         self.operators = []
         #: The operators that read each tensor, through views or directly.
@@ -164,6 +166,10 @@ class _Grouper:
         limit = _MAX_EPILOGUE_WEIGHT if root is not None and not isinstance(root.op, Reduce) else _MAX_WEIGHT
         if (weight or a.weight + b.weight) > limit:
             return f"a kernel takes at most {limit} operators"
+        if root is not None and isinstance(root.op, Reduce) and self.capabilities.max_iterations:
+            sweeps = 1 + sum(isinstance(tensor.op, Reduce) for tensor in a.members | b.members)
+            if sweeps > most_sweeps(root.op.terms(root.inputs[0].shape), self.capabilities):
+                return f"the device allows {self.capabilities.max_iterations:,} loop iterations"
         reads, writes = self.boundary(a, b)
         # A contraction's weights are packed, so they need a buffer of their own if something else reads them too.
         twice = root is not None and isinstance(root.op, Contraction) and self.shares_weights(root)

@@ -24,7 +24,7 @@ def plan(
     half = precision == "float16"
     edges = _Edges(half)
     computation = prepare(simplify(computation, fuse=fuse), capabilities, fuse, half)
-    clusters = cluster([tensor for tensor in computation.results if tensor.size], capabilities.max_buffers, fuse)
+    clusters = cluster([tensor for tensor in computation.results if tensor.size], capabilities, fuse)
     groups = tuple(_Extractor(each).group(edges) for each in clusters)
     planned = Plan(
         inputs={name: edges[tensor] for name, tensor in computation.inputs.items()},

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from tileweld.blueprint.capabilities import Capabilities
+from tileweld.blueprint.capabilities import Capabilities, most_sweeps
 from tileweld.fusion.alignment import depth_padding
 from tileweld.fusion.magnitudes import LEAST, fits
 from tileweld.fusion.reach import AFFINE_VIEWS, SOURCES, VIEWS, Reaches
-from tileweld.graph.dtypes import BYTES, FLOAT16, FLOAT32, extremes
+from tileweld.graph.dtypes import BYTES, FLOAT16, FLOAT32, INT32, extremes
 from tileweld.graph.primitives import (
     Cast,
     Concat,
@@ -83,9 +83,8 @@ class _Preparer:
                 while len(inputs) > (width := min(self.max_reads, _MAX_VIEW_LOADS // 2)):
                     parts = (inputs[at : at + width] for at in range(0, len(inputs), width))
                     inputs = [self.stored(self.apply(op, part, origin)) for part in parts]
-            case Reduce(kind="sum" | "max" | "min"):
-                if (split := self._in_stages(op, inputs[0], origin)) is not None:
-                    return split
+            case Reduce():
+                return self._reduced(op, inputs[0], origin)
             case Root():
                 if isinstance(op, Contraction) and self.fuse:
                     inputs = self._aligned(op, inputs[0], inputs[1], tensor.size)
@@ -169,6 +168,32 @@ class _Preparer:
         origin = Origin("pack_rhs")
         return self.apply(swap, [self.stored(self.apply(swap, [rhs], origin))], origin)
 
+    def _is_too_long(self, op: Reduce, x: Tensor) -> bool:
+        """Whether the device would cut the loops of a kernel that reduces a row, and then sweeps it once more."""
+        length = op.terms(x.shape)
+        return length > 4 and most_sweeps(length, self.capabilities) < 2
+
+    def _reduced(self, op: Reduce, x: Tensor, origin: Origin) -> Tensor:
+        if op.kind.startswith("arg"):
+            return self._by_extremes(op, x, origin) if self._is_too_long(op, x) else self.apply(op, [x], origin)
+        split = self._in_stages(op, x, origin)
+        return self.apply(op, [x], origin) if split is None else split
+
+    def _by_extremes(self, op: Reduce, x: Tensor, origin: Origin) -> Tensor:
+        """An argmax is the least, or the greatest, of the positions that hold the maximum. Both can be split."""
+
+        def then(kind: str, *inputs: Tensor) -> Tensor:
+            return self.apply(Elementwise(kind), inputs, origin)
+
+        last, shape = op.kind.endswith("last"), [n if axis in op.axes else 1 for axis, n in enumerate(x.shape)]
+        positions = np.arange(math.prod(shape), dtype=INT32).reshape(shape)
+        choices = (
+            derive(Constant(each), [], origin) for each in (positions, np.array(-1 if last else positions.size, INT32))
+        )
+        extreme = self._reduced(Reduce(op.kind[3:6], op.axes), x, origin)
+        found = then("where", then("or", then("equal", x, extreme), then("not_equal", x, x)), *choices)
+        return self._reduced(Reduce("max" if last else "min", op.axes), found, origin)
+
     def _in_stages(self, op: Reduce, x: Tensor, origin: Origin) -> Tensor | None:
         """Splits a long reduction into many short ones and one over their results."""
         axes = [axis for axis in op.axes if x.shape[axis] > 1]
@@ -181,7 +206,7 @@ class _Preparer:
         total = math.prod(x.shape[axis] for axis in axes)
         teams, work = x.size // total, total * min(inner, 16)
         busy = teams // min(inner, 16) >= self.capabilities.compute_units and total < 2**22
-        if busy or work < _LONG_REDUCTION or total < 2**10:
+        if (busy or work < _LONG_REDUCTION or total < 2**10) and not self._is_too_long(op, x):
             return None
 
         def then(next_op: Op, *inputs: Tensor) -> Tensor:
@@ -189,8 +214,11 @@ class _Preparer:
 
         partial = then(Cast(FLOAT32), x) if x.dtype == FLOAT16 else x
         ideal = 1 << length.bit_length() // 2
-        parts = min(range(ideal // 2, 2 * ideal), key=lambda count: (length % count > 0, (length // count) % 4 > 0))
-        if length < 2**10:
+        parts = min(
+            range(max(1, ideal // 2), min(2 * ideal, length)),
+            key=lambda count: (length % count > 0, (length // count) % 4 > 0),
+        )
+        if length < 2**10 and not self._is_too_long(op, x):
             parts = 1
         if extra := -length % parts:
             least, greatest = extremes(partial.dtype)
@@ -199,5 +227,6 @@ class _Preparer:
             partial = then(Pad((0, 0, 0), (0, extra, 0)), rows, derive(Constant(identity), [], origin))
         partial = then(Reduce(op.kind, (2,)), then(Reshape((outer, parts, (length + extra) // parts, inner)), partial))
         shape = tuple(parts if axis == last else 1 if first <= axis < last else n for axis, n in enumerate(x.shape))
-        result = then(op, then(Reshape(shape), partial))
+        rest = then(Reshape(shape), partial)
+        result = self._reduced(op, rest, origin) if self._is_too_long(op, rest) else then(op, rest)
         return then(Cast(FLOAT16, rounds=False), result) if x.dtype == FLOAT16 else result

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 
-from tileweld.blueprint.capabilities import Capabilities
+from tileweld.blueprint.capabilities import Capabilities, largest_team
 from tileweld.blueprint.expression import Expr
 from tileweld.blueprint.index import Index, ravel, unravel
 from tileweld.blueprint.ir import Blueprint
@@ -22,7 +22,7 @@ from tileweld.kernels.evaluate import Point, Tensors
 from tileweld.kernels.family import Family
 from tileweld.kernels.place import Place
 from tileweld.kernels.reducers import Reducer
-from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, dividing_power, floor_power, powers
+from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, dividing_power, powers
 from tileweld.kernels.vectors import preferred_lanes, workgroup_choices
 
 #: Elements of a row that one invocation keeps in registers, at most.
@@ -51,9 +51,23 @@ class _Rows:
 
 
 def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
-    rows = _Rows(body)
+    rows, limit = _Rows(body), capabilities.max_iterations
+    sweeps = max(_sweeps(body).values()) + 1
+
+    def fits(schedule: Schedule) -> bool:
+        turns = ceil_div(rows.length // (schedule.lanes if rows.along else 1), schedule.slices)
+        return not limit or sweeps * (turns + 1) <= limit
+
+    guesses = filter(fits, _guesses(rows, body, capabilities))
+    # Fusion has left no more sweeps than the largest team can make.
+    team, lanes = largest_team(capabilities), dividing_power(rows.innermost, preferred_lanes(body, capabilities))
+    yield next(guesses, Schedule(kind="rows", workgroup=team, lanes=lanes, slices=team))
+    yield from guesses
+
+
+def _guesses(rows: _Rows, body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
     widest = dividing_power(rows.innermost, preferred_lanes(body, capabilities))
-    most = floor_power(min(capabilities.max_workgroup, capabilities.workgroup_memory // 4, 1024))
+    most = largest_team(capabilities)
     if capabilities.lockstep == 1 and capabilities.kind == "cpu":
         yield Schedule(kind="rows", workgroup=1, lanes=widest)
         return

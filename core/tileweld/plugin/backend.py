@@ -145,8 +145,8 @@ class Recording:
     def run(self, sources: Sequence[Bytes], targets: Sequence[Bytes]) -> None:
         """Uploads `sources`, launches, and downloads into `targets`.
 
-        With no downloads it may return before the device is done, and may be called again at once; the runtime bounds
-        how many runs are in flight.
+        With no downloads it may return before the device is done, and may be called again at once; the runtime keeps
+        at most 64 runs in flight.
         """
         for upload, source in zip(self.uploads, sources, strict=True):
             self.runtime.write(upload.buffer, source)

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, overload
 import numpy as np
 
 from tileweld.errors import DeviceError, InputError, TileweldError
+from tileweld.executable import Watch
 from tileweld.graph.tensor import Array, Shape
 from tileweld.runtime.bindings import Bindings, Key
 from tileweld.runtime.device import Device, DeviceArray, Pending
@@ -85,13 +86,12 @@ class Program:
             blocks, sources, held = self._gather(feeds)
             key, run = (bool(to_host), *blocks), self._run_to_host if to_host else self._run_on_device
             outputs, faults = run(key, sources, held)
-            if faults:
-                mended = dict(faults)
-                while faults:
-                    del outputs
-                    self._compilation.learn(faults)
-                    outputs, faults = run(key, sources, held)
-                    mended |= faults
+            mended: dict[Watch, float] = {}
+            while faults:
+                del outputs
+                mended.update(faults if self._compilation.learn(faults) else {})
+                outputs, faults = run(key, sources, held)
+            if mended:
                 log.warning("%s. The run was repeated with that in float32, as later ones will be", describe(mended))
             return outputs
         except MemoryError as error:

@@ -21,7 +21,8 @@ class Widener(Protocol):
     #: How often it has learnt of new faults.
     revision: int
 
-    def learn(self, faults: Faults) -> None: ...
+    def learn(self, faults: Faults) -> bool:
+        """False if it knew of them all, as when another thread met them first."""
 
     def compile_again(self, old: Loaded) -> Loaded: ...
 

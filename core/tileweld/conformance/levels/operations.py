@@ -246,8 +246,11 @@ def _rounding_order(trial: Trial) -> None:
         ([a, b, a * b], lambda k, a, b, product: a * b - product, "f32", exact(np.zeros(_SIZE))),
         ([a], lambda k, a: a + float(large) - float(large), "f32", exact(a + large - large)),
         ([a, b], lambda k, a, b: a + b - a, "f32", exact(a + b - a)),
+        ([a], lambda k, a: k.fma(a, 0.5, float(large)) - float(large), "f32", exact(a * 0.5 + large - large)),
+        ([a, b], lambda k, a, b: a * 0.1 * 10.0 + (b + 0.1 + 0.2), "f32", exact(a * 0.1 * 10.0 + (b + 0.1 + 0.2))),
     ]
-    run_probes(trial, "rounding_order", probes, widths(trial)[:3:2])
+    with trial.hinting("If the target's compiler reorders float arithmetic, state Capabilities.reassociates"):
+        run_probes(trial, "rounding_order", probes, widths(trial)[:3:2])
 
 
 def _constants(trial: Trial) -> None:

@@ -4,8 +4,10 @@ Constant data hides indexing faults, so those that use it run with distinct valu
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from tileweld.conformance import mirror as m
 from tileweld.conformance.case import Case
 from tileweld.conformance.guard import GUARD_BYTES
 from tileweld.conformance.result import Failure
+from tileweld.conformance.switches import switched
 from tileweld.conformance.trial import Trial
 from tileweld.conformance.twins import Twin, TwinGraph, graph_case
 from tileweld.graph import ops
@@ -94,6 +97,32 @@ def _many_workgroups(trial: Trial, distinct: bool) -> None:
     trial.check("The output's end", got[-1000:], values[-1000:])
 
 
+def _long_rows(trial: Trial, build: Callable[[TwinGraph, Source], list[Twin]], distinct: bool) -> None:
+    """On a device that cuts loops short, and has no memory through which invocations could share a row."""
+    modest = replace(switched(trial.capabilities, "minimal"), max_workgroup=min(256, trial.capabilities.max_workgroup))
+    trial.device = trial.device.with_capabilities(
+        replace(modest, max_iterations=min(modest.max_iterations or 65535, 65535))
+    )
+    g = TwinGraph(trial)
+    g.output(*build(g, g.input if distinct else lambda shape, dtype: g.input(np.ones(shape, dtype))))
+    g.run()
+
+
+_LONG_ROWS: dict[str, Callable[[TwinGraph, Source], list[Twin]]] = {
+    # Three sweeps of this row are 65,535 iterations, and their exits are three more.
+    "loop_exit": lambda g, ones: [m.softmax(ones((2, 21845), "f4"))],
+    "long_sum": lambda g, ones: [m.reduce("sum", ones((4_000_000,), "f4"), 0)],
+    "long_softmax": lambda g, ones: [m.softmax(ones((2, 151936), "f4"))],
+    "long_argmax": lambda g, ones: [m.argument("argmax", ones((2, 70001), "i1"), 1, last) for last in (False, True)],
+    "long_columns": lambda g, ones: [m.reduce("max", ones((70001, 2, 3), "f4"), (0, 2))],
+}
+
+
+def _integer_mean(g: TwinGraph) -> None:
+    g.expect(m.reduce("mean", g.input(np.full(3, 2**30, np.int32)), 0), 2**30)
+    g.output(m.reduce("mean", g.input((2, 50_001), "int32"), 1))
+
+
 #: The value that fills the inputs, the graph, and its result.
 _FILLED: dict[str, tuple[float, Callable[[TwinGraph, Source], Twin], Any]] = {
     "operator/pitfall/narrow_accumulator": (
@@ -138,6 +167,10 @@ def cases() -> Iterator[Case]:
     yield Case("operator/pitfall/many_workgroups/distinct", functools.partial(_many_workgroups, distinct=True))
     yield graph_case("fused/pitfall/non_finite_constant", _non_finite_constant)
     yield graph_case("fused/pitfall/shared_value", _shared_value)
+    yield graph_case("operator/pitfall/integer_mean", _integer_mean)
+    for (name, rows), distinct in itertools.product(_LONG_ROWS.items(), (False, True)):
+        body = functools.partial(_long_rows, build=rows, distinct=distinct)
+        yield Case(f"operator/pitfall/{name}" + "/distinct" * distinct, body)
     for name, (_, build, _) in _FILLED.items():
         fuse = not name.endswith("unfused_chain")
         yield graph_case(name, _filled, name, fuse=fuse)

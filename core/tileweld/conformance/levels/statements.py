@@ -132,7 +132,10 @@ def _loops(trial: Trial) -> None:
     want = [0, 1, 2]
     for number in itertools.chain(range(15), range(longest)):
         want = [(each * 31 + number) % 2**32 for each in want]
-    trial.check("The hashes", outcome.arrays[0], np.array(want), outcome.source)
+    with trial.hinting(
+        f"One loop has {longest:,} iterations. If the driver cuts long ones short, state max_iterations"
+    ):
+        trial.check("The hashes", outcome.arrays[0], np.array(want), outcome.source)
 
 
 def _branches(trial: Trial) -> None:

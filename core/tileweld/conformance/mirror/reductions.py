@@ -33,7 +33,7 @@ def _sum(x: Bounded, axes: Axes, keepdims: bool = True) -> Bounded:
 def _mean(x: Bounded, axes: Axes, keepdims: bool = True) -> Bounded:
     total, count = _sum(x, axes, keepdims), _length(x, axes)
     if x.value.dtype.kind != "f":
-        return total.map(lambda values: truncated_quotient(values.astype(np.int32).astype(np.int64), np.asarray(count)))
+        return total.map(lambda values: truncated_quotient(values, np.asarray(count)))
     return _do("divide", total, exact(float(count)))
 
 

@@ -12,6 +12,7 @@ from tileweld.graph import Graph
 from tileweld.graph.dtypes import DTYPES, FLOAT32, INT32
 from tileweld.graph.ops.call import acting_as
 from tileweld.graph.primitives import Constant
+from tileweld.graph.primitives.rules import WrongType
 from tileweld.graph.reference import values
 from tileweld.graph.tensor import Array, Origin, Shape, Tensor, check_limits
 
@@ -39,6 +40,8 @@ def build(network: Network, shapes: Mapping[str, Shape], known: Mapping[str, Arr
             graph.output(name, tensor)
             if tensor.dtype == INT32 and INT64 in (scope[name].dtype, network.outputs[name].dtype):
                 graph.host_types[name] = INT64
+    except WrongType as error:
+        raise ModelError(f"{error.fault}. Export the model with a Cast before it") from None
     except GraphError as error:
         raise ModelError(f"The model doesn't work with inputs of shapes {dict(shapes)}. {error}") from None
     return graph

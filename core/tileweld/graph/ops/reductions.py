@@ -1,12 +1,13 @@
 """Reductions, and the normalizations that are made of them."""
 
+import builtins
 import math
 
 from tileweld.errors import GraphError
-from tileweld.graph.dtypes import FLOAT32, INT32, NUMBERS
+from tileweld.graph.dtypes import FLOAT32, INT32, NUMBERS, extremes
 from tileweld.graph.ops.call import Axes, Operand, apply, axes_of, operator, real, tensor
-from tileweld.graph.ops.elementwise import cast, exp, log, narrow, reciprocal, rsqrt, wide
-from tileweld.graph.ops.shapes import reshape
+from tileweld.graph.ops.elementwise import cast, exp, log, narrow, reciprocal, rsqrt, where, wide
+from tileweld.graph.ops.shapes import pad, permute, reshape
 from tileweld.graph.primitives import Broadcast, Reduce
 from tileweld.graph.primitives.rules import require_type
 from tileweld.graph.tensor import Tensor
@@ -29,13 +30,32 @@ def sum(x: Tensor, axis: Axes | None = None, keepdims: bool = False) -> Tensor:
     return _reduce("sum", x, axis, keepdims)
 
 
+def _mean_without_overflow(x: Tensor, axes: tuple[int, ...], count: int) -> Tensor:
+    """Sums the quotients by the count, and the remainders in runs so short that they fit, until one is left."""
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    rest, run = reshape(permute(x, [*kept, *axes]), (-1, count)), builtins.max(2, (2**31 - 1) // count)
+    whole = sum(rest / count, 1, keepdims=True)
+    while (length := rest.shape[1]) > 1:
+        run = builtins.min(run, length)
+        rest = sum(
+            reshape(pad(rest - rest / count * count, [(0, 0), (0, -length % run)]), (whole.shape[0], -1, run)), 2
+        )
+        whole = whole + sum(rest / count, 1, keepdims=True)
+    rest = rest - rest / count * count
+    truncated = where((whole > 0) & (rest < 0), whole - 1, where((whole < 0) & (rest > 0), whole + 1, whole))
+    return reshape(truncated, [1 if axis in axes else extent for axis, extent in enumerate(x.shape)])
+
+
 @operator
 def mean(x: Tensor, axis: Axes | None = None, keepdims: bool = False) -> Tensor:
-    """The mean over any axes. That of integers is their int32 sum, divided and truncated."""
+    """The mean over any axes. That of integers is exact, and then truncated."""
     require_type(x, NUMBERS)
     axes = axes_of(x, axis)
+    count = math.prod(x.shape[axis] for axis in axes)
+    if x.dtype.kind != "f" and x.size and count * extremes(x.dtype)[1] >= 2**31:
+        return _drop(cast(_mean_without_overflow(cast(x, INT32), axes, count), x.dtype), axes, keepdims)
     total = sum(cast(x, FLOAT32 if x.dtype.kind == "f" else INT32), axes, keepdims=True)
-    return _drop(narrow(total / math.prod(x.shape[axis] for axis in axes), x.dtype), axes, keepdims)
+    return _drop(narrow(total / count, x.dtype), axes, keepdims)
 
 
 @operator

@@ -9,9 +9,19 @@ from tileweld.graph.dtypes import spell
 from tileweld.graph.tensor import Shape, Tensor
 
 
+class WrongType(GraphError):
+    """A front end, whose users can't call `tw.cast`, gives the `fault` with a remedy of its own."""
+
+    REMEDY = ". Convert with tw.cast"
+
+    @property
+    def fault(self) -> str:
+        return str(self).removesuffix(self.REMEDY)
+
+
 def require_type(x: Tensor, allowed: tuple[np.dtype, ...]) -> None:
     if x.dtype not in allowed:
-        raise GraphError(f"{x} is {x.dtype}, but must be {spell(allowed)}. Convert it with tw.cast")
+        raise WrongType(f"{x} is {x.dtype}, but must be {spell(allowed)}{WrongType.REMEDY}")
 
 
 def require_rank(x: Tensor, rank: int, layout: str) -> None:
@@ -23,8 +33,8 @@ def common_type(tensors: Sequence[Tensor]) -> np.dtype:
     first = tensors[0]
     for other in tensors[1:]:
         if other.dtype != first.dtype:
-            raise GraphError(
-                f"the types of {first} and {other} differ: {first.dtype} and {other.dtype}. Convert one with tw.cast"
+            raise WrongType(
+                f"the types of {first} and {other} differ: {first.dtype} and {other.dtype}{WrongType.REMEDY}"
             )
     return first.dtype
 

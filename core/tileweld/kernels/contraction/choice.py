@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape
+from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape, largest_team
 from tileweld.fusion.body import Body
 from tileweld.graph.dtypes import FLOAT16
 from tileweld.graph.primitives import Contraction
@@ -11,7 +11,7 @@ from tileweld.kernels.contraction import direct, fragments, tiled
 from tileweld.kernels.contraction.estimate import Estimator
 from tileweld.kernels.contraction.problem import Problem, weights_layout
 from tileweld.kernels.family import Family
-from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, dividing_power, floor_power, powers
+from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, dividing_power, powers
 from tileweld.kernels.vectors import preferred_workgroup
 
 
@@ -41,18 +41,20 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
 def _iterations(problem: Problem, schedule: Schedule) -> int:
     """A bound on the loop iterations of one invocation."""
     if schedule.kind == "direct":
-        return 2 * ceil_div(problem.k, schedule.block[2] * schedule.slices)
-    return 2 * ceil_div(problem.k, schedule.slices if schedule.kind == "tiled" else schedule.tile[2])
+        return 2 * ceil_div(problem.k, schedule.block[2] * schedule.slices) + 2
+    return 2 * ceil_div(problem.k, schedule.slices if schedule.kind == "tiled" else schedule.tile[2]) + 2
 
 
 def _most_slices(capabilities: Capabilities) -> int:
-    return floor_power(min(capabilities.max_workgroup, capabilities.workgroup_memory // 4, 256))
+    return min(largest_team(capabilities), 256)
 
 
 def _in_blocks(problem: Problem, capabilities: Capabilities, block: tuple[int, int, int], slices: int) -> Schedule:
     rows, columns, step = block
     if limit := capabilities.max_iterations:
-        slices = max(slices, min(_most_slices(capabilities), ceil_power(ceil_div(2 * problem.k, step * limit))))
+        slices = max(
+            slices, min(_most_slices(capabilities), ceil_power(ceil_div(2 * problem.k, step * max(1, limit - 4))))
+        )
     blocks = problem.batch * ceil_div(problem.m, rows) * ceil_div(problem.n, columns)
     workgroup = max(slices, min(128, preferred_workgroup(blocks * slices, capabilities)))
     if slices > 1 and problem.rhs.grain == "line":

@@ -23,7 +23,7 @@ from tileweld.frontends.onnx.node import (
 from tileweld.graph import ops
 from tileweld.graph.dtypes import FLOAT32, INT32, INTEGERS, extremes
 from tileweld.graph.ops.elementwise import narrow, wide
-from tileweld.graph.tensor import Tensor
+from tileweld.graph.tensor import Array, Tensor
 
 
 def _over(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -36,22 +36,15 @@ _SAME: dict[str, tuple[Any, ...]] = {
     "Ceil": (ops.ceil,),
     "Cos": (ops.cos,),
     "Elu": (ops.elu, "alpha"),
-    "Equal": (ops.equal,),
     "Erf": (ops.erf,),
     "Exp": (ops.exp,),
     "Floor": (ops.floor,),
-    "Greater": (ops.greater,),
-    "GreaterOrEqual": (ops.greater_equal,),
     "HardSigmoid": (ops.hard_sigmoid, "alpha", "beta"),
     "HardSwish": (ops.hard_swish,),
     "IsNaN": (lambda x: ops.not_equal(x, x),),
     "LeakyRelu": (ops.leaky_relu, "alpha"),
-    "Less": (ops.less,),
-    "LessOrEqual": (ops.less_equal,),
     "Log": (ops.log,),
-    "Max": (_over(ops.maximum),),
     "Mean": (lambda *tensors: narrow(_over(ops.add)(*map(wide, tensors)) / len(tensors), tensors[0].dtype),),
-    "Min": (_over(ops.minimum),),
     "Not": (ops.logical_not,),
     "Or": (ops.logical_or,),
     "Reciprocal": (ops.reciprocal,),
@@ -90,6 +83,47 @@ CONVERTERS.update({op_type: Converter(_same, frozenset(entry[1:])) for op_type, 
 @converts(*_GROWING)
 def _growing(node: Node) -> Tensor:
     return node.exactly(_GROWING[node.info.op_type], *node.tensors())
+
+
+_COMPARISONS: dict[str, tuple[Callable[..., Tensor], np.ufunc]] = {
+    "Equal": (ops.equal, np.equal),
+    "Greater": (ops.greater, np.greater),
+    "GreaterOrEqual": (ops.greater_equal, np.greater_equal),
+    "Less": (ops.less, np.less),
+    "LessOrEqual": (ops.less_equal, np.less_equal),
+}
+
+
+def _beyond(node: Node, position: int) -> Array | None:
+    """Where an int64 constant lies above (1) or below (-1) all that the device holds; None if nowhere."""
+    value, (least, greatest) = node.value(position), extremes(INT32)
+    if node.on_host or value.array is None or value.is_input or value.dtype != INT64:
+        return None
+    sides = np.asarray((value.array > greatest).astype(INT32) - (value.array < least))
+    return sides if sides.any() else None
+
+
+def _clamped(node: Node, position: int) -> Tensor:
+    return node.graph.constant(np.clip(node.array(position), *extremes(INT32)), INT32)
+
+
+@converts(*_COMPARISONS)
+def _compare(node: Node) -> Tensor:
+    compare, on_host = _COMPARISONS[node.info.op_type]
+    for at, order in ((0, -1), (1, 1)):
+        if (sides := _beyond(node, at)) is not None:
+            within = compare(*(node[1 - at], _clamped(node, at))[::order])
+            return ops.where(sides != 0, on_host(*(0, sides)[::order]), within)
+    return compare(*node.tensors())
+
+
+@converts("Max", "Min")
+def _extreme(node: Node) -> Tensor:
+    """Exporters write an int64's extreme for "no bound"."""
+    function, winning = (ops.maximum, 1) if node.info.op_type == "Max" else (ops.minimum, -1)
+    beyond = [_beyond(node, at) for at in range(len(node.values))]
+    loses = [sides is not None and not (sides == winning).any() for sides in beyond]
+    return functools.reduce(function, [_clamped(node, at) if lost else node[at] for at, lost in enumerate(loses)])
 
 
 @converts("Gelu", lacks=one_of(approximate=("none", "tanh")))

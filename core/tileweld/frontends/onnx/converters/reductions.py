@@ -3,32 +3,52 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from tileweld.errors import GraphError
-from tileweld.frontends.onnx.node import INT64, Node, converts
+from tileweld.frontends.onnx.node import INT64, Node, Result, converts
 from tileweld.graph import ops
-from tileweld.graph.dtypes import INT32
+from tileweld.graph.dtypes import FLOAT32, INT32
 from tileweld.graph.ops.call import axes_of, axis_of
 from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.tensor import Tensor
 
 
 @converts("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2", by_value=(1,))
-def _reduce(node: Node, *, axes: Sequence[int] = (), keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+def _reduce(node: Node, *, axes: Sequence[int] = (), keepdims: int = 1, noop_with_empty_axes: int = 0) -> Result:
     x, keep = node[0], bool(keepdims)
     chosen = axes_of(x, node.integers(1, axes) or (() if noop_with_empty_axes else None))
     count = math.prod(x.shape[axis] for axis in chosen)
     match node.info.op_type:
         case "ReduceSum":
             return node.exactly(lambda x: ops.sum(x, chosen, keep), x)
-        case "ReduceMean" if x.dtype == INT32:
-            return node.exactly(lambda x: ops.sum(x, chosen, keep), x) / count
         case "ReduceMean":
             return ops.mean(x, chosen, keep)
+        case "ReduceL2" if x.dtype.kind != "f":
+            if node.on_host:
+                return np.asarray(
+                    np.sqrt(np.sum(node.array(0).astype(np.float64) ** 2, chosen, keepdims=keep)), node.value(0).dtype
+                )
+            return ops.cast(_whole_length(node, ops.cast(x, INT32), chosen, keep), x.dtype)
         case "ReduceL2":
             return narrow(ops.sqrt(ops.sum(wide(x) * wide(x), chosen, keep)), x.dtype)
     if not count and node.wide_type == INT64 and not node.on_host:
         raise GraphError(f"{x} is empty, and the extreme int64 that results doesn't fit the device's 32-bit integers")
     return (ops.max if node.info.op_type == "ReduceMax" else ops.min)(x, chosen, keep)
+
+
+def _whole_length(node: Node, x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+    """The root of the sum of squares, rounded down: exact below 2²⁴, and as good as a float32 from there."""
+    floats = ops.cast(x, FLOAT32)
+    estimate = ops.sqrt(ops.sum(floats * floats, axes, keep))
+    # The sum may wrap, but its distance from the square of a good estimate doesn't.
+    total, root = ops.sum(x * x, axes, keep), ops.cast(estimate, INT32)
+    step = ops.round(ops.cast(total - root * root, FLOAT32) / ops.maximum(estimate * 2, 1))
+    better = root + ops.cast(step, INT32)
+    result = ops.where(estimate < 2.0**24, better - ops.cast(total - better * better < 0, INT32), root)
+    if node.wide_type == INT64 and not node.on_host:
+        node.guard(result, estimate < 2.0**31)
+    return result
 
 
 @converts("ArgMax", "ArgMin")

@@ -1,0 +1,75 @@
+"""Integer reductions and bounds at the ends of their types' ranges, against Python's own integers."""
+
+import math
+import operator
+
+import numpy as np
+import pytest
+
+import tileweld as tw
+from support.onnx_cases import model, node
+
+RANDOM = np.random.default_rng(0)
+
+
+def run(nodes, x, backend="vulkan-direct", **constants):
+    with tw.load(model(nodes, {"x": x}, constants), backend) as loaded:
+        return loaded.run({"x": x})["y"]
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("length", [3, 1001, 70_001])
+def test_a_mean_does_not_wrap(backend, dtype, length):
+    x = RANDOM.integers(-(2**31), 2**31, (6, length)).astype(dtype)
+    x[0], x[1], x[2], x[3] = 2**30, -(2**31), abs(x[2] // 2), length - 1
+    x[3, 0] = -1
+    got = run([node("ReduceMean", "x", axes=[1], keepdims=0)], x, backend)
+    totals = [sum(row) for row in x.tolist()]
+    assert got.dtype == dtype and got.tolist() == [abs(total) // length * (-1 if total < 0 else 1) for total in totals]
+
+
+def test_a_mean_of_many_bytes_does_not_wrap():
+    graph = tw.Graph()
+    graph.output("y", tw.mean(graph.input("x", (9_000_001,), "uint8")))
+    assert tw.compile(graph, "opencl").run({"x": np.full(9_000_001, 255, np.uint8)})["y"] == 255
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_length_is_rounded_down_exactly(backend, dtype):
+    scales = RANDOM.integers(1, 2 ** RANDOM.integers(1, 22, (300, 1)))
+    x = np.concatenate([[[3, 4], [0, 0]], scales * [3, -4], scales * [3, 4] - [0, 1], scales * [1, 0] + [0, 1]]).astype(
+        dtype
+    )
+    got = run([node("ReduceL2", "x", axes=[1], keepdims=0)], x, backend)
+    assert got.dtype == dtype and got.tolist() == [math.isqrt(a * a + b * b) for a, b in x.tolist()]
+
+
+@pytest.mark.parametrize(
+    ("op_type", "function", "bounds"),
+    [
+        ("Min", min, [2**63 - 1, 2**31, 7]),
+        ("Max", max, [-(2**63), -(2**31) - 1, 7]),
+        *(
+            (op_type, function, [2**63 - 1, -(2**63), 5])
+            for op_type, function in (("Less", operator.lt), ("GreaterOrEqual", operator.ge), ("Equal", operator.eq))
+        ),
+    ],
+)
+def test_a_bound_may_be_beyond_the_device_s_integers(op_type, function, bounds):
+    x = np.array([[2**31 - 1], [-(2**31)], [5]], np.int64)
+    for order in (1, -1):
+        got = run([node(op_type, " ".join(["x", "bounds"][::order]))], x, bounds=np.array(bounds))
+        assert got.tolist() == [[function(*(a, b)[::order]) for b in bounds] for (a,) in x.tolist()]
+
+
+def test_a_result_beyond_the_device_s_integers_is_still_refused():
+    with pytest.raises(tw.LimitError, match="int32"):
+        run([node("Max", "x bound")], np.array([1]), bound=np.array(2**40))
+
+
+def test_a_wrong_type_blames_neither_shapes_nor_the_graph_api():
+    with pytest.raises(
+        tw.ModelError, match=r"^Sqrt node .* is int32, but must be float32 or float16\. Export"
+    ) as raised:
+        run([node("Sqrt", "x")], np.array([4], np.int32))
+    assert "tw.cast" not in str(raised.value)
