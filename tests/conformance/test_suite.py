@@ -63,7 +63,7 @@ def test_every_optional_capability_has_a_switch():
         async_copy=True,
         functions=frozenset({"exp"}),
     )
-    steering_and_limits = {"kind", "compute_units", "lockstep", "unit_memory"} | {
+    steering_and_limits = {"kind", "compute_units", "lockstep", "unit_memory", "reassociates"} | {
         name for name in vars(rich) if name.startswith("max_")
     }
     assert all(vars(rich)[name] != vars(Capabilities())[name] for name in vars(rich).keys() - steering_and_limits)

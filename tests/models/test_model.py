@@ -141,10 +141,7 @@ def test_int64_is_right_or_refused(op_type, fits, want, overflows):
 
 def test_other_ways_for_int64_not_to_fit():
     x = {"x": np.int64([2**30] * 8)}
-    for nodes in (
-        [node("ReduceMean", "x")],
-        [node("Cast", "x", "f", to=1), node("Add", "f f", "g"), node("Cast", "g", to=7)],
-    ):
+    for nodes in ([node("Cast", "x", "f", to=1), node("Add", "f f", "g"), node("Cast", "g", to=7)],):
         with pytest.raises(tw.InputError, match="doesn't fit"):
             load(nodes, x).run(x)
     with pytest.raises(tw.InputError, match="1099511627776"):

@@ -28,7 +28,12 @@ class Launcher:
         self._queue, self._calls = queue, calls
         # Giving up the GIL would let any busy thread stall a run, for 5 ms a kernel.
         self._enqueue = loader.function("clEnqueueNDRangeKernel", keep_gil=True)
-        handle, pair = ctypes.c_void_p, ctypes.c_size_t * 2
+        # ctypes passes these as they are, where it would convert a pointer or an array anew on every call.
+        handle = ctypes.c_void_p.from_param
+
+        def pair(*sizes: int) -> object:
+            return ctypes.byref((ctypes.c_size_t * 2)(*sizes))
+
         self._arguments = [
             (handle(queue.int_ptr), handle(kernel.int_ptr), 2, None, pair(*size), pair(*workgroup), 0, None, None)
             for kernel, size, workgroup in calls[:-1]

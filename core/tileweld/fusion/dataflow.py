@@ -54,6 +54,8 @@ class Group:
     reason: str
     #: The tensors that keep 32 bits though they would be float16 otherwise, each with the reason.
     wide: tuple[tuple[str, str], ...] = ()
+    #: The body with none of its tensors kept wide. Its tuning result is the next best thing.
+    narrowest: Body | None = None
     #: For each of the body's guards, how a message refers to its tensor, and that one's fingerprint.
     guarded: tuple[tuple[str, str], ...] = ()
 

@@ -41,6 +41,7 @@ class _Chooser:
         self.half, self.spills, self.capabilities = plan.half, spills, capabilities
         self.flow = flow = Flow(plan)
         self.types: dict[Edge, np.dtype] = {}
+        self.least: dict[Edge, np.dtype] = {}
         self.within_norms = hazards.within_norms(flow)
         if plan.half:
             outliers = flow.outliers(observed)
@@ -70,6 +71,7 @@ class _Chooser:
                 wide.append((edge.label, self.within_norms[step]))
             elif edge.dtype == FLOAT32 and self.half:
                 swept = edge.size == body.positions > 1
+                self.least[edge] = FLOAT16 if swept else FLOAT32
                 if narrowed(step, edge.label, self.reasons.get(step, "" if swept else "it is too small to matter")):
                     self.types[edge], rounded[step] = FLOAT16, edge.label
 
@@ -84,6 +86,11 @@ class _Chooser:
         )
 
         half = self.half and body.root is not None and isinstance(body.root.op, Contraction)
+        least = [
+            FLOAT16 if edge in weights else self.least.get(edge, edge.dtype) for edge in group.reads + group.writes
+        ]
+        count = len(group.reads)
+        narrowest = replace(body, read_types=tuple(least[:count]), write_types=tuple(least[count:]), half=half)
         if half and body.root is not None and body.root.dtype == FLOAT32:
             operands = self._unrounded_operands(group, body.root, read_types)
             reasons = (self.sensitive.get(body.root) or self.out_of_range.get(step, "") for step in operands)
@@ -101,7 +108,7 @@ class _Chooser:
             guards=tuple(guards.values()),
         )
         guarded = tuple((rounded[step], self.flow.fingerprints[step]) for step in guards)
-        return replace(group, body=body, wide=tuple(wide), guarded=guarded)
+        return replace(group, body=body, wide=tuple(wide), narrowest=narrowest, guarded=guarded)
 
     def _guard(self, step: Step) -> Guard | None:
         may_vanish = self.flow.floors[step] < hazards.SAFE_SIZE and self.flow.bounds[step] != (0, 0)

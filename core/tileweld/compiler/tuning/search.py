@@ -131,6 +131,8 @@ class Tuner:
         if result is not None and (result.schedule is None or search.schedule is not None):
             search.seconds, search.default_seconds = result.seconds, result.default_seconds
             search.mode, search.tried = result.mode, list(result.tried)
+        elif result is None and self.store and group.narrowest:
+            search.schedule = stored_schedule(self.store.find(self._device, group.narrowest.key), group, capabilities)
         if self.resume or depth(search.mode) < depth(self.mode):
             others = kernels.schedules(group.body, capabilities)[1:]
             others = others[: int(min(len(others), MODES[self.mode].candidates))]
