@@ -68,7 +68,7 @@ def load(
     """Reads an ONNX model from a path or a ModelProto. The options are those of `tileweld.compile`."""
     warm_up(backend, device)
     from tileweld.frontends.onnx.files import read_model
-    from tileweld.frontends.onnx.network import read_network
+    from tileweld.frontends.onnx.reader import read_network
     from tileweld.model import Model
 
     if isinstance(source, str | os.PathLike):
@@ -82,4 +82,5 @@ def load(
         functools.partial(
             compile, backend=backend, device=device, precision=precision, tune=tune, fuse=fuse, cache=cache
         ),
+        functools.partial(select, backend, device),
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,30 +11,40 @@ from typing import Any
 import numpy as np
 
 from tileweld.errors import InputError, TileweldError
-from tileweld.frontends.onnx.importer import build
+from tileweld.frontends.onnx.importer import give_out, results_of
 from tileweld.frontends.onnx.network import Network, TensorInfo
+from tileweld.frontends.onnx.node import ImportedGraph, Value
+from tileweld.frontends.onnx.stages import stages_of
+from tileweld.frontends.onnx.types import CODES, FLOAT64, carrier
 from tileweld.graph import Graph
 from tileweld.graph.tensor import Array, Shape
-from tileweld.runtime import Program
+from tileweld.runtime import Device, Program
 from tileweld.runtime import feeds as feeding
 from tileweld.runtime.device import DeviceArray
+from tileweld.runtime.selection import select
+from tileweld.staging import MAX_PROGRAMS, Built, Runner
 
 Feeds = Mapping[str, Any]
 Shapes = Mapping[str, Sequence[int]]
 
-#: Each Program holds device memory for its intermediates, so those that haven't run for longest are let go.
-_MAX_PROGRAMS = 32
+log = logging.getLogger("tileweld")
 
 
 class Model:
     """An ONNX model, from `tileweld.load`. Any number of threads may run it."""
 
-    def __init__(self, network: Network, compile: Callable[[Graph], Program]) -> None:
+    def __init__(
+        self, network: Network, compile: Callable[[Graph], Program], device: Callable[[], Device] = select
+    ) -> None:
         #: What a run must be given. An input that has an initializer may be given too.
         self.inputs = {name: info for name, info in network.inputs.items() if name not in network.initializers}
-        self.outputs = dict(network.outputs)
+        self.outputs = dict(network.declared)
         self._network: Network | None = network
-        self._compile = compile
+        self._compile, self._device = compile, device
+        #: For a model whose run has cuts.
+        self._runner = Runner(compile) if len(stages := stages_of(network)) > 1 or stages[0].cuts else None
+        if _has_float64(network):
+            log.warning("The model has float64 values. A device computes them as float32")
         #: The most recently used comes last.
         self._programs: dict[tuple[object, ...], tuple[Program, tuple[str, ...]]] = {}
         self._lock = threading.Lock()
@@ -43,6 +55,8 @@ class Model:
         shapes = {name: array.shape for name, array in arrays.items()}
         if not self.inputs.keys() <= shapes.keys():
             feeding.check_names(arrays, {**self.inputs, **arrays})
+        if self._runner is not None:
+            return self._run_stages(self._runner, arrays, to_host)
         program, names = self._program(arrays, shapes)
         return program.run({name: arrays[name] for name in names}, to_host=to_host)
 
@@ -66,6 +80,8 @@ class Model:
                 program.close()
             self._programs.clear()
             self._network = None
+            if self._runner is not None:
+                self._runner.close()
 
     def __enter__(self) -> Model:
         return self
@@ -110,7 +126,7 @@ class Model:
         for name in sorted(network.deciding.intersection(arrays)):
             what, value = f"Input {name!r}", arrays[name]
             array = value.numpy() if isinstance(value, DeviceArray) else feeding.as_array(value, what)
-            known[name] = feeding.cast(array, network.inputs[name].dtype, what).copy()
+            known[name] = _as_declared(array, network.inputs[name]).copy()
         return known
 
     def _build(self, shapes: Mapping[str, Shape], known: Mapping[str, Array]) -> Graph:
@@ -119,7 +135,43 @@ class Model:
             _check_shape(network.inputs[name], shape)
             if name in network.deciding and name not in known:
                 raise InputError(f"The value of input {name!r} decides a shape. Give that value, not only its shape")
-        return build(network, {name: shapes[name] for name in network.inputs if name in shapes}, known)
+        graph, given = ImportedGraph(), {}
+        for name, info in network.inputs.items():
+            if name in known:
+                given[name] = Value(info.dtype, known[name], name=name, is_input=True)
+            elif name in shapes:
+                given[name] = Value(info.dtype, None, graph.typed_input(name, shapes[name], info.dtype), name)
+        for name, value in zip(network.outputs, results_of(network, given, graph), strict=True):
+            if name not in graph.outputs:
+                give_out(graph, name, value, self.outputs[name].dtype)
+        return graph
+
+    def _run_stages(self, runner: Runner, arrays: Feeds, to_host: bool) -> dict[str, Any]:
+        network, given = self._open(), {}
+        for name, array in arrays.items():
+            _check_shape(info := network.inputs[name], array.shape)
+            if isinstance(array, DeviceArray):
+                given[name] = Value(info.dtype, name=name, is_input=True, resident=array)
+            else:
+                given[name] = Value(info.dtype, _as_declared(array, info), name=name, is_input=True)
+        outputs = {}
+        for name, value in zip(network.outputs, runner.call(network, given), strict=True):
+            if to_host or value.resident is None:
+                array = value.on_host().copy() if value.resident is None else value.on_host()
+                outputs[name] = array if to_host else self._device().upload(array)
+            else:
+                outputs[name] = value.resident
+        return outputs
+
+    def _traced(self, feeds: Feeds) -> tuple[dict[str, Any], list[Built]]:
+        """The outputs of a first run, and its stages in order."""
+        if self._runner is None:
+            program = self.specialize(feeds)
+            own = {name: feeds[name] for name in program.inputs}
+            return program.run(own), [Built((), functools.partial(self.graph, feeds), program, own)]
+        built: list[Built] = []
+        self._runner = Runner(self._compile, built.append)
+        return self.run(feeds), built
 
     def _program(self, arrays: Feeds, shapes: Mapping[str, Shape]) -> tuple[Program, tuple[str, ...]]:
         known = self._known(arrays)
@@ -129,10 +181,21 @@ class Model:
             if (entry := self._programs.pop(key, None)) is None or entry[0]._bindings is None:
                 program = self._compile(self._build(shapes, known))
                 entry = program, tuple(program.inputs)
-                if len(self._programs) >= _MAX_PROGRAMS:
+                if len(self._programs) >= MAX_PROGRAMS:
                     del self._programs[next(iter(self._programs))]
             self._programs[key] = entry
             return entry
+
+
+def _as_declared(array: Array, info: TensorInfo) -> Array:
+    standard = info.dtype.kind != "V" and "float8" not in info.dtype.name
+    array = feeding.as_array(array, what := f"Input {info.name!r}")
+    return feeding.cast(array, info.dtype if standard else carrier(info.dtype), what).astype(info.dtype, copy=False)
+
+
+def _has_float64(network: Network) -> bool:
+    casts = (node for node, _ in network.nodes if node.varies and node.attributes.get("to") == CODES["float64"])
+    return any(info.dtype == FLOAT64 for info in network.inputs.values()) or any(casts)
 
 
 def _check_shape(info: TensorInfo, shape: Shape) -> None:

@@ -9,6 +9,7 @@ import pytest
 
 import tileweld as tw
 from tileweld.frontends.onnx.converters import CONVERTERS
+from tileweld.frontends.onnx.functions import FUNCTIONS
 from tileweld.graph import ops
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -21,7 +22,9 @@ ARGUMENTS = {
     "block": 2,
     "condition": True,
     "config": tw.GemmConfig(),
+    "depth": 3,
     "dtype": "int32",
+    "k": 2,
     "indices": [0],
     "scale": 0.5,
     "sections": 2,
@@ -36,10 +39,16 @@ ARGUMENTS = {
 def accepts(name, dtype):
     x = tw.Graph().constant(np.ones((4, 4, 4, 4), dtype))
     given = ARGUMENTS | {"tensors": [x, x]} | ({"a": 1, "b": 1} if name == "affine" else {})
+    given |= {"indices": x} if name == "one_hot" else {}
+    given |= {"indices": np.zeros(x.shape, int)} if name in ("scatter", "take_along_axis") else {}
+    given |= {"indices": [[0]] * 4} if name == "scatter_nd" else {}
     parameters = inspect.signature(getattr(tw, name)).parameters.values()
     arguments = {p.name: given.get(p.name, x) for p in parameters if p.default is p.empty}
     try:
-        getattr(tw, name)(**arguments, **({"scale": 2} if name == "resize" else {}))
+        if name == "einsum":
+            tw.einsum("...j,...j", x, x)
+        else:
+            getattr(tw, name)(**arguments, **({"scale": 2} if name == "resize" else {}))
     except tw.GraphError:
         return False
     return True
@@ -72,4 +81,6 @@ def test_signature_types_and_meaning(name):
 
 def test_the_list_of_onnx_operators():
     listed = (DOCS / "onnx.md").read_text("utf-8").split("## Operators\n\n")[1].split("\n\n")[0]
-    assert re.findall(r"\w+", listed) == sorted(CONVERTERS)
+    others = (DOCS / "onnx.md").read_text("utf-8").split("(`com.microsoft`):\n\n")[1].split("\n\n")[0]
+    names = re.findall(r"\w+", listed) + [f"com.microsoft.{name}" for name in re.findall(r"\w+", others)]
+    assert names == sorted(CONVERTERS | FUNCTIONS)

@@ -13,6 +13,7 @@ from support.samples import script
 from tileweld.frontends.onnx import schemas
 from tileweld.frontends.onnx.converters import CONVERTERS
 from tileweld.frontends.onnx.files import read_tensor
+from tileweld.frontends.onnx.functions import FUNCTIONS
 
 X = {"x": np.float32([[1, 2, 3]])}
 WEIGHTS = np.arange(600, dtype=np.float32).reshape(3, 200)
@@ -114,17 +115,15 @@ def test_local_functions_are_inlined():
 
 def test_one_error_lists_all_that_is_lacking():
     nodes = [
-        node("LSTM", "x", "a"),
-        node("LSTM", "a", "b"),
+        node("ImageDecoder", "x", "a"),
+        node("ImageDecoder", "a", "b"),
         node("Magic", "b", "c", domain="com.example"),
         node("Relu", "c", "d", flavour=3),
         node("Resize", "d _ wide", "e", mode="lanczos"),
-        node("Cast", "e", "f", to=onnx.TensorProto.BFLOAT16),
-        node("Conv", "f w"),
+        node("Cast", "e", to=onnx.TensorProto.STRING),
     ]
-    inputs = X | {"wide": np.float64([1])}
-    text = refused(model(nodes, inputs, {"w": np.ones((1,) * 5, np.float32)}, **{"com.example": 1}), "lacks")
-    for item in ("LSTM (2 times)", "com.example.Magic", "'flavour'", "lanczos", "bfloat16", "3 spatial", "float64"):
+    text = refused(model(nodes, X | {"wide": np.complex64([1])}, **{"com.example": 1}), "lacks")
+    for item in ("ImageDecoder (2 times)", "com.example.Magic", "'flavour'", "lanczos", "string", "complex64"):
         assert item in text
 
 
@@ -210,11 +209,13 @@ def test_tensors_in_typed_fields(dtype, tmp_path):
 
 
 def test_the_stored_schemas_are_onnxs_and_every_attribute_is_known():
-    assert sorted(schemas.stored()) == sorted(CONVERTERS), "run: python -m tileweld.frontends.onnx.schemas"
+    standard = {name for name in CONVERTERS | FUNCTIONS if "." not in name} - {"SimplifiedLayerNormalization"}
+    assert set(schemas.stored()) == standard, "run: python -m tileweld.frontends.onnx.schemas"
     unknown = set()
     for op_type, versions in schemas.stored().items():
         assert [v for v in versions if v.since <= onnx.defs.onnx_opset_version()] == schemas.from_onnx(op_type)
-        unknown |= {name for version in versions for name in version.attributes} - CONVERTERS[op_type].attributes
+        if op_type in CONVERTERS:
+            unknown |= {name for version in versions for name in version.attributes} - CONVERTERS[op_type].attributes
     assert unknown == {"sparse_value", "value_string", "value_strings"}
 
 

@@ -1,63 +1,86 @@
-"""The onnx package's node tests. Each gives the right result, or one of the refusals listed here."""
+"""The onnx package's node tests. Each gives the right result, but for those listed here."""
 
+import functools
 import re
+import zlib
 
+import numpy as np
 import pytest
 
 import tileweld as tw
-from support.onnx_cases import compare, feeds_of, node_cases
-from tileweld.frontends.onnx.converters import CONVERTERS
+from support.onnx_cases import compare, expected_of, feeds_of, node_cases
 from tileweld.fusion.simplify import simplify
 from tileweld.graph.reference import evaluate
 
 #: Patterns of cases' names, and what each refusal says.
 REFUSED = {
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "ONNX Runtime disagree",
-    "convtranspose_3d": "along 1 or 2 axes only",
-    "maxpool_with_argmax": "MaxPool with the output Indices",
-    "mod_.*float": "Mod only for integers",
-    "training_dropout(_default)?(_mask)?$": "training mode",
+    "bitcast_.*64": "doesn't hold the bits",
+    "dequantizepacked|image_decoder|tfidfvectorizer": "lacks: the operator",
+    "scan_sum": "opset 8",
+    "scatter.*_mean": "reduction='mean'",
+    "unpack_uint32_axis": "computes int64 in int32",
 }
+#: Their expected values hold one implementation's rounding errors. They must be within two ULP of the largest of those.
+ROUNDED = "attention_4d_causal_fp16|dft_inverse"
+#: One draw of NumPy's random numbers is no expected value, and float32 can't tell -1 + 2⁻⁵³ from -1.
+UNMATCHABLE = "bernoulli|log1p_near_negative_one_float64"
+SHARDS = range(24)
+
+
+def matches(pattern, name):
+    return re.match(f"test_({pattern})", name)
 
 
 def refusal(name):
-    return next((message for pattern, message in REFUSED.items() if re.match(f"test_{pattern}", name)), None)
+    return next((message for pattern, message in REFUSED.items() if matches(pattern, name)), None)
 
 
-def cases_of(op_type):
-    cases = node_cases()
-    return [
-        c for name, c in cases.items() if cases[name.partition("_expanded")[0]].model.graph.node[0].op_type == op_type
-    ]
+@functools.cache
+def cases_of(shard):
+    cases = (case for name, case in node_cases().items() if zlib.crc32(name.encode()) % len(SHARDS) == shard)
+    return [case for case in cases if not matches(UNMATCHABLE, case.name)]
 
 
-def test_over_nine_in_ten_are_not_refused():
+def judge(case, outputs, exact_types=True):
+    if not matches(ROUNDED, case.name):
+        return compare(case, outputs, exact_types)
+    for name, want in expected_of(case).items():
+        np.testing.assert_allclose(outputs[name], want, 0, 2 * np.spacing(abs(want).max()), err_msg=case.name)
+
+
+def test_over_nine_in_ten_pass():
     names = list(node_cases())
-    assert len(names) > 600
-    assert sum(refusal(name) is None for name in names) > 0.9 * len(names)
+    assert len(names) > 2000
+    assert sum(not (refusal(name) or matches(f"{ROUNDED}|{UNMATCHABLE}", name)) for name in names) > 0.97 * len(names)
 
 
-@pytest.mark.parametrize("op_type", sorted(CONVERTERS))
-def test_reference_before_and_after_simplifying(op_type):
-    assert cases_of(op_type)
-    for case in cases_of(op_type):
+@pytest.mark.parametrize("shard", SHARDS)
+def test_reference_before_and_after_simplifying(shard):
+    for case in cases_of(shard):
         feeds = feeds_of(case)
         if message := refusal(case.name):
-            with pytest.raises(tw.ModelError, match=message):
+            with pytest.raises(tw.TileweldError, match=message):
                 tw.load(case.model).graph(feeds)
-            continue
-        graph = tw.load(case.model).graph(feeds)
-        feeds = {name: feeds[name] for name in graph.inputs}
-        compare(case, tw.reference(graph, feeds), exact_types=False)
-        compare(case, evaluate(simplify(graph.computation()), feeds), exact_types=False)
+        # The tests on a device have those that have cuts, or that need what float32 keeps of a tiny logarithm.
+        elif (model := tw.load(case.model))._runner is None and not matches(".*small_.*float64", case.name):
+            graph = model.graph(feeds)
+            feeds = {name: feeds[name] for name in graph.inputs}
+            judge(case, tw.reference(graph, feeds), exact_types=False)
+            judge(case, evaluate(simplify(graph.computation()), feeds), exact_types=False)
 
 
-@pytest.mark.parametrize("op_type", sorted(CONVERTERS))
+@pytest.mark.parametrize("shard", SHARDS)
 @pytest.mark.parametrize(
-    "name", ["vulkan-direct", *(pytest.param(name, marks=pytest.mark.full) for name in ("opencl", "vulkan"))]
+    ("name", "expanded"),
+    [
+        pytest.param(name, expanded, marks=pytest.mark.full if expanded or name != "vulkan-direct" else ())
+        for name in ("vulkan-direct", "opencl", "vulkan")
+        for expanded in (False, True)
+    ],
 )
-def test_on_a_device(name, op_type):
-    for case in cases_of(op_type):
-        if not refusal(case.name):
+def test_on_a_device(name, expanded, shard):
+    for case in cases_of(shard):
+        if not refusal(case.name) and ("_expanded" in case.name) == expanded:
             with tw.load(case.model, backend=name) as model:
-                compare(case, model.run(feeds_of(case)))
+                judge(case, model.run(feeds_of(case)))

@@ -81,3 +81,14 @@ def test_photographs_of_any_kind_are_read(mode, tmp_path):
     got, want = (classify.preprocess(tmp_path / name) for name in ("odd.png", "plain.png"))
     assert got.shape == (1, 224, 224, 3)
     np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.full
+def test_piper_speaks_as_in_onnx_runtime(tmp_path):
+    speak, phonemes = example("speak"), "h\u0259l\u02c8o\u028a."
+    voice = speak.download()
+    feeds = speak.feeds_of(phonemes, speak.settings_of(voice)) | {"scales": np.float32([0, 1, 0])}
+    with tw.load(voice, "vulkan-direct") as model:
+        assert relative_error(model.run(feeds)["output"], onnxruntime_run(voice, feeds)["output"]) < 1e-3
+    speak.main([phonemes, "--phonemes", "--backend", "vulkan-direct", "--output", str(tmp_path / "hello.wav")])
+    assert (tmp_path / "hello.wav").stat().st_size > 10_000

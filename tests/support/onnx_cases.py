@@ -1,4 +1,4 @@
-"""The onnx package's node tests for the operators and types that Tileweld has, and small models of our own."""
+"""The onnx package's node tests, and small models of our own."""
 
 import functools
 import warnings
@@ -8,24 +8,22 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
-from tileweld.frontends.onnx.converters import CONVERTERS
-
-TYPES = {getattr(TensorProto, name) for name in ("FLOAT", "FLOAT16", "INT8", "UINT8", "INT32", "INT64", "BOOL")}
+from tileweld.frontends.onnx.types import NAMES, is_float
 
 
 @functools.cache
 def node_cases():
-    """By name. A case that spells its operator out of others ("expanded") counts if Tileweld has that operator too."""
+    """By name: all those of the standard domain whose inputs and outputs are number tensors, training apart."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         cases = load_model_tests(kind="node")
-    known = {
+    return {
         case.name: case
         for case in cases
-        if all(node.op_type in CONVERTERS and not node.domain for node in case.model.graph.node)
-        and all(v.type.tensor_type.elem_type in TYPES for v in (*case.model.graph.input, *case.model.graph.output))
+        if all(not node.domain for node in case.model.graph.node)
+        and all(v.type.tensor_type.elem_type in NAMES for v in (*case.model.graph.input, *case.model.graph.output))
+        and not case.name.startswith("test_training_")
     }
-    return {name: case for name, case in known.items() if name.partition("_expanded")[0] in known}
 
 
 def _array(value):
@@ -36,13 +34,20 @@ def feeds_of(case):
     return {v.name: _array(value) for v, value in zip(case.model.graph.input, case.data_sets[0][0], strict=True)}
 
 
+def expected_of(case):
+    return {v.name: _array(value) for v, value in zip(case.model.graph.output, case.data_sets[0][1], strict=True)}
+
+
 def compare(case, outputs, exact_types=True):
-    for declared, value in zip(case.model.graph.output, case.data_sets[0][1], strict=True):
-        got, want, what = outputs[declared.name], _array(value), f"{case.name}: {declared.name}"
+    for name, want in expected_of(case).items():
+        got, what = outputs[name], f"{case.name}: {name}"
         assert got.shape == want.shape, what
-        assert got.dtype == want.dtype or (not exact_types and got.dtype.kind == want.dtype.kind == "f"), what
-        if want.dtype.kind == "f":
-            np.testing.assert_allclose(got.astype(want.dtype), want, case.rtol, case.atol, err_msg=what)
+        assert got.dtype == want.dtype or (not exact_types and is_float(got.dtype) and is_float(want.dtype)), what
+        if is_float(want.dtype):
+            # The rule of the onnx package's own runner.
+            rtol = max(case.rtol, 2**-6) if want.dtype.name == "bfloat16" else case.rtol
+            got, want = got.astype(want.dtype).astype(np.float64), want.astype(np.float64)
+            np.testing.assert_allclose(got, want, rtol, case.atol, err_msg=what)
         else:
             np.testing.assert_array_equal(got, want, err_msg=what)
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 
 import click
 
 from tileweld.cli import options
-from tileweld.cli.models import fill_feeds, inputs_and_shapes, open_model
+from tileweld.cli.models import inputs_and_shapes, made_up, open_model
 from tileweld.cli.output import amount, counted, device_json, device_line, duration, say, say_json, table
+from tileweld.executable import Memory
+from tileweld.frontends.onnx.types import carrier
 
 
 @click.command()
@@ -41,22 +43,28 @@ def command(
         model, backend, device, precision=precision, fuse=not no_fuse, tune=tune, cache=not no_cache
     )
     given, others = inputs_and_shapes(loaded, inputs, shapes, dims)
-    program = loaded.specialize(given, others)
-    feeds = fill_feeds(program, given)
-    program.run(feeds)
+    if loaded._runner is None:
+        loaded.specialize(given, others)
+    feeds = made_up(loaded, given, others)
+    stages = [(stage.program, stage.feeds) for stage in loaded._traced(feeds)[1] if stage.program is not None]
     first = time.perf_counter() - start
 
-    resident = {name: chosen.upload(feeds[name], dtype) for name, (_, dtype) in program.inputs.items()}
-    profile = program.profile(resident, repeats=repeats)
+    profiles = [program.profile(own, repeats=repeats) for program, own in stages]
+    profile, seconds = [row for rows in profiles for row in rows], sum(rows.seconds for rows in profiles)
+    memory = Memory(*(sum(getattr(program.memory, f.name) for program, _ in stages) for f in fields(Memory)))
+    # Without cuts, these are the times of the Program.
+    runs, feeds = stages[0] if loaded._runner is None else (loaded, feeds)
+    types = {name: carrier(loaded._open().inputs[name].dtype) for name in feeds}
+    resident = {name: chosen.upload(array, types[name]) for name, array in feeds.items()}
 
     def on_device() -> None:
-        program.run(resident, to_host=False)
+        runs.run(resident, to_host=False)
         chosen.synchronize()
 
     times = {
-        "device_seconds": profile.seconds,
+        "device_seconds": seconds,
         "resident_seconds": _median(on_device, repeats),
-        "host_to_host_seconds": _median(lambda: program.run(feeds), repeats),
+        "host_to_host_seconds": _median(lambda: runs.run(feeds), repeats),
         "first_result_seconds": first,
     }
     if as_json:
@@ -64,7 +72,7 @@ def command(
             asdict(row) | {"bytes_per_second": row.bytes_per_second, "flops_per_second": row.flops_per_second}
             for row in profile
         ]
-        say_json({"device": device_json(chosen), **times, "memory": asdict(program.memory), "kernels": rows})
+        say_json({"device": device_json(chosen), **times, "memory": asdict(memory), "kernels": rows})
         return
     say(device_line(chosen))
     total = sum(row.seconds for row in profile) or 1.0
@@ -83,11 +91,11 @@ def command(
         ],
     )
     say()
-    say(f"Device time of {counted(len(profile), 'kernel')}: {duration(profile.seconds)}")
+    say(f"Device time of {counted(len(profile), 'kernel')}: {duration(seconds)}")
     say(f"Wall clock, data on the device: {duration(times['resident_seconds'])}")
     say(f"Wall clock, host to host: {duration(times['host_to_host_seconds'])}")
     say(f"File to first result: {duration(first)}")
-    say(f"Device memory: {amount(program.memory.total)}, of which weights take {amount(program.memory.weights)}")
+    say(f"Device memory: {amount(memory.total)}, of which weights take {amount(memory.weights)}")
 
 
 def _median(work: Callable[[], object], repeats: int) -> float:

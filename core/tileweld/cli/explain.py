@@ -12,7 +12,7 @@ import click
 from tileweld import fusion, kernels
 from tileweld.blueprint.printer import show
 from tileweld.cli import options, picture
-from tileweld.cli.models import inputs_and_shapes, open_model
+from tileweld.cli.models import inputs_and_shapes, made_up, open_model
 from tileweld.cli.output import amount, counted, device_json, device_line, say, say_json
 from tileweld.cli.tensors import writing
 from tileweld.compiler.assembly import usable_schedule
@@ -22,6 +22,7 @@ from tileweld.compiler.memory import plan_memory
 from tileweld.compiler.tuning.search import Tuner
 from tileweld.compiler.tuning.store import TuningStore
 from tileweld.errors import TileweldError
+from tileweld.graph import Graph
 
 
 @click.command()
@@ -51,20 +52,32 @@ def command(
         raise TileweldError(f"Can't tell the format of --picture {drawing}. End it with .svg or .dot")
     loaded, chosen = open_model(model, backend, device)
     capabilities = chosen.capabilities
-    computation = loaded.graph(*inputs_and_shapes(loaded, inputs, shapes, dims)).computation()
-    plan = fusion.plan(computation, capabilities, precision=precision, fuse=not no_fuse)
-    plan = Compilation(plan, chosen, cache=True).plan
-    groups = [placement.group for placement in plan_memory(plan).placements]
-    tuned = Tuner("off", TuningStore())(plan, chosen)
+    given, others = inputs_and_shapes(loaded, inputs, shapes, dims)
+    if loaded._runner is None:
+        stages: list[tuple[Sequence[str], Graph]] = [((), loaded.graph(given, others))]
+    else:
+        stages = [(stage.cuts, stage.graph()) for stage in loaded._traced(made_up(loaded, given, others))[1]]
+    groups: list[fusion.Group] = []
+    tuned: list[kernels.Schedule | None] = []
+    cuts, plans, half = [], [], precision == "float16"
+    for reasons, graph in stages:
+        cuts += [{"before": len(groups), "reason": reason} for reason in reasons]
+        if graph.outputs:
+            plan = fusion.plan(graph.computation(), capabilities, precision=precision, fuse=not no_fuse)
+            plans.append(plan := Compilation(plan, chosen, cache=True).plan)
+            groups += [placement.group for placement in plan_memory(plan).placements]
+            tuned += Tuner("off", TuningStore())(plan, chosen)
     if drawing is not None:
+        if len(plans) != 1:
+            raise TileweldError(f"--picture draws one stage, and this model has {len(plans)}. Leave it out")
         with writing(drawing) as file:
-            file.write(picture.FORMATS[drawing.suffix.lower()](plan).encode())
+            file.write(picture.FORMATS[drawing.suffix.lower()](plans[0]).encode())
 
     entries = []
     for number in range(len(groups)) if kernel is None else [_find(kernel, groups)]:
         group = groups[number]
         schedule = usable_schedule(group, tuned[number], capabilities)
-        entry = _describe(number, group, schedule, plan.half) | {"tuned": schedule == tuned[number]}
+        entry = _describe(number, group, schedule, half) | {"tuned": schedule == tuned[number]}
         if blueprint or source:
             written = device_blueprint(group, schedule, chosen)
             if blueprint:
@@ -72,13 +85,17 @@ def command(
             if source:
                 entry["source"] = chosen._backend.source(chosen._backend.lower(written, chosen._info))
         entries.append(entry)
-    fused, unfused = sum(group.traffic for group in groups), sum(group.unfused_traffic(plan.half) for group in groups)
+    fused, unfused = sum(group.traffic for group in groups), sum(group.unfused_traffic(half) for group in groups)
     if as_json:
-        say_json({"device": device_json(chosen), "bytes": fused, "unfused_bytes": unfused, "groups": entries})
+        say_json(
+            {"device": device_json(chosen), "bytes": fused, "unfused_bytes": unfused, "groups": entries, "cuts": cuts}
+        )
         return
     say(device_line(chosen))
     for entry in entries:
+        _show_cuts(cuts, entry["number"])
         _show(entry)
+    _show_cuts(cuts, len(groups))
     say()
     say(f"{counted(sum(len(group.ops) for group in groups), 'operator')} in {counted(len(groups), 'fused group')}")
     say(f"Memory traffic: {_saving(fused, unfused)}")
@@ -113,6 +130,13 @@ def _describe(number: int, group: fusion.Group, schedule: kernels.Schedule, half
         "wide": [{"tensor": label, "reason": reason} for label, reason in group.wide],
         "watched": [label for label, _ in group.guarded],
     }
+
+
+def _show_cuts(cuts: Sequence[dict[str, Any]], before: int) -> None:
+    for cut in cuts:
+        if cut["before"] == before:
+            say()
+            say(f"Cut: {cut['reason']}")
 
 
 def _show(entry: dict[str, Any]) -> None:

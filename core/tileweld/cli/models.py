@@ -14,7 +14,7 @@ from tileweld.cli.output import note
 from tileweld.cli.tensors import read_inputs, split_name
 from tileweld.errors import InputError, LimitError, ModelError
 from tileweld.graph.tensor import Array, Shape
-from tileweld.runtime import Device, Program, select
+from tileweld.runtime import Device, select
 
 if TYPE_CHECKING:
     from tileweld.model import Model
@@ -66,7 +66,7 @@ def inputs_and_shapes(
         if not guessed:
             return feeds, given
         try:
-            model.graph(feeds, given)
+            model.graph(feeds, given) if model._runner is None else model.run(made_up(model, feeds, given))
         except (ModelError, LimitError) as error:
             errors.append(error)
             continue
@@ -102,15 +102,14 @@ def _dim(text: str, model: Model) -> tuple[str, int]:
     return name, int(size)
 
 
-def fill_feeds(program: Program, feeds: dict[str, Array]) -> dict[str, Array]:
-    """Gives seeded values to the inputs that have none. int32 is 0 or 1, which suits indices and masks alike."""
+def made_up(model: Model, feeds: dict[str, Array], shapes: dict[str, Shape]) -> dict[str, Array]:
+    """Gives seeded values to the inputs that have none. An int32 is 0 or 1, which suits indices and masks alike."""
     generator = np.random.default_rng(0)
-    filled = {}
-    for name, (shape, dtype) in program.inputs.items():
-        if name in feeds:
-            filled[name] = feeds[name]
-        elif dtype.kind == "f":
+    filled = dict(feeds)
+    for name, shape in model._shapes(feeds, shapes).items():
+        dtype = model._open().inputs[name].dtype
+        if name not in feeds and "float" in dtype.name:
             filled[name] = np.asarray(generator.standard_normal(shape, np.float32), dtype)
-        else:
+        elif name not in feeds:
             filled[name] = np.asarray(generator.integers(0, 128 if dtype.name.endswith("int8") else 2, shape), dtype)
     return filled

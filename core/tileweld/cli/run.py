@@ -16,6 +16,7 @@ from tileweld.cli.output import counted, device_json, device_line, duration, say
 from tileweld.cli.tensors import plan_outputs, read_inputs, write_file
 from tileweld.errors import InputError, TileweldError
 from tileweld.graph.tensor import Array
+from tileweld.runtime.device import DeviceArray
 
 _SHOWN = 4
 
@@ -64,10 +65,10 @@ def command(
             f"No value was given for {', '.join(map(repr, missing))}{unknown}. Add --input {missing[0]}=FILE"
         )
     files = plan_outputs(targets, loaded.outputs)
-    program = loaded.specialize(given)
-    feeds = {name: given[name] for name in program.inputs}
+    if loaded._runner is None:
+        loaded.specialize(given)
     ready = time.perf_counter()
-    outputs = program.run(feeds)
+    outputs, stages = loaded._traced(given)
     done = time.perf_counter()
     for path, names in files.items():
         write_file(path, {name: outputs[name] for name in names})
@@ -76,13 +77,18 @@ def command(
     if check:
         from tileweld.compiler.check import check as compare
 
-        verdict = compare(program, loaded.graph(given).computation(), feeds, outputs, tolerance, not no_fuse)
-    restored = sum(kernel.from_cache for kernel in program.kernels)
+        for _, graph, program, feeds in stages:
+            if program is not None and not (verdict and verdict.fault):
+                arrays = {name: x.numpy() if isinstance(x, DeviceArray) else x for name, x in feeds.items()}
+                got = outputs if loaded._runner is None else program.run(arrays)
+                verdict = compare(program, graph().computation(), arrays, got, tolerance, not no_fuse)
+    kernels = [kernel for stage in stages if stage.program is not None for kernel in stage.program.kernels]
+    restored = sum(kernel.from_cache for kernel in kernels)
     if as_json:
         say_json(
             {
                 "device": device_json(chosen),
-                "kernels": len(program.kernels),
+                "kernels": len(kernels),
                 "kernels_from_cache": restored,
                 "compile_seconds": ready - start,
                 "run_seconds": done - ready,
@@ -94,7 +100,7 @@ def command(
     else:
         say(device_line(chosen))
         say(
-            f"{counted(len(program.kernels), 'kernel')}, {restored} from the cache. "
+            f"{counted(len(kernels), 'kernel')}, {restored} from the cache. "
             f"Ready in {duration(ready - start)}; the first run took {duration(done - ready)}"
         )
         rows = [(name, array.dtype, list(array.shape), _glimpse(array)) for name, array in outputs.items()]

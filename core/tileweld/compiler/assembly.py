@@ -63,16 +63,17 @@ def assemble(
     if weights is None:
         weights = [uploads[n % count].result()[n // count] for n in range(len(packed))]
 
-    dispatches, reports = [], []
+    dispatches, reports, reporting = [], [], False
     for placement, bound, watched, (schedule, kernel, cached) in zip(
         layout.placements, slots, watches, built, strict=True
     ):
         group, code = placement.group, kernel.code
         if watched:
             bound += (Slot("offset", watched[0].start), Slot("result", len(plan.results)))
-        dispatches.append(
-            Dispatch(code, bound, placement.waits, group.name, group.ops, group.traffic, group.body.flops)
-        )
+        # The report is one buffer, so two launches that write it have a barrier between them.
+        waits = placement.waits or (reporting and bool(watched))
+        reporting = bool(watched) or (reporting and not waits)
+        dispatches.append(Dispatch(code, bound, waits, group.name, group.ops, group.traffic, group.body.flops))
         source, blueprint = (
             partial(device._backend.source, code.text),
             partial(device_blueprint, group, schedule, device),
@@ -143,7 +144,9 @@ def _ports(plan: Plan) -> tuple[tuple[Port, ...], tuple[Port, ...], tuple[Port, 
         return Port(name, edge.shape, edge.dtype, shown, edge.size * edge.dtype.itemsize * moved)
 
     return (
-        tuple(port(name, edge, edge.dtype, edge in read) for name, edge in plan.inputs.items()),
+        tuple(
+            port(name, edge, plan.input_types.get(name, edge.dtype), edge in read) for name, edge in plan.inputs.items()
+        ),
         tuple(port(name, edge, plan.host_types.get(name, edge.dtype)) for name, edge in plan.outputs.items()),
         tuple(port(message, edge, edge.dtype) for edge, message in plan.checks),
     )

@@ -16,12 +16,13 @@ from tileweld import fusion
 from tileweld.compiler.compare import difference, relative_error
 from tileweld.compiler.driver import plan_of
 from tileweld.compiler.memory import plan_memory
+from tileweld.errors import TileweldError
 from tileweld.executable import Slot
 from tileweld.fusion import Body, Edge, Plan
 from tileweld.fusion.body import Literal, Parameter, Step
 from tileweld.graph import reference
 from tileweld.graph.primitives import Elementwise
-from tileweld.graph.tensor import Array, Computation
+from tileweld.graph.tensor import RUN_STATE, Array, Computation
 from tileweld.progress import progress
 from tileweld.runtime.feeds import as_bytes, convert
 from tileweld.runtime.program import Feeds, Program
@@ -54,8 +55,11 @@ def check(
     fuse: bool = True,
 ) -> Verdict:
     """Judges `outputs`, which `program`, compiled from `source`, gave for `feeds`."""
+    if RUN_STATE in source.inputs:
+        raise TileweldError("The model draws random numbers, so no two runs agree. Leave out --check")
     arrays = {name: convert(feeds[name], *spec, name) for name, spec in program.inputs.items()}
     want = reference.evaluate(source, arrays)
+    arrays = {name: array.astype(source.inputs[name].dtype) for name, array in arrays.items()}
     errors = {name: relative_error(outputs[name], want[name]) for name in want}
     plan = plan_of(program)
     # A Program keeps no weights on the host, so they come from planning the graph again.
@@ -93,7 +97,9 @@ def check(
 
     computed: dict[str, Edge] = {name: edge for name, edge in plan.outputs.items() if edge.size}
     for name, edge in computed.items():
-        if not np.array_equal(actual[edge], outputs[name], equal_nan=edge.dtype.kind == "f"):
+        if not np.array_equal(
+            actual[edge].astype(outputs[name].dtype), outputs[name], equal_nan=edge.dtype.kind == "f"
+        ):
             fault = f"Each kernel is right alone, but output {name!r} changes when they run together"
             return Verdict(errors, None, f"{fault}. The backend doesn't order its launches")
     if departed and any(errors[name] > max(DEPARTURE, tolerance or 0) for name in computed):

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from tileweld.conformance.case import Case
 from tileweld.conformance.levels import (
+    composed,
     elementwise,
     fused,
     large,
@@ -34,6 +35,7 @@ _MODULES = (
     workgroups,
     elementwise,
     movement,
+    composed,
     reductions,
     products,
     fused,

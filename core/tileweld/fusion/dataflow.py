@@ -124,8 +124,9 @@ class Plan:
     outputs: dict[str, Edge]
     #: A run fails with a message if that bool comes out true.
     checks: tuple[tuple[Edge, str], ...]
-    #: Outputs that reach the host in a type that devices lack, by name.
+    #: Outputs, and inputs, that the host has in a type that devices lack, by name.
     host_types: dict[str, np.dtype]
+    input_types: dict[str, np.dtype]
     #: In launch order.
     groups: tuple[Group, ...]
     #: Whether float32 tensors may be stored as float16.

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from tileweld.fusion.body import Literal, Parameter, Step
 from tileweld.fusion.dataflow import Edge, Plan
 from tileweld.graph.dtypes import extremes
-from tileweld.graph.primitives import Contraction, Elementwise, Gather, Root
+from tileweld.graph.primitives import Bitcast, Concat, Contraction, Elementwise, Gather, Permute, Reshape, Root, Unpack
 from tileweld.graph.primitives.sources import Extent
 
 #: Float16's greatest value, and its least normal one.
@@ -20,11 +20,11 @@ GREATEST, LEAST = 65504.0, 2.0**-14
 ORDINARY = 2.0**8
 
 #: Their results have a size of their own, whatever that of their operand.
-SQUASHING = frozenset({"exp", "sigmoid", "hard_sigmoid", "tanh", "erf", "sin", "cos"})
+SQUASHING = frozenset({"exp", "sigmoid", "hard_sigmoid", "tanh", "erf", "atan", "sin", "cos"})
 #: Monotonic in each operand on either side of 0.
 _MONOTONIC = frozenset(
-    "add subtract multiply minimum maximum negative abs floor ceil round sqrt rsqrt exp log log1p tanh erf sigmoid "  # noqa: SIM905
-    "relu clip affine leaky_relu elu softplus hard_sigmoid".split()
+    "add subtract multiply minimum maximum negative abs floor ceil round sqrt rsqrt exp expm1 log log1p "  # noqa: SIM905
+    "atan tanh erf sigmoid relu clip affine leaky_relu elu softplus hard_sigmoid".split()
 )
 
 Interval = tuple[float, float]
@@ -39,7 +39,7 @@ def kind(step: Step) -> str:
 
 
 def is_sum(step: Step) -> bool:
-    return isinstance(step.op, Root) and getattr(step.op, "kind", "sum") == "sum"
+    return isinstance(step.op, Root) and (isinstance(step.op, Contraction) or getattr(step.op, "kind", "") == "sum")
 
 
 def fits(extent: Extent) -> bool:
@@ -72,7 +72,7 @@ class Flow:
                     case Parameter() if edge.extent is not None:
                         self.constants[step] = edge.extent
                     case Contraction() | Gather():
-                        self.weights.update(each for each in operands if _is_stored_constant(each))
+                        self.weights.update(_stored_constants(operands))
                 self.operands[step] = tuple(each for each in operands if each.dtype.kind == "f")
             self.writers.update(zip(group.writes, group.body.writes, strict=True))
 
@@ -86,7 +86,9 @@ class Flow:
             elif operands:
                 low, high = _bound(step, [found[each] for each in operands])
             else:  # An input, or a cast from another type.
-                low, high = extremes(step.inputs[0].dtype) if step.inputs else _ANYTHING
+                low, high = (
+                    extremes(step.inputs[0].dtype) if step.inputs and not isinstance(step.op, Bitcast) else _ANYTHING
+                )
             found[step] = (low, high) if low <= high else _ANYTHING
         return found
 
@@ -143,6 +145,8 @@ class Flow:
         if is_sum(step):
             # Terms of either sign add up as the root of their number.
             return math.prod(sizes) * _terms(step) ** (1 if self.bounds[step][0] >= 0 else 0.5)
+        if isinstance(step.op, Unpack):
+            return sizes[0] * 2 ** (step.op.bits - 2)
         if kind(step) in ("minimum", "maximum"):
             return min(sizes)
         if kind(step) in ("", "add", "subtract", "where"):
@@ -151,8 +155,19 @@ class Flow:
         return abs(float(step.op.reference(*map(np.array, sizes))))
 
 
-def _is_stored_constant(step: Step) -> bool:
-    return isinstance(step.op, Parameter) and step.op.constant and step.dtype.kind == "f"
+def _stored_constants(steps: Sequence[Step]) -> Iterator[Step]:
+    """A table that is split, or shared with a product, is read through views."""
+    for step in steps:
+        if _is_constant(step) and step.dtype.kind == "f":
+            yield step
+        elif isinstance(step.op, Permute | Reshape) or (
+            isinstance(step.op, Concat) and all(map(_is_constant, step.inputs))
+        ):
+            yield from _stored_constants(step.inputs)
+
+
+def _is_constant(step: Step) -> bool:
+    return isinstance(step.op, Parameter) and step.op.constant
 
 
 def _terms(step: Step) -> int:
@@ -165,6 +180,12 @@ def _bound(step: Step, operands: Sequence[Interval]) -> Interval:
     if is_sum(step):
         most = math.prod(max(-low, high) for low, high in operands) * _terms(step)
         return 0.0 if positive else -most, most
+    if isinstance(step.op, Unpack):
+        # A float zero point is an operand too, and a whole one is at most the greatest code.
+        scale, *zero = (max(-low, high) for low, high in operands)
+        return -(most := scale * (2**step.op.bits + sum(zero))), most
+    if isinstance(step.op, Root) and getattr(step.op, "kind", "") not in ("max", "min"):
+        return _ANYTHING
     match kind(step):
         case "" | "where":
             return min(low for low, _ in operands), max(high for _, high in operands)

@@ -31,6 +31,7 @@ def plan(
         outputs={name: edges[tensor] for name, tensor in computation.outputs.items()},
         checks=tuple((edges[check.failed], check.message) for check in computation.checks),
         host_types=computation.host_types,
+        input_types=computation.input_types,
         groups=groups,
         half=half,
         constants={edge: tensor.op.value for tensor, edge in edges.items() if isinstance(tensor.op, Constant)},

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from tileweld.blueprint.capabilities import Capabilities, most_sweeps
 from tileweld.fusion.alignment import depth_padding
 from tileweld.fusion.magnitudes import LEAST, fits
 from tileweld.fusion.reach import AFFINE_VIEWS, SOURCES, VIEWS, Reaches
+from tileweld.fusion.tables import Tables
 from tileweld.graph.dtypes import BYTES, FLOAT16, FLOAT32, INT32, extremes
 from tileweld.graph.primitives import (
     Cast,
@@ -17,6 +19,7 @@ from tileweld.graph.primitives import (
     Constant,
     Contraction,
     Elementwise,
+    Gather,
     Pad,
     Permute,
     Pool,
@@ -24,6 +27,7 @@ from tileweld.graph.primitives import (
     Reshape,
     Root,
     Stored,
+    Unpack,
 )
 from tileweld.graph.primitives.roots import Access
 from tileweld.graph.tensor import Computation, Op, Origin, Tensor, ancestors, derive
@@ -37,10 +41,13 @@ _LONG_REDUCTION = 2**18
 
 def prepare(computation: Computation, capabilities: Capabilities, fuse: bool, half: bool) -> Computation:
     """Afterwards each operator fits in a kernel, and the results are distinct tensors that operators compute."""
-    preparer = _Preparer(capabilities, fuse, half)
+    order = ancestors(each for each in computation.results if each.size)
+    preparer = _Preparer(capabilities, fuse, half, Tables(order, capabilities.max_buffer_bytes, half))
     new: dict[Tensor, Tensor] = {}
-    for tensor in ancestors(each for each in computation.results if each.size):
-        new[tensor] = preparer.rebuild(tensor, [new[each] for each in tensor.inputs]) if tensor.inputs else tensor
+    shared = _multiplied_and_dequantized(order) if fuse else set()
+    for tensor in order:
+        made = preparer.rebuild(tensor, [new[each] for each in tensor.inputs]) if tensor.inputs else tensor
+        new[tensor] = preparer.stored(made) if tensor in shared else made
 
     taken: set[Tensor] = set()
 
@@ -60,9 +67,17 @@ def prepare(computation: Computation, capabilities: Capabilities, fuse: bool, ha
     return replace(computation, outputs=outputs, checks=checks)
 
 
+def _multiplied_and_dequantized(order: Sequence[Tensor]) -> set[Tensor]:
+    """Bytes that are in memory for a product anyway. Other operators then read those, and not a copy as floats."""
+    products = [x for x in order if isinstance(x.op, Contraction) and x.inputs[0].dtype in BYTES]
+    origins = {x.origin for x in products}
+    cast = {x.inputs[0] for x in order if isinstance(x.op, Cast) and x.origin not in origins}
+    return {x.inputs[0] for x in products if isinstance(x.inputs[0].op, Cast)} & cast
+
+
 class _Preparer:
-    def __init__(self, capabilities: Capabilities, fuse: bool, half: bool) -> None:
-        self.capabilities, self.fuse, self.half = capabilities, fuse, half
+    def __init__(self, capabilities: Capabilities, fuse: bool, half: bool, tables: Tables) -> None:
+        self.capabilities, self.fuse, self.half, self.tables = capabilities, fuse, half, tables
         self.max_reads = capabilities.max_buffers - 1
         self.reaches = Reaches()
         self._stored: dict[Tensor, Tensor] = {}
@@ -80,23 +95,39 @@ class _Preparer:
             op = Reduce(op.kind, (1, 2))  # A team then shares the one window.
         match op:
             case Concat():
-                while len(inputs) > (width := min(self.max_reads, _MAX_VIEW_LOADS // 2)):
-                    parts = (inputs[at : at + width] for at in range(0, len(inputs), width))
-                    inputs = [self.stored(self.apply(op, part, origin)) for part in parts]
+                return self._joined(op, inputs, origin)
             case Reduce():
                 return self._reduced(op, inputs[0], origin)
+            case Gather() if len(parts := self.tables.parts(inputs[0], 0)) > 1:
+                inputs[0] = self.apply(Concat(0), parts, origin)
+            case Contraction():
+                return self._contraction(op, inputs[0], inputs[1], tensor)
             case Root():
-                if isinstance(op, Contraction) and self.fuse:
-                    inputs = self._aligned(op, inputs[0], inputs[1], tensor.size)
                 inputs = [self._operand(*pair) for pair in zip(inputs, op.accesses, strict=True)]
-                if isinstance(op, Contraction) and op.is_dense and op.depth_axis == -2:
-                    inputs[1] = self._along_depth(*inputs)
-                if (
-                    isinstance(op, Contraction)
-                    and self.half
-                    and (scaled := self._scaled(op, inputs, origin)) is not None
-                ):
-                    return scaled
+        return self.apply(op, inputs, origin)
+
+    def _contraction(self, op: Any, x: Tensor, weights: Tensor, result: Tensor) -> Tensor:
+        """`op` is a `Contraction`. Weights that no buffer holds become several products, side by side."""
+        origin, parts = result.origin, [weights]
+        if op.is_dense and op.depth_axis == -2 and (table := self.tables.transposed_in(weights)) is not None:
+            turned = (self.apply(Permute((1, 0)), [part], origin) for part in self.tables.parts(table, 0))
+            parts = [self.apply(Reshape(weights.shape[:-2] + each.shape), [each], origin) for each in turned]
+        elif op.is_dense:
+            parts = self.tables.parts(weights, op.output_axis)
+        products = []
+        for part in parts:
+            inputs = self._aligned(op, x, part, result.size) if self.fuse else [x, part]
+            inputs = [self._operand(*pair) for pair in zip(inputs, op.accesses, strict=True)]
+            if op.is_dense and op.depth_axis == -2:
+                inputs[1] = self._along_depth(*inputs)
+            scaled = self._scaled(op, inputs, origin) if self.half else None
+            products.append(self.apply(op, inputs, origin) if scaled is None else scaled)
+        return products[0] if len(products) == 1 else self._joined(Concat(result.ndim - 1), products, origin)
+
+    def _joined(self, op: Concat, inputs: list[Tensor], origin: Origin) -> Tensor:
+        while len(inputs) > (width := min(self.max_reads, _MAX_VIEW_LOADS // 2)):
+            parts = (inputs[at : at + width] for at in range(0, len(inputs), width))
+            inputs = [self.stored(self.apply(op, part, origin)) for part in parts]
         return self.apply(op, inputs, origin)
 
     def apply(self, op: Op, inputs: Sequence[Tensor], origin: Origin) -> Tensor:
@@ -131,7 +162,7 @@ class _Preparer:
             if access == "image" and scatters_channels and tensor.shape[-1] >= 8:
                 return self.stored(tensor)
             view = view.inputs[0]
-        return self.stored(tensor) if isinstance(view.op, VIEWS) else tensor
+        return self.stored(tensor) if isinstance(view.op, VIEWS) and not isinstance(view.op, Unpack) else tensor
 
     def _aligned(self, op: Contraction, x: Tensor, weights: Tensor, results: int) -> list[Tensor]:
         """Pads a contraction's depth with zeros, where that pays. `_operand` then writes the padded operand out."""

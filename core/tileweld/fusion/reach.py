@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tileweld.graph.primitives import Broadcast, Concat, Constant, Gather, Input, Pad, Permute, Reshape, Slice
+from tileweld.graph.primitives import Broadcast, Concat, Constant, Gather, Input, Pad, Permute, Reshape, Slice, Unpack
 from tileweld.graph.tensor import Tensor
 
 #: Views whose every element comes from one place, found by arithmetic alone.
 AFFINE_VIEWS = (Reshape, Permute, Broadcast, Slice)
-VIEWS = (*AFFINE_VIEWS, Pad, Concat, Gather)
+VIEWS = (*AFFINE_VIEWS, Pad, Concat, Gather, Unpack)
 SOURCES = (Input, Constant)
 
 

@@ -16,6 +16,8 @@ def numeric(value: Any, what: str) -> Array:
         array = np.from_dlpack(value) if foreign else np.asarray(value)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise GraphError(f"{what} is not an array of numbers: {error}") from None
+    if array.dtype.kind == "V" and array.dtype.names is None and np.can_cast(array.dtype, FLOAT32):
+        return array.astype(FLOAT32)  # bfloat16 and its kin
     if array.dtype.kind not in "biuf":
         raise GraphError(f"{what} must hold real numbers of at most 64 bits, but holds {array.dtype.name}")
     return array

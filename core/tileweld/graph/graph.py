@@ -7,12 +7,12 @@ from typing import Any
 from numpy.typing import ArrayLike, DTypeLike
 
 from tileweld.errors import GraphError
-from tileweld.graph import ops
-from tileweld.graph.dtypes import INT32, as_dtype
+from tileweld.graph.dtypes import as_dtype
 from tileweld.graph.ops import call
-from tileweld.graph.primitives import Constant, Gather, Input
+from tileweld.graph.ops.checks import anywhere
+from tileweld.graph.primitives import Constant, Gather, Input, Require
 from tileweld.graph.reference import evaluate
-from tileweld.graph.tensor import Array, Check, Computation, Origin, Scope, Tensor, ancestors
+from tileweld.graph.tensor import RUN_STATE, Array, Check, Computation, Origin, Scope, Tensor, ancestors
 
 
 class Graph:
@@ -62,12 +62,16 @@ class Graph:
         """The graph as it stands, for the compiler's later stages."""
         if not self._outputs:
             raise GraphError("the graph has no outputs. Name one with graph.output(name, tensor)")
-        checks = (check for x in ancestors(self._outputs.values()) if (check := self._check(x)) is not None)
-        return Computation(dict(self._inputs), dict(self._outputs), tuple(checks))
+        order = ancestors(self._outputs.values())
+        checks = (check for x in order if (check := self._check(x)) is not None)
+        state = {x.name: x for x in order if isinstance(x.op, Input) and x.name == RUN_STATE}
+        return Computation(self._inputs | state, dict(self._outputs), tuple(checks))
 
     def _check(self, x: Tensor) -> Check | None:
         """What a run must make sure of, if it computes x."""
-        if not isinstance(x.op, Gather) or isinstance(x.inputs[1].op, Constant):
+        if isinstance(x.op, Require):
+            return Check(x.inputs[1], x.op.message)
+        if not isinstance(x.op, Gather) or not x.op.checked or isinstance(x.inputs[1].op, Constant):
             return None
         source, indices = x.inputs
         extent = source.shape[x.op.axis]
@@ -77,10 +81,6 @@ class Graph:
                 f"{x.origin.operator}: an index in {indices} is out of range for axis {x.op.axis} of {source}. "
                 f"Indices must be from {-extent} to {extent - 1}",
             )
-
-
-def anywhere(condition: Tensor) -> Tensor:
-    return ops.max(ops.cast(condition, INT32), keepdims=True) > 0
 
 
 def _check_name(name: str, taken: Mapping[str, Tensor]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from tileweld.errors import InputError
 from tileweld.graph.arrays import convert
 from tileweld.graph.primitives import Constant
-from tileweld.graph.tensor import Array, Computation, Tensor
+from tileweld.graph.tensor import RUN_STATE, Array, Computation, Tensor
 
 
 def widen(value: Any) -> Array:
@@ -54,11 +54,15 @@ def values(tensors: Iterable[Tensor], known: Mapping[Tensor, Array]) -> dict[Ten
 
 def bind(computation: Computation, feeds: Mapping[str, Any]) -> dict[Tensor, Array]:
     """Gives each input's value, in its own type."""
+    if RUN_STATE in computation.inputs:
+        feeds = {RUN_STATE: (0, 0), **feeds}
     if set(feeds) != set(computation.inputs):
         raise InputError(f"the graph takes the inputs {list(computation.inputs)}, but was given {list(feeds)}")
     known = {}
     for name, tensor in computation.inputs.items():
-        known[tensor] = value = convert(feeds[name], tensor.dtype, f"the input {name!r}")
+        known[tensor] = value = convert(
+            feeds[name], computation.input_types.get(name, tensor.dtype), f"the input {name!r}"
+        ).astype(tensor.dtype, copy=False)
         if value.shape != tensor.shape:
             raise InputError(f"the input {name!r} has shape {tensor.shape}, but was given shape {value.shape}")
     return known

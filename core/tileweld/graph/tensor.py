@@ -21,6 +21,8 @@ MAX_RANK = 8
 MAX_ELEMENTS = 2**31 - 1
 #: Primitives in one graph. A public operator makes from one to a few dozen.
 MAX_NODES = 500_000
+#: The name of a last input that a Program feeds itself, for random numbers: a random int32, and the number of the run.
+RUN_STATE = "\0run"
 
 
 class Op(Protocol):
@@ -86,6 +88,8 @@ class Tensor:
 
         __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __add__
         __matmul__ = __rmatmul__ = __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __add__
+        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __add__
+        __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __add__
         __lt__ = __le__ = __gt__ = __ge__ = __getitem__ = __add__
         __abs__ = __invert__ = __neg__
 
@@ -149,6 +153,8 @@ class Computation:
     checks: tuple[Check, ...] = ()
     #: Outputs that reach the host in a type that devices lack, such as int64, by name.
     host_types: dict[str, np.dtype] = field(default_factory=dict)
+    #: The same for inputs whose range isn't that of the type that holds them, such as int16 and uint32.
+    input_types: dict[str, np.dtype] = field(default_factory=dict)
 
     @property
     def results(self) -> tuple[Tensor, ...]:

@@ -8,7 +8,7 @@ from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.sampler import Sampler, bound, is_uniform, register_type
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body, Literal, Parameter, Step
-from tileweld.graph.primitives import Cast, Concat, Elementwise, Gather, Pad, Stored
+from tileweld.graph.primitives import Bitcast, Cast, Concat, Elementwise, Gather, Pad, Stored, Unpack
 from tileweld.kernels.casts import cast, wrap
 from tileweld.kernels.guards import Guards
 from tileweld.kernels.place import Place, loads
@@ -64,10 +64,14 @@ class Evaluator:
                 return self._concat(step, place, axis)
             case Gather(axis):
                 return self._gather(step, place, axis)
+            case Unpack(bits, block):
+                return self._unpack(step, place, bits, block)
         operands = [self.at(operand, place.within(operand)) for operand in step.inputs]
         match step.op:
             case Elementwise() as op:
                 return wrap(op.arithmetic(k, *operands, dtype=step.inputs[-1].dtype), step.dtype)
+            case Bitcast(dtype):
+                return operands[0].bitcast(register_type(dtype))
             case Cast(dtype, rounds):
                 return cast(k, operands[0], dtype) if rounds else operands[0]
         assert isinstance(step.op, Stored), step
@@ -102,6 +106,13 @@ class Evaluator:
                 coordinates = [*place.coordinates[:axis], safe, *place.coordinates[axis + 1 :]]
                 result.set(self.at(source, Place(source.shape, coordinates)))
         return result.get()
+
+    def _unpack(self, step: Step, place: Place, bits: int, block: int) -> Expr:
+        k, (row, column), (words, scales, zeros) = self.k, place.coordinates, step.inputs
+        word, offset = self.at(words, Place(words.shape, (row, column // (32 // bits)))), column % (32 // bits) * bits
+        shifts = vector([k.value(offset.at_lane(lane)) for lane in range(self.lanes if offset.varies else 1)])
+        scale, zero = (self.at(each, Place(each.shape, (row, column // block))) for each in (scales, zeros))
+        return (k.convert(word >> shifts & (1 << bits) - 1, "f32") - k.convert(zero, "f32")) * scale
 
     def _gather(self, step: Step, place: Place, axis: int) -> Expr:
         k, (source, indices) = self.k, step.inputs
@@ -143,8 +154,7 @@ class Point(Evaluator):
         """Starts the epilogue's vector loads, so that they are under way while something else happens."""
         for member in self.tensors.body.members:
             for step, position in loads(member, self.place(member)):
-                assert isinstance(step.op, Parameter)
-                if (number := position.vector_number(self.lanes)) is not None:
+                if isinstance(step.op, Parameter) and (number := position.vector_number(self.lanes)) is not None:
                     self.tensors.reads[step.op.index].raw(number, self.lanes)
 
     def store(self, steps: Iterable[Step] | None = None) -> None:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from tileweld.blueprint.index import Index, ravel, unravel
 from tileweld.fusion.body import Parameter, Step
-from tileweld.graph.primitives import Broadcast, Cast, Elementwise, Permute, Reshape, Slice, Stored
+from tileweld.graph.primitives import Broadcast, Cast, Elementwise, Permute, Reshape, Slice, Stored, Unpack
 from tileweld.graph.tensor import Shape
 
 
@@ -63,7 +63,10 @@ def locate(step: Step, place: Place) -> tuple[Parameter, Index] | None:
 
 
 def loads(step: Step, place: Place) -> Iterator[tuple[Step, Index]]:
-    """The reads that computing a step makes through affine views and elementwise operators, other members apart."""
+    """The reads that computing a step makes through affine views and elementwise operators, other members apart.
+
+    Each is a parameter, or an `Unpack`.
+    """
     pending, seen = [(step, place)], set()
     while pending:
         each, place = pending.pop()
@@ -74,5 +77,7 @@ def loads(step: Step, place: Place) -> Iterator[tuple[Step, Index]]:
             yield each, place.position
         elif inner := place.through(each):
             pending.append((each.inputs[0], inner))
+        elif isinstance(each.op, Unpack):
+            yield each, place.position  # Its codes lie in this order.
         elif isinstance(each.op, Elementwise | Cast | Stored):
             pending += [(operand, place.within(operand)) for operand in each.inputs]

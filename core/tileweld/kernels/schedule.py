@@ -9,7 +9,7 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    #: Which kernel: map, transpose, rows, window, direct, tiled or fragments.
+    #: Which of its family's kernels, such as map, rows or tiled.
     kind: str
     #: Invocations in a workgroup.
     workgroup: int

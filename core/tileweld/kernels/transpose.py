@@ -34,10 +34,9 @@ def _find_turn(body: Body) -> _Turn | None:
         shape = member.shape
         axes = [Atom("value", 0, extent - 1, value=Value(axis, I32)) for axis, extent in enumerate(shape)]
         for step, position in loads(member, Place(shape, [Index.of(atom) for atom in axes])):
-            assert isinstance(step.op, Parameter)
             factors = dict(position.terms)
             strides = [factors.get(atom, 0) for atom in axes]
-            if 4 * step.size <= member.size or 1 not in strides:
+            if not isinstance(step.op, Parameter) or 4 * step.size <= member.size or 1 not in strides:
                 continue
             first = last = strides.index(1)
             while first and strides[first - 1] == strides[first] * shape[first]:

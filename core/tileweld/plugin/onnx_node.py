@@ -25,3 +25,5 @@ class OnnxNode:
     inputs: tuple[Tensor | None, ...]
     #: For making constants.
     graph: Graph
+    #: For each input, its value in the model's type if that is known when compiling, or else None. Don't change them.
+    constants: tuple[Any, ...] = ()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
+import secrets
 import statistics
 import threading
 from collections.abc import Mapping
@@ -13,7 +15,7 @@ import numpy as np
 
 from tileweld.errors import DeviceError, InputError, TileweldError
 from tileweld.executable import Watch
-from tileweld.graph.tensor import Array, Shape
+from tileweld.graph.tensor import RUN_STATE, Array, Shape
 from tileweld.runtime.bindings import Bindings, Key
 from tileweld.runtime.device import Device, DeviceArray, Pending
 from tileweld.runtime.feeds import check_names, check_shape, convert
@@ -46,6 +48,10 @@ class Program:
         executable = loaded.executable
         self.device = device
         self._inputs, self._outputs, self._checks = executable.inputs, executable.outputs, executable.checks
+        self._states = None
+        if self._inputs and self._inputs[-1].name == RUN_STATE:
+            self._states = zip(itertools.repeat(secrets.randbits(31)), itertools.count())
+            self._inputs, self._state = self._inputs[:-1], self._inputs[-1]
         self._widened = tuple(port for port in self._outputs if port.shown != port.stored)
         self._judges = tuple(functools.partial(_raise_if_set, check.name) for check in self._checks)
         self._compilation, self._revision = compilation, compilation.revision
@@ -104,7 +110,7 @@ class Program:
             check_names(feeds, self.inputs)
         blocks: list[Block | None] = []
         sources, held = [], []
-        for name, shape, dtype, _, size in self._inputs:
+        for name, shape, dtype, shown, size in self._inputs:
             try:
                 value = feeds[name]
             except KeyError:
@@ -117,10 +123,13 @@ class Program:
                 held.append(value)
                 continue
             if type(value) is not np.ndarray or value.dtype != dtype or value.shape != shape:
-                value = convert(value, shape, dtype, name)
+                value = convert(value, shape, shown, name).astype(dtype, copy=False)
             blocks.append(None)
             if size:
                 sources.append(value.ravel().view(_BYTE))  # ravel copies whatever isn't dense and row-major.
+        if self._states is not None:
+            blocks.append(None)
+            sources += [np.array(next(self._states)).astype(np.int32).view(_BYTE)] * bool(self._state.size)
         return blocks, sources, held
 
     def _run_to_host(self, key: Key, sources: list[Array], held: list[DeviceArray]) -> tuple[dict[str, Any], Faults]:
@@ -215,8 +224,8 @@ class Program:
         resident = {
             name: value
             if type(value := feeds[name]) is DeviceArray
-            else self.device.upload(convert(value, shape, dtype, name))
-            for name, shape, dtype, _, _ in self._inputs
+            else self.device.upload(convert(value, shape, shown, name).astype(dtype, copy=False))
+            for name, shape, dtype, shown, _ in self._inputs
         }
         blocks, _, _ = self._gather(resident)
         if not self._proven or self._compilation.revision != self._revision:

@@ -14,14 +14,9 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from tileweld.errors import ModelError
 from tileweld.frontends.onnx.protos import ModelProto, TensorProto
+from tileweld.frontends.onnx.types import NAMES, bits_of, numpy_type, type_name
 from tileweld.frontends.onnx.wire import split_weights
 from tileweld.graph.tensor import Array
-
-#: The element types that NumPy can hold, by their numbers in ONNX.
-NUMPY_TYPES: dict[int, np.dtype] = {
-    getattr(TensorProto, {"float32": "FLOAT", "float64": "DOUBLE"}.get(name, name.upper())): np.dtype(name)
-    for name in "float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64 bool".split()  # noqa: SIM905
-}
 
 _LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = {
@@ -32,12 +27,6 @@ _OTHER_FORMATS = {
     b"GGUF": "a GGUF file",
     b"<": "a web page",
 }
-
-
-def type_name(code: int) -> str:
-    if code in NUMPY_TYPES:
-        return NUMPY_TYPES[code].name
-    return TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else f"number {code}"
 
 
 @contextmanager
@@ -82,27 +71,32 @@ def read_tensor(path: str | os.PathLike[str]) -> Array:
         tensor = TensorProto.FromString(file.read())
         if not tensor.HasField("data_type"):
             raise ValueError
-    if tensor.data_type not in NUMPY_TYPES:
+    if tensor.data_type not in NAMES:
         raise ModelError(f"{str(path)!r} holds {type_name(tensor.data_type)}. Save a tensor of a plain number type")
     return to_array(tensor, Path(path))
 
 
 def to_array(tensor: TensorProto, source: Path | None, raw: Array | None = None) -> Array:
-    """Decodes a tensor of one of `NUMPY_TYPES`, from the file at `source`. `raw` is data that was split off."""
+    """Decodes a tensor of a number type, from the file at `source`. `raw` is data that was split off."""
     data: Any
-    dtype, shape = NUMPY_TYPES[tensor.data_type], tuple(tensor.dims)
+    dtype, shape = numpy_type(tensor.data_type), tuple(tensor.dims)
     try:
         if min(shape, default=0) < 0 or tensor.HasField("segment"):
             raise ValueError
         if tensor.data_location == TensorProto.EXTERNAL:
-            data = _external_data(tensor, source, math.prod(shape) * dtype.itemsize)
+            data = _external_data(tensor, source, -(-math.prod(shape) * bits_of(dtype) // 8))
         elif raw is not None or tensor.HasField("raw_data"):
             data = tensor.raw_data if raw is None else raw
-        else:
+        elif tensor.data_type < 16:
             return _from_fields(tensor, dtype).reshape(shape)
+        else:
+            data = np.array(tensor.int32_data, np.int32).astype(f"<u{dtype.itemsize}").tobytes()
+        if (bits := bits_of(dtype)) < 8:
+            codes = np.frombuffer(data, np.uint8)[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
+            return codes.ravel()[: math.prod(shape)].view(dtype).reshape(shape)
         if dtype.kind == "b":
             return np.frombuffer(data, np.uint8).reshape(shape).astype(bool)
-        return np.frombuffer(data, dtype.newbyteorder("<")).reshape(shape).astype(dtype, copy=False)
+        return np.frombuffer(data, dtype).reshape(shape)
     except (ValueError, TypeError, OverflowError):
         raise ModelError(
             f"The data of tensor {tensor.name!r} is damaged: it is not {dtype} of shape {shape}. Export the model again"

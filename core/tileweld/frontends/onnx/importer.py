@@ -1,64 +1,79 @@
-"""Builds a network's graph, for given input shapes."""
+"""Builds a network's graph, for given inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tileweld.errors import GraphError, ModelError
+from tileweld.errors import GraphError, InputError, ModelError
+from tileweld.frontends.onnx import unsigned
 from tileweld.frontends.onnx.network import Network
-from tileweld.frontends.onnx.node import INT64, Converter, ImportedGraph, Node, NodeInfo, Result, Value
-from tileweld.graph import Graph
-from tileweld.graph.dtypes import DTYPES, FLOAT32, INT32
+from tileweld.frontends.onnx.node import Call, Converter, ImportedGraph, Node, NodeInfo, Result, Typed, Value
+from tileweld.frontends.onnx.types import INT64, UINT64, carrier, is_float, wrapped
+from tileweld.graph.dtypes import INT32
 from tileweld.graph.ops.call import acting_as
 from tileweld.graph.primitives import Constant
 from tileweld.graph.primitives.rules import WrongType
 from tileweld.graph.reference import values
-from tileweld.graph.tensor import Array, Origin, Shape, Tensor, check_limits
+from tileweld.graph.tensor import Origin, Tensor, check_limits
 
 #: Larger constants stay tensors. The compiler folds those without a detour through float64.
 _SMALL = 64
 
 
-def build(network: Network, shapes: Mapping[str, Shape], known: Mapping[str, Array]) -> Graph:
-    """`shapes` has the inputs that a run is given, and `known` the values of those among them that decide a shape."""
-    graph = ImportedGraph()
-    scope = {name: Value(array.dtype, array, name=name) for name, array in network.initializers.items()}
-    for name, shape in shapes.items():
-        dtype = network.inputs[name].dtype
-        if name in known:
-            scope[name] = Value(dtype, known[name], name=name, is_input=True)
-        else:
-            scope[name] = Value(dtype, None, graph.input(name, shape, INT32 if dtype == INT64 else dtype), name)
+def results_of(
+    network: Network, given: Mapping[str, Value], graph: ImportedGraph, call: Call | None = None
+) -> list[Value]:
+    """Converts the nodes. Subgraphs become part of the graph, unless a `call` runs them."""
     try:
-        for info, converter in network.nodes:
-            with acting_as(Origin(info.op_type, graph._scope, next(filter(None, info.outputs))), info.label):
-                _convert(info, converter, scope, graph, deciding=not network.deciding.isdisjoint(info.outputs))
-        for name in network.outputs:
-            with acting_as(Origin("output", graph._scope), f"output {name!r}"):
-                tensor = graph.tensor_of(scope[name])
-            graph.output(name, tensor)
-            if tensor.dtype == INT32 and INT64 in (scope[name].dtype, network.outputs[name].dtype):
-                graph.host_types[name] = INT64
+        return _inline(network, given, graph, False, call)
     except WrongType as error:
         raise ModelError(f"{error.fault}. Export the model with a Cast before it") from None
     except GraphError as error:
-        raise ModelError(f"The model doesn't work with inputs of shapes {dict(shapes)}. {error}") from None
-    return graph
+        shapes = {name: v.shape for name, v in given.items() if v.items is None and (v.is_input or v.array is None)}
+        raise ModelError(f"The model doesn't work with inputs of shapes {shapes}. {error}") from None
+
+
+def give_out(graph: ImportedGraph, name: str, value: Value, declared: np.dtype | None = None) -> None:
+    with acting_as(Origin("output", graph._scope), f"output {name!r}"):
+        try:
+            tensor = graph.tensor_of(value)
+        except GraphError as error:
+            raise ModelError(f"The output {name!r} can't be computed: {error}") from None
+    graph.output(name, tensor)
+    if (shown := INT64 if tensor.dtype == INT32 and declared == INT64 else value.dtype) != tensor.dtype:
+        graph.host_types[name] = shown
+
+
+def _inline(
+    network: Network, given: Mapping[str, Value], graph: ImportedGraph, settled: bool, call: Call | None = None
+) -> list[Value]:
+    """`settled` says that the results decide a shape."""
+    scope = {name: Value(array.dtype, array, name=name) for name, array in network.initializers.items()} | dict(given)
+    for info, converter in network.nodes:
+        deciding = settled or not network.deciding.isdisjoint(info.outputs)
+
+        def inline(body: Network, given: Mapping[str, Value], deciding: bool = deciding) -> list[Value]:
+            return _inline(body, given, graph, deciding)
+
+        with acting_as(Origin(info.op_type, graph._scope, next(filter(None, info.outputs))), info.label):
+            _convert(info, converter, scope, graph, deciding, call or inline)
+    return [scope[name] for name in network.outputs]
 
 
 def _convert(
-    info: NodeInfo, converter: Converter, scope: dict[str, Value], graph: ImportedGraph, deciding: bool
+    info: NodeInfo, converter: Converter, scope: dict[str, Value], graph: ImportedGraph, deciding: bool, call: Call
 ) -> None:
     inputs = [scope[name] if name else None for name in info.inputs]
-    on_host = all(
-        value is None or (value.array is not None and (deciding or not value.is_input or at in converter.by_value))
-        for at, value in enumerate(inputs)
-        if at not in converter.unread
+    unread = (0,) if converter.shuffles else converter.unread
+    read = [(at, part) for at, v in enumerate(inputs) if v and at not in unread for part in v.parts]
+    on_host = not converter.random and all(
+        value.array is not None and (deciding or not value.is_input or at in converter.by_value) for at, value in read
     )
-    node = Node(info, inputs, graph, on_host)
-    made = converter.convert(node, **info.attributes)
-    results: list[Any] = list(made) if isinstance(made, list | tuple) else [made]
+    node = Node(info, inputs, graph, on_host, call)
+    made = unsigned.converted(node, converter)
+    results: Sequence[Any] = made if isinstance(made, list | tuple) else [made]
     for at, name in enumerate(info.outputs):
         if name:
             if at >= len(results) or (result := results[at]) is None:
@@ -69,15 +84,27 @@ def _convert(
 def _as_value(result: Result, node: Node, name: str, deciding: bool) -> Value:
     if isinstance(result, Value):
         # What is computed from a deciding input on the host is settled when the model is compiled.
-        return Value(result.dtype, result.array, name=name) if deciding and result.is_input else result
-    if not isinstance(result, Tensor):
+        if deciding and result.is_input and result.array is not None:
+            return Value(result.dtype, result.array, name=name)
+        if result.items and isinstance(result.items[0], Tensor):
+            items = (_as_value(item, node, name, deciding) for item in result.items)
+            return replace(result, items=tuple(items))
+        return result
+    if not isinstance(result, Tensor | Typed):
         check_limits(result.shape)
         return Value(result.dtype, result, name=name)
-    wide, dtype = node.wide_type, result.dtype
-    if wide is not None and wide not in DTYPES and dtype == (FLOAT32 if wide.kind == "f" else INT32):
-        dtype = wide
-    if not node.on_host or not (deciding or node.stand_ins or result.size <= _SMALL):
-        return Value(dtype, None, result, name)
-    array = result.op.value if isinstance(result.op, Constant) else values([result], node.stand_ins)[result]
+    typed = result if isinstance(result, Typed) else Typed(result, node.wide_type)
+    x = typed.tensor
+    dtype = typed.dtype if typed.dtype is not None and carrier(typed.dtype) == x.dtype else x.dtype
+    if dtype.itemsize == 2 and not is_float(dtype):
+        x = wrapped(x, dtype)
+    if not node.on_host or not (deciding or node.stand_ins or x.size <= _SMALL):
+        if dtype == UINT64:
+            x = node.guard(x, x >= 0)
+        return Value(dtype, None, x, name, quantized=typed.quantized)
+    try:
+        array = x.op.value if isinstance(x.op, Constant) else values([x], node.stand_ins)[x]
+    except InputError as error:
+        raise GraphError(str(error)) from None
     with np.errstate(all="ignore"):
-        return Value(dtype, array.astype(dtype, copy=False), name=name)
+        return Value(dtype, array.astype(dtype, copy=False), name=name, quantized=typed.quantized)

@@ -1,27 +1,25 @@
 """What the converter of an ONNX operator is written with.
 
 A value is an array on the host, of its own type, if it doesn't depend on what a run is given: so shape arithmetic is
-exact in int64. Otherwise it is a tensor, and int64 is held as int32.
+exact in int64. Otherwise it is a tensor, of the type that carries its own.
 """
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
-from tileweld.errors import GraphError, LimitError, ModelError, TileweldError
-from tileweld.graph import Graph, arrays, ops
-from tileweld.graph.dtypes import DTYPES, FLOAT32, INT32
-from tileweld.graph.graph import anywhere
+from tileweld.errors import GraphError, ModelError, TileweldError
+from tileweld.frontends.onnx.types import FLOAT64, INT64, UINT32, UINT64, carried, carrier
+from tileweld.graph import Graph, ops
+from tileweld.graph.dtypes import FLOAT32, INT32
 from tileweld.graph.ops.call import apply
+from tileweld.graph.ops.checks import required
 from tileweld.graph.primitives import Constant, Input
-from tileweld.graph.tensor import Array, Check, Computation, Tensor, check_limits
-
-INT64 = np.dtype("int64")
-#: The types that a model may compute with on a device.
-DEVICE_TYPES = (*DTYPES, INT64)
+from tileweld.graph.tensor import RUN_STATE, Array, Computation, Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,19 +31,27 @@ class NodeInfo:
     #: An empty name is an input that was left out, or an output that nothing uses.
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    #: Whether it depends on the values of the model's inputs.
+    #: Whether its results can differ between the runs of one Program.
     varies: bool
-    #: The ranks of those inputs that are initializers, by position.
-    ranks: Mapping[int, int]
 
     @property
     def label(self) -> str:
         return f"{self.op_type} node {self.name or next(filter(None, self.outputs))!r}"
 
 
+@dataclass(frozen=True)
+class Quantized:
+    """The bytes that a value was dequantized from. The scale and the zero point are scalars, or vary along `axis`."""
+
+    codes: Tensor
+    scale: Tensor
+    zero_point: Any
+    axis: int | None
+
+
 @dataclass(eq=False)
 class Value:
-    """A value of the model, with the type that it has there. It has an array, a tensor, or both."""
+    """A value of the model, with the type that it has there. It has an array, a tensor, or both; or else items."""
 
     dtype: np.dtype
     array: Array | None = None
@@ -53,60 +59,96 @@ class Value:
     name: str = ""
     #: An input that decides a shape has an array, but kernels that read it still get it from the run.
     is_input: bool = False
+    #: Those of a sequence, or the one or none of an optional.
+    items: tuple[Any, ...] | None = None
+    #: Between the stages of a run, the DeviceArray that holds it.
+    resident: Any = None
+    quantized: Quantized | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        source = self.tensor if self.array is None else self.array
-        assert source is not None
-        return source.shape
+        if self.items is not None:
+            raise GraphError(f"{self.name!r} is a sequence, where a tensor is needed")
+        return next(source for source in (self.array, self.tensor, self.resident) if source is not None).shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __str__(self) -> str:
+        return repr(self.name)
+
+    @property
+    def parts(self) -> list["Value"]:
+        return [self] if self.items is None else [part for item in self.items for part in item.parts]
+
+    def on_host(self) -> Array:
+        if self.array is None and self.resident is None:
+            raise GraphError(
+                f"the value of {self.name!r} shows only in a run, so no one Program does it. Use Model.run"
+            )
+        return self.resident.numpy() if self.array is None else self.array
+
+
+@dataclass(frozen=True)
+class Typed:
+    """A converter's result whose type in the model isn't that of the node's first input."""
+
+    tensor: Tensor
+    dtype: np.dtype | None
+    quantized: Quantized | None = None
+
+
+#: Gives the results of a subgraph's Network, from its inputs and what it captures.
+Call = Callable[[Any, Mapping[str, Value]], list[Value]]
 
 
 class ImportedGraph(Graph):
-    """A graph that may compute int64 values in int32, and then has each run check that they fit."""
+    """A graph whose inputs and outputs may have types that tensors lack."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.guards: dict[Tensor, Check] = {}
         self.host_types: dict[str, np.dtype] = {}
+        self.input_types: dict[str, np.dtype] = {}
+        #: How often each node has drawn random numbers: more than once in a loop.
+        self.draws: Counter[NodeInfo] = Counter()
+        #: Whether a product has run on bytes. What follows differs from the model's floats in the last bits anyway.
+        self.requantizes = False
+        self._state: Tensor | None = None
 
     def computation(self) -> Computation:
-        plain = super().computation()
-        return Computation(plain.inputs, plain.outputs, plain.checks, dict(self.host_types))
+        return replace(super().computation(), host_types=dict(self.host_types), input_types=dict(self.input_types))
 
-    def _check(self, x: Tensor) -> Check | None:
-        return self.guards.get(x) or super()._check(x)
+    def run_state(self) -> Tensor:
+        if self._state is None:
+            self._state = apply(Input(RUN_STATE, (2,), INT32), name=RUN_STATE)
+        return self._state
+
+    def typed_input(self, name: str, shape: Sequence[int], dtype: np.dtype) -> Tensor:
+        if dtype.kind in "iu" and dtype.itemsize < 8 and dtype != carrier(dtype):
+            self.input_types[name] = dtype
+        return self.input(name, shape, carrier(dtype))
 
     def tensor_of(self, value: Value) -> Tensor:
         if value.tensor is None:
-            if value.dtype not in DEVICE_TYPES:
-                raise GraphError(f"{value.name!r} is {value.dtype}, which Tileweld lacks. Export the model without it")
+            shape = value.shape
             if value.is_input:
-                value.tensor = self.input(value.name, value.shape, INT32 if value.dtype == INT64 else value.dtype)
+                value.tensor = self.typed_input(value.name, shape, value.dtype)
             else:
-                assert value.array is not None
-                value.tensor = apply(Constant(_narrowed(value.array, value.name)), name=value.name)
+                value.tensor = apply(Constant(carried(value.on_host(), value.name)), name=value.name)
         return value.tensor
-
-
-def _narrowed(array: Array, name: str) -> Array:
-    if array.dtype != INT64:
-        return array
-    check_limits(array.shape)
-    core = array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
-    try:
-        return np.broadcast_to(arrays.convert(core, INT32, repr(name)), array.shape)
-    except GraphError as error:
-        raise LimitError(f"{error}, and a device computes int64 in int32. Keep such values out of the model") from None
 
 
 class Node:
     """A node, with the values of its inputs."""
 
-    def __init__(self, info: NodeInfo, values: Sequence[Value | None], graph: ImportedGraph, on_host: bool) -> None:
-        self.info, self.opset, self.values, self.graph = info, info.opset, values, graph
+    def __init__(
+        self, info: NodeInfo, values: Sequence[Value | None], graph: ImportedGraph, on_host: bool, call: Call
+    ) -> None:
+        self.info, self.opset, self.values, self.graph, self.call = info, info.opset, list(values), graph, call
         #: Whether all inputs are arrays. The tensors that the converter builds may then be evaluated in NumPy.
         self.on_host = on_host
-        #: For that evaluation, the arrays that tensors stand in for because their types are not a tensor's.
+        #: For that evaluation, the arrays that tensors stand in for because no tensor's type holds them.
         self.stand_ins: dict[Tensor, Array] = {}
         #: The type that a result has in the model if a tensor can't: that of the first input, unless it is set.
         self.wide_type = values[0].dtype if values and values[0] is not None else None
@@ -120,13 +162,15 @@ class Node:
         return value
 
     def __getitem__(self, position: int) -> Tensor:
-        value = self.value(position)
+        return self.tensor_of(self.value(position))
+
+    def tensor_of(self, value: Value) -> Tensor:
         if not self.on_host or value.array is None:
             return self.graph.tensor_of(value)
-        if value.dtype in DTYPES:
-            return apply(Constant(value.array), name=value.name) if value.is_input else self.graph.tensor_of(value)
-        stand_in = apply(Input(value.name, value.shape, FLOAT32 if value.dtype.kind == "f" else INT32), name=value.name)
-        self.stand_ins[stand_in] = value.array
+        if value.dtype not in (INT64, UINT64, UINT32, FLOAT64):
+            return self.graph.tensor_of(Value(value.dtype, value.array, name=value.name) if value.is_input else value)
+        stand_in = apply(Input(value.name, value.shape, carrier(value.dtype)), name=value.name)
+        self.stand_ins[stand_in] = value.array.astype(INT64) if value.dtype == UINT32 else value.array
         return stand_in
 
     def get(self, position: int, default: Any = None) -> Any:
@@ -137,9 +181,14 @@ class Node:
 
     def array(self, position: int) -> Array:
         """The value of an input that the converter has listed in `by_value`."""
-        array = self.value(position).array
-        assert array is not None
-        return array
+        return self.value(position).on_host()
+
+    def scalar(self, position: int, default: Any = None) -> Any:
+        if not self.has(position):
+            return default
+        if (array := self.array(position)).size != 1:
+            raise GraphError(f"{self.value(position).name!r} must be one number, but has shape {array.shape}")
+        return array.item()
 
     def integers(self, position: int, default: Sequence[int] | None = None) -> Any:
         """An input that is a list of integers, or else the attribute that held them in earlier opsets."""
@@ -149,21 +198,34 @@ class Node:
             raise GraphError(f"{self.value(position).name!r} must hold integers, but is {array.dtype}")
         return array.ravel().tolist()
 
+    def quantized_operands(self, output_axis: int) -> tuple[Quantized, Quantized] | None:
+        """The bytes behind the two operands of a product, if their scales can be taken out of its sums."""
+        x, w = self.value(0).quantized, self.value(1).quantized
+        if not (x and w and x.axis is None and w.axis in (None, output_axis)) or self.on_host:
+            return None
+        self.graph.requantizes = True
+        return x, w
+
     def exactly(self, function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
         """Applies arithmetic that could take an int64 beyond int32, and has each run make sure that it didn't."""
         result = function(*operands)
-        if self.wide_type == INT64 and result.dtype == INT32 and not self.on_host and result not in operands:
+        if self.is_narrowed and result.dtype == INT32 and result not in operands:
             # A result that wrapped is off by a multiple of 2³², far more than float32's error.
             estimate = function(*(ops.cast(x, FLOAT32) for x in operands))
-            self.guard(result, abs(estimate - ops.cast(result, FLOAT32)) < 2.0**30)
+            return self.guard(result, abs(estimate - ops.cast(result, FLOAT32)) < 2.0**30)
         return result
 
-    def guard(self, result: Tensor, fits: Tensor) -> None:
+    @property
+    def is_narrowed(self) -> bool:
+        """Whether its result has 64 bits in the model, and 32 on the device."""
+        return self.wide_type is not None and self.wide_type in (INT64, UINT64) and not self.on_host
+
+    def guard(self, result: Tensor, fits: Tensor) -> Tensor:
         message = f"{self.info.label}: an int64 result doesn't fit the device's 32-bit integers. Pass smaller values"
-        self.graph.guards[result] = Check(anywhere(~fits), message)
+        return required(result, fits, message)
 
 
-Result = Tensor | Array | Value
+Result = Tensor | Array | Value | Typed
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -179,6 +241,11 @@ class Converter:
     lacks: Callable[[NodeInfo], Iterable[str]] = lambda _: ()
     #: The positions of the inputs of which only the shape or the type matters.
     unread: tuple[int, ...] = ()
+    #: It is a step on the host, between the stages of a run.
+    on_host: bool = False
+    #: It only rearranges a sequence, and is such a step if the host holds that.
+    shuffles: bool = False
+    random: bool = False
 
     def read(self, inputs: Sequence[str]) -> list[str]:
         return [name for position, name in enumerate(inputs) if name and position not in self.unread]
@@ -193,13 +260,14 @@ def converts(
     lacks: Callable[[NodeInfo], Iterable[str]] = lambda _: (),
     unread: tuple[int, ...] = (),
     shared: Iterable[str] = (),
+    **traits: bool,
 ) -> Callable[[_Function], _Function]:
     """Registers a converter. Its keyword-only parameters, and `shared` ones for its `**`, are its attributes."""
 
     def register(function: _Function) -> _Function:
         parameters = inspect.signature(function).parameters.values()
         names = frozenset((*shared, *(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)))
-        CONVERTERS.update(dict.fromkeys(op_types, Converter(function, names, by_value, lacks, unread)))
+        CONVERTERS.update(dict.fromkeys(op_types, Converter(function, names, by_value, lacks, unread, **traits)))
         return function
 
     return register
@@ -222,8 +290,9 @@ def plugin_converter(domain: str, op_type: str) -> Converter | None:
     def convert(node: Node, /, **attributes: Any) -> Sequence[Tensor]:
         # A plugin's arithmetic isn't known to work on arrays of other types.
         inputs = tuple(None if value is None else node.graph.tensor_of(value) for value in node.values)
+        known = tuple(None if value is None or value.is_input else value.array for value in node.values)
         try:
-            made = function(OnnxNode(op_type, node.info.name, node.opset, attributes, inputs, node.graph))
+            made = function(OnnxNode(op_type, node.info.name, node.opset, attributes, inputs, node.graph, known))
         except TileweldError:
             raise
         except Exception as error:

@@ -61,6 +61,8 @@ def from_onnx(op_type: str) -> list[Schema]:
 
 if __name__ == "__main__":
     from tileweld.frontends.onnx.converters import CONVERTERS
+    from tileweld.frontends.onnx.functions import FUNCTIONS
 
-    lines = (f"  {json.dumps(name)}: {json.dumps(from_onnx(name))}" for name in sorted(CONVERTERS))
+    found = {name: from_onnx(name) for name in sorted(CONVERTERS | FUNCTIONS)}
+    lines = (f"  {json.dumps(name)}: {json.dumps(rows)}" for name, rows in found.items() if rows)
     _FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")

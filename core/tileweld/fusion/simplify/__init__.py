@@ -5,6 +5,7 @@ constant, an input or another output.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tileweld.errors import GraphError
 from tileweld.fusion.simplify.layout import sink_permutes
@@ -32,4 +33,4 @@ def _with_results(computation: Computation, results: Sequence[Tensor]) -> Comput
         elif failed.op.value.any():
             raise GraphError(check.message)
     outputs = dict(zip(computation.outputs, results[:count], strict=True))
-    return Computation(computation.inputs, outputs, tuple(checks.values()), computation.host_types)
+    return replace(computation, outputs=outputs, checks=tuple(checks.values()))

@@ -21,6 +21,7 @@ from tileweld.graph.primitives import (
     Pad,
     Permute,
     Reduce,
+    Require,
     Reshape,
     Root,
     Slice,
@@ -62,7 +63,7 @@ def sink_permutes(results: Sequence[Tensor], simplifier: Simplifier) -> list[Ten
     # Sinking a permute that comes from an input gains nothing, unless it will meet another.
     feeds_permute: set[Tensor] = set()
     for x in reversed(order):
-        if isinstance(x.op, Permute) or (x in feeds_permute and isinstance(x.op, _TRANSPARENT)):
+        if isinstance(x.op, Permute) or (x in feeds_permute and isinstance(x.op, (*_TRANSPARENT, Require))):
             feeds_permute.update(x.inputs)
     sinker = _Sinker(simplifier)
     values: dict[Tensor, Permuted] = {}
@@ -98,6 +99,8 @@ class _Sinker:
         match x.op:
             case Input():
                 return _plain(x if x.size else self.simplifier.make(Reshape(x.shape), [x], x.origin))
+            case Require():
+                return inputs[0]
             case Constant(value=value):
                 return _plain(self.simplifier.constant(value, x.origin, x.name))
             case Permute(axes=axes) if not isinstance(inputs[0].base.op, Constant) and self._may_wait(x, inputs[0]):

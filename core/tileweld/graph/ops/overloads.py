@@ -3,8 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from tileweld.graph.ops import elementwise, products, shapes
+from tileweld.graph.ops import elementwise, integers, products, shapes
 from tileweld.graph.tensor import Tensor
+
+
+def _by_type(logical: Callable[..., Tensor], bitwise: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda *args: (bitwise if any(isinstance(x, Tensor) and x.dtype.kind in "iu" for x in args) else logical)(
+        *args
+    )
+
 
 _REVERSIBLE: dict[str, Callable[..., Tensor]] = {
     "add": elementwise.add,
@@ -13,9 +20,13 @@ _REVERSIBLE: dict[str, Callable[..., Tensor]] = {
     "truediv": elementwise.divide,
     "pow": elementwise.pow,
     "matmul": products.matmul,
-    "and": elementwise.logical_and,
-    "or": elementwise.logical_or,
-    "xor": elementwise.logical_xor,
+    "floordiv": integers.floor_divide,
+    "mod": integers.remainder,
+    "lshift": integers.left_shift,
+    "rshift": integers.right_shift,
+    "and": _by_type(elementwise.logical_and, integers.bitwise_and),
+    "or": _by_type(elementwise.logical_or, integers.bitwise_or),
+    "xor": _by_type(elementwise.logical_xor, integers.bitwise_xor),
 }
 _OTHERS: dict[str, Callable[..., Tensor]] = {
     "lt": elementwise.less,
@@ -25,7 +36,7 @@ _OTHERS: dict[str, Callable[..., Tensor]] = {
     "getitem": shapes.index,
     "neg": elementwise.negative,
     "abs": elementwise.abs,
-    "invert": elementwise.logical_not,
+    "invert": _by_type(elementwise.logical_not, integers.bitwise_not),
 }
 
 

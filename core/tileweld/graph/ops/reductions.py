@@ -101,6 +101,15 @@ def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
     return cast(shifted - log(sum(exp(shifted), axis, keepdims=True)), x.dtype)
 
 
+@operator
+def logsumexp(x: Tensor, axis: Axes | None = None, keepdims: bool = False) -> Tensor:
+    """log(sum(exp(x))) over any axes, without its overflow."""
+    axes = axes_of(x, axis)
+    peak = max(wide(x), axes, keepdims=True)
+    shift = where(abs(peak) < math.inf, peak, 0)
+    return narrow(_drop(log(sum(exp(wide(x) - shift), axes, keepdims=True)) + shift, axes, keepdims), x.dtype)
+
+
 def moments(x: Tensor, axis: Axes, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, the differences from it and the reciprocal of the standard deviation, all in float32."""
     x = wide(x)
@@ -126,3 +135,11 @@ def layer_norm(
     """(x - mean) / √(variance + epsilon) · scale + bias, with the mean and variance over the axes."""
     _, centred, factor = moments(x, axis, epsilon)
     return cast(scale_and_shift(centred * factor, scale, bias), x.dtype)
+
+
+@operator
+def rms_norm(x: Tensor, scale: Operand | None = None, axis: Axes = -1, epsilon: float = 1e-5) -> Tensor:
+    """x / √(mean(x²) + epsilon) · scale, with the mean over the axes."""
+    y = wide(x)
+    factor = rsqrt(mean(y * y, axis, keepdims=True) + real(epsilon, "epsilon"))
+    return narrow(scale_and_shift(y * factor, scale, None), x.dtype)

@@ -26,7 +26,7 @@ from tileweld.graph.ops.call import (
 )
 from tileweld.graph.primitives import Broadcast, Concat, Constant, Gather, Pad, Permute, Reshape, Slice
 from tileweld.graph.primitives.rules import require_rank
-from tileweld.graph.tensor import Tensor, check_limits
+from tileweld.graph.tensor import Array, Tensor, check_limits
 
 
 @operator
@@ -191,6 +191,26 @@ def gather(x: Operand, indices: Operand, axis: int = 0) -> Tensor:
         if (outside := (value < -extent) | (value >= extent)).any():
             raise GraphError(f"index {value[outside][0]} is out of range for axis {axis} of {x}, of size {extent}")
     return result
+
+
+def take(x: Tensor, indices: Operand, axis: int = 0) -> Tensor:
+    """A gather that checks nothing: an index out of range is clamped."""
+    return apply(Gather(axis, checked=False), x, tensor(indices, INT32))
+
+
+def positions(extent: int, axis: int, rank: int) -> Array:
+    """0 to extent - 1, shaped to broadcast along one axis of a tensor of that rank."""
+    return np.arange(extent, dtype=INT32).reshape(extent, *[1] * (rank - axis - 1))
+
+
+@operator
+def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
+    """Joins tensors of one shape along a new axis."""
+    if not isinstance(tensors, list | tuple):
+        raise GraphError(f"the tensors must come as one list, but the first argument is {tensors}")
+    parts = operands(*tensors)
+    axis = axis_of(reshape(parts[0], (*parts[0].shape, 1)), axis)
+    return concat([reshape(part, (*part.shape[:axis], 1, *part.shape[axis:])) for part in parts], axis)
 
 
 @operator

@@ -137,3 +137,8 @@ def average_pool(
     counts = functools.reduce(np.multiply.outer, [s.coverage(*span) for s, span in zip(axes, spans, strict=True)])
     divisor = counts.flat[0] if (counts == counts.flat[0]).all() else counts[..., None]
     return narrow(total / divisor if x.dtype in FLOATS else elementwise("round_divide", total, divisor), x.dtype)
+
+
+def sum_pool(x: Tensor, window: Sizes, stride: Sizes, padding: Padding, dilation: Sizes, ceil_mode: bool) -> Tensor:
+    axes = _pool_slides(x, window, stride, padding, dilation)
+    return _pool("sum", x, [slide.rounded_up() for slide in axes] if ceil_mode else axes)

@@ -1,12 +1,25 @@
 """The few operations that all public operators are made of. Fusion and the kernels know only these."""
 
 from tileweld.graph.primitives.arithmetic import Writer
-from tileweld.graph.primitives.elementwise import Cast, Elementwise
+from tileweld.graph.primitives.elementwise import Bitcast, Cast, Elementwise
+from tileweld.graph.primitives.orders import Locate, Merge, Scan
 from tileweld.graph.primitives.roots import Contraction, Conv2d, Matmul, Pool, Reduce, Root
 from tileweld.graph.primitives.sources import Constant, Input
-from tileweld.graph.primitives.views import Broadcast, Concat, Gather, Pad, Permute, Reshape, Slice, Stored
+from tileweld.graph.primitives.views import (
+    Broadcast,
+    Concat,
+    Gather,
+    Pad,
+    Permute,
+    Require,
+    Reshape,
+    Slice,
+    Stored,
+    Unpack,
+)
 
 __all__ = [
+    "Bitcast",
     "Broadcast",
     "Cast",
     "Concat",
@@ -16,14 +29,19 @@ __all__ = [
     "Elementwise",
     "Gather",
     "Input",
+    "Locate",
     "Matmul",
+    "Merge",
     "Pad",
     "Permute",
     "Pool",
     "Reduce",
+    "Require",
     "Reshape",
     "Root",
+    "Scan",
     "Slice",
     "Stored",
+    "Unpack",
     "Writer",
 ]

@@ -33,6 +33,7 @@ class Writer(Protocol):
     def pow(self, a: Any, b: Any, /) -> Expression: ...
     def fma(self, a: Any, b: Any, c: Any, /) -> Expression: ...
     def bitcast(self, x: Any, scalar: Any, /) -> Expression: ...
+    def convert(self, x: Any, scalar: Any, /) -> Expression: ...
     def constant(self, value: Any, scalar: Any, /) -> Expression: ...
 
 
@@ -149,12 +150,70 @@ GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = GELU_LINEAR * 0.044715
 
 
-def elu(k: Writer, x: Expression, alpha: float) -> Expression:
-    # exp(x) - 1 cancels near 0, where its series takes over.
+def _expm1_series(k: Writer, x: Expression) -> Expression:
+    """(exp(x) - 1) / x, for |x| below 0.35, where the difference would cancel."""
     series = _float(k, 1 / math.factorial(7))
     for n in range(6, 0, -1):
         series = k.fma(series, x, _float(k, 1 / math.factorial(n)))
+    return series
+
+
+def elu(k: Writer, x: Expression, alpha: float) -> Expression:
+    series = _expm1_series(k, x)
     return k.select(x < 0.0, k.select(x > -0.35, series * x, k.exp(x) - 1.0) * alpha, x)
+
+
+def expm1(k: Writer, x: Expression) -> Expression:
+    return k.select(k.abs(x) < 0.35, _expm1_series(k, x) * x, k.exp(x) - 1.0)
+
+
+def _with_sign_of(k: Writer, size: Expression, x: Expression) -> Expression:
+    return k.bitcast(k.bitcast(size, "i32") | k.bitcast(x, "i32") & -(2**31), "f32")
+
+
+def atan(k: Writer, x: Expression) -> Expression:
+    """Takes off 0, π/4 or π/2, which leaves a tangent below 0.42 for the series."""
+    size = k.abs(x)
+    middle, far = size > math.sqrt(2) - 1, size > math.sqrt(2) + 1
+    t = k.select(far, -1.0 / k.minimum(size, _float(k, 2.0**100)), k.select(middle, (size - 1.0) / (size + 1.0), size))
+    series = _float(k, 1 / 17)
+    for n in range(15, 0, -2):
+        series = k.fma(series, t * t, _float(k, (-1) ** (n // 2) / n))
+    start = k.select(far, _float(k, math.pi / 2), k.select(middle, _float(k, math.pi / 4), _float(k, 0.0)))
+    return _with_sign_of(k, start + series * t, x)
+
+
+def fmod(k: Writer, a: Expression, b: Expression) -> Expression:
+    """Exact: long division of the mantissas, seven bits at a time, over the whole range of exponents."""
+
+    def parts(x: Expression) -> tuple[Expression, Expression]:
+        bits = k.bitcast(k.abs(x), "i32")
+        exponent = k.maximum(bits >> 23, 1)
+        return bits - (exponent - 1 << 23), exponent
+
+    (rest, high), (divisor, low) = parts(a), parts(b)
+    divisor, steps = k.maximum(divisor, 1), k.maximum(high - low, 0)
+    for _ in range(37):
+        shift = k.minimum(steps, 7)
+        rest, steps = rest << shift, steps - shift
+        rest -= rest / divisor * divisor
+    # The unit of b's mantissa is 2^(low - 150), which takes two factors.
+    half = low >> 1
+    size = k.convert(rest, "f32") * k.bitcast(half + 52 << 23, "f32") * k.bitcast(low - half + 52 << 23, "f32")
+    defined = (k.abs(a) < math.inf) & (k.abs(b) > 0.0)
+    return k.select(defined, k.select(k.abs(a) < k.abs(b), a, _with_sign_of(k, size, a)), _float(k, math.nan))
+
+
+def fmod_reference(a: Array, b: Array) -> Array:
+    return np.fmod(a, b) if a.dtype.kind == "f" else a - divide_reference(a, b) * b
+
+
+def shift_left(k: Writer, x: Expression, count: Expression) -> Expression:
+    return k.select((count & -32).eq(0), x << (count & 31), k.constant(0, "i32"))
+
+
+def shift_right(k: Writer, x: Expression, count: Expression) -> Expression:
+    return x >> k.select((count & -32).eq(0), count, k.constant(31, "i32"))
 
 
 def _log1p_series(k: Writer, x: Expression) -> Expression:

@@ -35,6 +35,9 @@ KINDS: dict[str, Kind] = {
     "divide": Kind(NUMBERS, fn.divide_reference, fn.divide, fn.divide_integers),
     "round_divide": Kind((FLOAT32,), fn.round_divide_reference, fn.round_divide),
     "pow": Kind(NUMBERS, fn.power_reference, lambda k, a, b: k.pow(a, b), fn.power_integers),
+    "fmod": Kind(NUMBERS, fn.fmod_reference, fn.fmod, lambda k, a, b: a - fn.divide_integers(k, a, b) * b),
+    "shift_left": Kind(INTEGERS, np.left_shift, fn.shift_left),
+    "shift_right": Kind(INTEGERS, np.right_shift, fn.shift_right),
     "minimum": Kind(DTYPES, np.minimum, lambda k, a, b: k.minimum(a, b), booleans=lambda k, a, b: a & b),
     "maximum": Kind(DTYPES, np.maximum, lambda k, a, b: k.maximum(a, b), booleans=lambda k, a, b: a | b),
     "less": Kind(DTYPES, np.less, lambda k, a, b: a < b, booleans=lambda k, a, b: ~a & b, compares=True),
@@ -54,6 +57,8 @@ KINDS: dict[str, Kind] = {
     "sqrt": Kind(FLOATS, np.sqrt, lambda k, x: k.sqrt(x)),
     "rsqrt": Kind(FLOATS, lambda x: 1 / np.sqrt(x), lambda k, x: k.rsqrt(x)),
     "exp": Kind(FLOATS, np.exp, lambda k, x: k.exp(x)),
+    "expm1": Kind(FLOATS, np.expm1, fn.expm1),
+    "atan": Kind(FLOATS, np.arctan, fn.atan),
     "log": Kind(FLOATS, np.log, lambda k, x: k.log(x)),
     "log1p": Kind(FLOATS, np.log1p, fn.log1p),
     "sin": Kind(FLOATS, np.sin, lambda k, x: k.sin(x)),
@@ -148,3 +153,15 @@ class Cast:
             x = np.clip(np.nan_to_num(x.astype(np.float64)), *extremes(self.dtype))
         with np.errstate(over="ignore"):
             return np.asarray(x).astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Bitcast(Cast):
+    """The bits of a float32 as an int32, or the reverse."""
+
+    KEY = "Bitcast({dtype})"
+
+    def reference(self, *inputs: Array) -> Array:
+        (x,) = inputs
+        with np.errstate(all="ignore"):
+            return np.asarray(x).astype(FLOAT32 if x.dtype.kind == "f" else np.int32).view(self.dtype)

@@ -1,12 +1,12 @@
 """Primitives that only move elements. Kernels fold them into the addresses of their loads."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from tileweld.errors import GraphError
+from tileweld.errors import GraphError, InputError
 from tileweld.graph.dtypes import INT32
 from tileweld.graph.primitives.rules import common_type, require_type
 from tileweld.graph.tensor import Array, Shape, Tensor
@@ -140,6 +140,8 @@ class Gather:
     """
 
     axis: int
+    #: False where an operator has made the indices itself, or checks them with a message of its own.
+    checked: bool = field(default=True, compare=False, repr=False)
 
     KEY = "Gather(axis={axis})"
 
@@ -166,4 +168,56 @@ class Stored:
         return x.shape, x.dtype
 
     def reference(self, *inputs: Array) -> Array:
+        return inputs[0]
+
+
+@dataclass(frozen=True)
+class Unpack:
+    """Block-quantized weights as a float matrix: (code - zero) · scale. Folding leaves it alone, so they stay packed.
+
+    It takes int32 words, whose unsigned codes run along each row from the lowest bits up, and then the scales and the
+    zeros, each with a column for every `block` codes.
+    """
+
+    bits: int
+    block: int
+    columns: int
+
+    KEY = "Unpack({bits}, {block}, {columns})"
+
+    def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
+        words, scales, zeros = inputs
+        blocks = (words.shape[0], -(-self.columns // self.block))
+        if words.shape[1] * 32 < self.columns * self.bits or not scales.shape == zeros.shape == blocks:
+            raise GraphError(
+                f"{words}, {scales} and {zeros} don't hold rows of {self.columns} in blocks of {self.block}"
+            )
+        return (words.shape[0], self.columns), scales.dtype
+
+    def reference(self, *inputs: Array) -> Array:
+        words, scales, zeros = inputs
+        codes = (words[..., None] >> np.arange(0, 32, self.bits, dtype=INT32) & (1 << self.bits) - 1).reshape(
+            len(words), -1
+        )
+        blocks = np.arange(self.columns) // self.block
+        return (codes[:, : self.columns] - zeros[:, blocks]).astype(scales.dtype) * scales[:, blocks]
+
+
+@dataclass(frozen=True)
+class Require:
+    """The first operand, in a run that fails with `message` if the second, a single bool, is true.
+
+    `Graph.computation` makes a `Check` of it, and simplifying then drops it.
+    """
+
+    message: str
+
+    KEY = "Require()"
+
+    def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
+        return inputs[0].shape, inputs[0].dtype
+
+    def reference(self, *inputs: Array) -> Array:
+        if inputs[1].any():
+            raise InputError(self.message)
         return inputs[0]

@@ -1,28 +1,18 @@
-"""Arithmetic, comparisons, activations and casts."""
+"""Arithmetic, comparisons, and activations."""
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tileweld.errors import GraphError
-from tileweld.frontends.onnx.files import NUMPY_TYPES, type_name
-from tileweld.frontends.onnx.node import (
-    CONVERTERS,
-    DEVICE_TYPES,
-    INT64,
-    Converter,
-    Node,
-    NodeInfo,
-    Result,
-    converts,
-    one_of,
-)
+from tileweld.frontends.onnx.node import CONVERTERS, Converter, Node, Result, converts, one_of
+from tileweld.frontends.onnx.types import INT64, UINT32
 from tileweld.graph import ops
-from tileweld.graph.dtypes import FLOAT32, INT32, INTEGERS, extremes
-from tileweld.graph.ops.elementwise import narrow, wide
+from tileweld.graph.dtypes import FLOAT32, INT32, extremes
+from tileweld.graph.ops.elementwise import elementwise, narrow, wide
+from tileweld.graph.ops.integers import unsigned_shift
 from tileweld.graph.tensor import Array, Tensor
 
 
@@ -30,20 +20,17 @@ def _over(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]
     return lambda *tensors: functools.reduce(function, tensors)
 
 
+_ELEMENTARY = "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Sign Sin Sinh Sqrt Tan"
 #: Operators that are one of Tileweld's, with the attributes that both take under the same name and default.
 _SAME: dict[str, tuple[Any, ...]] = {
+    **{name: (getattr(ops, name.lower()),) for name in _ELEMENTARY.split()},
+    **{f"Bitwise{name}": (getattr(ops, f"bitwise_{name.lower()}"),) for name in ("And", "Or", "Xor", "Not")},
     "And": (ops.logical_and,),
-    "Ceil": (ops.ceil,),
-    "Cos": (ops.cos,),
     "Elu": (ops.elu, "alpha"),
-    "Erf": (ops.erf,),
-    "Exp": (ops.exp,),
-    "Floor": (ops.floor,),
     "HardSigmoid": (ops.hard_sigmoid, "alpha", "beta"),
     "HardSwish": (ops.hard_swish,),
     "IsNaN": (lambda x: ops.not_equal(x, x),),
     "LeakyRelu": (ops.leaky_relu, "alpha"),
-    "Log": (ops.log,),
     "Mean": (lambda *tensors: narrow(_over(ops.add)(*map(wide, tensors)) / len(tensors), tensors[0].dtype),),
     "Not": (ops.logical_not,),
     "Or": (ops.logical_or,),
@@ -51,9 +38,7 @@ _SAME: dict[str, tuple[Any, ...]] = {
     "Relu": (ops.relu,),
     "Round": (ops.round,),
     "Sigmoid": (ops.sigmoid,),
-    "Sin": (ops.sin,),
     "Softplus": (ops.softplus,),
-    "Sqrt": (ops.sqrt,),
     "Swish": (lambda x, alpha=1.0: ops.swish(x, alpha), "alpha"),
     "Tanh": (ops.tanh,),
     "Xor": (ops.logical_xor,),
@@ -64,7 +49,6 @@ _GROWING: dict[str, Callable[..., Tensor]] = {
     "Abs": ops.abs,
     "Add": ops.add,
     "Div": ops.divide,
-    "MatMul": ops.matmul,
     "Mul": ops.multiply,
     "Neg": ops.negative,
     "PRelu": ops.prelu,
@@ -145,15 +129,7 @@ def _where(node: Node) -> Tensor:
 
 @converts("Mod")
 def _mod(node: Node, *, fmod: int = 0) -> Tensor:
-    a, b = node.tensors()
-    if a.dtype not in INTEGERS:
-        raise GraphError(f"{a} is {a.dtype}, and Tileweld has Mod only for integers. Export the model without it")
-    remainder = a - a / b * b
-    return (
-        remainder
-        if fmod
-        else ops.where(ops.not_equal(remainder, 0) & ((remainder < 0) ^ (b < 0)), remainder + b, remainder)
-    )
+    return elementwise("fmod", *node.tensors()) if fmod else ops.remainder(*node.tensors())
 
 
 @converts("Pow")
@@ -173,8 +149,8 @@ def _pow(node: Node) -> Result:
         nearest = ops.round(power)
         snapped = ops.cast(ops.where(abs(power - nearest) <= abs(power) * 2.0**-21, nearest, power), INT32)
         whole = ops.where(ops.equal(exponent, ops.floor(exponent)), whole, snapped)
-    if node.wide_type == INT64 and not node.on_host:
-        node.guard(whole, abs(power) < 2.0**31)
+    if node.is_narrowed:
+        whole = node.guard(whole, abs(power) < 2.0**31)
     return ops.cast(whole, base.dtype)
 
 
@@ -188,7 +164,7 @@ def _clip(node: Node, *, min: float = float(np.finfo("f").min), max: float = flo
         if not node.has(position):
             return None
         value = node.value(position)
-        if value.array is None or value.is_input or node.on_host or value.array.size != 1:
+        if value.array is None or value.is_input or node.on_host or value.dtype.kind == "V" or value.array.size != 1:
             return ops.reshape(node[position], ())
         # As a number it costs no buffer, and an int64 "no bound" needn't fit the device.
         number = value.array.item()
@@ -197,34 +173,24 @@ def _clip(node: Node, *, min: float = float(np.finfo("f").min), max: float = flo
     return ops.clip(x, bound(1), bound(2))
 
 
-def _cast_to(node: Node, dtype: np.dtype) -> Result:
-    value = node.value(0)
-    if value.dtype == dtype:
-        return value
+@converts("BitShift", lacks=one_of(direction=("LEFT", "RIGHT")))
+def _shift(node: Node, *, direction: str) -> Result:
+    dtype = node.value(0).dtype
     if node.on_host:
-        with np.errstate(all="ignore"):
-            return node.array(0).astype(dtype)
-    if dtype not in DEVICE_TYPES:
-        raise GraphError(f"it casts to {dtype}, which Tileweld lacks. Export the model without it")
-    node.wide_type, x = dtype, node[0]
-    result = ops.cast(x, INT32 if dtype == INT64 else dtype)
-    if dtype == INT64 and x.dtype.kind == "f":
-        node.guard(result, (wide(x) >= -(2.0**31)) & (wide(x) < 2.0**31))
-    return result
+        return np.asarray((np.left_shift if direction == "LEFT" else np.right_shift)(node.array(0), node.array(1)))
+    x, count = node.tensors()
+    if direction == "LEFT":
+        shifted = x << count
+        return (
+            node.guard(shifted, ops.equal(shifted >> count, x) | (count < 0) | (count > 63))
+            if node.is_narrowed
+            else shifted
+        )
+    if dtype != UINT32:
+        return x >> count
+    return ops.where(ops.equal(count, 0), x, unsigned_shift(x, 1) >> count - 1)
 
 
-def _cast_lacks(info: NodeInfo) -> Iterable[str]:
-    to = info.attributes["to"]
-    if to not in NUMPY_TYPES or (info.varies and NUMPY_TYPES[to] not in DEVICE_TYPES):
-        yield f"the type {type_name(to)}"
-
-
-# `saturate` and `round_mode` apply only to 8-bit floats, which are refused.
-@converts("Cast", lacks=_cast_lacks)
-def _cast(node: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Result:
-    return _cast_to(node, NUMPY_TYPES[to])
-
-
-@converts("CastLike", unread=(1,))
-def _cast_like(node: Node, *, saturate: int = 1, round_mode: str = "up") -> Result:
-    return _cast_to(node, node.value(1).dtype)
+@converts("Einsum")
+def _einsum(node: Node, *, equation: str) -> Tensor:
+    return node.exactly(functools.partial(ops.einsum, equation), *node.tensors())

@@ -1,4 +1,4 @@
-"""Gemm, the normalizations and Resize."""
+"""Products, the normalizations and Resize."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,37 +6,70 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tileweld.errors import GraphError
+from tileweld.frontends.onnx.converters.quantized import integer_product
 from tileweld.frontends.onnx.node import Node, NodeInfo, converts, one_of
 from tileweld.graph import ops
-from tileweld.graph.ops.call import axes_of, axis_of, integers
-from tileweld.graph.ops.elementwise import wide
+from tileweld.graph.ops.call import axes_of, axis_of, constant, integer, integers
+from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.ops.reductions import moments, scale_and_shift
 from tileweld.graph.ops.resampling import COORDINATES, ROUNDINGS, Sampling, Stretch, resample
-from tileweld.graph.ops.shapes import along
+from tileweld.graph.ops.shapes import along, positions
 from tileweld.graph.primitives import Broadcast
 from tileweld.graph.primitives.rules import require_rank
 from tileweld.graph.tensor import Tensor
 
 
+@converts("MatMul")
+def _matmul(node: Node) -> Tensor:
+    y = integer_product(node, lambda x: x, lambda x: x, node[1].ndim - 1)
+    return node.exactly(ops.matmul, *node.tensors()) if y is None else y
+
+
+@converts("Det")
+def _determinant(node: Node) -> Tensor:
+    """Gaussian elimination, with the largest pivot of each column."""
+    x = node[0]
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise GraphError(f"{x} must hold square matrices")
+    rest, total = ops.reshape(wide(x), (math.prod(x.shape[:-2]), *x.shape[-2:])), constant([[[1.0]]])
+    while size := rest.shape[1]:
+        best = ops.argmax(abs(rest[:, :, :1]), 1, keepdims=True)
+        row = ops.take_along_axis(rest, ops.broadcast_to(best, (rest.shape[0], 1, size)), 1)
+        pivot, others = row[:, :, :1], ops.where(ops.equal(best, positions(size, 1, 3)), rest[:, :1], rest)[:, 1:]
+        total *= ops.where(best > 0, -pivot, pivot)
+        rest = others[:, :, 1:] - others[:, :, :1] / ops.where(ops.equal(pivot, 0), 1, pivot) * row[:, :, 1:]
+    return narrow(ops.reshape(ops.broadcast_to(total, (rest.shape[0], 1, 1)), x.shape[:-2]), x.dtype)
+
+
+@converts("LRN")
+def _local_response(node: Node, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+    x = wide(node[0])
+    squares = ops.reshape(x * x, (x.shape[0], x.shape[axis_of(x, 1)], math.prod(x.shape[2:])))
+    padding = [((integer(size, "size", least=1) - 1) // 2, size // 2)]
+    means = ops.reshape(ops.average_pool(squares, size, 1, padding, count_padding=True), x.shape)
+    return narrow(x * (bias + alpha * means) ** -beta, node[0].dtype)
+
+
 @converts("Gemm")
-def _gemm(node: Node, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0) -> Tensor:
+def gemm(node: Node, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0) -> Tensor:
     def scaled(x: Tensor, factor: float) -> Tensor:
         return x if factor == 1 else ops.affine(x, factor, 0) if x.dtype.kind == "f" else x * factor
 
     def transposed(x: Tensor, wanted: int) -> Tensor:
         return ops.permute(x, (*range(x.ndim - 2), -1, -2)) if wanted and x.ndim > 1 else x
 
-    def gemm(a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+    def general(a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
         if node.opset < 29:
             require_rank(a, 2, "a matrix")
         require_rank(b, 2, "a matrix")
-        y = scaled(transposed(a, transA) @ transposed(b, transB), alpha)
+        y = integer_product(node, lambda x: transposed(x, transA), lambda x: transposed(x, transB), 0 if transB else 1)
+        y = scaled(transposed(a, transA) @ transposed(b, transB) if y is None else y, alpha)
         if c is None or not beta:
             return y
         Broadcast(y.shape).infer(c)
         return y + scaled(c, beta)
 
-    return node.exactly(gemm, *(node[position] for position in range(2 + node.has(2))))
+    return node.exactly(general, *(node[position] for position in range(2 + node.has(2))))
 
 
 def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:

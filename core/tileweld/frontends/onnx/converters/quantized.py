@@ -1,34 +1,34 @@
 """Quantized arithmetic."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from tileweld.errors import GraphError
-from tileweld.frontends.onnx.converters.windows import CONV_ATTRIBUTES, conv_lacks, conv_options, from_nhwc, to_nhwc
-from tileweld.frontends.onnx.files import NUMPY_TYPES, type_name
-from tileweld.frontends.onnx.node import Node, NodeInfo, converts
+from tileweld.frontends.onnx.converters.packed import block_weights
+from tileweld.frontends.onnx.converters.windows import CONV_ATTRIBUTES, conv_lacks, convolved
+from tileweld.frontends.onnx.node import Node, NodeInfo, Quantized, Typed, converts
+from tileweld.frontends.onnx.types import NAMES, bits_of, carrier, is_float, limits, numpy_type, rounded, type_name
 from tileweld.graph import ops
-from tileweld.graph.dtypes import BYTES, FLOAT16, FLOAT32, FLOATS, UINT8
+from tileweld.graph.dtypes import BYTES, FLOAT16, FLOAT32, UINT8
 from tileweld.graph.ops.call import axis_of, integer
-from tileweld.graph.ops.elementwise import elementwise, wide
+from tileweld.graph.ops.elementwise import elementwise, narrow, wide
 from tileweld.graph.ops.quantized import per_axis, saturate
 from tileweld.graph.primitives.rules import require_type
 from tileweld.graph.tensor import Tensor
 
+#: Fewer weights than this are dequantized when compiling.
+_PACKED = 4096
 
-def _types_lacking(info: NodeInfo) -> Iterable[str]:
-    results = BYTES if info.op_type == "QuantizeLinear" else FLOATS
-    for name, allowed in (("output_dtype", results), ("precision", FLOATS)):
-        if (code := info.attributes.get(name, 0)) and (code not in NUMPY_TYPES or NUMPY_TYPES[code] not in allowed):
-            yield f"{name}={type_name(code)}"
+
+def _precision_lacking(info: NodeInfo) -> Iterable[str]:
+    if (code := info.attributes.get("precision", 0)) and "float" not in NAMES.get(code, ""):
+        yield f"precision={type_name(code)}"
 
 
 def _parameters(node: Node, axis: int, block_size: int) -> tuple[Tensor, Tensor, Any]:
     """The input, the scale and the zero point, with a block's parameters repeated for each of its elements."""
-    if node.value(0).dtype.itemsize > 4 or (node.has(2) and node.value(2).dtype not in (*BYTES, node[0].dtype)):
-        raise GraphError("its quantized type is neither uint8 nor int8. Export the model with one of those")
     x = node[0]
 
     def repeated(parameter: Tensor) -> Tensor:
@@ -40,26 +40,76 @@ def _parameters(node: Node, axis: int, block_size: int) -> tuple[Tensor, Tensor,
     return x, repeated(node[1]), repeated(node[2]) if node.has(2) else 0
 
 
-# `saturate` applies only to 8-bit floats, which are refused.
-@converts("QuantizeLinear", lacks=_types_lacking, shared=("saturate",))
-def _quantize(
-    node: Node, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0, precision: int = 0, **_: int
+@converts("QuantizeLinear", lacks=_precision_lacking, shared=("saturate",))
+def quantize_linear(
+    node: Node, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0, precision: int = 0, **others: int
 ) -> Tensor:
     x, scale, zero_point = _parameters(node, axis, block_size)
-    dtype = NUMPY_TYPES.get(output_dtype)
-    if NUMPY_TYPES.get(precision, scale.dtype) != FLOAT16:
-        return ops.quantize(ops.cast(x, FLOAT32), ops.cast(scale, FLOAT32), zero_point, dtype, axis)
-    ratio = ops.cast(ops.cast(x, FLOAT16) / ops.cast(per_axis(scale, x, axis, "the scale"), FLOAT16), FLOAT16)
-    return saturate(ops.round(wide(ratio)), zero_point, dtype, axis)
+    node.wide_type = dtype = numpy_type(output_dtype) if output_dtype else node.value(2).dtype if node.has(2) else UINT8
+    half = (numpy_type(precision) if precision else scale.dtype) == FLOAT16
+    x, scale = (wide(ops.cast(y, FLOAT16 if half else FLOAT32)) for y in (x, per_axis(scale, x, axis, "the scale")))
+    ratio = wide(ops.cast(x / scale, FLOAT16)) if half else x * (1 / scale) if node.graph.requantizes else x / scale
+    whole = ops.round(ratio) if half or node.graph.requantizes else elementwise("round_divide", x, scale)
+    if dtype in BYTES:
+        return saturate(whole, zero_point, dtype, axis)
+    zero = ops.cast(per_axis(zero_point, x, axis, "the zero point"), FLOAT32) if node.has(2) else 0
+    if is_float(dtype):
+        return rounded(ratio + zero, dtype, bool(others.get("saturate", 1)))
+    return ops.cast(ops.clip(whole + zero, int(limits(dtype).min), int(limits(dtype).max)), carrier(dtype))
 
 
-@converts("DequantizeLinear", lacks=_types_lacking)
-def _dequantize(node: Node, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0) -> Tensor:
-    return ops.dequantize(*_parameters(node, axis, block_size), NUMPY_TYPES.get(output_dtype), axis)
+def _kept_packed(node: Node, axis: int, block_size: int) -> Tensor:
+    """Constant weights, as rows along which the scales change by block, or not at all."""
+    codes, scales = node.array(0), node.array(1)
+    zeros: Any = node.array(2).astype(np.int16) if node.has(2) else np.zeros(scales.shape, np.int16)
+    axis = axis_of(node[0], axis) if scales.size > 1 else 0
+    others = [at for at in range(codes.ndim) if at != axis]
+    blocked = scales.size > 1 and block_size > 0
+    order = [*others, axis] if blocked else [axis, *others]
+    turned, offset = codes.transpose(order), -int(limits(codes.dtype).min)
+    rows = turned.reshape((-1, turned.shape[-1]) if blocked else (len(turned), -1))
+    scales, zeros = (
+        each.transpose(order).reshape(len(rows), -1)
+        if blocked
+        else np.broadcast_to(each.reshape(-1, 1), (len(rows), 1))
+        for each in (scales, (zeros.reshape(scales.shape) + offset).astype(UINT8))
+    )
+    block = block_size if blocked else rows.shape[1]
+    weights = block_weights(rows.astype(np.int16) + offset, bits_of(codes.dtype), scales, zeros, block)
+    return ops.permute(ops.reshape(weights, turned.shape), np.argsort(order).tolist())
+
+
+@converts("DequantizeLinear")
+def dequantize_linear(node: Node, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0) -> Typed:
+    (q, scale, zero), source = _parameters(node, axis, block_size), node.value(0).dtype
+    dtype = numpy_type(output_dtype) if output_dtype else node.value(1).dtype
+    if is_float(source):
+        centred = q - per_axis(zero, q, axis, "the zero point") if node.has(2) else q
+        return Typed(narrow(centred * wide(per_axis(scale, q, axis, "the scale")), carrier(dtype)), dtype)
+    y, origin = ops.dequantize(q, scale, zero, carrier(dtype), axis), None
+    if q.dtype in BYTES and scale.ndim <= 1 and not block_size:
+        origin = Quantized(q, scale, zero, None if scale.size == 1 else axis_of(q, axis))
+    if node.on_host and q.dtype in BYTES and q.ndim > 1 and q.size >= _PACKED and (block_size or scale.ndim <= 1):
+        y = narrow(wide(_kept_packed(node, axis, block_size)), carrier(dtype))
+    return Typed(y, dtype, origin)
+
+
+def integer_product(
+    node: Node, left: Callable[[Tensor], Tensor], right: Callable[[Tensor], Tensor], output_axis: int
+) -> Tensor | None:
+    """The product of two dequantized operands, from their bytes. `left` and `right` arrange those."""
+    if (pair := node.quantized_operands(output_axis)) is None or pair[1].codes.ndim < 2:
+        return None
+    a, b = pair
+    # Beyond this depth, int32 might not hold the sum.
+    if (lhs := left(a.codes)).shape[-1] > 2**31 // 255**2:
+        return None
+    sums = ops.matmul_integer(lhs, right(b.codes), a.zero_point, b.zero_point)
+    return narrow(ops.cast(sums, FLOAT32) * (wide(ops.reshape(a.scale, ())) * wide(b.scale)), node[0].dtype)
 
 
 @converts("DynamicQuantizeLinear")
-def _dynamic_quantize(node: Node) -> list[Tensor]:
+def dynamic_quantize(node: Node) -> list[Tensor]:
     require_type(x := node[0], (FLOAT32,))
     low, high = ops.minimum(ops.min(x), 0), ops.maximum(ops.max(x), 0)
     span = high - low
@@ -85,15 +135,16 @@ def _qlinear_matmul(node: Node) -> Tensor:
 
 @converts("ConvInteger", lacks=conv_lacks, shared=CONV_ATTRIBUTES)
 def _conv_integer(node: Node, **attributes: Any) -> Tensor:
-    x, w = node[0], node[1]
-    y = ops.conv2d_integer(
-        to_nhwc(x), to_nhwc(w), None, node.get(2, 0), node.get(3, 0), **conv_options(x, w, **attributes)
-    )
-    return from_nhwc(y, x.ndim)
+    planar = functools.partial(ops.conv2d_integer, input_zero_point=node.get(2, 0), weight_zero_point=node.get(3, 0))
+    return convolved(node[0], node[1], planar, node.get(2, 0), **attributes)
 
 
 @converts("QLinearConv", lacks=conv_lacks, shared=CONV_ATTRIBUTES)
 def _qlinear_conv(node: Node, **attributes: Any) -> Tensor:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero = (node[position] for position in range(8))
-    sums = ops.conv2d_integer(to_nhwc(x), to_nhwc(w), node.get(8), x_zero, w_zero, **conv_options(x, w, **attributes))
-    return from_nhwc(ops.requantize(sums, x_scale * w_scale / y_scale, y_zero), x.ndim)
+
+    def planar(image: Tensor, weights: Tensor, **options: Any) -> Tensor:
+        sums = ops.conv2d_integer(image, weights, node.get(8), x_zero, w_zero, **options)
+        return ops.requantize(sums, x_scale * w_scale / y_scale, y_zero)
+
+    return convolved(x, w, planar, x_zero, **attributes)

@@ -5,16 +5,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tileweld.errors import GraphError
-from tileweld.frontends.onnx.node import INT64, Node, Result, converts
+from tileweld.frontends.onnx.node import Node, Result, converts
+from tileweld.frontends.onnx.types import INT64, limits
 from tileweld.graph import ops
 from tileweld.graph.dtypes import FLOAT32, INT32
-from tileweld.graph.ops.call import axes_of, axis_of
+from tileweld.graph.ops.call import axes_of, axis_of, integer
 from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.tensor import Tensor
 
+_KINDS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 
-@converts("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2", by_value=(1,))
+
+# ONNX defines some as functions, but only for late opsets, and its LogSumExp overflows.
+@converts(*(f"Reduce{kind}" for kind in _KINDS), by_value=(1,))
 def _reduce(node: Node, *, axes: Sequence[int] = (), keepdims: int = 1, noop_with_empty_axes: int = 0) -> Result:
     x, keep = node[0], bool(keepdims)
     chosen = axes_of(x, node.integers(1, axes) or (() if noop_with_empty_axes else None))
@@ -22,6 +25,16 @@ def _reduce(node: Node, *, axes: Sequence[int] = (), keepdims: int = 1, noop_wit
     match node.info.op_type:
         case "ReduceSum":
             return node.exactly(lambda x: ops.sum(x, chosen, keep), x)
+        case "ReduceL1":
+            return node.exactly(lambda x: ops.sum(abs(x), chosen, keep), x)
+        case "ReduceSumSquare":
+            return node.exactly(lambda x: ops.sum(x * x, chosen, keep), x)
+        case "ReduceProd":
+            return node.exactly(lambda x: ops.prod(x, chosen, keep), x)
+        case "ReduceLogSum":
+            return narrow(ops.log(ops.sum(ops.cast(x, FLOAT32), chosen, keep)), x.dtype)
+        case "ReduceLogSumExp":
+            return narrow(ops.logsumexp(ops.cast(x, FLOAT32), chosen, keep), x.dtype)
         case "ReduceMean":
             return ops.mean(x, chosen, keep)
         case "ReduceL2" if x.dtype.kind != "f":
@@ -32,8 +45,9 @@ def _reduce(node: Node, *, axes: Sequence[int] = (), keepdims: int = 1, noop_wit
             return ops.cast(_whole_length(node, ops.cast(x, INT32), chosen, keep), x.dtype)
         case "ReduceL2":
             return narrow(ops.sqrt(ops.sum(wide(x) * wide(x), chosen, keep)), x.dtype)
-    if not count and node.wide_type == INT64 and not node.on_host:
-        raise GraphError(f"{x} is empty, and the extreme int64 that results doesn't fit the device's 32-bit integers")
+    if not count and (dtype := node.value(0).dtype).kind in "iu":
+        shape = ops.sum(x, chosen, keep).shape
+        return np.full(shape, limits(dtype).min if node.info.op_type == "ReduceMax" else limits(dtype).max, dtype)
     return (ops.max if node.info.op_type == "ReduceMax" else ops.min)(x, chosen, keep)
 
 
@@ -46,9 +60,7 @@ def _whole_length(node: Node, x: Tensor, axes: Sequence[int], keep: bool) -> Ten
     step = ops.round(ops.cast(total - root * root, FLOAT32) / ops.maximum(estimate * 2, 1))
     better = root + ops.cast(step, INT32)
     result = ops.where(estimate < 2.0**24, better - ops.cast(total - better * better < 0, INT32), root)
-    if node.wide_type == INT64 and not node.on_host:
-        node.guard(result, estimate < 2.0**31)
-    return result
+    return node.guard(result, estimate < 2.0**31) if node.is_narrowed else result
 
 
 @converts("ArgMax", "ArgMin")
@@ -71,3 +83,21 @@ def _softmax(node: Node, *, axis: int | None = None) -> Tensor:
 def _global_pool(node: Node) -> Tensor:
     x, pool = node[0], ops.max if node.info.op_type == "GlobalMaxPool" else ops.mean
     return pool(x, range(2, x.ndim), keepdims=True)
+
+
+def _norm(x: Tensor, axes: Sequence[int], p: int) -> Tensor:
+    total = ops.sum(abs(wide(x)) ** integer(p, "p", least=1), axes, keepdims=True)
+    return total if p == 1 else ops.sqrt(total) if p == 2 else total ** (1 / p)
+
+
+@converts("GlobalLpPool")
+def _global_lp_pool(node: Node, *, p: int = 2) -> Tensor:
+    x = node[0]
+    return narrow(_norm(x, range(2, x.ndim), p), x.dtype)
+
+
+@converts("LpNormalization")
+def _lp_normalization(node: Node, *, axis: int = -1, p: int = 2) -> Tensor:
+    x = node[0]
+    norm = _norm(x, [axis], p)
+    return narrow(ops.where(ops.equal(norm, 0), 0, wide(x) / norm), x.dtype)

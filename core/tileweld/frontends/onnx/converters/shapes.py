@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tileweld.errors import GraphError
-from tileweld.frontends.onnx.node import INT64, Node, Value, converts, one_of
+from tileweld.frontends.onnx.node import Node, Value, converts, one_of
+from tileweld.frontends.onnx.types import INT64
 from tileweld.graph import ops
 from tileweld.graph.dtypes import INT32
 from tileweld.graph.ops.call import axes_of, axis_of, constant, integer, integers
@@ -61,7 +62,7 @@ def _size(node: Node) -> Array:
 def _range(node: Node, *, stash_type: int = 1) -> Array:
     if any(node.array(at).size != 1 or not np.isfinite(node.array(at)) for at in range(3)) or not node.array(2):
         raise GraphError("its start, limit and delta must be finite scalars, and the delta not 0")
-    start, limit, delta = (node.array(position).item() for position in range(3))
+    start, limit, delta = (node.scalar(position) for position in range(3))
     count = -((start - limit) // delta) if isinstance(delta, int) else math.ceil((limit - start) / delta)
     check_limits((max(count, 0),))
     return (start + np.arange(max(count, 0)) * delta).astype(node.value(0).dtype)

@@ -2,39 +2,29 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tileweld.errors import GraphError
-from tileweld.frontends.onnx.node import Node, NodeInfo, converts, one_of
+from tileweld.frontends.onnx.node import Node, Result, Typed, converts, one_of
+from tileweld.frontends.onnx.types import INT64
 from tileweld.graph import ops
-from tileweld.graph.ops.call import integer, integers
+from tileweld.graph.dtypes import FLOAT32
+from tileweld.graph.ops.call import constant, integer, integers
 from tileweld.graph.ops.elementwise import narrow, wide
-from tileweld.graph.ops.windows import Slide, slides
-from tileweld.graph.tensor import Tensor
+from tileweld.graph.ops.shapes import take
+from tileweld.graph.ops.windows import Slide, slides, sum_pool
+from tileweld.graph.tensor import Array, Tensor, check_limits
 
 CONV_ATTRIBUTES = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
-_POOL_ATTRIBUTES = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
-_known_padding = one_of(auto_pad=("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
-
-
-def conv_lacks(info: NodeInfo) -> Iterable[str]:
-    yield from _known_padding(info)
-    weights = info.ranks.get(3 if info.op_type == "QLinearConv" else 1, 0)
-    if (count := max(len(info.attributes.get("kernel_shape", ())), weights - 2)) > 2:
-        yield f"{count} spatial axes"
-
-
-def _pool_lacks(info: NodeInfo) -> Iterable[str]:
-    yield from _known_padding(info)
-    if any(info.outputs[1:]):
-        yield "the output Indices"
+POOL_ATTRIBUTES = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
+conv_lacks = one_of(auto_pad=("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
 
 
 def to_nhwc(x: Tensor) -> Tensor:
     """Also takes OIHW weights to OHWI. A single spatial axis becomes the width."""
-    if x.ndim not in (3, 4):
-        raise GraphError(f"{x} has rank {x.ndim}, and Tileweld convolves along 1 or 2 axes only: rank 3 or 4")
     x = ops.permute(x, (0, *range(2, x.ndim), 1))
     return x if x.ndim == 4 else ops.reshape(x, (x.shape[0], 1, *x.shape[1:]))
 
@@ -61,7 +51,7 @@ def _slides(
     return slides(x.shape[2:], kernel_shape, strides or 1, padding, dilations or 1)
 
 
-def _conv_slides(x: Tensor, w: Tensor, kernel_shape: Sequence[int] = (), **attributes: Any) -> list[Slide]:
+def conv_slides(x: Tensor, w: Tensor, kernel_shape: Sequence[int] = (), **attributes: Any) -> list[Slide]:
     if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
         raise GraphError(f"kernel_shape is {kernel_shape}, but the weights {w} have a window of {w.shape[2:]}")
     return _slides(x, w.shape[2:], **attributes)
@@ -79,15 +69,50 @@ def _planar(axes: list[Slide]) -> list[Slide]:
     return [Slide(1, 1, 1, 1), *axes][-2:]
 
 
-def conv_options(x: Tensor, w: Tensor, group: int = 1, **attributes: Any) -> dict[str, Any]:
-    """ONNX's attributes, as the arguments of `conv2d`."""
-    return {**_options(_planar(_conv_slides(x, w, **attributes))), "groups": group}
+def _places(slide: Slide) -> Array:
+    """Where each tap of each window lies."""
+    return np.arange(slide.steps)[:, None] * slide.stride + np.arange(slide.window) * slide.dilation - slide.before
+
+
+def _folded(x: Tensor, places: Array, fill: Any = 0) -> Tensor:
+    """Takes away the first spatial axis: its windows join the batch, and their taps the channels."""
+    batch, channels, extent, *rest = x.shape
+    inside = ((places >= 0) & (places < extent)).reshape(*places.shape, *[1] * len(rest))
+    taps = ops.where(inside, take(x, np.clip(places, 0, extent - 1), 2), fill)
+    taps = ops.permute(taps, (0, 2, 1, *range(3, taps.ndim)))
+    return ops.reshape(taps, (batch * len(places), channels * places.shape[1], *rest))
+
+
+def _unfolded(y: Tensor, batch: int, steps: int) -> Tensor:
+    return ops.permute(ops.reshape(y, (batch, steps, *y.shape[1:])), (0, 2, 1, *range(3, y.ndim + 1)))
+
+
+def convolved(
+    x: Tensor, w: Tensor, planar: Callable[..., Tensor], fill: Any = 0, group: int = 1, **attributes: Any
+) -> Tensor:
+    """Along any number of axes. `planar` takes the arguments of `conv2d`, and pads with `fill`."""
+
+    def convolve(x: Tensor, w: Tensor, axes: list[Slide]) -> Tensor:
+        if len(axes) <= 2:
+            return from_nhwc(planar(to_nhwc(x), to_nhwc(w), groups=group, **_options(_planar(axes))), x.ndim)
+        y = convolve(_folded(x, _places(axes[0]), fill), ops.reshape(w, (w.shape[0], -1, *w.shape[3:])), axes[1:])
+        return _unfolded(y, x.shape[0], axes[0].steps)
+
+    return convolve(x, w, conv_slides(x, w, **attributes))
 
 
 @converts("Conv", lacks=conv_lacks, shared=CONV_ATTRIBUTES)
-def _conv(node: Node, **attributes: Any) -> Tensor:
-    x, w = node[0], node[1]
-    return from_nhwc(ops.conv2d(to_nhwc(x), to_nhwc(w), node.get(2), **conv_options(x, w, **attributes)), x.ndim)
+def conv(node: Node, **attributes: Any) -> Tensor:
+    if (pair := node.quantized_operands(0)) is None:
+        return convolved(node[0], node[1], functools.partial(ops.conv2d, bias=node.get(2)), **attributes)
+    x, w = pair
+
+    def planar(image: Tensor, weights: Tensor, **options: Any) -> Tensor:
+        sums = ops.conv2d_integer(image, weights, None, x.zero_point, w.zero_point, **options)
+        y = ops.cast(sums, FLOAT32) * (wide(x.scale) * wide(w.scale))
+        return narrow(y + wide(node[2]) if node.has(2) else y, node[0].dtype)
+
+    return convolved(x.codes, w.codes, planar, x.zero_point, **attributes)
 
 
 @converts("ConvTranspose", lacks=conv_lacks, shared=CONV_ATTRIBUTES)
@@ -95,8 +120,8 @@ def _conv_transpose(
     node: Node, *, output_padding: Sequence[int] = (), output_shape: Sequence[int] = (), **attributes: Any
 ) -> Tensor:
     x, w = node[0], node[1]
-    image, groups = to_nhwc(x), integer(attributes.pop("group", 1), "group", least=1)
-    rule, axes = attributes.get("auto_pad", "NOTSET"), _conv_slides(x, w, **attributes)
+    groups = integer(attributes.pop("group", 1), "group", least=1)
+    rule, axes = attributes.get("auto_pad", "NOTSET"), conv_slides(x, w, **attributes)
     extra = integers(output_padding or 0, "output_padding", len(axes))
     if output_shape or rule.startswith("SAME"):
         sizes = output_shape[-len(axes) :] or [slide.extent * slide.stride for slide in axes]
@@ -106,11 +131,22 @@ def _conv_transpose(
             axes[at] = slide._replace(before=before, after=total - before)
     if w.shape[0] != x.shape[1] or w.shape[0] % groups:
         raise GraphError(f"{x} has {x.shape[1]} channels, but the weights {w} take {w.shape[0]}, in {groups} groups")
+    return _transposed(x, w, node.get(2), axes, extra, groups)
+
+
+def _transposed(x: Tensor, w: Tensor, bias: Any, axes: list[Slide], extra: Sequence[int], groups: int) -> Tensor:
+    if len(axes) > 2:
+        s = axes[0]
+        steps = s.stride * (s.extent - 1) + extra[0] + s.span - s.before - s.after
+        places, between = np.divmod(np.arange(steps)[:, None] + s.before - np.arange(s.window) * s.dilation, s.stride)
+        w = ops.reshape(ops.permute(w, (0, 2, 1, *range(3, w.ndim))), (-1, w.shape[1], *w.shape[3:]))
+        y = _transposed(_folded(x, np.where(between, -1, places)), w, bias, axes[1:], extra[1:], groups)
+        return _unfolded(y, x.shape[0], steps)
     depth, share, window = w.shape[0] // groups, w.shape[1], (1, *w.shape[2:])[-2:]
     w = ops.permute(ops.reshape(w, (groups, depth, share, *window)), (0, 2, 3, 4, 1))
     w = ops.reshape(w, (groups * share, *window, depth))
     options = _options(_planar(axes))
-    y = ops.conv2d_transpose(image, w, node.get(2), output_padding=(0, *extra)[-2:], groups=groups, **options)
+    y = ops.conv2d_transpose(to_nhwc(x), w, bias, output_padding=(0, *extra)[-2:], groups=groups, **options)
     return from_nhwc(y, x.ndim)
 
 
@@ -129,15 +165,81 @@ def _pool(x: Tensor, pool: Any, ceil_mode: int, **attributes: Any) -> Tensor:
     return ops.permute(y, (0, x.ndim - 1, *range(1, x.ndim - 1)))
 
 
-# `storage_order` concerns only the output Indices, which is refused.
-@converts("MaxPool", lacks=_pool_lacks, shared=_POOL_ATTRIBUTES)
-def _max_pool(node: Node, *, ceil_mode: int = 0, storage_order: int = 0, **attributes: Any) -> Tensor:
-    return _pool(node[0], ops.max_pool, ceil_mode, **attributes)
+def _flat_places(tables: Sequence[Array], extents: Sequence[int]) -> Array:
+    """Joins each axis's table of (results, taps) into one for the flattened image. A place outside is -1."""
+    flat = np.zeros((1, 1), np.int64)
+    for table, extent in zip(tables, extents, strict=True):
+        check_limits(shape := (len(flat) * len(table), flat.shape[1] * table.shape[1]))
+        outer, inner = flat[:, None, :, None], table[:, None]
+        flat = np.where((outer < 0) | (inner < 0) | (inner >= extent), -1, outer * extent + inner).reshape(shape)
+    return flat
 
 
-@converts("AveragePool", lacks=_pool_lacks, shared=_POOL_ATTRIBUTES)
-def _average_pool(node: Node, *, ceil_mode: int = 0, count_include_pad: int = 0, **attributes: Any) -> Tensor:
-    x, pool = node[0], functools.partial(ops.average_pool, count_padding=bool(count_include_pad))
+@converts("MaxPool", lacks=conv_lacks, shared=POOL_ATTRIBUTES)
+def _max_pool(node: Node, *, ceil_mode: int = 0, storage_order: int = 0, **attributes: Any) -> Result | list[Result]:
+    x = node[0]
+    y = _pool(x, ops.max_pool, ceil_mode, **attributes)
+    if not any(node.info.outputs[1:]):
+        return y
+    axes = [s if s.steps == n else s.rounded_up() for s, n in zip(_slides(x, **attributes), y.shape[2:], strict=True)]
+    places, size = _flat_places([*map(_places, axes)], x.shape[2:]), math.prod(x.shape[2:])
+    # A tap in the padding repeats its window's first pixel.
+    places = np.where(places < 0, np.where(places < 0, size - 1, places).min(1, keepdims=True), places)
+    best = ops.argmax(take(ops.reshape(x, (math.prod(x.shape[:2]), size)), places, 1), 2)
+    if storage_order:
+        places = np.ravel_multi_index(np.unravel_index(places, x.shape[2:]), x.shape[2:], order="F")
+    found = take(constant(places.ravel()), best + np.arange(len(places)) * places.shape[1])
+    return [y, Typed(ops.reshape(found + np.arange(found.shape[0])[:, None] * size, y.shape), INT64)]
+
+
+@converts("MaxUnpool", by_value=(2,), shared=POOL_ATTRIBUTES)
+def _max_unpool(
+    node: Node, *, kernel_shape: Sequence[int], pads: Sequence[int] = (), strides: Sequence[int] = ()
+) -> Tensor:
+    x = node[0]
+    sizes = [
+        (s.extent - 1) * s.stride + s.span - s.before - s.after
+        for s in _slides(x, kernel_shape, "NOTSET", pads, strides)
+    ]
+    shape = integers(node.integers(2, [*x.shape[:2], *sizes]), "output_shape", x.ndim, least=0)
+    zeros = ops.broadcast_to(constant(0, x.dtype), (math.prod(shape),))
+    return ops.reshape(ops.scatter(zeros, ops.reshape(node[1], x.size), ops.reshape(x, x.size)), shape)
+
+
+@converts("Col2Im", by_value=(1, 2))
+def _col2im(
+    node: Node, *, pads: Sequence[int] = (), strides: Sequence[int] = (), dilations: Sequence[int] = ()
+) -> Tensor:
+    """Each pixel sums what the windows that cover it hold for it."""
+    x, image = node[0], integers(node.integers(1), "image_shape", least=1)
+    axes = slides(image, node.integers(2), strides or 1, integers(pads or 0, "pads", 2 * len(image)), dilations or 1)
+    taps, count = math.prod(s.window for s in axes), math.prod(s.steps for s in axes)
+    if x.ndim != 3 or x.shape[1] % taps or x.shape[2] != count:
+        raise GraphError(f"{x} must hold {count} windows, with {taps} elements for each channel")
+    pairs = (
+        np.divmod(np.arange(s.extent)[:, None] + s.before - np.arange(s.window) * s.dilation, s.stride) for s in axes
+    )
+    places = _flat_places([np.where(between, -1, step) for step, between in pairs], [s.steps for s in axes])
+    columns = ops.reshape(x, (x.shape[0], x.shape[1] // taps, taps * count))
+    parts = take(columns, np.maximum(places, 0) + np.arange(taps) * count, 2)
+    return ops.reshape(ops.sum(ops.where(places >= 0, parts, 0), 3), (*columns.shape[:2], *image))
+
+
+@converts("LpPool", lacks=conv_lacks, shared=POOL_ATTRIBUTES)
+def _lp_pool(node: Node, *, p: int = 2, ceil_mode: int = 0, **attributes: Any) -> Tensor:
+    x = node[0]
+    return narrow(
+        _pool(abs(wide(x)) ** integer(p, "p", least=1), sum_pool, ceil_mode, **attributes) ** (1 / p), x.dtype
+    )
+
+
+@converts("AveragePool", lacks=conv_lacks, shared=(*POOL_ATTRIBUTES, "ceil_mode", "count_include_pad"))
+def _average_pool(node: Node, **attributes: Any) -> Tensor:
+    return average_pool(node[0], **attributes)
+
+
+def average_pool(x: Tensor, ceil_mode: int = 0, count_include_pad: int = 0, **attributes: Any) -> Tensor:
+    pool = functools.partial(ops.average_pool, count_padding=bool(count_include_pad))
     axes = _slides(x, **attributes)
     if ceil_mode and count_include_pad and any(s.dilation > 1 and s.rounded_up() != s for s in axes):
         # Without dilation PyTorch settles it, and so does ONNX Runtime: the overhang isn't counted.

@@ -1,0 +1,94 @@
+"""Conversions between types."""
+
+import numpy as np
+
+from tileweld.errors import GraphError
+from tileweld.frontends.onnx.node import Node, Result, Typed, converts, one_of
+from tileweld.frontends.onnx.types import (
+    FLOAT64,
+    SIGN,
+    UINT32,
+    bits_of,
+    carrier,
+    is_float,
+    limits,
+    numpy_type,
+    rounded,
+    unsigned_to_float,
+    wrapped,
+)
+from tileweld.graph import ops
+from tileweld.graph.dtypes import BOOL, DTYPES, FLOAT16, FLOAT32, INT32
+from tileweld.graph.ops.call import apply
+from tileweld.graph.ops.elementwise import wide
+from tileweld.graph.primitives import Bitcast
+from tileweld.graph.tensor import Tensor
+
+
+def _cast_to(node: Node, dtype: np.dtype, saturate: int, mode: str) -> Result:
+    value = node.value(0)
+    if value.dtype == dtype:
+        return value
+    if node.on_host and dtype.kind in "biuf" and dtype.name != "float8_e5m2":
+        with np.errstate(all="ignore"):
+            return node.array(0).astype(dtype)
+    node.wide_type, x = dtype, node[0]
+    if value.dtype == UINT32 and not node.on_host:
+        x = unsigned_to_float(x) if is_float(dtype) else node.guard(x, x >= 0) if dtype.itemsize == 8 else x
+    if dtype in DTYPES or dtype == FLOAT64:
+        return ops.cast(x, carrier(dtype))
+    if is_float(dtype):
+        x = ops.cast(x, FLOAT32)
+        if dtype.name.endswith("uz") and node.opset < 24:
+            x = ops.where(abs(x) < np.inf, x, np.nan)
+        return rounded(x, dtype, bool(saturate), mode)
+    whole = ops.cast(x, INT32)
+    if x.dtype.kind == "f" and dtype == UINT32:
+        return ops.where(wide(x) < 2.0**31, whole, ops.cast(wide(x) - 2.0**31, INT32) ^ SIGN)
+    if x.dtype.kind == "f" and dtype.itemsize == 8:
+        return node.guard(whole, (wide(x) >= -(2.0**31)) & (wide(x) < 2.0**31))
+    if x.dtype.kind == "f":
+        # ONNX leaves a float outside the range undefined. This is what its reference gives for the smallest types.
+        whole = ops.where((whole < int(limits(dtype).min)) | (whole > int(limits(dtype).max)), 0, whole)
+    return ops.cast(wrapped(whole, dtype), carrier(dtype))
+
+
+_known_rounding = one_of(round_mode=("up", "down", "nearest"))
+
+
+@converts("Cast", lacks=_known_rounding)
+def _cast(node: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Result:
+    return _cast_to(node, numpy_type(to), saturate, round_mode)
+
+
+@converts("CastLike", unread=(1,), lacks=_known_rounding)
+def _cast_like(node: Node, *, saturate: int = 1, round_mode: str = "up") -> Result:
+    return _cast_to(node, node.value(1).dtype, saturate, round_mode)
+
+
+def _bits(x: Tensor, dtype: np.dtype) -> Tensor:
+    if dtype == FLOAT16:
+        bits, size = apply(Bitcast(INT32), wide(ops.cast(x, FLOAT16))), abs(wide(ops.cast(x, FLOAT16)))
+        normal = ops.where(size < np.inf, ((bits & ~SIGN) >> 13) - (112 << 10), bits >> 13 & 0x7FFF)
+        return bits >> 16 & 0x8000 | ops.where(size < 2.0**-14, ops.cast(size * 2.0**24, INT32), normal)
+    return apply(Bitcast(INT32), x) >> 32 - bits_of(dtype) if is_float(dtype) else ops.cast(x, INT32)
+
+
+@converts("BitCast")
+def _bit_cast(node: Node, *, to: int) -> Result:
+    source, dtype = node.value(0).dtype, numpy_type(to)
+    if bits_of(source) != bits_of(dtype):
+        raise GraphError(f"{source} and {dtype} differ in width")
+    if node.on_host:
+        return node.array(0).view(dtype)
+    if dtype.itemsize == 8 or (dtype.itemsize == 1 and (is_float(source) or is_float(dtype))):
+        raise GraphError(f"a device doesn't hold the bits of both {source} and {dtype}. Export the model without it")
+    bits = _bits(node[0], source)
+    if dtype == FLOAT16:
+        size = bits & 0x7FFF
+        normal = (size << 13) + ops.where(size < 0x7C00, 112 << 23, 224 << 23)
+        small = apply(Bitcast(INT32), ops.cast(size, FLOAT32) * 2.0**-24)
+        return ops.cast(apply(Bitcast(FLOAT32), ops.where(size < 0x400, small, normal) | bits >> 15 << 31), FLOAT16)
+    if is_float(dtype):
+        return Typed(apply(Bitcast(FLOAT32), bits << 32 - bits_of(dtype)), dtype)
+    return Typed(ops.cast(bits if dtype == BOOL else wrapped(bits, dtype), carrier(dtype)), dtype)

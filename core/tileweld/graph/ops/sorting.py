@@ -1,0 +1,74 @@
+"""Sorting, by merging: short runs are ranked directly, and each pass then halves their number."""
+
+import math
+
+import numpy as np
+
+from tileweld.errors import GraphError
+from tileweld.graph.dtypes import INT32, NUMBERS
+from tileweld.graph.ops import reductions
+from tileweld.graph.ops.call import apply, axis_of, constant, integer, operator
+from tileweld.graph.ops.elementwise import cast, equal, where, wide
+from tileweld.graph.ops.shapes import pad, permute, reshape, take
+from tileweld.graph.primitives import Bitcast, Merge
+from tileweld.graph.primitives.rules import require_type
+from tileweld.graph.tensor import Tensor
+
+#: Up to this many keys, comparing all pairs costs less than the launches of merging them.
+_RUN = 32
+_LAST = 2**31 - 1
+
+
+def _keys(x: Tensor) -> Tensor:
+    """Integers in the same order. Both zeros are equal, and NaN is the greatest."""
+    if x.dtype.kind != "f":
+        return cast(x, INT32)
+    bits = apply(Bitcast(INT32), wide(cast(x, x.dtype)))
+    size = bits & _LAST
+    return where(size > 0x7F800000, _LAST, where(bits < 0, -size, size))
+
+
+def first_in_order(keys: Tensor, count: int) -> Tensor:
+    """Where the `count` least of each row's int32 keys are. Of equal ones, the earlier comes first."""
+    rows, length = keys.shape
+    if count == 1 or not count * rows:
+        return reductions.argmin(keys, 1, keepdims=True) if count * rows else keys[:, :count]
+    runs = 1 << (-(-length // _RUN) - 1).bit_length()
+    run = -(-length // runs)
+    keys, places = pad(keys, [(0, 0), (0, runs * run - length)], value=_LAST), np.arange(run)
+    own, other = reshape(keys, (rows, runs, run, 1)), reshape(keys, (rows, runs, 1, run))
+    ranks = reductions.sum(cast((other < own) | (equal(other, own) & (places < places[:, None])), INT32), 3)
+    chosen = equal(ranks[:, :, None], places[:count, None])
+    order = reductions.sum(where(chosen, constant(places), 0), 3) + np.arange(runs)[:, None] * run
+    while order.shape[1] > 1:
+        order = apply(Merge(min(count, 2 * order.shape[2])), keys, order)
+    return reshape(order, (rows, count))
+
+
+@operator
+def topk(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The k greatest, or least, elements along an axis in order, and their int32 positions. NaN is the greatest."""
+    require_type(x, NUMBERS)
+    axis, k = axis_of(x, axis), integer(k, "k", least=0)
+    if k > (length := x.shape[axis]):
+        raise GraphError(f"k is {k}, but axis {axis} of {x} has only {length} elements")
+    others = [at for at in range(x.ndim) if at != axis]
+    lines = permute(x, [*others, axis])
+    count = math.prod(lines.shape[:-1])
+    keys = _keys(reshape(lines, (count, length)))
+    order = first_in_order(~keys if largest else keys, k)
+    values = take(reshape(lines, -1 if x.size else 0), order + np.arange(count)[:, None] * length)
+    back = np.argsort([*others, axis]).tolist()
+    return permute(reshape(values, (*lines.shape[:-1], k)), back), permute(reshape(order, (*lines.shape[:-1], k)), back)
+
+
+@operator
+def sort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
+    """The elements in order along an axis."""
+    return topk(x, x.shape[axis_of(x, axis)], axis, descending)[0]
+
+
+@operator
+def argsort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
+    """The int32 positions that sort an axis. Of equal elements, the earlier comes first."""
+    return topk(x, x.shape[axis_of(x, axis)], axis, descending)[1]
