@@ -129,6 +129,7 @@ from tileweld.graph.ops import (
     topk,
     where,
 )
+from tileweld.graph.sizes import Dim
 from tileweld.graph.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -154,6 +155,7 @@ __all__ = [
     "Device",
     "DeviceArray",
     "DeviceError",
+    "Dim",
     "GemmConfig",
     "Graph",
     "GraphError",

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from tileweld.errors import ModelError, TileweldError
 from tileweld.graph import Graph
+from tileweld.graph.sizes import is_fixed
 from tileweld.graph.tensor import Computation
 from tileweld.runtime import Device, Program
 from tileweld.runtime.selection import select, warm_up
@@ -41,6 +42,7 @@ def compile(
         fuse: False gives one kernel for each operator.
         cache: False neither reads nor writes the cache folder, tuning results included.
     """
+    from tileweld.buckets import VaryingProgram
     from tileweld.compiler import driver
     from tileweld.compiler.tuning.search import Tuner
     from tileweld.compiler.tuning.store import TuningStore
@@ -50,9 +52,13 @@ def compile(
         raise TileweldError(f"compile takes a Graph, not {type(graph).__name__}. For an ONNX model, use tileweld.load")
     if not (precision is None or (isinstance(precision, str) and precision in ("float32", "float16"))):
         raise TileweldError(f"precision must be 'float16', or 'float32' or None for the graph's own, not {precision!r}")
-    return driver.compile(
-        graph, select(backend, device), precision=precision, fuse=bool(fuse), cache=cache, scheduler=tuner
+    chosen = select(backend, device)
+    fixed = functools.partial(
+        driver.compile, device=chosen, precision=precision, fuse=bool(fuse), cache=cache, scheduler=tuner
     )
+    if all(is_fixed(*x.shape) for x in graph.inputs.values()):
+        return fixed(graph)
+    return VaryingProgram(graph.computation() if isinstance(graph, Graph) else graph, chosen, fixed)
 
 
 def load(

@@ -98,6 +98,8 @@ class Executable:
     scratch: tuple[int, ...]
     memory: Memory
     watches: tuple[Watch, ...] = ()
+    #: Pairs of an output and the input that it extends, in the same buffer, by their numbers.
+    appends: tuple[tuple[int, int], ...] = ()
 
     @property
     def report(self) -> tuple[Port, ...]:

@@ -1,4 +1,4 @@
-"""A loaded model, which compiles a Program for each set of input shapes that it meets."""
+"""A loaded model, which compiles Programs for the input shapes that it meets."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tileweld.buckets import MAX_PROGRAMS, as_arrays
 from tileweld.errors import InputError, TileweldError
 from tileweld.frontends.onnx.importer import give_out, results_of
 from tileweld.frontends.onnx.network import Network, TensorInfo
@@ -17,12 +18,13 @@ from tileweld.frontends.onnx.node import ImportedGraph, Value
 from tileweld.frontends.onnx.stages import stages_of
 from tileweld.frontends.onnx.types import CODES, FLOAT64, carrier
 from tileweld.graph import Graph
-from tileweld.graph.tensor import Array, Shape
+from tileweld.graph.tensor import Array, Computation, Shape
 from tileweld.runtime import Device, Program
 from tileweld.runtime import feeds as feeding
 from tileweld.runtime.device import DeviceArray
 from tileweld.runtime.selection import select
-from tileweld.staging import MAX_PROGRAMS, Built, Runner
+from tileweld.staging import Built, Runner
+from tileweld.tracing import Traces
 
 Feeds = Mapping[str, Any]
 Shapes = Mapping[str, Sequence[int]]
@@ -34,7 +36,7 @@ class Model:
     """An ONNX model, from `tileweld.load`. Any number of threads may run it."""
 
     def __init__(
-        self, network: Network, compile: Callable[[Graph], Program], device: Callable[[], Device] = select
+        self, network: Network, compile: Callable[[Graph | Computation], Program], device: Callable[[], Device] = select
     ) -> None:
         #: What a run must be given. An input that has an initializer may be given too.
         self.inputs = {name: info for name, info in network.inputs.items() if name not in network.initializers}
@@ -47,17 +49,28 @@ class Model:
             log.warning("The model has float64 values. A device computes them as float32")
         #: The most recently used comes last.
         self._programs: dict[tuple[object, ...], tuple[Program, tuple[str, ...]]] = {}
+        self._traces = Traces({name: info.shape for name, info in network.inputs.items()}, compile)
         self._lock = threading.Lock()
 
     def run(self, feeds: Feeds | None = None, *, to_host: bool = True) -> dict[str, Any]:
-        """Computes the outputs, as `Program.run` does. It compiles first if these shapes are new."""
+        """Computes the outputs, as `Program.run` does. It compiles first if their bucket of shapes is new."""
         arrays = self._arrays(feeds)
         shapes = {name: array.shape for name, array in arrays.items()}
         if not self.inputs.keys() <= shapes.keys():
             feeding.check_names(arrays, {**self.inputs, **arrays})
         if self._runner is not None:
             return self._run_stages(self._runner, arrays, to_host)
-        program, names = self._program(arrays, shapes)
+        known = self._known(arrays)
+        with self._lock:
+            if (key := _key(shapes, known)) not in self._programs:
+                varying = {name: shape for name, shape in shapes.items() if name not in known}
+                rest = (frozenset(varying), *key[1:])
+                padded = self._traces.find(varying, rest, lambda sizes: self._build({**shapes, **sizes}, known))
+            else:
+                padded = None
+        if padded is not None:
+            return padded.run(arrays, to_host)
+        program, names = self._program(key, shapes, known)
         return program.run({name: arrays[name] for name in names}, to_host=to_host)
 
     def specialize(self, feeds: Feeds | None = None, shapes: Shapes | None = None) -> Program:
@@ -66,7 +79,8 @@ class Model:
         Inputs whose values don't matter can be given by their `shapes`, or left out if the file fixes those.
         """
         arrays = self._arrays(feeds)
-        return self._program(arrays, self._shapes(arrays, shapes))[0]
+        shapes, known = self._shapes(arrays, shapes), self._known(arrays)
+        return self._program(_key(shapes, known), shapes, known)[0]
 
     def graph(self, feeds: Feeds | None = None, shapes: Shapes | None = None) -> Graph:
         """The graph that `specialize` would compile. It needs no device."""
@@ -79,6 +93,7 @@ class Model:
             for program, _ in self._programs.values():
                 program.close()
             self._programs.clear()
+            self._traces.close()
             self._network = None
             if self._runner is not None:
                 self._runner.close()
@@ -104,10 +119,7 @@ class Model:
 
     def _arrays(self, feeds: Feeds | None) -> dict[str, Array | DeviceArray]:
         self._check_known(feeds := {} if feeds is None else feeds)
-        return {
-            name: value if type(value) in (np.ndarray, DeviceArray) else feeding.as_array(value, f"Input {name!r}")
-            for name, value in feeds.items()
-        }
+        return as_arrays(feeds)
 
     def _shapes(self, arrays: Feeds, given: Shapes | None) -> dict[str, Shape]:
         self._check_known(given := {} if given is None else given)
@@ -173,9 +185,9 @@ class Model:
         self._runner = Runner(self._compile, built.append)
         return self.run(feeds), built
 
-    def _program(self, arrays: Feeds, shapes: Mapping[str, Shape]) -> tuple[Program, tuple[str, ...]]:
-        known = self._known(arrays)
-        key = (frozenset(shapes.items()), *((name, value.tobytes()) for name, value in known.items()))
+    def _program(
+        self, key: tuple[object, ...], shapes: Mapping[str, Shape], known: Mapping[str, Array]
+    ) -> tuple[Program, tuple[str, ...]]:
         with self._lock:
             # The user may have closed the Program that `specialize` gave them.
             if (entry := self._programs.pop(key, None)) is None or entry[0]._bindings is None:
@@ -185,6 +197,10 @@ class Model:
                     del self._programs[next(iter(self._programs))]
             self._programs[key] = entry
             return entry
+
+
+def _key(shapes: Mapping[str, Shape], known: Mapping[str, Array]) -> tuple[object, ...]:
+    return (frozenset(shapes.items()), *((name, value.shape, value.tobytes()) for name, value in known.items()))
 
 
 def _as_declared(array: Array, info: TensorInfo) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from tileweld.buckets import MAX_PROGRAMS
 from tileweld.frontends.onnx.importer import give_out, results_of
 from tileweld.frontends.onnx.network import Network
 from tileweld.frontends.onnx.node import ImportedGraph, Value
@@ -13,8 +14,6 @@ from tileweld.frontends.onnx.stages import Stage, stages_of
 from tileweld.graph import Graph
 from tileweld.runtime import Program
 
-#: Each Program holds device memory for its intermediates, so those that haven't run for longest are let go.
-MAX_PROGRAMS = 32
 #: Constants of up to this many elements are told apart by their values, and others by their identity.
 _SMALL = 64
 

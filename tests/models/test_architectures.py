@@ -23,7 +23,7 @@ def test_matches_pytorch(name, tmp_path):
     environment = {key: value for key, value in os.environ.items() if key != "LD_LIBRARY_PATH"}
     command = [Path(sys.prefix, "exporters/bin/python"), "-I", architectures.__file__, tmp_path, name]
     subprocess.run(command, env=environment, check=True)
-    feeds = dict(np.load(tmp_path / f"{name}.npz"))
+    feeds = dict(np.load(tmp_path / f"{name}0.npz"))
     want = feeds.pop("y")
     for precision, bound in ((None, 1e-3), ("float16", 2e-2)):
         with tw.load(tmp_path / f"{name}.onnx", backend="vulkan-direct", precision=precision) as model:

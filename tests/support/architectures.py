@@ -1,6 +1,7 @@
 """Small copies of published architectures with random weights, and their export by PyTorch's default exporter.
 
 The exporting runs in an environment of its own: python architectures.py FOLDER NAME...
+A name that ends in "+" is exported with symbolic sizes, and run at several.
 """
 
 import sys
@@ -60,10 +61,11 @@ TORCHVISION = ("shufflenet_v2_x0_5", "mobilenet_v3_small", "squeezenet1_1")
 NAMES = (*TRANSFORMERS, *TIMM, *TORCHVISION)
 
 
-def inputs_of(kind):
-    rng = np.random.default_rng(0)
-    tokens, answer = rng.integers(3, 211, (2, 11)), rng.integers(3, 211, (2, 7))
-    text = {"input_ids": tokens, "attention_mask": (np.arange(11) < [[11], [8]]).astype(np.int64)}
+def inputs_of(kind, more=0):
+    rng, batch, length = np.random.default_rng(more), 2 + more % 2, 11 + more
+    tokens, answer = rng.integers(3, 211, (batch, length)), rng.integers(3, 211, (batch, 7 + 2 * more))
+    mask = np.arange(length) < length - 3 * np.arange(batch)[:, None]
+    text = {"input_ids": tokens, "attention_mask": mask.astype(np.int64)}
 
     def normal(*shape):
         return rng.standard_normal(shape, np.float32)
@@ -71,15 +73,15 @@ def inputs_of(kind):
     return {
         "text": text,
         "pair": {**text, "decoder_input_ids": answer},
-        "spectrum": {"input_features": normal(2, 9, 30), "decoder_input_ids": answer},
-        "sound": {"input_values": normal(2, 2000)},
-        "image": {"pixel_values": normal(2, 3, 64, 64)},
+        "spectrum": {"input_features": normal(batch, 9, 30), "decoder_input_ids": answer},
+        "sound": {"input_values": normal(batch, 2000 + 331 * more)},
+        "image": {"pixel_values": normal(batch, 3, 64 + 32 * (more % 3), 64 + 32 * (more // 2))},
         "video": {"pixel_values": normal(1, 4, 3, 32, 32)},
     }[kind]
 
 
-def export(network, inputs, path):
-    """Gives the feeds, and the first of the network's results."""
+def export(network, inputs, path, others=()):
+    """Gives the feeds with the first of the network's results as "y", for the inputs and then for the others."""
     import torch
 
     class Flat(torch.nn.Module):
@@ -93,13 +95,20 @@ def export(network, inputs, path):
             return self.network(**dict(zip(inputs, given, strict=True)))[0]
 
     arguments, flat = tuple(map(torch.from_numpy, inputs.values())), Flat().eval()
+    options = {"input_names": list(inputs), "output_names": ["y"], "verbose": False}
+    if others:
+        changes = [
+            {n for each in others for n in np.flatnonzero(np.subtract(each[name].shape, x.shape))}
+            for name, x in inputs.items()
+        ]
+        options["dynamic_shapes"] = (tuple({int(n): torch.export.Dim.AUTO for n in axes} for axes in changes),)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
-        torch.onnx.export(flat, arguments, str(path), input_names=list(inputs), output_names=["y"], verbose=False)
-        return inputs, flat(*arguments).numpy()
+        torch.onnx.export(flat, arguments, str(path), **options)
+        return [{**each, "y": flat(*map(torch.from_numpy, each.values())).numpy()} for each in (inputs, *others)]
 
 
-def export_small(name, path):
+def export_small(name, path, steps=()):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         import torch
@@ -110,7 +119,12 @@ def export_small(name, path):
 
             title, kind, options = TRANSFORMERS[name]
             made = getattr(transformers, title)
-            return export(made(made.config_class(**options, use_cache=False)), inputs_of(kind), path)
+            return export(
+                made(made.config_class(**options, use_cache=False)),
+                inputs_of(kind),
+                path,
+                [inputs_of(kind, more) for more in steps],
+            )
         import timm
         import torchvision
 
@@ -121,10 +135,11 @@ def export_small(name, path):
         with torch.no_grad():
             # Statistics from a batch keep the signal alive through all layers.
             network.train()(torch.randn(16, 3, 64, 64))
-        return export(network, inputs_of("image"), path)
+        return export(network, inputs_of("image"), path, [inputs_of("image", more) for more in steps])
 
 
 if __name__ == "__main__":
     for name in sys.argv[2:]:
-        feeds, y = export_small(name, Path(sys.argv[1], f"{name}.onnx"))
-        np.savez(Path(sys.argv[1], f"{name}.npz"), y=y, **feeds)
+        steps = (1, 5, 2) if name.endswith("+") else ()
+        for number, run in enumerate(export_small(name.rstrip("+"), Path(sys.argv[1], f"{name}.onnx"), steps)):
+            np.savez(Path(sys.argv[1], f"{name}{number}.npz"), **run)

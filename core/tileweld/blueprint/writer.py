@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Literal
 
@@ -44,8 +44,10 @@ class Writer(Builder):
         self.shared: list[ir.Shared] = []
         #: Each writes something that every invocation does last.
         self.at_end: list[Callable[[], None]] = []
+        self._conditions = ExitStack()
 
     def finish(self) -> ir.Blueprint:
+        self._conditions.close()
         for write in self.at_end:
             write()
         return ir.Blueprint(
@@ -100,6 +102,10 @@ class Writer(Builder):
         with self.block() as body:
             yield
         self.emit(ir.If(condition.operand, tuple(body)))
+
+    def only_if(self, condition: Expr) -> None:
+        """A `when` round the rest of the kernel, but for what is `at_end`."""
+        self._conditions.enter_context(self.when(condition))
 
     @contextmanager
     def otherwise(self) -> Iterator[None]:

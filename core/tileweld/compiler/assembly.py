@@ -20,7 +20,6 @@ from tileweld.graph.tensor import Array
 from tileweld.kernels import Layout, Schedule
 from tileweld.progress import progress
 from tileweld.runtime import Device, Kernel
-from tileweld.runtime.feeds import as_bytes
 from tileweld.runtime.loading import Loaded
 from tileweld.runtime.session import Built, Session, Weight
 
@@ -80,7 +79,9 @@ def assemble(
         )
         reports.append(Kernel(group.name, group.ops, cached, schedule, source, blueprint))
     memory = _memory(plan, layout, [weight.size for weight in set(weights)], watches)
-    executable = Executable(*_ports(plan), tuple(dispatches), layout.scratch, memory, tuple(chain(*watches)))
+    executable = Executable(
+        *_ports(plan), tuple(dispatches), layout.scratch, memory, tuple(chain(*watches)), plan.appends
+    )
     return Loaded(compiler.session, executable, weights, reports)
 
 
@@ -115,7 +116,7 @@ def _sample(values: Array) -> bytes:
 
 
 def _upload(packed: Sequence[Packed], plan: Plan, session: Session) -> list[Weight]:
-    return [session.weight(as_bytes(layout.pack(plan.constants[edge]))) for edge, layout in packed]
+    return [session.packed(plan.constants[edge], layout, layout.pack) for edge, layout in packed]
 
 
 def _build(
@@ -153,9 +154,8 @@ def _ports(plan: Plan) -> tuple[tuple[Port, ...], tuple[Port, ...], tuple[Port, 
 
 
 def _memory(plan: Plan, layout: MemoryPlan, weights: Sequence[int], watches: Sequence[Sequence[Watch]]) -> Memory:
-    inputs, outputs = (
-        sum(padded(edge.size * edge.dtype.itemsize) for edge in edges) for edges in (plan.inputs.values(), plan.results)
-    )
+    own = [edge for at, edge in enumerate(plan.results) if at not in dict(plan.appends)]
+    inputs, outputs = (sum(padded(x.size * x.dtype.itemsize) for x in edges) for edges in (plan.inputs.values(), own))
     if ends := [watched[-1].end for watched in watches if watched]:
         weights, outputs = [*weights, *[4] * len(ends)], outputs + padded(4 * ends[-1])
     return Memory(sum(map(padded, weights)), sum(layout.scratch), inputs, outputs, layout.largest_live_set)

@@ -52,7 +52,8 @@ def plan_memory(plan: Plan) -> MemoryPlan:
     for time, group in enumerate(plan.groups):
         for tensor, dtype in zip(group.writes, group.body.write_types, strict=True):
             last = end if tensor in results else last_read.get(tensor, time)
-            lifetimes[tensor] = Lifetime(padded(tensor.size * dtype.itemsize), time, last, results.get(tensor))
+            slot = inputs[group.reads[group.body.in_place[0][0]]] if group.body.in_place else results.get(tensor)
+            lifetimes[tensor] = Lifetime(padded(tensor.size * dtype.itemsize), time, last, slot)
             spans.append((lifetimes[tensor].size, time, last))
         for read, write in group.reusable:
             source, target = group.reads[read], group.writes[write]

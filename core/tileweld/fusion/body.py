@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tileweld.graph.primitives import Elementwise, Reduce, Root
+from tileweld.graph.sizes import Size
 from tileweld.graph.tensor import Op, Shape
 
 
@@ -43,6 +44,8 @@ class Step:
     #: A member is computed once for each of the kernel's positions, and is only ever used at that same position (or,
     #: beside a reduction, in that same row). Any other step is computed afresh wherever a member needs it.
     member: bool
+    #: The axes of which only a first part is needed, each with that part's length.
+    live: tuple[tuple[int, Size], ...] = ()
 
     @property
     def size(self) -> int:
@@ -50,7 +53,8 @@ class Step:
 
     def spelled(self, op: str) -> str:
         inputs = ", ".join(f"%{step.number}" for step in self.inputs)
-        return f"%{self.number}{'*' * self.member}: {self.dtype}{list(self.shape)} = {op}({inputs})"
+        shape = f"{list(self.shape)}{self.live or ''}"
+        return f"%{self.number}{'*' * self.member}: {self.dtype}{shape} = {op}({inputs})"
 
     def __repr__(self) -> str:
         return self.spelled(repr(self.op))
@@ -92,6 +96,8 @@ class Body:
     in_place: tuple[tuple[int, int], ...] = ()
     #: If there are any, the kernel binds two more buffers: one that holds its offset in the report, and the report.
     guards: tuple[Guard, ...] = ()
+    #: Whether its last read is the buffer of live lengths.
+    varies: bool = False
 
     @cached_property
     def key(self) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -138,3 +139,12 @@ class Plan:
     @property
     def results(self) -> tuple[Edge, ...]:
         return (*self.outputs.values(), *(failed for failed, _ in self.checks))
+
+    @cached_property
+    def appends(self) -> tuple[tuple[int, int], ...]:
+        """Pairs of an output and the input that it extends in place, by their numbers."""
+        inputs, outputs = [*self.inputs.values()], [*self.outputs.values()]
+        pairs = (
+            (group.writes[write], group.reads[read]) for group in self.groups for read, write in group.body.in_place
+        )
+        return tuple((outputs.index(grown), inputs.index(past)) for grown, past in pairs)

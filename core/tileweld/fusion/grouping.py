@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from tileweld.blueprint.capabilities import Capabilities, most_sweeps
 from tileweld.fusion.reach import SOURCES, VIEWS, Reaches
-from tileweld.graph.primitives import Cast, Contraction, Elementwise, Reduce, Root, Stored
+from tileweld.graph.primitives import Append, Cast, Contraction, Elementwise, Reduce, Root, Stored
 from tileweld.graph.tensor import Shape, Tensor, ancestors
 
 #: Operators in one kernel. An epilogue's code is repeated for each piece of a tile, so it gets fewer.
@@ -138,7 +138,7 @@ class _Grouper:
                 maker = source.origin.operator
                 if not self.fuse and source.origin is not tensor.origin:
                     return "fusion is off"
-                if isinstance(source.op, Stored):
+                if isinstance(source.op, Stored | Append):
                     return f"the result of {maker} is laid out in memory"
                 if reach.same is None:
                     return f"{name} reads the result of {maker} in another order"
@@ -236,7 +236,8 @@ class _Grouper:
                 # Readers of one operand share its value.
                 uses[operand] = loads
         copies = max(1, -(-uses.total() // len(producer.writes)))
-        if (copies > 1 or user.size > producer.size) and cost > _CHEAP + 2:
+        grows = user.size > producer.size and not (user.root is not None and isinstance(user.root.op, Append))
+        if (copies > 1 or grows) and cost > _CHEAP + 2:
             return
         weight = producer.weight * copies
         if weight + len(user.inlined) > _MAX_INLINED_WEIGHT:
@@ -249,7 +250,7 @@ class _Grouper:
     def takes_prologue(self, root: Tensor, producer: Cluster, cost: int) -> bool:
         op, shapes = root.op, [operand.shape for operand in root.inputs]
         assert isinstance(op, Root)
-        if isinstance(op, Reduce):
+        if isinstance(op, Reduce) or "once" in op.accesses:
             return True
         # So few channels are gathered one by one in any case.
         gathers = isinstance(op, Contraction) and op.accesses[0] == "image" and shapes[0][-1] < 8

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.errors import LimitError
 from tileweld.fusion.body import Body, Literal, Parameter, Step
@@ -11,8 +13,9 @@ from tileweld.fusion.prepare import prepare
 from tileweld.fusion.reach import VIEWS, is_literal
 from tileweld.fusion.simplify import simplify
 from tileweld.fusion.storage import with_storage
-from tileweld.graph.primitives import Constant, Contraction, Reshape
-from tileweld.graph.tensor import Computation, Op, Tensor
+from tileweld.graph.primitives import Append, Constant, Contraction, Ramp, Reshape
+from tileweld.graph.sizes import is_fixed, needed
+from tileweld.graph.tensor import LENGTHS, Computation, Op, Shape, Tensor
 
 #: Positions are 32-bit, and a ragged tile overshoots its tensor a little.
 _MAX_ELEMENTS = 2**31 - 2**20
@@ -22,10 +25,14 @@ def plan(
     computation: Computation, capabilities: Capabilities, *, precision: str | None = None, fuse: bool = True
 ) -> Plan:
     half = precision == "float16"
-    edges = _Edges(half)
+    edges, lengths = _Edges(half), computation.inputs.get(LENGTHS)
+    whole, capabilities = (
+        capabilities,
+        replace(capabilities, max_buffers=capabilities.max_buffers - (lengths is not None)),
+    )
     computation = prepare(simplify(computation, fuse=fuse), capabilities, fuse, half)
     clusters = cluster([tensor for tensor in computation.results if tensor.size], capabilities, fuse)
-    groups = tuple(_Extractor(each).group(edges) for each in clusters)
+    groups = tuple(_Extractor(each).group(edges, lengths) for each in clusters)
     planned = Plan(
         inputs={name: edges[tensor] for name, tensor in computation.inputs.items()},
         outputs={name: edges[tensor] for name, tensor in computation.outputs.items()},
@@ -36,11 +43,19 @@ def plan(
         half=half,
         constants={edge: tensor.op.value for tensor, edge in edges.items() if isinstance(tensor.op, Constant)},
     )
-    planned = with_storage(planned, capabilities, {})
+    planned = with_storage(planned, whole, {})
     for group in groups:
         if (largest := max(step.size for step in group.body.steps)) > _MAX_ELEMENTS:
             raise LimitError(f"{group.name} has {largest:,} elements, over the limit of {_MAX_ELEMENTS:,}. Split it.")
     return planned
+
+
+def _plain(shape: Shape) -> Shape:
+    return tuple(map(int, shape))
+
+
+def _mentions_lengths(op: object) -> bool:
+    return not is_fixed(*vars(op).values())
 
 
 class _Edges(dict[Tensor, Edge]):
@@ -54,7 +69,7 @@ class _Edges(dict[Tensor, Edge]):
         label = repr(name) if name else f"{unnamed} at {origin.line}" if origin.line else unnamed
         measured = self.half and tensor.size and tensor.dtype.kind == "f"
         extent = tensor.op.extent if isinstance(tensor.op, Constant) and measured else None
-        return self.setdefault(tensor, Edge(name, label, tensor.shape, tensor.dtype, constant, extent))
+        return self.setdefault(tensor, Edge(name, label, _plain(tensor.shape), tensor.dtype, constant, extent))
 
 
 class _Extractor:
@@ -66,7 +81,7 @@ class _Extractor:
         self.step_of: dict[Tensor, Step] = {}
         self.reads: list[Tensor] = []
 
-    def group(self, edges: _Edges) -> Group:
+    def group(self, edges: _Edges, lengths: Tensor | None) -> Group:
         source = self.cluster
         tensors = self._tensors()
         for tensor in tensors:
@@ -79,12 +94,19 @@ class _Extractor:
             self.step_of[tensor] = self._add(tensor, tensor.op, tuple(inputs))
 
         writes = sorted(source.writes, key=lambda tensor: tensor.serial)
+        varies = any(step.live or _mentions_lengths(step.op) for step in self.steps)
+        if varies and lengths is not None:
+            self._read(lengths)
+        root = source.root
+        updated = self.reads.index(root.inputs[0]) if root is not None and isinstance(root.op, Append) else None
         body = Body(
             steps=tuple(self.steps),
             writes=tuple(self.step_of[tensor] for tensor in writes),
             read_types=tuple(tensor.dtype for tensor in self.reads),
             write_types=tuple(tensor.dtype for tensor in writes),
             names=tuple(tensor.name or tensor.origin.operator for tensor in (*self.reads, *writes)),
+            in_place=() if updated is None else ((updated, 0),),
+            varies=varies,
         )
         origins = {origin: at for at, origin in enumerate(dict.fromkeys(tensor.origin for tensor in tensors))}
         owners = {self.step_of[tensor]: origins[tensor.origin] for tensor in tensors}
@@ -111,13 +133,16 @@ class _Extractor:
 
     def _add(self, tensor: Tensor, op: Op | Parameter | Literal, inputs: tuple[Step, ...] = ()) -> Step:
         member = tensor in self.cluster.members
-        self.steps.append(Step(len(self.steps), op, inputs, tensor.shape, tensor.dtype, member))
+        shape, live = _plain(tensor.shape), needed(tensor.shape)
+        self.steps.append(Step(len(self.steps), op, inputs, shape, tensor.dtype, member, live))
         return self.steps[-1]
 
     def _operand(self, tensor: Tensor) -> Step:
         if tensor not in self.step_of:
             if is_literal(tensor):
                 self.step_of[tensor] = self._add(tensor, Literal(tensor.op.reference().flat[0].item()))
+            elif isinstance(tensor.op, Ramp):
+                self.step_of[tensor] = self._add(tensor, tensor.op)
             else:
                 self.step_of[tensor] = self._read(tensor)
         return self.step_of[tensor]

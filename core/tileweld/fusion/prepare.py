@@ -154,7 +154,7 @@ class _Preparer:
 
     def _operand(self, tensor: Tensor, access: Access) -> Tensor:
         """Contractions and windows read each element many times, so a view that is slow to read is copied once."""
-        if access == "any":
+        if access in ("any", "once"):
             return tensor
         view = tensor
         while isinstance(view.op, AFFINE_VIEWS):

@@ -4,13 +4,25 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tileweld.graph.primitives import Broadcast, Concat, Constant, Gather, Input, Pad, Permute, Reshape, Slice, Unpack
+from tileweld.graph.primitives import (
+    Broadcast,
+    Concat,
+    Constant,
+    Gather,
+    Input,
+    Pad,
+    Permute,
+    Ramp,
+    Reshape,
+    Slice,
+    Unpack,
+)
 from tileweld.graph.tensor import Tensor
 
 #: Views whose every element comes from one place, found by arithmetic alone.
 AFFINE_VIEWS = (Reshape, Permute, Broadcast, Slice)
 VIEWS = (*AFFINE_VIEWS, Pad, Concat, Gather, Unpack)
-SOURCES = (Input, Constant)
+SOURCES = (Input, Constant, Ramp)
 
 
 def is_literal(tensor: Tensor) -> bool:
@@ -39,7 +51,8 @@ class Reaches(dict[Tensor, Reach]):
             same = self[tensor.inputs[0]].same if isinstance(tensor.op, Reshape) else None
             reach = Reach(self.sources(tensor.inputs), same, 1 + max(self[each].depth for each in tensor.inputs))
         else:
-            reach = Reach(Counter() if is_literal(tensor) else Counter([tensor]), tensor, 0)
+            in_memory = not is_literal(tensor) and not isinstance(tensor.op, Ramp)
+            reach = Reach(Counter([tensor] * in_memory), tensor, 0)
         self[tensor] = reach
         return reach
 

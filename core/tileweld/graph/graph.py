@@ -4,14 +4,18 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tileweld.errors import GraphError
 from tileweld.graph.dtypes import as_dtype
+from tileweld.graph.measure import Measure
 from tileweld.graph.ops import call
 from tileweld.graph.ops.checks import anywhere
+from tileweld.graph.padding import pad_to
 from tileweld.graph.primitives import Constant, Gather, Input, Require
 from tileweld.graph.reference import evaluate
+from tileweld.graph.sizes import Size, is_fixed
 from tileweld.graph.tensor import RUN_STATE, Array, Check, Computation, Origin, Scope, Tensor, ancestors
 
 
@@ -34,11 +38,11 @@ class Graph:
     def outputs(self) -> Mapping[str, Tensor]:
         return MappingProxyType(self._outputs)
 
-    def input(self, name: str, shape: Sequence[int], dtype: DTypeLike = "float32") -> Tensor:
-        """Adds a tensor whose value each run is given."""
+    def input(self, name: str, shape: Sequence[int | Size], dtype: DTypeLike = "float32") -> Tensor:
+        """Adds a tensor whose value each run is given. A size may be a `Dim`, or arithmetic on those."""
         with call.acting_as(Origin("input", self._scope), f"input {name!r}"):
             _check_name(name, self._inputs)
-            op = Input(name, call.integers(shape, "a size", least=0), as_dtype(dtype))
+            op = Input(name, call.sizes(shape, least=0), as_dtype(dtype))
             self._inputs[name] = call.apply(op, name=name)
         return self._inputs[name]
 
@@ -63,18 +67,20 @@ class Graph:
         if not self._outputs:
             raise GraphError("the graph has no outputs. Name one with graph.output(name, tensor)")
         order = ancestors(self._outputs.values())
-        checks = (check for x in order if (check := self._check(x)) is not None)
+        checks = tuple(check for x in order if (check := self._check(x)) is not None)
         state = {x.name: x for x in order if isinstance(x.op, Input) and x.name == RUN_STATE}
-        return Computation(self._inputs | state, dict(self._outputs), tuple(checks))
+        return Computation(self._inputs | state, dict(self._outputs), checks, conditions=dict(self._scope.conditions))
 
     def _check(self, x: Tensor) -> Check | None:
         """What a run must make sure of, if it computes x."""
         if isinstance(x.op, Require):
             return Check(x.inputs[1], x.op.message)
-        if not isinstance(x.op, Gather) or not x.op.checked or isinstance(x.inputs[1].op, Constant):
+        if not isinstance(x.op, Gather) or not x.op.checked:
             return None
         source, indices = x.inputs
         extent = source.shape[x.op.axis]
+        if isinstance(indices.op, Constant) and is_fixed(extent):
+            return None
         with call.acting_as(Origin("check", self._scope)):
             return Check(
                 anywhere((indices < -extent) | (indices >= extent)),
@@ -92,4 +98,8 @@ def _check_name(name: str, taken: Mapping[str, Tensor]) -> None:
 
 def reference(graph: Graph, feeds: Mapping[str, Any]) -> dict[str, Array]:
     """Computes the outputs in NumPy, with no device. Floats come as float64, and only explicit casts round them."""
-    return evaluate(graph.computation(), feeds)
+    if (inputs := Measure(computation := graph.computation())).dims:
+        shapes = {name: np.shape(feeds[name]) for name in graph.inputs if name in feeds}
+        if shapes.keys() == graph.inputs.keys():
+            computation = pad_to(computation, inputs.lengths(shapes), {})
+    return evaluate(computation, feeds)

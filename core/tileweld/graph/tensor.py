@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileweld.errors import GraphError, LimitError
+from tileweld.graph.sizes import Condition, Size
 
+#: Until a graph is padded or bound to exact lengths, a size may be a `Size`, which acts as an int.
 Shape = tuple[int, ...]
 Array = NDArray[Any]
 
@@ -23,6 +25,8 @@ MAX_ELEMENTS = 2**31 - 1
 MAX_NODES = 500_000
 #: The name of a last input that a Program feeds itself, for random numbers: a random int32, and the number of the run.
 RUN_STATE = "\0run"
+#: The name of the input that has the live lengths, in a graph that is padded to fixed shapes.
+LENGTHS = "\0lengths"
 
 
 class Op(Protocol):
@@ -47,6 +51,8 @@ class Scope:
     """Stands for a `Graph` in its tensors. It refers to none of them, so dropping a graph frees its weights at once."""
 
     nodes: int = 0
+    #: What its operators took for granted of symbolic sizes, each with the first one that did.
+    conditions: dict[Condition, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +126,7 @@ def derive(op: Op, inputs: Iterable[Tensor], origin: Origin, name: str = "") -> 
 def check_limits(shape: Shape) -> None:
     if len(shape) > MAX_RANK:
         raise LimitError(f"shape {shape} has rank {len(shape)}, and the limit is {MAX_RANK}. Merge neighbouring axes")
-    if (size := math.prod(extent or 1 for extent in shape)) > MAX_ELEMENTS:
+    if (size := math.prod(extent or 1 for extent in shape if not isinstance(extent, Size))) > MAX_ELEMENTS:
         raise LimitError(f"shape {shape} has {size:,} elements, and the limit is {MAX_ELEMENTS:,}. Split the tensor")
 
 
@@ -155,6 +161,7 @@ class Computation:
     host_types: dict[str, np.dtype] = field(default_factory=dict)
     #: The same for inputs whose range isn't that of the type that holds them, such as int16 and uint32.
     input_types: dict[str, np.dtype] = field(default_factory=dict)
+    conditions: dict[Condition, str] = field(default_factory=dict)
 
     @property
     def results(self) -> tuple[Tensor, ...]:

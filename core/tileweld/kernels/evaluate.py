@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 
 from tileweld.blueprint.expression import Expr, vector
+from tileweld.blueprint.index import Index
 from tileweld.blueprint.sampler import Sampler, bound, is_uniform, register_type
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body, Literal, Parameter, Step
-from tileweld.graph.primitives import Bitcast, Cast, Concat, Elementwise, Gather, Pad, Stored, Unpack
+from tileweld.graph.primitives import Bitcast, Cast, Concat, Elementwise, Gather, Masked, Pad, Ramp, Stored, Unpack
 from tileweld.kernels.casts import cast, wrap
 from tileweld.kernels.guards import Guards
+from tileweld.kernels.lengths import Lengths, by_lane
 from tileweld.kernels.place import Place, loads
 
 
@@ -29,7 +32,18 @@ class Tensors:
             step: shared.get(at) or Sampler(k, k.buffer(body.names[len(self.reads) + at], "write"), dtype)
             for at, (step, dtype) in enumerate(zip(body.writes, body.write_types, strict=True))
         }
+        self.lengths = Lengths(k, self.reads[-1].buffer if body.varies else None)
         self.guards = Guards(k, body.guards)
+
+    def skip_unless_needed(self, first: Index, last: Index) -> None:
+        """Takes the span of positions that the invocation writes; that of the workgroup, if there are barriers."""
+        self.lengths.skip_unless_needed(dict.fromkeys(self.writes, (first, last)))
+
+    def watched(self, step: Step, place: Callable[[], Place], value: Expr) -> Expr:
+        """Shows a value to its guard, if it has one. What lies past a live length is nobody's fault."""
+        if step.number in self.guards.guards:
+            self.guards.watch(step, self.k.select(self.lengths.has(step, place, value.lanes), value, 0))
+        return value
 
 
 class Evaluator:
@@ -58,6 +72,8 @@ class Evaluator:
                 return k.constant(value, register_type(step.dtype))
             case Parameter(index):
                 return self.tensors.reads[index].load(place.position, self.lanes, self.block)
+            case Ramp(_, start, stride):
+                return self.tensors.lengths.value(start) + by_lane(k, place.position, self.lanes) * stride
             case Pad(before):
                 return self._pad(step, place, before)
             case Concat(axis):
@@ -70,6 +86,8 @@ class Evaluator:
         match step.op:
             case Elementwise() as op:
                 return wrap(op.arithmetic(k, *operands, dtype=step.inputs[-1].dtype), step.dtype)
+            case Masked(axis, length):
+                return k.select(self.tensors.lengths.below(place.coordinates[axis], length, self.lanes), *operands)
             case Bitcast(dtype):
                 return operands[0].bitcast(register_type(dtype))
             case Cast(dtype, rounds):
@@ -110,7 +128,7 @@ class Evaluator:
     def _unpack(self, step: Step, place: Place, bits: int, block: int) -> Expr:
         k, (row, column), (words, scales, zeros) = self.k, place.coordinates, step.inputs
         word, offset = self.at(words, Place(words.shape, (row, column // (32 // bits)))), column % (32 // bits) * bits
-        shifts = vector([k.value(offset.at_lane(lane)) for lane in range(self.lanes if offset.varies else 1)])
+        shifts = by_lane(k, offset, self.lanes)
         scale, zero = (self.at(each, Place(each.shape, (row, column // block))) for each in (scales, zeros))
         return (k.convert(word >> shifts & (1 << bits) - 1, "f32") - k.convert(zero, "f32")) * scale
 
@@ -159,6 +177,6 @@ class Point(Evaluator):
 
     def store(self, steps: Iterable[Step] | None = None) -> None:
         for step in self.tensors.writes if steps is None else steps:
-            self.tensors.writes[step].store(
-                self.position, self.lanes, self.tensors.guards.watch(step, self.values[step])
-            )
+            value = self.values[step].widen(self.lanes) if step.live else self.values[step]
+            self.tensors.watched(step, functools.partial(self.place, step), value)
+            self.tensors.writes[step].store(self.position, self.lanes, value)

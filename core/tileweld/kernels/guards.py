@@ -28,15 +28,13 @@ class Guards:
             self.offset, self.report = k.buffer("offset", "read"), k.buffer("report", "update")
             k.at_end.append(self._write_report)
 
-    def watch(self, step: Step, value: Expr) -> Expr:
-        if (guard := self.guards.get(step.number)) is not None:
-            k, peak = self.k, self.peaks[step.number]
-            keys = (k.abs(value) if guard.signed else value).bitcast("i32") + _BIAS
-            while keys.lanes > 8:  # A CPU's vectors are wide, and it is slow to take them apart.
-                lanes, half = keys.split(), keys.lanes // 2
-                keys = k.maximum(vector(lanes[:half]), vector(lanes[half:]))
-            peak.set(functools.reduce(k.maximum, keys.split(), peak.get()))
-        return value
+    def watch(self, step: Step, value: Expr) -> None:
+        k, peak = self.k, self.peaks[step.number]
+        keys = (k.abs(value) if self.guards[step.number].signed else value).bitcast("i32") + _BIAS
+        while keys.lanes > 8:  # A CPU's vectors are wide, and it is slow to take them apart.
+            lanes, half = keys.split(), keys.lanes // 2
+            keys = k.maximum(vector(lanes[:half]), vector(lanes[half:]))
+        peak.set(functools.reduce(k.maximum, keys.split(), peak.get()))
 
     def _write_report(self) -> None:
         k, first = self.k, 0

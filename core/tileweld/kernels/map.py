@@ -39,6 +39,8 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     tensors = Tensors(k, body)
     invocation = k.group_id * k.workgroup + k.local_id
 
+    if body.varies and not tail:
+        tensors.skip_unless_needed(invocation * run * lanes, (invocation + 1) * run * lanes - 1)
     if vectors:
         with k.loop(run) as step:
             number = invocation * run + step

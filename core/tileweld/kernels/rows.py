@@ -127,6 +127,12 @@ class _Kernel:
         number = k.group_id * per_group + (k.local_id // self.team if rows.along else k.local_id % per_group)
         self.row_exists = k.inside(number, teams)
         self.row = k.clamp(number, teams) * self.row_lanes + Index.lane(self.row_lanes)
+        if body.varies:
+            first = k.group_id * per_group * self.row_lanes
+            last = k.clamp(first + per_group * self.row_lanes - 1, rows.count)
+            whole = rows.position(first, Index()), rows.position(last, Index(rows.length - 1))
+            spans = {step: (first, last) if step.size == rows.count else whole for step in body.writes}
+            self.tensors.lengths.skip_unless_needed(spans)
         self.vectors = rows.length // self.offset_lanes
         self.turns = ceil_div(self.vectors, self.team)
         unrolled = self.turns * len(body.members) <= 160 and self.turns <= 8

@@ -75,8 +75,10 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     matrix, tile_row, tile_column = unravel(k.group_id, grid)
     block = (tile_row * down + k.local_id // across, tile_column * across + k.local_id % across)
     (row, column), inside = bound(k, block, (turn.rows // height, turn.columns // lanes), "skip")
+    first = (matrix * turn.rows + row * height) * turn.columns + column * lanes
+    tensors.skip_unless_needed(first, first + (height - 1) * turn.columns + lanes - 1)
     with k.when(inside):
-        corner = (matrix * turn.rows + row * height) * turn.columns + column * lanes + Index.lane(lanes)
+        corner = first + Index.lane(lanes)
         places = [Place(body.members[0].shape, corner + line * turn.columns) for line in range(height)]
         for point in [Point(tensors, place, lanes, block=height).finish() for place in places]:
             point.store()

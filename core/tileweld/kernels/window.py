@@ -98,6 +98,18 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     fill = op.fill if isinstance(op, Conv2d) else identity
 
     number = k.group_id * k.workgroup + k.local_id
+    if body.varies:
+        picture, top, left, _ = unravel(number, grid)
+        corners = (
+            (picture, top * rows, left * columns, Index()),
+            (
+                picture,
+                k.clamp((top + 1) * rows - 1, height),
+                k.clamp((left + 1) * columns - 1, width),
+                Index(channels - 1),
+            ),
+        )
+        tensors.skip_unless_needed(*(Place(root.shape, corner).position for corner in corners))
     with k.when(k.inside(number, math.prod(grid))):
         batch, patch_y, patch_x, vector_number = unravel(k.assume(number, math.prod(grid)), grid)
         channel = vector_number * lanes + Index.lane(lanes)

@@ -60,19 +60,19 @@ class Bindings:
     def _record(self, key: Key) -> Binding:
         (to_host, *blocks), executable = key, self.loaded.executable
         bound: dict[Slot, Any] = {}
-        uploads, downloads, results = [], [], []
+        uploads, downloads, results, appends = [], [], [], dict(executable.appends)
         for number, (port, block) in enumerate(zip(executable.inputs, blocks, strict=True)):
             slot = Slot("input", number)
             bound[slot] = self._staged(slot, port) if block is None else block.buffer
             if block is None and port.size:
                 uploads.append(Transfer(bound[slot], port.size))
         for number, port in enumerate(executable.outputs + executable.checks + executable.report):
-            slot = Slot("result", number)
+            slot, home = Slot("result", number), appends.get(number)
             if to_host:
-                bound[slot] = self._staged(slot, port)
+                bound[slot] = self._staged(slot, port) if home is None else bound[Slot("input", home)]
                 if port.size:
                     downloads.append(Transfer(bound[slot], port.size))
-            else:
+            elif home is None:
                 # Kernels only add to a report, so its block is in no pool for others to take.
                 own = port in executable.report
                 results.append(Block(self._allocate(port), Pool()) if own else self.session.block(port.size))

@@ -15,11 +15,8 @@ from tileweld.blueprint.capabilities import Capabilities
 from tileweld.errors import InputError, LimitError, TileweldError
 from tileweld.graph.tensor import Array, Shape
 from tileweld.plugin.backend import Backend, DeviceInfo
-from tileweld.runtime.feeds import as_array, as_bytes, cast
+from tileweld.runtime.feeds import as_array, as_bytes, cast, live_part
 from tileweld.runtime.session import Block, Session
-
-#: What a run reported, and a function of it that raises if the run failed.
-Pending = tuple["DeviceArray", Callable[[Array], None]]
 
 _STORED = tuple(map(np.dtype, ("float32", "float16", "int32", "int8", "uint8", "bool")))
 _lock = threading.Lock()
@@ -125,10 +122,21 @@ class Device:
         return f"Device(backend={self.backend!r}, index={self.index}, name={self.name!r})"
 
 
-class DeviceArray:
-    """A dense, row-major, immutable array on a device, from `Device.upload` or `Program.run(to_host=False)`."""
+@dataclasses.dataclass(eq=False, slots=True)
+class Pending:
+    """What a run reported, until that has been found sound, and a function of it that raises if the run failed."""
 
-    __slots__ = ("__weakref__", "_block", "_pending", "_session", "_stored", "device", "dtype", "shape")
+    report: DeviceArray | None
+    judge: Callable[[Array], None]
+
+
+class DeviceArray:
+    """An immutable array on a device, from `Device.upload` or `Program.run(to_host=False)`."""
+
+    __slots__ = (
+        *("__weakref__", "_block", "_family", "_pending", "_room", "_session", "_stored"),
+        *("device", "dtype", "shape"),
+    )
 
     def __init__(
         self, device: Device, session: Session, block: Block, shape: Shape, dtype: np.dtype, stored: np.dtype
@@ -140,6 +148,10 @@ class DeviceArray:
         self._stored = stored
         #: Checks of the runs that made it, which nobody has waited for yet.
         self._pending: tuple[Pending, ...] = ()
+        #: The shape of its memory, in which its own elements come first along each axis.
+        self._room = shape
+        #: Once it has been extended: the array that owns the block (None for itself), and all that lie in it.
+        self._family: tuple[DeviceArray | None, list[ref[DeviceArray]]] | None = None
         self.device = device
         self.shape = shape
         self.dtype = dtype
@@ -155,17 +167,39 @@ class DeviceArray:
     def numpy(self) -> Array:
         """Waits for the array, and copies it to the host."""
         self._settle()
-        out = np.empty(self.shape, self._stored)
+        first = next((axis + 1 for axis, size in enumerate(self.shape) if size > 1), self.ndim)
+        out = np.empty(self.shape[:first] + self._room[first:], self._stored)
         with self._session.lock:
             runtime = self._session.open()
-            if out.size:
+            if self.size:
                 runtime.read(self._block.buffer, as_bytes(out))
-        return out.astype(self.dtype, copy=False)
+        return live_part(out, self.shape).astype(self.dtype, copy=False)
 
     def _settle(self) -> None:
-        for report, judge in self._pending:
-            judge(report.numpy())
+        for pending in self._pending:
+            if (report := pending.report) is not None:
+                pending.judge(report.numpy())
+                pending.report = None
         self._pending = ()
+
+    def _extended(self, shape: Shape) -> DeviceArray | None:
+        """A longer array in the same memory, for a run to fill. None if another one already has those elements."""
+        with self._session.lock:
+            if self._family is None:
+                self._family = None, [ref(self)]
+            owner, members = self._family
+            while (longest := members[-1]()) is None:
+                members.pop()
+            if longest is not self:
+                return None
+            longer = object.__new__(DeviceArray)
+            longer._block, longer._session, longer._stored = self._block, self._session, self._stored
+            longer._pending, longer._room, longer._family = self._pending, self._room, (owner or self, members)
+            longer.device, longer.shape, longer.dtype = self.device, shape, self.dtype
+            if len(members) > 1 and members[-2]() is None:
+                del members[-2]
+            members.append(ref(longer))
+            return longer
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:

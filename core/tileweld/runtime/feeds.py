@@ -122,3 +122,15 @@ def check_names(feeds: Any, names: Collection[str]) -> None:
 def as_bytes(array: Array) -> Array:
     """Views a dense array as a runtime takes it."""
     return array.reshape(-1).view(np.uint8)
+
+
+def live_part(array: Array, shape: Shape) -> Array:
+    return array if array.shape == shape else array[tuple(map(slice, shape))].copy()
+
+
+def with_room(array: Array, room: Shape) -> Array:
+    if array.shape == room:
+        return array
+    result = np.zeros(room, array.dtype)
+    result[tuple(map(slice, array.shape))] = array
+    return result

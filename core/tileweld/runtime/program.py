@@ -15,13 +15,14 @@ import numpy as np
 
 from tileweld.errors import DeviceError, InputError, TileweldError
 from tileweld.executable import Watch
-from tileweld.graph.tensor import RUN_STATE, Array, Shape
+from tileweld.graph.tensor import LENGTHS, RUN_STATE, Array, Shape
 from tileweld.runtime.bindings import Bindings, Key
 from tileweld.runtime.device import Device, DeviceArray, Pending
 from tileweld.runtime.feeds import check_names, check_shape, convert
 from tileweld.runtime.loading import Loaded
 from tileweld.runtime.ranges import Faults, Reader, Widener, describe
 from tileweld.runtime.report import Profile, Row
+from tileweld.runtime.restride import restride
 from tileweld.runtime.session import Block, Session
 from tileweld.runtime.timing import raise_clock
 
@@ -49,6 +50,10 @@ class Program:
         self.device = device
         self._inputs, self._outputs, self._checks = executable.inputs, executable.outputs, executable.checks
         self._states = None
+        #: Whether its shapes are capacities, which `Padded` has fitted the arrays to.
+        self._padded = bool(self._inputs) and self._inputs[0].name == LENGTHS
+        #: By output, the number of the input that it extends.
+        self._appends = {self._outputs[output].name: past for output, past in executable.appends}
         if self._inputs and self._inputs[-1].name == RUN_STATE:
             self._states = zip(itertools.repeat(secrets.randbits(31)), itertools.count())
             self._inputs, self._state = self._inputs[:-1], self._inputs[-1]
@@ -117,8 +122,11 @@ class Program:
                 check_names(feeds, self.inputs)
                 raise
             if type(value) is DeviceArray:
-                if value._session is not self._session or value.shape != shape or value._stored != dtype:
+                fits = value.shape == shape or self._padded
+                if value._session is not self._session or not fits or value._stored != dtype:
                     self._refuse(name, value)
+                if value._room != shape and size:
+                    value = restride(value, shape)
                 blocks.append(value._block if size else None)
                 held.append(value)
                 continue
@@ -159,14 +167,15 @@ class Program:
 
     def _run_on_device(self, key: Key, sources: list[Array], held: list[DeviceArray]) -> tuple[dict[str, Any], Faults]:
         pending: dict[Pending, None] = {}
+        seen: object = ()
         for array in held:
-            if array._pending:
+            if array._pending and array._pending is not seen:
+                unread, seen = [each for each in array._pending if each.report is not None], array._pending
                 # Each one keeps a recording from being used again.
-                if len(pending.keys() | array._pending) > min(_MAX_PENDING, self._open().capacity // 2) + len(
-                    self._checks
-                ):
+                if len(pending.keys() | unread) > min(_MAX_PENDING, self._open().capacity // 2) + len(self._checks):
                     array._settle()
-                pending |= dict.fromkeys(array._pending)
+                else:
+                    pending |= dict.fromkeys(unread)
         if self._compilation.revision != self._revision:
             self._compile_again()
         device, session = self.device, self._session
@@ -174,8 +183,12 @@ class Program:
         with session.lock:
             binding = self._open().find(key)
             blocks = iter(binding.results)
+            by_block = {array._block: array for array in held} if self._appends else {}
             for name, shape, stored, shown, _ in self._outputs:
-                outputs[name] = DeviceArray(device, session, next(blocks), shape, shown, stored)
+                if name in self._appends:
+                    outputs[name] = by_block[key[1 + self._appends[name]]]
+                else:
+                    outputs[name] = DeviceArray(device, session, next(blocks), shape, shown, stored)
             for _, shape, stored, shown, _ in self._checks + self._report:
                 own.append(DeviceArray(device, session, next(blocks), shape, shown, stored))
             binding.recording.run(sources, ())
@@ -184,9 +197,10 @@ class Program:
                     return outputs, faults
                 self._proven = True
             elif self._report:
-                pending[own.pop(), functools.partial(_raise_if_out_of_range, self._reader, self._compilation)] = None
+                judge = functools.partial(_raise_if_out_of_range, self._reader, self._compilation)
+                pending[Pending(own.pop(), judge)] = None
         if pending or own:
-            inherited: tuple[Pending, ...] = (*pending, *zip(own, self._judges, strict=True))
+            inherited = (*pending, *map(Pending, own, self._judges))
             for array in outputs.values():
                 array._pending = inherited
         return outputs, {}
@@ -212,7 +226,7 @@ class Program:
             raise TileweldError(ended)
         if array._session is not self._session:
             raise InputError(f"{what} is on {array.device}, and the Program on {self.device}. Pass its .numpy()")
-        check_shape(array.shape, shape, what)
+        check_shape(array.shape, array.shape if self._padded else shape, what)
         raise InputError(f"{what} is a device array of {array.dtype}, not {dtype}. Upload it with dtype='{dtype}'")
 
     def profile(self, feeds: Feeds | None = None, *, repeats: int = 5) -> Profile:
@@ -227,7 +241,7 @@ class Program:
             else self.device.upload(convert(value, shape, shown, name).astype(dtype, copy=False))
             for name, shape, dtype, shown, _ in self._inputs
         }
-        blocks, _, _ = self._gather(resident)
+        blocks, _, held = self._gather(resident)
         if not self._proven or self._compilation.revision != self._revision:
             self.run(resident, to_host=False)  # So that the kernels are those that later runs will launch.
         with self._session.lock:
@@ -241,6 +255,7 @@ class Program:
             if not self.device.software:
                 raise_clock(self._session, binding.recording)
             timings = [binding.recording.time() for _ in range(repeats)]
+        del held
         columns = zip(*(timing.launches for timing in timings), strict=True)
         rows = tuple(
             Row(each.name, each.ops, statistics.median(seconds), each.bytes, each.flops)

@@ -8,14 +8,18 @@ import functools
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 from weakref import WeakSet, WeakValueDictionary, ref
 
+import numpy as np
+
 from tileweld.errors import TileweldError
 from tileweld.executable import Code, padded
+from tileweld.graph.tensor import Array
 from tileweld.plugin.backend import Backend, Bytes, Runtime
+from tileweld.runtime.feeds import as_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +88,10 @@ class Session:
         self.programs: WeakSet[Tenant] = WeakSet()
         self.kernels: WeakValueDictionary[str, Built] = WeakValueDictionary()
         self._weights: WeakValueDictionary[bytes, Weight] = WeakValueDictionary()
+        #: By the identity of the array that owns a constant's memory, while that lives.
+        self._sources: dict[int, tuple[object, WeakValueDictionary[Hashable, Weight]]] = {}
+        #: The kernels of `restride`.
+        self.copiers: dict[str, Built] = {}
         self._pools: WeakValueDictionary[int, Pool] = WeakValueDictionary()
         self._runtime: Runtime | None = None
         self._builds = 0
@@ -131,6 +139,21 @@ class Session:
                     self.open().write(weight.buffer, data)
                 self._weights[key] = weight
             return weight
+
+    def packed(self, values: Array, layout: Hashable, pack: Callable[[Array], Array]) -> Weight:
+        """As `weight`, but it doesn't read a constant again whose memory, in that layout, is alive on the device."""
+        owner = values
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        key = (layout, values.ctypes.data, values.shape, values.strides, values.dtype)
+        with self.lock:
+            if id(owner) not in self._sources:
+                forget = functools.partial(self._sources.pop, id(owner))
+                self._sources[id(owner)] = ref(owner, forget), WeakValueDictionary()
+            known = self._sources[id(owner)][1]
+        if (weight := known.get(key)) is None:
+            weight = known[key] = self.weight(as_bytes(pack(values)))
+        return weight
 
     def allocate(self, size: int) -> Any:
         with self.lock:

@@ -126,6 +126,8 @@ class Tuner:
     def _recall(self, group: Group) -> Search:
         capabilities = self._device.capabilities
         search = Search(group)
+        if group.body.varies:
+            return search  # Its time depends on the lengths, so no one timing stands for it.
         result = self.store.find(self._device, group.body.key) if self.store else None
         search.schedule = stored_schedule(result, group, capabilities)
         if result is not None and (result.schedule is None or search.schedule is not None):

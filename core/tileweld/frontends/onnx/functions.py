@@ -7,6 +7,7 @@ from tileweld.errors import GraphError
 from tileweld.frontends.onnx.node import Value
 from tileweld.frontends.onnx.protos import NodeProto
 from tileweld.frontends.onnx.types import CODES
+from tileweld.graph.sizes import is_fixed
 
 #: For each, the positions of the inputs whose values decide a shape.
 FUNCTIONS: dict[str, tuple[int, ...]] = {
@@ -40,7 +41,11 @@ def definition(node: NodeProto, opset: int, values: Sequence[Value | None]) -> t
     attributes |= {attribute.name: attribute for attribute in node.attribute}
     if schema.has_context_dependent_function:
         types = (
-            onnx.helper.make_tensor_type_proto(CODES[value.dtype.name], value.shape) if value else onnx.TypeProto()
+            onnx.helper.make_tensor_type_proto(
+                CODES[value.dtype.name], [n if is_fixed(n) else None for n in value.shape]
+            )
+            if value
+            else onnx.TypeProto()
             for value in values
         )
         complete = NodeProto(op_type=node.op_type, input=node.input, output=node.output, attribute=attributes.values())

@@ -1,5 +1,6 @@
 """Builds a network's graph, for given inputs."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tileweld.errors import GraphError, InputError, ModelError
-from tileweld.frontends.onnx import unsigned
+from tileweld.frontends.onnx import sizes, unsigned
 from tileweld.frontends.onnx.network import Network
 from tileweld.frontends.onnx.node import Call, Converter, ImportedGraph, Node, NodeInfo, Result, Typed, Value
 from tileweld.frontends.onnx.types import INT64, UINT64, carrier, is_float, wrapped
@@ -16,6 +17,7 @@ from tileweld.graph.ops.call import acting_as
 from tileweld.graph.primitives import Constant
 from tileweld.graph.primitives.rules import WrongType
 from tileweld.graph.reference import values
+from tileweld.graph.sizes import is_fixed
 from tileweld.graph.tensor import Origin, Tensor, check_limits
 
 #: Larger constants stay tensors. The compiler folds those without a detour through float64.
@@ -66,19 +68,39 @@ def _convert(
     info: NodeInfo, converter: Converter, scope: dict[str, Value], graph: ImportedGraph, deciding: bool, call: Call
 ) -> None:
     inputs = [scope[name] if name else None for name in info.inputs]
+    results = _results(info, converter, inputs, graph, deciding, call)
+    scope.update(zip(filter(None, info.outputs), results, strict=True))
+
+
+def _results(
+    info: NodeInfo,
+    converter: Converter,
+    inputs: Sequence[Value | None],
+    graph: ImportedGraph,
+    deciding: bool,
+    call: Call,
+) -> list[Value]:
+    """One for each output that has a name."""
     unread = (0,) if converter.shuffles else converter.unread
     read = [(at, part) for at, v in enumerate(inputs) if v and at not in unread for part in v.parts]
     on_host = not converter.random and all(
-        value.array is not None and (deciding or not value.is_input or at in converter.by_value) for at, value in read
+        (value.array is not None or value.sizes is not None)
+        and (deciding or not value.is_input or at in converter.by_value)
+        for at, value in read
     )
+    if on_host and any(value.sizes is not None for _, value in read):
+        again = functools.partial(_results, info, converter, graph=graph, deciding=True, call=call)
+        if (computed := sizes.computed(info, inputs, again)) is not None:
+            return [replace(value, name=name) for value, name in zip(computed, filter(None, info.outputs), strict=True)]
+        if on_host := deciding:
+            inputs = [v and (v if v.sizes is None else Value(v.dtype, v.on_host(), name=v.name)) for v in inputs]
     node = Node(info, inputs, graph, on_host, call)
     made = unsigned.converted(node, converter)
     results: Sequence[Any] = made if isinstance(made, list | tuple) else [made]
     for at, name in enumerate(info.outputs):
-        if name:
-            if at >= len(results) or (result := results[at]) is None:
-                raise GraphError(f"it has no output {at}, which the model calls {name!r}")
-            scope[name] = _as_value(result, node, name, deciding)
+        if name and (at >= len(results) or results[at] is None):
+            raise GraphError(f"it has no output {at}, which the model calls {name!r}")
+    return [_as_value(results[at], node, name, deciding) for at, name in enumerate(info.outputs) if name]
 
 
 def _as_value(result: Result, node: Node, name: str, deciding: bool) -> Value:
@@ -98,7 +120,7 @@ def _as_value(result: Result, node: Node, name: str, deciding: bool) -> Value:
     dtype = typed.dtype if typed.dtype is not None and carrier(typed.dtype) == x.dtype else x.dtype
     if dtype.itemsize == 2 and not is_float(dtype):
         x = wrapped(x, dtype)
-    if not node.on_host or not (deciding or node.stand_ins or x.size <= _SMALL):
+    if not node.on_host or not is_fixed(x.size) or not (deciding or node.stand_ins or x.size <= _SMALL):
         if dtype == UINT64:
             x = node.guard(x, x >= 0)
         return Value(dtype, None, x, name, quantized=typed.quantized)

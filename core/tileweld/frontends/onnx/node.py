@@ -16,7 +16,7 @@ from tileweld.errors import GraphError, ModelError, TileweldError
 from tileweld.frontends.onnx.types import FLOAT64, INT64, UINT32, UINT64, carried, carrier
 from tileweld.graph import Graph, ops
 from tileweld.graph.dtypes import FLOAT32, INT32
-from tileweld.graph.ops.call import apply
+from tileweld.graph.ops.call import apply, constant
 from tileweld.graph.ops.checks import required
 from tileweld.graph.primitives import Constant, Input
 from tileweld.graph.tensor import RUN_STATE, Array, Computation, Tensor
@@ -64,12 +64,14 @@ class Value:
     #: Between the stages of a run, the DeviceArray that holds it.
     resident: Any = None
     quantized: Quantized | None = None
+    #: In place of an array, one of objects, among which are symbolic sizes.
+    sizes: Array | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
         if self.items is not None:
             raise GraphError(f"{self.name!r} is a sequence, where a tensor is needed")
-        return next(source for source in (self.array, self.tensor, self.resident) if source is not None).shape
+        return next(x for x in (self.array, self.sizes, self.tensor, self.resident) if x is not None).shape
 
     @property
     def ndim(self) -> int:
@@ -83,6 +85,8 @@ class Value:
         return [self] if self.items is None else [part for item in self.items for part in item.parts]
 
     def on_host(self) -> Array:
+        if self.sizes is not None:
+            return np.array([*map(int, self.sizes.flat)], self.dtype).reshape(self.shape)
         if self.array is None and self.resident is None:
             raise GraphError(
                 f"the value of {self.name!r} shows only in a run, so no one Program does it. Use Model.run"
@@ -134,6 +138,8 @@ class ImportedGraph(Graph):
             shape = value.shape
             if value.is_input:
                 value.tensor = self.typed_input(value.name, shape, value.dtype)
+            elif value.sizes is not None:
+                value.tensor = ops.reshape(ops.stack([constant(size, INT32) for size in value.sizes.flat]), shape)
             else:
                 value.tensor = apply(Constant(carried(value.on_host(), value.name)), name=value.name)
         return value.tensor
@@ -191,9 +197,14 @@ class Node:
         return array.item()
 
     def integers(self, position: int, default: Sequence[int] | None = None) -> Any:
-        """An input that is a list of integers, or else the attribute that held them in earlier opsets."""
+        """An input that is a list of integers, or else the attribute that held them in earlier opsets.
+
+        They may be symbolic sizes.
+        """
         if not self.has(position):
             return default
+        if (sizes := self.value(position).sizes) is not None:
+            return sizes.ravel().tolist()
         if (array := self.array(position)).dtype.kind not in "iu":
             raise GraphError(f"{self.value(position).name!r} must hold integers, but is {array.dtype}")
         return array.ravel().tolist()

@@ -18,6 +18,7 @@ from tileweld.graph.primitives import (
     Elementwise,
     Gather,
     Input,
+    Masked,
     Pad,
     Permute,
     Reduce,
@@ -30,7 +31,7 @@ from tileweld.graph.tensor import Op, Origin, Shape, Tensor, ancestors
 
 Axes = tuple[int, ...]
 
-_TRANSPARENT = (Broadcast, Cast, Concat, Elementwise, Gather, Pad, Reduce, Reshape, Slice)
+_TRANSPARENT = (Broadcast, Cast, Concat, Elementwise, Gather, Masked, Pad, Reduce, Reshape, Slice)
 
 
 class Permuted(NamedTuple):
@@ -178,6 +179,8 @@ def _behind(x: Tensor, value: Permuted) -> tuple[Op, Axes] | None:
             return Broadcast(_pick(shape, back)), axes
         case Slice(starts=starts, steps=steps, shape=shape):
             return Slice(_pick(starts, back), _pick(steps, back), _pick(shape, back)), axes
+        case Masked(axis=axis, length=length, shape=shape) if not x.inputs[1].ndim:
+            return Masked(axes[axis], length, _pick(shape, back)), axes
         case Pad(before=before, after=after):
             return Pad(_pick(before, back), _pick(after, back)), axes
         case Reduce(kind=kind, axes=reduced):

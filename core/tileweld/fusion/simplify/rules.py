@@ -24,6 +24,7 @@ from tileweld.graph.primitives import (
     Reshape,
     Slice,
 )
+from tileweld.graph.sizes import needed
 from tileweld.graph.tensor import Shape, Tensor
 
 
@@ -119,7 +120,8 @@ OF_NOTHING = [
 ]
 
 VIEWS = [
-    Rule(P((Reshape, Broadcast, Pad, Concat), "a"), lambda m: m.a, when=_keeps_shape),
+    Rule(P((Broadcast, Pad, Concat), "a"), lambda m: m.a, when=_keeps_shape),
+    Rule(P(Reshape, "a"), lambda m: m.a, when=lambda m: _keeps_shape(m) and needed(m.x.shape) == needed(m.a.shape)),
     Rule(P(Slice, "a"), lambda m: m.a, when=lambda m: _keeps_shape(m) and not any(m.x.op.starts)),
     Rule(
         P(Permute, "a"),

@@ -12,8 +12,10 @@ from tileweld.graph.primitives import (
     Broadcast,
     Constant,
     Contraction,
+    Ramp,
     Stored,
 )
+from tileweld.graph.sizes import is_fixed, needed
 from tileweld.graph.tensor import Array, Op, Origin, Tensor, derive
 
 
@@ -43,7 +45,7 @@ class Simplifier:
     def make(self, op: Op, inputs: Sequence[Tensor], origin: Origin) -> Tensor:
         if isinstance(op, Contraction | Stored):
             inputs = [self.settled(x) for x in inputs]
-        key = (op, *inputs, None if self.fuse else origin)
+        key = (op, needed(getattr(op, "shape", ())), *inputs, None if self.fuse else origin)
         if key in self._made:
             return self._made[key]
         x = derive(op, inputs, origin)
@@ -55,6 +57,11 @@ class Simplifier:
         return self._made.setdefault(key, x) if simpler is None else simpler
 
     def _folded(self, x: Tensor) -> Tensor | None:
+        if not is_fixed(*vars(x.op).values()):
+            return None
+        if isinstance(x.op, Ramp):
+            # A table of it would forget how much is needed.
+            return None if needed(x.shape) else self.constant(x.op.reference(), x.origin)
         values = []
         for source in x.inputs:
             if (value := source.op.value if isinstance(source.op, Constant) else self._unrounded.get(source)) is None:

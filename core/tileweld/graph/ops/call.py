@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 
 from tileweld.errors import GraphError, LimitError
 from tileweld.graph import arrays
-from tileweld.graph.primitives import Constant
+from tileweld.graph.primitives import Cast, Constant, Ramp
+from tileweld.graph.sizes import Size, noting
 from tileweld.graph.tensor import MAX_NODES, Op, Origin, Tensor, derive
 
 #: A tensor, or a number or array that becomes a constant of the other operand's type.
@@ -29,14 +30,19 @@ _origin: ContextVar[Origin | None] = ContextVar("origin", default=None)
 @contextmanager
 def acting_as(origin: Origin, label: str = "") -> Iterator[None]:
     """Gives one origin to all that is made within, by whichever operators, and puts its name before any error."""
-    token = _origin.set(origin)
+    where = f"{label or origin.operator} at {origin.line}" if origin.line else label or origin.operator
+    token, notes = _origin.set(origin), noting.set((origin.scope.conditions, where) if origin.scope else None)
     try:
         yield
     except (GraphError, LimitError) as error:
         error.args = (f"{label or origin.operator}: {error}",)
         raise
+    except (TypeError, ValueError) as error:
+        error.add_note(where)
+        raise
     finally:
         _origin.reset(token)
+        noting.reset(notes)
 
 
 def _callers_line() -> str:
@@ -84,6 +90,9 @@ def apply(op: Op, *inputs: Tensor, name: str = "") -> Tensor:
 
 def constant(value: Any, dtype: np.dtype | None = None, name: str = "") -> Tensor:
     """A constant with memory of its own, so that later changes to `value` don't reach it."""
+    if isinstance(value, Size):
+        length = apply(Ramp((), value))
+        return length if dtype is None or dtype == length.dtype else apply(Cast(dtype), length)
     what = f"the constant {name!r}" if name else "a constant operand"
     given = arrays.numeric(value, what)
     array = arrays.convert(given, arrays.natural_type(given) if dtype is None else dtype, what)
@@ -114,6 +123,15 @@ def integer(value: Any, what: str, least: int | None = None) -> int:
     if least is not None and number < least:
         raise GraphError(f"{what} must be at least {least}, but is {number}")
     return number
+
+
+def size(value: Any, what: str = "a size", least: int | None = None) -> Any:
+    """An integer that may be symbolic. It then makes sure of `least` only when the graph runs."""
+    return value if isinstance(value, Size) and (least is None or value >= least) else integer(value, what, least)
+
+
+def sizes(value: Any, least: int | None = None) -> tuple[int, ...]:
+    return tuple(size(item, least=least) for item in (value if is_sequence(value) else (value,)))
 
 
 def is_sequence(value: Any) -> bool:

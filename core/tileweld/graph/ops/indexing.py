@@ -14,7 +14,7 @@ from tileweld.graph.ops.call import Operand, apply, axis_of, choice, constant, i
 from tileweld.graph.ops.checks import required
 from tileweld.graph.ops.elementwise import cast, elementwise, equal, narrow, not_equal, where, wide
 from tileweld.graph.ops.scans import COMBINATIONS, scanned
-from tileweld.graph.ops.shapes import broadcast_to, pad, positions, reshape, take
+from tileweld.graph.ops.shapes import broadcast_to, pad, positions, reshape, stack, take
 from tileweld.graph.ops.sorting import first_in_order
 from tileweld.graph.primitives import Locate
 from tileweld.graph.primitives.rules import common_type, require_type
@@ -25,7 +25,7 @@ def _within(indices: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
     """Counts negative indices from the end, and checks them all. For several axes, their last axis runs over those."""
     require_type(indices, (INT32,))
     extents = [x.shape[axis] for axis in axes]
-    limit = constant(extents[0] if len(axes) == 1 else extents, INT32)
+    limit = constant(extents[0], INT32) if len(axes) == 1 else stack([constant(n, INT32) for n in extents])
     return required(
         where(indices < 0, indices + limit, indices),
         (indices >= -limit) & (indices < limit),
@@ -38,7 +38,7 @@ def _flat_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         raise GraphError(f"{indices} must have the rank of {x}, and be no larger on any axis but {axis}")
     flat = _within(indices, x, [axis]) * math.prod(x.shape[axis + 1 :])
     for at, extent in enumerate(indices.shape):
-        if at != axis and extent > 1:
+        if at != axis and extent != 1:
             flat += positions(extent, at, x.ndim) * math.prod(x.shape[at + 1 :])
     return flat
 

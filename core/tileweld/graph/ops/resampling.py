@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tileweld.errors import GraphError
 from tileweld.graph.dtypes import BYTES, FLOAT32, FLOATS
 from tileweld.graph.ops import reductions
-from tileweld.graph.ops.call import Axes, axes_of, choice, constant, integers, is_sequence, operator, real
-from tileweld.graph.ops.elementwise import cast, round, where
-from tileweld.graph.ops.shapes import along, broadcast_to, gather, reshape
+from tileweld.graph.ops.call import Axes, axes_of, choice, constant, is_sequence, operator, real, sizes
+from tileweld.graph.ops.elementwise import cast, maximum, round, where
+from tileweld.graph.ops.shapes import along, broadcast_to, gather, positions, reshape, take
 from tileweld.graph.primitives.rules import require_type
+from tileweld.graph.sizes import is_fixed
 from tileweld.graph.tensor import MAX_RANK, Array, Tensor, check_limits
 
 COORDINATES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
@@ -45,6 +46,10 @@ class Stretch:
     size: int
     scale: float | None = None
     region: tuple[float, float] = (0.0, 1.0)
+
+
+def scaled(extent: int, scale: float) -> int:
+    return extent * int(scale) if scale == int(scale) else math.floor(extent * scale)
 
 
 def _positions(extent: int, stretch: Stretch, sampling: Sampling) -> Array:
@@ -89,13 +94,37 @@ def _taps(positions: Array, extent: int, scale: float, sampling: Sampling) -> tu
 
 
 def _pick(x: Tensor, axis: int, indices: Array) -> Tensor:
-    head, extent, tail = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    factor = indices.size // extent
+    factor = indices.size // (extent := int(x.shape[axis]))
     if x.ndim < MAX_RANK and factor and np.array_equal(indices, np.arange(extent * factor) // factor):
-        # A repetition needs no table.
-        repeated = broadcast_to(reshape(x, (*head, extent, 1, *tail)), (*head, extent, factor, *tail))
-        return x if factor == 1 else reshape(repeated, (*head, indices.size, *tail))
+        return _repeated(x, axis, factor)
     return gather(x, indices, axis)
+
+
+def _repeated(x: Tensor, axis: int, factor: int) -> Tensor:
+    head, extent, tail = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    repeated = broadcast_to(reshape(x, (*head, extent, 1, *tail)), (*head, extent, factor, *tail))
+    return x if factor == 1 else reshape(repeated, (*head, extent * factor, *tail))
+
+
+def _enlarged(x: Tensor, stretch: Stretch, sampling: Sampling) -> Tensor | None:
+    """A symbolic axis by a whole factor. Each run of results then reads its neighbours alike, so no table is needed."""
+    axis, extent = stretch.axis, x.shape[stretch.axis]
+    factor = stretch.size // extent
+    plain = sampling.coordinates in (*COORDINATES[:3], "asymmetric") and not sampling.exclude_outside
+    if not (plain and is_fixed(factor) and stretch.size == factor * extent and stretch.scale in (None, factor)):
+        return None
+    phases = _positions(8, Stretch(axis, 8 * factor, stretch.scale), sampling)[4 * factor : 5 * factor]
+    if sampling.method == "nearest":
+        taps, weights = ROUNDINGS[sampling.rounding](phases)[:, None], None
+        if (taps == 4).all():
+            return _repeated(x, axis, factor)
+    else:
+        taps, weights = _taps(phases, 8, factor, sampling)
+    spread, terms = positions(extent, 0, 2), []
+    for at, offsets in enumerate(taps.T - 4):
+        term = take(x, maximum(spread + offsets, 0), axis)
+        terms.append(term if weights is None else term * along(constant(weights[:, at], FLOAT32), axis + 1, term.ndim))
+    return reshape(sum(terms[1:], terms[0]), (*x.shape[:axis], stretch.size, *x.shape[axis + 1 :]))
 
 
 def _blend(x: Tensor, axis: int, indices: Array, weights: Array) -> Tensor:
@@ -112,8 +141,8 @@ def _blend(x: Tensor, axis: int, indices: Array, weights: Array) -> Tensor:
 
 
 def resample(x: Tensor, stretches: Sequence[Stretch], sampling: Sampling) -> Tensor:
-    sizes = {stretch.axis: stretch.size for stretch in stretches}
-    shape = tuple(sizes.get(axis, extent) for axis, extent in enumerate(x.shape))
+    wanted = {stretch.axis: stretch.size for stretch in stretches}
+    shape = tuple(wanted.get(axis, extent) for axis, extent in enumerate(x.shape))
     check_limits(shape)
     if 0 in shape:
         return constant(np.empty(shape, x.dtype))
@@ -128,13 +157,17 @@ def resample(x: Tensor, stretches: Sequence[Stretch], sampling: Sampling) -> Ten
         axis, extent = stretch.axis, x.shape[stretch.axis]
         if (stretch.size, stretch.scale or 1, stretch.region) == (extent, 1, (0, 1)):
             continue
-        positions = _positions(extent, stretch, sampling)
+        if not is_fixed(extent) and (enlarged := _enlarged(y, stretch, sampling)) is not None:
+            y = enlarged
+            continue
+        extent, stretch = int(extent), replace(stretch, size=int(stretch.size))
+        places = _positions(extent, stretch, sampling)
         if sampling.coordinates == "tf_crop_and_resize":
-            outside.append(along(constant((positions < 0) | (positions > extent - 1)), axis, x.ndim))
+            outside.append(along(constant((places < 0) | (places > extent - 1)), axis, x.ndim))
         if nearest:
-            y = _pick(y, axis, ROUNDINGS[sampling.rounding](positions).clip(0, extent - 1))
+            y = _pick(y, axis, ROUNDINGS[sampling.rounding](places).clip(0, extent - 1))
         else:
-            y = _blend(y, axis, *_taps(positions, extent, stretch.scale or stretch.size / extent, sampling))
+            y = _blend(y, axis, *_taps(places, extent, stretch.scale or stretch.size / extent, sampling))
     for mask in outside:
         y = where(mask, sampling.extrapolation, y)
     return y if nearest else cast(y if x.dtype in FLOATS else round(y), x.dtype)
@@ -158,8 +191,10 @@ def resize(
     if (size is None) == (scale is None):
         raise GraphError(f"give either a size or a scale for {x}, not size={size!r} and scale={scale!r}")
     if size is not None:
-        return resample(x, list(map(Stretch, axes, integers(size, "the size", len(axes), least=0))), sampling)
+        if len(wanted := sizes(size if is_sequence(size) else [size] * len(axes), least=0)) != len(axes):
+            raise GraphError(f"the size must be one integer or {len(axes)}, but is {size!r}")
+        return resample(x, list(map(Stretch, axes, wanted)), sampling)
     scales = [real(s, "the scale") for s in (np.ravel(np.array(scale)) if is_sequence(scale) else [scale] * len(axes))]
     if len(scales) != len(axes) or not all(0 < s < math.inf for s in scales):
         raise GraphError(f"the scale must be one positive number or {len(axes)}, but is {scale!r}")
-    return resample(x, [Stretch(a, math.floor(x.shape[a] * s), s) for a, s in zip(axes, scales, strict=True)], sampling)
+    return resample(x, [Stretch(a, scaled(x.shape[a], s), s) for a, s in zip(axes, scales, strict=True)], sampling)

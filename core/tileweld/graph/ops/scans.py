@@ -10,6 +10,7 @@ from tileweld.graph.ops.elementwise import cast, elementwise, narrow, where, wid
 from tileweld.graph.ops.shapes import broadcast_to, pad, permute, reshape
 from tileweld.graph.primitives import Scan
 from tileweld.graph.primitives.rules import require_type
+from tileweld.graph.sizes import is_fixed
 from tileweld.graph.tensor import Tensor
 
 #: The longest line that one invocation walks.
@@ -21,7 +22,7 @@ COMBINATIONS = {"sum": "add", "product": "multiply", "max": "maximum", "min": "m
 def scanned(kind: str, x: Tensor, starts: Tensor | None = None) -> Tensor:
     """As the primitive `Scan`, for lines of any length."""
     (outer, length, inner), op = x.shape, Scan(kind, starts is not None)
-    if length <= _BLOCK or not x.size:
+    if not is_fixed(length) or length <= _BLOCK or not x.size:  # A symbolic length comes back as a capacity.
         return apply(op, x, *([] if starts is None else [starts]))
     count = -(-length // _BLOCK)
 

@@ -4,7 +4,7 @@ import builtins
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,23 +22,26 @@ from tileweld.graph.ops.call import (
     is_sequence,
     operands,
     operator,
+    size,
+    sizes,
     tensor,
 )
-from tileweld.graph.primitives import Broadcast, Concat, Constant, Gather, Pad, Permute, Reshape, Slice
+from tileweld.graph.primitives import Broadcast, Concat, Constant, Gather, Pad, Permute, Ramp, Reshape, Slice
 from tileweld.graph.primitives.rules import require_rank
-from tileweld.graph.tensor import Array, Tensor, check_limits
+from tileweld.graph.sizes import is_fixed, same
+from tileweld.graph.tensor import Tensor, check_limits
 
 
 @operator
 def reshape(x: Tensor, shape: int | Sequence[int]) -> Tensor:
     """The same elements, in row-major order, in another shape. One size may be -1."""
-    shape = integers(shape, "a size", least=-1)
+    shape = sizes(shape, least=-1)
     if -1 in shape:
         known = -math.prod(shape)
         if shape.count(-1) > 1 or not known or x.size % known:
             raise GraphError(f"no one size for the -1 gives shape {shape} the {x.size} elements of {x}")
         shape = tuple(x.size // known if extent == -1 else extent for extent in shape)
-    return x if shape == x.shape else apply(Reshape(shape), x)
+    return x if same(shape, x.shape) else apply(Reshape(shape), x)
 
 
 def with_rank(x: Tensor, rank: int) -> Tensor:
@@ -59,8 +62,8 @@ def permute(x: Tensor, axes: Sequence[int]) -> Tensor:
 @operator
 def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
     """Repeats x along its axes of size 1, and along new leading axes."""
-    shape = integers(shape, "a size", least=0)
-    return x if shape == x.shape else apply(Broadcast(shape), x)
+    shape = sizes(shape, least=0)
+    return x if same(shape, x.shape) else apply(Broadcast(shape), x)
 
 
 @operator
@@ -72,17 +75,36 @@ def concat(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
     return apply(Concat(axis_of(parts[0], axis)), *parts)
 
 
-def _take_ranges(x: Tensor, ranges: Sequence[range]) -> Tensor:
-    starts = tuple(r.start if r else 0 for r in ranges)
-    op = Slice(starts, tuple(r.step if len(r) > 1 else 1 for r in ranges), tuple(map(len, ranges)))
-    return x if op.shape == x.shape and not any(starts) else apply(op, x)
+class _Range(NamedTuple):
+    """Python's range, for sizes that may be symbolic."""
+
+    length: int
+    start: int = 0
+    step: int = 1
 
 
-def _range(extent: int, part: builtins.slice) -> range:
-    start, stop, step = (v if v is None else integer(v, "a bound or step") for v in (part.start, part.stop, part.step))
-    if step == 0:
+def _take_ranges(x: Tensor, ranges: Sequence[_Range]) -> Tensor:
+    starts = tuple(r.start if r.length else 0 for r in ranges)
+    steps = tuple(1 if r.length in (0, 1) else r.step for r in ranges)
+    op = Slice(starts, steps, tuple(r.length for r in ranges))
+    return x if same(op.shape, x.shape) and same(starts, [0] * x.ndim) else apply(op, x)
+
+
+def _range(extent: int, part: builtins.slice) -> _Range:
+    if (step := 1 if part.step is None else integer(part.step, "a bound or step")) == 0:
         raise GraphError("a slice's step can't be 0")
-    return range(extent)[start:stop:step]
+    ends = (0, extent) if step > 0 else (extent - 1, -1)
+    low, high = ends[:: 1 if step > 0 else -1]
+
+    def clamped(bound: Any, default: int) -> int:
+        if bound is None:
+            return default
+        bound = bound + extent if (bound := size(bound, "a bound or step")) < 0 else bound
+        return low if bound < low else bound if bound <= high else high
+
+    start, stop = clamped(part.start, ends[0]), clamped(part.stop, ends[1])
+    length = -((start - stop) // step)
+    return _Range(length if length >= 0 else 0, start, step)
 
 
 @operator
@@ -100,7 +122,7 @@ def slice(
     columns.append(integers(1 if steps is None else steps, "a step", count))
     if not count == len(columns[1]) == len(chosen):
         raise GraphError(f"there are {count} starts, {len(columns[1])} stops and {len(chosen)} axes for {x}")
-    ranges = [range(extent) for extent in x.shape]
+    ranges = [_Range(extent) for extent in x.shape]
     for axis, *part in zip(chosen, *columns, strict=True):
         ranges[axis] = _range(x.shape[axis], builtins.slice(*part))
     return _take_ranges(x, ranges)
@@ -116,7 +138,7 @@ def index(x: Tensor, key: Any) -> Tensor:
         raise GraphError(f"{key} has too many indices for the {x.ndim} axes of {x}")
     at = ellipses[0] if ellipses else len(parts)
     parts[at : at + 1] = [builtins.slice(None)] * missing
-    ranges: list[range] = []
+    ranges: list[_Range] = []
     shape = []
     for part in parts:
         if part is None:
@@ -125,11 +147,11 @@ def index(x: Tensor, key: Any) -> Tensor:
         extent = x.shape[len(ranges)]
         if isinstance(part, builtins.slice):
             ranges.append(_range(extent, part))
-            shape.append(len(ranges[-1]))
+            shape.append(ranges[-1].length)
         elif not isinstance(part, int | np.integer) or isinstance(part, bool):
             raise GraphError(f"an index must be an integer or a slice, but is {part!r}. Use tw.gather for others")
         elif -extent <= part < extent:
-            ranges.append(range(int(part) % extent, int(part) % extent + 1))
+            ranges.append(_Range(1, int(part) + extent * (int(part) < 0)))
         else:
             raise GraphError(f"index {part} is out of range for axis {len(ranges)} of {x}, which has size {extent}")
     return reshape(_take_ranges(x, ranges), shape)
@@ -141,7 +163,7 @@ def split(x: Tensor, sections: int | Sequence[int], axis: int = 0) -> list[Tenso
     axis = axis_of(x, axis)
     extent = x.shape[axis]
     if is_sequence(sections):
-        cuts = [0, *integers(sections, "a position"), extent]
+        cuts = [0, *(size(each, "a position") for each in sections), extent]  # type: ignore[union-attr]
     else:
         count = integer(sections, "the number of parts", least=1)
         if extent % count:
@@ -150,20 +172,27 @@ def split(x: Tensor, sections: int | Sequence[int], axis: int = 0) -> list[Tenso
     return [slice(x, [start], [stop], [axis]) for start, stop in itertools.pairwise(cuts)]
 
 
+def _widths(pair: Any) -> tuple[int, ...]:
+    if is_sequence(pair) and len(pair) == 2:
+        return integer(pair[0], "a width"), size(pair[1], "a width")
+    return integers(pair, "a width", 2)
+
+
 @operator
 def pad(x: Tensor, widths: Any, mode: str = "constant", value: Operand = 0) -> Tensor:
     """Adds a (before, after) border on each axis: "constant", "edge", "reflect" or "wrap". Negative widths crop."""
     choice(mode, "the mode", ("constant", "edge", "reflect", "wrap"))
     nested = is_sequence(widths) and all(map(is_sequence, widths))
-    pairs = [integers(pair, "a width", 2) for pair in (widths if nested else [widths] * x.ndim)]
+    pairs = [_widths(pair) for pair in (widths if nested else [widths] * x.ndim)]
     if len(pairs) != x.ndim:
         raise GraphError(f"there are {len(pairs)} pairs of widths, but {x} has {x.ndim} axes")
     shape = tuple(extent + sum(pair) for extent, pair in zip(x.shape, pairs, strict=True))
-    if min(shape, default=0) < 0:
+    if any(extent < 0 for extent in shape):
         raise GraphError(f"the widths {pairs} crop more than there is of {x}")
     check_limits(shape)
     kept = [
-        range(n)[max(-first, 0) : max(n + min(last, 0), 0)] for n, (first, last) in zip(x.shape, pairs, strict=True)
+        _range(n, builtins.slice(max(-first, 0), max(n + min(last, 0), 0)))
+        for n, (first, last) in zip(x.shape, pairs, strict=True)
     ]
     x = _take_ranges(x, kept)
     before = tuple(min(max(pair[0], 0), extent) for pair, extent in zip(pairs, shape, strict=True))
@@ -176,7 +205,7 @@ def pad(x: Tensor, widths: Any, mode: str = "constant", value: Operand = 0) -> T
             if not x.shape[axis]:
                 raise GraphError(f"axis {axis} of {x} is empty, so there is nothing to repeat in mode {mode!r}")
             style: Any = mode
-            x = gather(x, np.pad(np.arange(x.shape[axis]), pair, style), axis)
+            x = gather(x, np.pad(np.arange(int(x.shape[axis])), [*map(int, pair)], style), axis)
     return x
 
 
@@ -186,7 +215,7 @@ def gather(x: Operand, indices: Operand, axis: int = 0) -> Tensor:
     x, indices = tensor(x), tensor(indices, INT32)
     axis = axis_of(x, axis)
     result = apply(Gather(axis), x, indices)
-    if isinstance(indices.op, Constant):
+    if isinstance(indices.op, Constant) and is_fixed(x.shape[axis]):
         value, extent = indices.op.value, x.shape[axis]
         if (outside := (value < -extent) | (value >= extent)).any():
             raise GraphError(f"index {value[outside][0]} is out of range for axis {axis} of {x}, of size {extent}")
@@ -198,9 +227,9 @@ def take(x: Tensor, indices: Operand, axis: int = 0) -> Tensor:
     return apply(Gather(axis, checked=False), x, tensor(indices, INT32))
 
 
-def positions(extent: int, axis: int, rank: int) -> Array:
+def positions(extent: int, axis: int, rank: int) -> Tensor:
     """0 to extent - 1, shaped to broadcast along one axis of a tensor of that rank."""
-    return np.arange(extent, dtype=INT32).reshape(extent, *[1] * (rank - axis - 1))
+    return along(apply(Ramp((extent,))), axis, rank)
 
 
 @operator

@@ -9,7 +9,7 @@ from tileweld.graph.dtypes import INT32, NUMBERS
 from tileweld.graph.ops import reductions
 from tileweld.graph.ops.call import apply, axis_of, constant, integer, operator
 from tileweld.graph.ops.elementwise import cast, equal, where, wide
-from tileweld.graph.ops.shapes import pad, permute, reshape, take
+from tileweld.graph.ops.shapes import pad, permute, positions, reshape, take
 from tileweld.graph.primitives import Bitcast, Merge
 from tileweld.graph.primitives.rules import require_type
 from tileweld.graph.tensor import Tensor
@@ -57,7 +57,7 @@ def topk(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tenso
     count = math.prod(lines.shape[:-1])
     keys = _keys(reshape(lines, (count, length)))
     order = first_in_order(~keys if largest else keys, k)
-    values = take(reshape(lines, -1 if x.size else 0), order + np.arange(count)[:, None] * length)
+    values = take(reshape(lines, -1 if x.size else 0), order + positions(count, 0, 2) * length)
     back = np.argsort([*others, axis]).tolist()
     return permute(reshape(values, (*lines.shape[:-1], k)), back), permute(reshape(order, (*lines.shape[:-1], k)), back)
 

@@ -13,11 +13,17 @@ from tileweld.graph.ops.elementwise import cast, elementwise, narrow
 from tileweld.graph.ops.shapes import reshape
 from tileweld.graph.primitives import Pool
 from tileweld.graph.primitives.rules import require_type
+from tileweld.graph.sizes import is_fixed
 from tileweld.graph.tensor import MAX_ELEMENTS, Array, Tensor
 
 Sizes = int | Sequence[int]
 #: One width, one per axis, (top, left, bottom, right), ((top, bottom), (left, right)), or a rule's name.
 Padding = int | str | Sequence[int] | Sequence[Sequence[int]]
+
+
+def _remainder(size: int, divisor: int) -> int:
+    """Of a symbolic size too: the graph then holds for all the sizes that leave this remainder."""
+    return int(size % divisor)
 
 
 class Slide(NamedTuple):
@@ -40,21 +46,21 @@ class Slide(NamedTuple):
 
     def padded_to_same(self, lower: bool) -> "Slide":
         """Pads so that there are ⌈extent / stride⌉ windows. An odd element goes at the end, or at the start."""
-        total = max((-(-self.extent // self.stride) - 1) * self.stride + self.span - self.extent, 0)
+        total = max(self.span - 1 - _remainder(self.extent - 1, self.stride), 0)
         before = (total + lower) // 2
         return self._replace(before=before, after=total - before)
 
     def rounded_up(self) -> "Slide":
         """Pads for one more window if elements are left over, unless it would start beyond the input."""
-        start = self.steps * self.stride
-        needed = start + self.span - self.before - self.extent
-        if start >= self.before + self.extent or needed - self.after >= self.stride:
-            return self
-        return self._replace(after=needed)
+        left = _remainder(self.before + self.extent + self.after - self.span, self.stride)
+        after = self.after + self.stride - left
+        return self._replace(after=after) if left and after < self.span else self
 
     def coverage(self, low: int, high: int) -> Array:
         """How many of each window's elements have a position from `low` to below `high`."""
-        first = np.arange(self.steps) * self.stride - self.before
+        if not is_fixed(high) and low <= -self.before and high - self.extent >= self.after:
+            return np.array([self.window])
+        first, high = np.arange(int(self.steps)) * self.stride - self.before, int(high)
         begin = np.clip(-((first - low) // self.dilation), 0, self.window)
         return np.clip(-((first - high) // self.dilation), begin, self.window) - begin
 
@@ -79,7 +85,7 @@ def slides(extents: Sequence[int], window: Sizes, stride: Sizes, padding: Paddin
         found = bare if rule == "valid" else [slide.padded_to_same(rule == "same_lower") for slide in bare]
     else:
         found = [s._replace(before=p[0], after=p[1]) for s, p in zip(bare, padding_pairs(padding, count), strict=True)]
-    if any(s.before + s.extent + s.after + s.stride + s.dilation > MAX_ELEMENTS for s in found):
+    if any(is_fixed(s.extent) and s.before + s.extent + s.after + s.stride + s.dilation > MAX_ELEMENTS for s in found):
         raise GraphError(f"the padded size, stride and dilation must add up to less than {MAX_ELEMENTS:,}")
     return found
 

@@ -2,6 +2,7 @@
 
 from tileweld.graph.primitives.arithmetic import Writer
 from tileweld.graph.primitives.elementwise import Bitcast, Cast, Elementwise
+from tileweld.graph.primitives.lengths import Append, Masked, Ramp
 from tileweld.graph.primitives.orders import Locate, Merge, Scan
 from tileweld.graph.primitives.roots import Contraction, Conv2d, Matmul, Pool, Reduce, Root
 from tileweld.graph.primitives.sources import Constant, Input
@@ -19,6 +20,7 @@ from tileweld.graph.primitives.views import (
 )
 
 __all__ = [
+    "Append",
     "Bitcast",
     "Broadcast",
     "Cast",
@@ -30,11 +32,13 @@ __all__ = [
     "Gather",
     "Input",
     "Locate",
+    "Masked",
     "Matmul",
     "Merge",
     "Pad",
     "Permute",
     "Pool",
+    "Ramp",
     "Reduce",
     "Require",
     "Reshape",

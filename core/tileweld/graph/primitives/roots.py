@@ -10,15 +10,15 @@ import numpy as np
 
 from tileweld.errors import GraphError
 from tileweld.graph.dtypes import DTYPES, INT32, NUMBERS, extremes
-from tileweld.graph.primitives.rules import broadcast_shape, common_type, require_rank, require_type
+from tileweld.graph.primitives.rules import broadcast_shape, common_type, require_fixed, require_rank, require_type
 from tileweld.graph.tensor import Array, Shape, Tensor
 
 Pair = tuple[int, int]
 #: Top, left, bottom, right.
 Padding = tuple[int, int, int, int]
 #: How a root reads an operand. It reads the elements of a "matrix" or an NHWC "image" many times each, so fusion writes
-#: out a view that would be slow to read so. "any" takes whatever views there are.
-Access = Literal["any", "matrix", "image"]
+#: out a view that would be slow to read so. "any" takes whatever views there are, and "once" elementwise work too.
+Access = Literal["any", "once", "matrix", "image"]
 
 
 class Root:
@@ -72,6 +72,8 @@ class Reduce(Root):
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         (x,) = inputs
         require_type(x, NUMBERS if self.kind == "sum" else DTYPES)
+        if self.kind.startswith("arg"):
+            require_fixed(x.shape[axis] for axis in self.axes[1:])
         shape = tuple(1 if axis in self.axes else extent for axis, extent in enumerate(x.shape))
         return shape, INT32 if self.kind.startswith("arg") else x.dtype
 
@@ -200,6 +202,7 @@ class Conv2d(Contraction):
         x, w = inputs
         require_rank(x, 4, "NHWC")
         require_rank(w, 4, "OHWI")
+        require_fixed(w.shape)
         if x.shape[3] != w.shape[3] * self.groups:
             grouped = f" ({w.shape[3]} in each of {self.groups} groups)" if self.groups > 1 else ""
             raise GraphError(

@@ -1,11 +1,12 @@
 """Checks that several primitives share. The operator that applies a primitive puts its own name before a message."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from tileweld.errors import GraphError
 from tileweld.graph.dtypes import spell
+from tileweld.graph.sizes import Room
 from tileweld.graph.tensor import Shape, Tensor
 
 
@@ -29,6 +30,12 @@ def require_rank(x: Tensor, rank: int, layout: str) -> None:
         raise GraphError(f"{x} has rank {x.ndim}, but must have rank {rank} ({layout})")
 
 
+def require_fixed(sizes: Iterable[int]) -> None:
+    """Taking a symbolic size's value ties the graph to it."""
+    for size in sizes:
+        int(size)
+
+
 def common_type(tensors: Sequence[Tensor]) -> np.dtype:
     first = tensors[0]
     for other in tensors[1:]:
@@ -45,7 +52,7 @@ def broadcast_shape(tensors: Sequence[Tensor], skip: int = 0) -> Shape:
     shape = [1] * rank
     for x in tensors:
         for axis, extent in enumerate(x.shape[: x.ndim - skip], rank - x.ndim):
-            if shape[axis] == 1:
+            if shape[axis] == 1 or (type(extent) is Room and extent == shape[axis]):
                 shape[axis] = extent
             elif extent not in (1, shape[axis]):
                 raise GraphError(

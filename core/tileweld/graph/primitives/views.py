@@ -9,6 +9,7 @@ import numpy as np
 from tileweld.errors import GraphError, InputError
 from tileweld.graph.dtypes import INT32
 from tileweld.graph.primitives.rules import common_type, require_type
+from tileweld.graph.sizes import is_fixed
 from tileweld.graph.tensor import Array, Shape, Tensor
 
 
@@ -78,7 +79,11 @@ class Slice:
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         (x,) = inputs
         for start, step, count, extent in zip(self.starts, self.steps, self.shape, x.shape, strict=True):
-            if count and not (0 <= start < extent and 0 <= start + (count - 1) * step < extent):
+            if (
+                is_fixed(start, count, extent)
+                and count
+                and not (0 <= start < extent and 0 <= start + (count - 1) * step < extent)
+            ):
                 raise GraphError(f"{count} elements from {start} in steps of {step} leave an axis of {x}")
         return self.shape, x.dtype
 
@@ -102,7 +107,7 @@ class Pad:
         x, fill = inputs
         if fill.ndim:
             raise GraphError(f"the fill value {fill} must be a scalar")
-        if min((*self.before, *self.after), default=0) < 0:
+        if any(width < 0 for width in (*self.before, *self.after)):
             raise GraphError(f"the padding of {x} can't be negative, but is {self.before} and {self.after}")
         return tuple(map(sum, zip(self.before, x.shape, self.after, strict=True))), common_type(inputs)
 

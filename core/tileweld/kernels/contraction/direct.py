@@ -12,7 +12,7 @@ from tileweld.blueprint.sampler import register_type
 from tileweld.blueprint.tile import Accumulator, Tile, add_outer_product
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body
-from tileweld.kernels.contraction.matrices import Matrix, Results, dot4
+from tileweld.kernels.contraction.matrices import Matrix, Results, dot4, skip_unless_needed
 from tileweld.kernels.contraction.problem import Problem
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
@@ -36,6 +36,8 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     else:
         batch, row, column = unravel(number, (problem.batch, down, across))
     row, column = row * rows, column * columns
+    if slices == 1:
+        skip_unless_needed(tensors, problem, batch, row, rows)
     lhs, rhs = Matrix(tensors, problem.lhs, batch), Matrix(tensors, problem.rhs, batch)
 
     packed = capabilities.dot4 and problem.element.itemsize == 1 and step % 4 == 0 and problem.rhs.grain != "line"

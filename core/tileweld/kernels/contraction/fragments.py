@@ -125,7 +125,7 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     (rows, columns, step), (height, width), slices = schedule.tile, schedule.block, schedule.slices
     k = Writer(name, tile_count(problem, rows, columns), schedule.workgroup, capabilities.subgroup_size)
     tensors = Tensors(k, body)
-    batch, first_row, first_column = tile_origin(k, problem, rows, columns)
+    batch, first_row, first_column = tile_origin(tensors, problem, rows, columns)
     memory = k.workgroup_memory("tile", _CHUNK, shared_chunks(problem, schedule, shape))
     lhs = _Panel(Matrix(tensors, problem.lhs, batch), memory, 0, first_row, rows, schedule)
     rhs = _Panel(Matrix(tensors, problem.rhs, batch), memory, lhs.end, first_column, columns, schedule)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from tileweld.blueprint.expression import Expr, apply, vector
 from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.sampler import bound, pack
-from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Parameter
 from tileweld.graph.dtypes import INT8
 from tileweld.kernels.contraction.problem import Problem, Side
 from tileweld.kernels.evaluate import Point, Tensors
 from tileweld.kernels.operand import Address, address, fill_word, guarded, read, sample
+from tileweld.kernels.place import Place
 from tileweld.kernels.schedule import ceil_div, dividing_power
 
 #: A load that has been started. Calling it finishes the value; until then nothing waits for memory.
@@ -92,7 +92,13 @@ class Matrix:
         addresses = self._addresses(line, depth, words * per_word, across, per_word) if as_stored else None
         if addresses is None:
             values = self.start_values(line, depth, words * per_word, across)
-            return lambda: pack(k, self.tensors.guards.watch(side.step, values()), element)
+            lane = Index.lane(words * per_word)
+            at = (line + lane, depth) if across else (line, depth + lane)
+
+            def place() -> Place:
+                return Place(side.step.shape, side.coordinates(self.batch, *at))
+
+            return lambda: pack(k, self.tensors.watched(side.step, place, values()), element)
         loaded = [(at.valid, at.sampler.raw(at.number, at.lanes)) for at in addresses]
         fill = fill_word(side.fill, element)
         return lambda: vector([word for valid, raw in loaded for word in k.select(valid, raw, fill).split()])
@@ -150,13 +156,21 @@ def tile_count(problem: Problem, rows: int, columns: int) -> int:
     return problem.batch * ceil_div(problem.m, rows) * ceil_div(problem.n, columns)
 
 
-def tile_origin(k: Writer, problem: Problem, rows: int, columns: int) -> tuple[Index, Index, Index]:
-    """The workgroup's batch, first row and first column.
+def skip_unless_needed(tensors: Tensors, problem: Problem, batch: Index, row: Index, count: int) -> None:
+    """Leaves out `count` rows, if they all lie past a live length."""
+    if tensors.body.varies:
+        ends = ((row, 0), (tensors.k.clamp(row + count - 1, problem.m), problem.n - 1))
+        tensors.skip_unless_needed(*(problem.result(batch, at, Index(column)).position for at, column in ends))
+
+
+def tile_origin(tensors: Tensors, problem: Problem, rows: int, columns: int) -> tuple[Index, Index, Index]:
+    """The workgroup's batch, first row and first column. It goes on only if its rows are needed.
 
     Tiles are numbered down bands of limited width, so that those that run together share their operands in the cache.
     """
     down, across = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
     band = max(width for width in range(1, 17) if across % width == 0)
     band = across if band < 8 else band
-    batch, which, row, column = unravel(k.group_id, (problem.batch, across // band, down, band))
+    batch, which, row, column = unravel(tensors.k.group_id, (problem.batch, across // band, down, band))
+    skip_unless_needed(tensors, problem, batch, row * rows, rows)
     return batch, row * rows, (which * band + column) * columns

@@ -85,7 +85,7 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     (rows, columns, step), (height, width), slices = schedule.tile, schedule.block, schedule.slices
     k = Writer(name, tile_count(problem, rows, columns), schedule.workgroup)
     tensors = Tensors(k, body)
-    batch, first_row, first_column = tile_origin(k, problem, rows, columns)
+    batch, first_row, first_column = tile_origin(tensors, problem, rows, columns)
     cell = cell_depth(problem, capabilities)
     cell_type = Type("u32" if cell > 1 else register_type(problem.root.dtype), 4)
     memory = k.workgroup_memory("tile", cell_type, shared_vectors(schedule, cell))

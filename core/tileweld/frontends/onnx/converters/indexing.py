@@ -76,7 +76,7 @@ def _eye_like(node: Node, *, dtype: int = 0, k: int = 0) -> Array:
 
 def reversed_within(x: Tensor, lengths: Tensor, time: int, batch: int) -> Tensor:
     """Reverses the first `lengths` of each sequence."""
-    steps, lengths = constant(positions(x.shape[time], time, x.ndim)), along(lengths, batch, x.ndim)
+    steps, lengths = positions(x.shape[time], time, x.ndim), along(lengths, batch, x.ndim)
     return ops.take_along_axis(
         x, ops.broadcast_to(ops.where(steps < lengths, lengths - 1 - steps, steps), x.shape), time
     )

@@ -50,7 +50,7 @@ def _activations(names: Sequence[str], count: int, *constants: Iterator[float]) 
 
     def applied(choices: list[tuple[Any, ...]], x: Tensor) -> Tensor:
         first, *other = (function(x, *arguments) for function, *arguments in dict.fromkeys(choices))
-        return ops.where(positions(2, 0, 3) == 0, first, other[0]) if other else first
+        return ops.where(positions(2, 0, 3) < 1, first, other[0]) if other else first
 
     return [functools.partial(applied, chosen[at::count]) for at in range(count)]
 

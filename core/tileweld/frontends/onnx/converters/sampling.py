@@ -69,7 +69,7 @@ def _grid_sample(node: Node, *, mode: str = "linear", padding_mode: str = "zeros
         place = unit / 2 * (extent - 1) if align_corners else (unit * extent - 1) / 2
         pixels, weights = _taps(place if mode == "cubic" else padded(place, extent), mode)
         axes.append((padded(pixels, extent) if mode == "cubic" else pixels, weights))
-    y = ops.sum(_weighted(x, constant(positions(x.shape[0], 0, 2)), axes), 2)
+    y = ops.sum(_weighted(x, positions(x.shape[0], 0, 2), axes), 2)
     return narrow(ops.reshape(ops.permute(y, (0, 2, 1)), (*x.shape[:2], *grid.shape[1:-1])), x.dtype)
 
 
@@ -108,8 +108,12 @@ def _roi_align(
             most, count = -(-extent * 3 // (2 * bins)) + 1, ops.ceil(size)
             advice = "a region is far larger than the image. Clip the regions, or set sampling_ratio"
             count = required(count, count <= most, f"{node.info.label}: {advice}")
-        samples = constant(positions(most, 3 + axis, 5), FLOAT32)
-        place = start + size * positions(bins, 1 + axis, 5) + (samples + 0.5) * size / ops.maximum(count, 1)
+        samples = ops.cast(positions(most, 3 + axis, 5), FLOAT32)
+        place = (
+            start
+            + size * ops.cast(positions(bins, 1 + axis, 5), FLOAT32)
+            + (samples + 0.5) * size / ops.maximum(count, 1)
+        )
         pixels, weights = _taps(ops.clip(place, 0, extent - 1), "linear")
         axes.append((ops.where(((place >= -1) & (place <= extent))[..., None], pixels, -1), weights))
         counts = ops.where(samples < count, counts * count, 0)
@@ -150,7 +154,7 @@ def _deform_conv(node: Node, *, group: int = 1, offset_group: int = 1, **attribu
         for at, s in enumerate(slides)
     ]
     images = ops.reshape(x, (shape[0], channels // fields, *x.shape[2:]))
-    patches = ops.sum(_weighted(images, constant(positions(shape[0], 0, 3)), axes), 3)
+    patches = ops.sum(_weighted(images, positions(shape[0], 0, 3), axes), 3)
     if node.has(4):
         patches *= ops.reshape(wide(node[4]), (*shape, 1))
     columns = ops.reshape(ops.permute(patches, (0, 3, 1, 2)), (batch, groups, -1, shape[2]))

@@ -7,14 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from tileweld.errors import GraphError
-from tileweld.frontends.onnx.node import Node, Value, converts, one_of
-from tileweld.frontends.onnx.types import INT64
+from tileweld.frontends.onnx.node import Node, Result, Typed, Value, converts, one_of
+from tileweld.frontends.onnx.sizes import of_sizes
+from tileweld.frontends.onnx.types import INT64, carried
 from tileweld.graph import ops
 from tileweld.graph.dtypes import INT32
-from tileweld.graph.ops.call import axes_of, axis_of, constant, integer, integers
-from tileweld.graph.ops.shapes import with_rank
+from tileweld.graph.ops.call import apply, axes_of, axis_of, constant, integer, sizes
+from tileweld.graph.ops.shapes import positions, with_rank
+from tileweld.graph.primitives import Ramp
 from tileweld.graph.primitives.rules import require_rank
-from tileweld.graph.tensor import Array, Tensor, check_limits
+from tileweld.graph.sizes import is_fixed
+from tileweld.graph.tensor import Array, Shape, Tensor, check_limits
 
 Integers = Sequence[int] | None
 
@@ -25,11 +28,17 @@ def _identity(node: Node) -> Value:
 
 
 @converts("Dropout", by_value=(1, 2))
-def _dropout(node: Node, *, ratio: float = 0.5, seed: int = 0) -> tuple[Value, Array]:
+def _dropout(node: Node, *, ratio: float = 0.5, seed: int = 0) -> tuple[Value, Result]:
     if node.has(2) and node.array(2).any() and (not node.has(1) or node.array(1).any()):
         raise GraphError("it is in training mode, which Tileweld lacks. Export the model for inference")
     value = node.value(0)
-    return value, np.broadcast_to(np.ones((), bool if node.opset >= 10 else value.dtype), value.shape)
+    return value, _filled(np.ones((), bool if node.opset >= 10 else value.dtype), value.shape)
+
+
+def _filled(value: Array, shape: Shape) -> Result:
+    if is_fixed(*shape):
+        return np.broadcast_to(value, shape)
+    return Typed(ops.broadcast_to(constant(carried(value, "its value")), shape), value.dtype)
 
 
 @converts("Constant", shared=("value", "value_float", "value_floats", "value_int", "value_ints"))
@@ -41,25 +50,28 @@ def _constant(node: Node, **attributes: Array) -> Array:
 
 
 @converts("ConstantOfShape", by_value=(0,))
-def _constant_of_shape(node: Node, *, value: Array | None = None) -> Array:
-    check_limits(shape := integers(node.integers(0), "a size", least=0))
+def _constant_of_shape(node: Node, *, value: Array | None = None) -> Result:
+    check_limits(shape := sizes(node.integers(0), least=0))
     if value is not None and value.size != 1:
         raise GraphError(f"its value must have one element, but has shape {value.shape}")
-    return np.broadcast_to(np.float32(0) if value is None else value.reshape(()), shape)
+    return _filled(np.zeros((), np.float32) if value is None else value.reshape(()), shape)
 
 
 @converts("Shape", unread=(0,))
-def _shape(node: Node, *, start: int = 0, end: int | None = None) -> Array:
-    return np.array(node.value(0).shape[start:end], INT64)
+def _shape(node: Node, *, start: int = 0, end: int | None = None) -> Value:
+    return of_sizes(node.value(0).shape[start:end])
 
 
 @converts("Size", unread=(0,))
-def _size(node: Node) -> Array:
-    return np.array(math.prod(node.value(0).shape), INT64)
+def _size(node: Node) -> Value:
+    return of_sizes(math.prod(node.value(0).shape))
 
 
 @converts("Range", by_value=(0, 1, 2), lacks=one_of(stash_type=(1,)))
-def _range(node: Node, *, stash_type: int = 1) -> Array:
+def _range(node: Node, *, stash_type: int = 1) -> Result:
+    if any(node.value(at).sizes is not None for at in range(2)) and (step := node.scalar(2)):
+        (first,), (last,) = node.integers(0), node.integers(1)
+        return apply(Ramp((max(-((first - last) // step), 0),), first, step))
     if any(node.array(at).size != 1 or not np.isfinite(node.array(at)) for at in range(3)) or not node.array(2):
         raise GraphError("its start, limit and delta must be finite scalars, and the delta not 0")
     start, limit, delta = (node.scalar(position) for position in range(3))
@@ -118,7 +130,9 @@ def _expand(node: Node) -> Tensor:
 @converts("Tile", by_value=(1,))
 def _tile(node: Node) -> Tensor:
     x = node[0]
-    for axis, count in enumerate(integers(node.integers(1), "the repeats", x.ndim, least=0)):
+    if len(counts := sizes(node.integers(1), least=0)) != x.ndim:
+        raise GraphError(f"there are {len(counts)} repeats, but {x} has {x.ndim} axes")
+    for axis, count in enumerate(counts):
         if count != 1:
             head, tail = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
             repeated = ops.broadcast_to(ops.reshape(x, (head, 1, tail)), (head, count, tail))
@@ -173,9 +187,12 @@ def _pad(node: Node, *, mode: str = "constant", pads: Integers = None, value: fl
 
 @converts("Trilu", by_value=(1,))
 def _trilu(node: Node, *, upper: int = 1) -> Tensor:
-    x, (diagonal,) = node[0], integers(node.integers(1, [0]), "k", 1)
+    x, (diagonal, *others) = node[0], sizes(node.integers(1, [0]))
+    if others:
+        raise GraphError(f"k must be one integer, but is {[diagonal, *others]}")
+    diagonal = max(-(2**30), min(diagonal, 2**30)) if is_fixed(diagonal) else diagonal
     rows, columns = x.shape[axis_of(x, -2) :]
-    above = constant(np.arange(columns)) - (np.arange(rows)[:, None] + max(-rows, min(diagonal, columns)))
+    above = positions(columns, 1, 2) - (positions(rows, 0, 2) + diagonal)
     return ops.where(above >= 0 if upper else above <= 0, x, 0)
 
 

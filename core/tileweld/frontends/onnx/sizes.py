@@ -1,0 +1,73 @@
+"""Shape arithmetic on symbolic sizes. A node that isn't listed here takes their values, or runs on the device."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tileweld.frontends.onnx.node import NodeInfo, Value
+from tileweld.frontends.onnx.types import CODES, INT64
+from tileweld.graph.dtypes import BOOL, INT32
+from tileweld.graph.sizes import is_fixed
+from tileweld.graph.tensor import Array
+
+#: The operators that only move the elements of these inputs.
+_MOVES = {
+    **dict.fromkeys(("Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze"), slice(1)),
+    **dict.fromkeys(("Identity", "Tile", "Transpose", "Unsqueeze"), slice(1)),
+    "Concat": slice(None),
+    "Where": slice(1, None),
+}
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "Abs": abs,
+    "Add": operator.add,
+    "Div": lambda a, b: a // b if (a >= 0) == (b > 0) else -(-a // b),
+    "Max": lambda *sizes: max(sizes),
+    "Min": lambda *sizes: min(sizes),
+    "Mod": operator.mod,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Sub": operator.sub,
+}
+_COMPARISONS = {
+    "Equal": operator.eq,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+}
+
+
+def of_sizes(sizes: Any, dtype: np.dtype = INT64) -> Value:
+    array = np.array(sizes, object)
+    return Value(dtype, array.astype(dtype)) if is_fixed(*array.flat) else Value(dtype, sizes=array)
+
+
+def computed(
+    info: NodeInfo, inputs: Sequence[Value | None], on_host: Callable[[list[Value | None]], list[Value]]
+) -> list[Value] | None:
+    """The results of a node whose inputs are all arrays or sizes. `on_host` converts it for arrays."""
+    kind, present = info.op_type, [value for value in inputs if value is not None]
+    arrays: list[Array] = [value.on_host().astype(object) if value.sizes is None else value.sizes for value in present]
+    dtype = present[-1 if kind == "Where" else 0].dtype
+    if kind in _MOVES:
+        moved = range(len(inputs))[_MOVES[kind]]
+        if any(value.sizes is not None for at, value in enumerate(present) if at not in moved):
+            return None
+        # The converter moves each element's number, which then finds the size.
+        table, numbered = np.concatenate([arrays[at].ravel() for at in moved]), list(inputs)
+        starts = np.cumsum([0, *(arrays[at].size for at in moved)])
+        for at, start in zip(moved, starts, strict=False):
+            numbered[at] = Value(INT64, np.arange(start, start + arrays[at].size).reshape(arrays[at].shape))
+        return [of_sizes(table[result.on_host()], dtype) for result in on_host(numbered)]
+    if kind == "Cast" and info.attributes["to"] in (CODES["int32"], CODES["int64"]):
+        return [replace(present[0], dtype=INT32 if info.attributes["to"] == CODES["int32"] else INT64, tensor=None)]
+    if kind == "ReduceProd" and arrays[0].ndim == 1 and not info.attributes.get("noop_with_empty_axes"):
+        product = functools.reduce(operator.mul, arrays[0])
+        return [of_sizes([product] if info.attributes.get("keepdims", 1) else product, dtype)]
+    if (function := _ARITHMETIC.get(kind) or _COMPARISONS.get(kind)) is None or info.attributes.get("fmod"):
+        return None
+    return [of_sizes(np.frompyfunc(function, len(arrays), 1)(*arrays), BOOL if kind in _COMPARISONS else dtype)]

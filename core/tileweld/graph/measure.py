@@ -1,0 +1,56 @@
+"""Reads a run's lengths off the shapes of its inputs."""
+
+from collections.abc import Mapping
+
+from tileweld.errors import GraphError, InputError
+from tileweld.graph.sizes import Size, Unknown, unknowns, value_of
+from tileweld.graph.tensor import RUN_STATE, Computation, Shape, ancestors
+
+
+class Measure:
+    def __init__(self, computation: Computation) -> None:
+        distinct: dict[Shape, Shape] = {}
+        self._shapes = {
+            name: distinct.setdefault(x.shape, x.shape) for name, x in computation.inputs.items() if name != RUN_STATE
+        }
+        self._conditions = computation.conditions
+        self.dims: dict[str, Unknown] = {}
+        #: The input and the axis that give each Dim its length.
+        self._sources: dict[str, tuple[str, int]] = {}
+        for name, shape in self._shapes.items():
+            for axis, size in enumerate(shape):
+                if isinstance(size, Size) and size.name:
+                    self._sources.setdefault(size.name, (name, axis))
+        for x in ancestors((*computation.inputs.values(), *computation.results)):
+            for dim in unknowns(*x.shape, getattr(x.op, "start", 0), *getattr(x.op, "starts", ())):
+                if (first := self.dims.setdefault(dim.name, dim)) != dim:
+                    raise GraphError(f"two Dims are named {dim.name!r}, with a max of {first.high} and {dim.high}")
+                if dim.name not in self._sources:
+                    raise GraphError(
+                        f"no axis of an input is the Dim {dim.name!r} alone, so no run can tell its length"
+                    )
+
+    def lengths(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
+        """Raises unless the graph holds for inputs of these shapes."""
+        lengths = {}
+        for dim, (name, axis) in self._sources.items():
+            lengths[dim] = length = shapes[name][axis] if axis < len(shapes[name]) else 0
+            if not (limits := self.dims[dim]).low <= length <= limits.high:
+                raise InputError(
+                    f"Input {name!r} has shape {shapes[name]}, which makes {dim} = {length}, but the max of {dim} is "
+                    f"{limits.high}. Pass a shorter input, or compile with a larger max"
+                )
+        wanted: dict[int, Shape] = {}
+        for name, shape in self._shapes.items():
+            if id(shape) not in wanted:
+                wanted[id(shape)] = tuple([value_of(size, lengths) for size in shape])
+            if shapes[name] != wanted[id(shape)]:
+                dims = dict.fromkeys(x.name for x in unknowns(*shape))
+                others = [dim for dim in dims if self._sources[dim][0] != name] or dims
+                told = "".join(f", and input {self._sources[dim][0]!r} makes {dim} = {lengths[dim]}" for dim in others)
+                raise InputError(f"Input {name!r} has shape {shapes[name]}, but must have {shape}{told}")
+        for condition, operator in self._conditions.items():
+            if not condition.holds(lengths):
+                given = ", ".join(sorted({f"{x.name} = {lengths[x.name]}" for x in unknowns(condition.size)}))
+                raise InputError(f"{operator} needs {condition}, but the inputs make {given}")
+        return lengths

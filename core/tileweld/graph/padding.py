@@ -1,0 +1,240 @@
+"""Turns a graph with symbolic sizes into one of fixed shapes, which serves every length up to a capacity.
+
+Each axis gets room for its greatest length, and its live elements come first. The rest may hold anything, NaN too, so
+it is replaced wherever a primitive would combine it with live ones.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tileweld.errors import LimitError
+from tileweld.graph import primitives as p
+from tileweld.graph.dtypes import INT32, extremes
+from tileweld.graph.ops import call
+from tileweld.graph.ops.call import apply
+from tileweld.graph.ops.elementwise import minimum, where
+from tileweld.graph.ops.scans import scanned
+from tileweld.graph.ops.shapes import take
+from tileweld.graph.sizes import Lengths, Room, Size, is_fixed, needed, same, unknowns, value_of
+from tileweld.graph.tensor import LENGTHS, Computation, Origin, Scope, Shape, Tensor, ancestors
+
+
+def appends(computation: Computation) -> Iterator[tuple[Tensor, Tensor, int]]:
+    """The outputs that are an input with more at the end of a symbolic axis, each with that input and the axis."""
+    taken = set()
+    for x in dict.fromkeys(computation.outputs.values()):
+        if not isinstance(x.op, p.Concat) or len(x.inputs) == 1:
+            continue
+        if isinstance((past := x.inputs[0]).op, p.Input) and not is_fixed(past.shape[x.op.axis]) and past not in taken:
+            taken.add(past)
+            yield x, past, x.op.axis
+
+
+def pad_to(computation: Computation, lengths: Lengths, rooms: Mapping[Size, int]) -> Computation:
+    """`lengths` gives each Dim as an int, or in terms of unknowns, whose names are their places in `LENGTHS`.
+
+    An axis has room for the greatest value of its size, unless `rooms` says otherwise.
+    """
+    padder = _Padder(lengths, rooms, {x for x, _, _ in appends(computation)})
+    new: dict[Tensor, Tensor] = {}
+    for x in ancestors((*computation.inputs.values(), *computation.results)):
+        new[x] = padder.padded(x, [new[each] for each in x.inputs])
+    inputs = {name: new[x] for name, x in computation.inputs.items()}
+    if count := len({*unknowns(*lengths.values())}):
+        with call.acting_as(Origin("input", padder.scope)):
+            inputs = {LENGTHS: apply(p.Input(LENGTHS, (count,), INT32), name="lengths"), **inputs}
+    return dataclasses.replace(
+        computation,
+        inputs=inputs,
+        outputs={name: new[x] for name, x in computation.outputs.items()},
+        checks=tuple(dataclasses.replace(check, failed=new[check.failed]) for check in computation.checks),
+        conditions={},
+    )
+
+
+def _live(extent: int) -> Any:
+    return extent.live if isinstance(extent, Room) else extent
+
+
+def _with(shape: Shape, axis: int, extent: int) -> Shape:
+    return (*shape[:axis], extent, *shape[axis + 1 :])
+
+
+def _fit(x: Tensor, shape: Shape, exactly: bool = True) -> Tensor:
+    """Gives x this room. Two ways of computing one size may give it different bounds."""
+    if (short := tuple(map(min, shape, x.shape))) != x.shape:
+        x = apply(p.Slice((0,) * x.ndim, (1,) * x.ndim, short), x)
+    if short != shape:
+        extra = tuple(int(want) - int(have) for want, have in zip(shape, short, strict=True))
+        x = apply(p.Pad((0,) * x.ndim, extra), x, call.constant(0, x.dtype))
+        return apply(p.Reshape(shape), x)
+    return apply(p.Reshape(shape), x) if exactly and needed(shape) != needed(x.shape) else x
+
+
+def _broadcast_within(x: Tensor, shape: Shape, own: int = 0) -> Tensor:
+    """Fits all but the last `own` axes to a shape that x broadcasts to."""
+    shared = zip(x.shape[: x.ndim - own], shape[len(shape) - x.ndim :], strict=False)
+    return _fit(x, (*(have if have == 1 else want for have, want in shared), *x.shape[x.ndim - own :]), False)
+
+
+def _masked(x: Tensor, axis: int, fill: float, margin: int | None = None) -> Tensor:
+    """x with `fill` past an axis's live length: all the way, or for `margin` elements at least."""
+    if not isinstance(room := x.shape[axis], Room) or margin == 0:
+        return x
+    extent = int(room) if margin is None else Room(room, room.live, margin)
+    return apply(p.Masked(axis, room.live, _with(x.shape, axis, extent)), x, call.constant(fill, x.dtype))
+
+
+def _runs(old: Sequence[Any], new: Sequence[Any]) -> Iterator[tuple[int, int]]:
+    """Cuts two shapes of one size into the shortest runs of axes with equal products. Gives where each ends."""
+    ends = {math.prod(new[:end]): end for end in range(1, len(new))}
+    last = 0
+    for end in range(1, len(old)):
+        if ends.get(math.prod(old[:end]), 0) > last:
+            yield end, (last := ends[math.prod(old[:end])])
+    yield len(old), len(new)
+
+
+def _reshaped(x: Tensor, shape: Shape) -> Tensor:
+    """A run of axes keeps its live elements first if only its leading one is symbolic. Any other is a gather."""
+    if not math.prod(shape):
+        return apply(p.Broadcast(shape), call.constant(0, x.dtype))
+    old, new = (tuple(n for n in each if n != 1) for each in (x.shape, shape))
+    done, first, start = tuple[int, ...](), 0, 0
+    for end, stop in _runs([*map(_live, old)], [*map(_live, new)]):
+        source, target, rest = old[first:end], new[start:stop], old[end:]
+        if needed(source[1:] + target[1:]) or math.prod(source) != math.prod(target):
+            flat = apply(p.Reshape((*done, math.prod(source), *rest)), x)
+            x = take(flat, _places(source, target), len(done))
+        done, first, start = done + target, end, stop
+    return apply(p.Reshape(shape), x)
+
+
+def _places(source: Shape, target: Shape) -> Tensor:
+    """For each element of the target, where the one with the same live position lies in the source."""
+    position = call.constant(0, INT32)
+    for axis, extent in enumerate(target):
+        ramp = apply(p.Reshape((extent,) + (1,) * (len(target) - axis - 1)), apply(p.Ramp((extent,))))
+        position = position * _live(extent) + ramp if axis else ramp
+    place, stride = call.constant(0, INT32), 1
+    for extent in reversed(source[1:]):
+        outer = position / _live(extent)
+        place, position, stride = place + (position - outer * _live(extent)) * stride, outer, stride * int(extent)
+    return place + position * stride
+
+
+class _Padder:
+    def __init__(self, lengths: Lengths, rooms: Mapping[Size, int], appended: set[Tensor]) -> None:
+        self.rooms, self.appended, self.scope = rooms, appended, Scope()
+        self.size = functools.cache(lambda size: value_of(size, lengths))
+        self.origin = functools.cache(lambda origin: dataclasses.replace(origin, scope=self.scope))
+
+    def room(self, size: Any) -> int:
+        if not isinstance(size := self.size(size), Size):
+            return size
+        return Room(self.rooms.get(size) or max(2, size.high), size)  # An axis of 1 would broadcast.
+
+    def padded(self, x: Tensor, inputs: list[Tensor]) -> Tensor:
+        shape, op = tuple(map(self.room, x.shape)), x.op
+        if not isinstance(op, p.Constant):
+            fields = {name: self._bound(value) for name, value in vars(op).items()}
+            op = dataclasses.replace(op, **fields | {"shape": shape} if "shape" in fields else fields)  # type: ignore
+        with call.acting_as(self.origin(x.origin)):
+            if isinstance(op, p.Input | p.Constant | p.Ramp):
+                return apply(op, name=x.name)
+            symbolic = any(needed(each.shape) for each in inputs) or needed(shape)
+            if not symbolic and is_fixed(*getattr(op, "starts", ())):
+                return apply(op, *inputs)
+            return _fit(self._rule(op, inputs, shape, x in self.appended), shape)
+
+    def _bound(self, value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(self._bound, value))
+        return self.size(value) if isinstance(value, Size) else value
+
+    def _rule(self, op: Any, inputs: list[Tensor], shape: Shape, appended: bool) -> Tensor:
+        x = inputs[0]
+        match op:
+            case p.Cast() | p.Bitcast() | p.Permute() | p.Stored() | p.Require():
+                pass
+            case p.Elementwise() | p.Broadcast():
+                inputs = [_broadcast_within(each, shape) for each in inputs]
+            case p.Reshape():
+                return _reshaped(x, shape)
+            case p.Slice(starts, steps):
+                return _sliced(x, starts, steps, shape)
+            case p.Concat(axis):
+                return _joined(inputs, axis, shape, appended)
+            case p.Pad(before, after):
+                return _bordered(x, inputs[1], before, after, shape)
+            case p.Gather(axis) if isinstance(room := x.shape[axis], Room):
+                inputs[1] = minimum(where(inputs[1] < 0, inputs[1] + room.live, inputs[1]), room.live - 1)
+                inputs[1] = where(inputs[1] < 0, 0, inputs[1])
+            case p.Gather():
+                pass
+            case p.Reduce(kind, axes):
+                return _reduced(x, kind, axes)
+            case p.Matmul():
+                a, b = (_broadcast_within(each, shape, 2) for each in inputs)
+                depth = max(a.shape[-1], b.shape[-2], key=lambda extent: type(extent) is not Room)
+                a, b = _fit(a, _with(a.shape, a.ndim - 1, depth)), _fit(b, _with(b.shape, b.ndim - 2, depth))
+                inputs = [_masked(a, a.ndim - 1, 0), _masked(b, b.ndim - 2, 0)]
+            case p.Conv2d() | p.Pool():
+                fill = op.fill if isinstance(op, p.Conv2d) else extremes(x.dtype)[0] if op.kind == "max" else 0
+                inputs[0] = _masked(_masked(x, 1, fill, op.padding[2]), 2, fill, op.padding[3])
+            case p.Scan(kind):
+                return scanned(kind, x, *(_broadcast_within(each, shape) for each in inputs[1:]))
+            case p.Merge():
+                inputs[0] = _fit(x, _with(x.shape, 0, inputs[1].shape[0]))
+            case _:
+                raise LimitError(f"{type(op).__name__} takes no symbolic size")
+        return apply(op, *inputs)
+
+
+def _sliced(x: Tensor, starts: Shape, steps: Shape, shape: Shape) -> Tensor:
+    for axis, (start, step, count) in enumerate(zip(starts, steps, shape, strict=True)):
+        if not is_fixed(start) or (count and not 0 <= start + (int(count) - 1) * step < x.shape[axis]):
+            x = take(x, apply(p.Ramp((count,), start, step)), axis)
+        elif start or step != 1 or not same([_live(count)], [_live(x.shape[axis])]):
+            moves = (_with((0,) * x.ndim, axis, start), _with((1,) * x.ndim, axis, step))
+            x = apply(p.Slice(*moves, _with(x.shape, axis, count)), x)
+    return x
+
+
+def _joined(parts: list[Tensor], axis: int, shape: Shape, appended: bool) -> Tensor:
+    parts = [_fit(x, _with(shape, axis, x.shape[axis]), False) for x in parts if x.shape[axis]] or parts[:1]
+    first = next((at for at, x in enumerate(parts[:-1]) if isinstance(x.shape[axis], Room)), None)
+    if first is None:
+        return apply(p.Concat(axis), *parts)
+    head = parts[0] if not first else apply(p.Concat(axis), *parts[: first + 1])
+    length = _live(head.shape[axis])
+    rest = parts[first + 1 :]
+    room, live = sum(int(x.shape[axis]) for x in rest), sum(_live(x.shape[axis]) for x in rest)
+    room = Room(room, live) if isinstance(live, Size) else room
+    tail = rest[0] if len(rest) == 1 else _joined(rest, axis, _with(shape, axis, room), False)
+    if appended and isinstance(head.op, p.Input) and head.shape == shape and tail.size:
+        return apply(p.Append(axis, length, shape), head, tail)
+    moved = take(tail, apply(p.Ramp((shape[axis],), -length)), axis)
+    return apply(p.Masked(axis, length, shape), _fit(head, shape, False), moved)
+
+
+def _bordered(x: Tensor, fill: Tensor, before: Shape, after: Shape, shape: Shape) -> Tensor:
+    ends = {axis: _live(x.shape[axis]) + before[axis] for axis in range(x.ndim) if not is_fixed(_live(x.shape[axis]))}
+    # After an axis of fixed size, any room is border.
+    extra = (0 if axis in ends else int(shape[axis]) - x.shape[axis] - before[axis] for axis in range(x.ndim))
+    x = _fit(apply(p.Pad(before, tuple(extra)), x, fill), shape, False)
+    for axis, end in ends.items():
+        x = apply(p.Masked(axis, end, shape), x, fill) if after[axis] else x
+    return x
+
+
+def _reduced(x: Tensor, kind: str, axes: Shape) -> Tensor:
+    count, (least, greatest) = math.prod(_live(x.shape[axis]) for axis in axes), extremes(x.dtype)
+    for axis in axes:
+        x = _masked(x, axis, 0 if kind == "sum" else least if "max" in kind else greatest)
+    result = apply(p.Reduce(kind, axes), x)
+    # The padding ties with a row that has nothing but the identity.
+    return minimum(result, count - 1) if kind.endswith("last") else result

@@ -1,0 +1,71 @@
+"""Primitives for lengths that show only in a run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tileweld.graph.dtypes import INT32
+from tileweld.graph.primitives.roots import Root
+from tileweld.graph.sizes import Size
+from tileweld.graph.tensor import Array, Shape, Tensor
+
+_EXACT = "the reference takes a graph at its exact lengths, which has no padding"
+
+
+@dataclass(frozen=True)
+class Ramp:
+    """The int32 numbers `start + i * step`. With a shape of rank 0 it is the value of a size. Kernels compute it."""
+
+    shape: Shape
+    start: Any = 0
+    step: int = 1
+
+    KEY = "Ramp({start}, {step})"
+
+    def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
+        return self.shape, INT32
+
+    def reference(self, *inputs: Array) -> Array:
+        return (self.start + np.arange(*self.shape or (1,)) * self.step).astype(INT32).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Masked:
+    """The first operand, but along `axis` from `length` on the second, which broadcasts.
+
+    What lies past a live length may be NaN, so nothing less than choosing another value gets rid of it.
+    """
+
+    axis: int
+    length: Size
+    shape: Shape
+
+    KEY = "Masked({axis}, {length})"
+
+    def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
+        return self.shape, inputs[0].dtype
+
+    def reference(self, *inputs: Array) -> Array:
+        raise NotImplementedError(_EXACT)
+
+
+@dataclass(frozen=True)
+class Append(Root):
+    """Writes the second operand into the first, an input, at `offset` along `axis`. The result is that same memory."""
+
+    axis: int
+    offset: Size
+    shape: Shape
+
+    KEY = "Append({axis}, {offset})"
+    accesses = ("any", "once")
+
+    def terms(self, *operands: Shape) -> int:
+        return 0
+
+    def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
+        return self.shape, inputs[0].dtype
+
+    def reference(self, *inputs: Array) -> Array:
+        raise NotImplementedError(_EXACT)
