@@ -1,7 +1,7 @@
 """Reads a model's graph for symbolic sizes, once it has been run at more than one shape."""
 
 import logging
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 
 from tileweld.buckets import MAX_PROGRAMS, Buckets
 from tileweld.errors import InputError
@@ -18,17 +18,19 @@ Names = Mapping[str, tuple[int | str | None, ...] | None]
 log = logging.getLogger("tileweld")
 
 
-def symbolic(shapes: Shapes, names: Names, varies: Callable[[str, int], bool]) -> dict[str, Shape]:
-    """Axes of one name and length share a Dim. Those of 0 or 1 get none, since a model may treat them apart."""
-    dims: dict[str, int] = {}
+def symbolic(shapes: Shapes, first: Shapes, names: Names, varying: Collection[tuple[str, int]]) -> dict[str, Shape]:
+    """Axes that were alike at first, and are now, share a Dim: files name them too loosely to go by.
+
+    Those of 0 or 1 get none, since a model may treat them apart.
+    """
+    dims: dict[object, str] = {}
 
     def size(name: str, axis: int, length: int) -> int:
-        if length < 2 or not varies(name, axis):
+        if length < 2 or (name, axis) not in varying:
             return length
-        called = declared[axis] if (declared := names.get(name)) else None
-        if not isinstance(called, str) or dims.setdefault(called, length) != length:
-            called = f"{name}[{axis}]"
-        return unknown(called, 2, MAX_LENGTH, length)
+        called = "".join(each for each in (names[name] or ())[axis : axis + 1] if isinstance(each, str))
+        fresh = called if called and called not in dims.values() else f"{name}[{axis}]"
+        return unknown(dims.setdefault((first[name][axis : axis + 1], length), fresh), 2, MAX_LENGTH, length)
 
     return {name: tuple(size(name, *pair) for pair in enumerate(shape)) for name, shape in shapes.items()}
 
@@ -56,7 +58,7 @@ class Traces:
         for name, shape in shapes.items():
             pairs = enumerate(zip(shape, self._first.setdefault(name, shape), strict=False))
             self._changed.update((name, axis) for axis, (now, first) in pairs if now != first)
-        if (wanted := symbolic(shapes, self._names, lambda *axis: axis in self._changed)) == shapes:
+        if (wanted := symbolic(shapes, self._first, self._names, self._changed)) == shapes:
             return None
         found, notes = self.trace(wanted, build)
         for note in notes:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tileweld.plugin import Backend, Blueprint, DeviceInfo, Runtime, hookimpl
 
-TILEWELD_INTERFACE = 1
+TILEWELD_INTERFACE = 2
 
 
 class OpenCLBackend(Backend):

@@ -71,7 +71,9 @@ def describe(device: cl.Device) -> DeviceInfo:
             )
             # CUDA's programming guide gives each generation's shared memory; OpenCL has no query for it.
             memory = {(8, 0): 164, (8, 7): 164, (9, 0): 228, (10, 0): 228}.get(generation, 100) * 1024
-            capabilities = replace(capabilities, fragments=shapes, async_copy=True, unit_memory=memory)
+            capabilities = replace(
+                capabilities, fragments=shapes, fragment_access=True, async_copy=True, unit_memory=memory
+            )
     return OpenCLDeviceInfo(
         name=device.name.strip(),
         driver=driver,

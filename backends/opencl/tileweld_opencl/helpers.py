@@ -126,6 +126,7 @@ PTX = PORTABLE | {
         '"r"(a), "r"(mask)',
         " volatile",
     ),
+    "quick_exp2": _assembly("float", "quick_exp2(float a)", "ex2.approx.ftz.f32 %0, %1;", "f", '"f"(a)'),
     "load_lhs": _load_fragment("load_lhs", "lane & 15", "lane >> 4"),
     "load_rhs": _load_fragment("load_rhs", "(lane & 7) + (lane >> 4) * 8", "lane >> 3 & 1"),
     "load_rhs_transposed": _load_fragment("load_rhs_transposed", "lane & 15", "lane >> 4", ".trans"),

@@ -23,7 +23,7 @@ _INFIX = {
     "eq": "==",
     "ne": "!=",
 }
-_RENAMED = {"abs": "fabs", "round": "rint"}
+_RENAMED = {"abs": "fabs", "round": "rint", "greater": "fmax", "exp2": "quick_exp2"}
 _IDS = {"local_id": "get_local_id(0)", "group_x": "get_group_id(0)", "group_y": "get_group_id(1)"}
 _NARROW = {8: "uchar", 16: "ushort"}
 
@@ -148,6 +148,10 @@ class _Lowering:
 
     def expression(self, let: ir.Let) -> str:
         op, type_, args = let.op, let.result.type, [self.text(arg) for arg in let.args]
+        if isinstance(type_, Fragment) and op == "fragment":
+            if type_.role == "lhs":
+                args = [self.call("pack_half", *args[at : at + 2]) for at in range(0, len(args), 2)]
+            return f"({c_type(type_)})({', '.join(args)})"
         if isinstance(type_, Fragment):
             return self.call(f"mma_{type_.shape.element}", *args)
         if op in _INFIX:
@@ -180,7 +184,7 @@ class _Lowering:
                 if type_.scalar == "bool":
                     lanes = [f"-(int){lane}" for lane in lanes]
                 return f"({name})({', '.join(lanes)})"
-            case "extract":
+            case "extract" | "element":
                 lane = f"{args[0]}.s{int(args[1]):x}"
                 return f"({lane} != 0)" if type_.scalar == "bool" else lane
             case "shuffle_xor":

@@ -3,7 +3,7 @@
 from tileweld.plugin import Backend, hookimpl
 from tileweld_vulkan.backends import DirectBackend, KomputeBackend
 
-TILEWELD_INTERFACE = 1
+TILEWELD_INTERFACE = 2
 
 __all__ = ["tileweld_backends"]
 

@@ -179,6 +179,7 @@ class Adapter:
             dot4="shaderIntegerDotProduct" in enabled,
             subgroup_size=subgroup_size,
             fragments=self._fragments if features and subgroup_size else (),
+            fragment_access=bool(features and subgroup_size and self._fragments),
             functions=frozenset({"exp"}),
         )
 

@@ -20,6 +20,15 @@ class FragmentShape(NamedTuple):
     k: int
 
 
+class FragmentLayout(NamedTuple):
+    """Where the elements of a square float16 lhs lie, and those of its accumulator alike, as (row, column)."""
+
+    #: What each bit of an invocation's number in its subgroup adds.
+    lanes: tuple[tuple[int, int], ...]
+    #: Those of the first invocation.
+    elements: tuple[tuple[int, int], ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
     kind: Literal["cpu", "gpu"] = "cpu"
@@ -58,6 +67,10 @@ class Capabilities:
     subgroup_size: int = 0
     #: Matrix units. They need a `subgroup_size`.
     fragments: tuple[FragmentShape, ...] = ()
+    #: `element`, `fragment`, `exp2` and `greater`, with which attention keeps its scores in registers.
+    fragment_access: bool = False
+    #: A backend leaves this to the core, which finds it out with a kernel.
+    fragment_layout: FragmentLayout | None = None
     #: `Copy`, `CopyCommit` and `CopyWait`.
     async_copy: bool = False
     #: Those of `OPTIONAL_FUNCTIONS` that the backend computes, for every argument, NaN and infinities included.

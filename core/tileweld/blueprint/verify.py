@@ -161,6 +161,8 @@ def _definitions(statement: ir.Statement) -> tuple[ir.Value | ir.Variable, ...]:
 
 def _is_well_typed_let(let: ir.Let) -> bool:
     result, types = let.result.type, [arg.type for arg in let.args]
+    if isinstance(result, Fragment) and let.op == "fragment":
+        return result.role != "rhs" and result.shape.element == "f16" and set(types) == {ir.F32}
     if isinstance(result, Fragment):
         roles = [Fragment(result.shape, "lhs"), Fragment(result.shape, "rhs"), Fragment(result.shape, "accumulator")]
         return let.op == "mma" and types == roles and result == roles[2]
@@ -169,6 +171,8 @@ def _is_well_typed_let(let: ir.Let) -> bool:
             return result.lanes > 1 and types == [Type(result.scalar)] * result.lanes
         case "extract", (ir.Value(_, Type(scalar, lanes)), Const(Type("i32", 1), lane)):
             return result == Type(scalar) and lanes > 1 and lane < lanes
+        case "element", (ir.Value(_, Fragment(_, "accumulator") as source), Const(Type("i32", 1))):
+            return result == ir.F32 and source.element == "f32"
         case "shuffle_xor", (value, Const(Type("i32", 1))):
             return result == value.type and result.lanes == 1 and result.scalar != "bool"
     operation = OPERATIONS.get(let.op)

@@ -231,7 +231,7 @@ class _Grouper:
         for reader in readers:
             for operand in reader.inputs:
                 loads = sum(self.reaches[operand].sources[tensor] for tensor in producer.writes)
-                if loads and reader is user.root and not self.takes_prologue(reader, producer, cost):
+                if loads and reader is user.root and not self.takes_prologue(reader, operand, producer, cost):
                     return
                 # Readers of one operand share its value.
                 uses[operand] = loads
@@ -247,10 +247,10 @@ class _Grouper:
             producer.members, producer.weight = set(), weight
             self.merge(user, producer)
 
-    def takes_prologue(self, root: Tensor, producer: Cluster, cost: int) -> bool:
-        op, shapes = root.op, [operand.shape for operand in root.inputs]
+    def takes_prologue(self, root: Tensor, operand: Tensor, producer: Cluster, cost: int) -> bool:
+        op, shapes = root.op, [each.shape for each in root.inputs]
         assert isinstance(op, Root)
-        if isinstance(op, Reduce) or "once" in op.accesses:
+        if isinstance(op, Reduce) or op.accesses[root.inputs.index(operand)] == "once":
             return True
         # So few channels are gathered one by one in any case.
         gathers = isinstance(op, Contraction) and op.accesses[0] == "image" and shapes[0][-1] < 8

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from tileweld.fusion.body import Step
 from tileweld.fusion.magnitudes import GREATEST, LEAST, ORDINARY, SQUASHING, Flow, is_sum, kind
-from tileweld.graph.primitives import Contraction, Reduce, Root
+from tileweld.graph.primitives import Attention, Contraction, Reduce, Root
 
 Reasons = dict[Step, str]
 
@@ -54,10 +54,14 @@ def within_norms(flow: Flow) -> Reasons:
     swept = _downstream(flow, lambda step: step in flow.inputs or not _is_local(step), _is_local)
     for step, operands in flow.operands.items():
         varying = [each for each in operands if each in swept]
-        if isinstance(step.op, Reduce) or (_is_local(step) and varying and statistics.issuperset(varying)):
+        if (
+            isinstance(step.op, Reduce)
+            or getattr(step.op, "parts", 1) > 1
+            or (_is_local(step) and varying and statistics.issuperset(varying))
+        ):
             statistics.add(step)
     # A pooled image that goes on to a dense layer is an activation like any other.
-    statistics -= _upstream(flow, _operands(flow, lambda step: isinstance(step.op, Contraction)), _moves)
+    statistics -= _upstream(flow, _operands(flow, lambda step: isinstance(step.op, Attention | Contraction)), _moves)
 
     def keeps_power(step: Step) -> bool:
         return _moves(step) or kind(step) in ("multiply", "divide", "add", "affine", "where")
@@ -122,7 +126,8 @@ def small_values(flow: Flow) -> Reasons:
 
 def masks(flow: Flow, outliers: Mapping[Step, float]) -> Reasons:
     """A mask swamps the scores that it is added to, and they are all that tells a wholly masked row's keys apart."""
-    exponents = _upstream(flow, _operands(flow, lambda step: kind(step) == "exp"), _is_local)
+    biases = [x for step, operands in flow.operands.items() if isinstance(step.op, Attention) for x in operands[3:]]
+    exponents = _upstream(flow, [*biases, *_operands(flow, lambda step: kind(step) == "exp")], _is_local)
     given = _downstream(flow, flow.inputs.__contains__, lambda step: _is_local(step) and kind(step) not in SQUASHING)
     masked = (step for step in exponents if step in given or outliers.get(step, 0) > ORDINARY)
     return dict.fromkeys(masked, "it may hold a mask, and feeds an exponential")

@@ -11,7 +11,18 @@ import numpy as np
 from tileweld.fusion.body import Literal, Parameter, Step
 from tileweld.fusion.dataflow import Edge, Plan
 from tileweld.graph.dtypes import extremes
-from tileweld.graph.primitives import Bitcast, Concat, Contraction, Elementwise, Gather, Permute, Reshape, Root, Unpack
+from tileweld.graph.primitives import (
+    Attention,
+    Bitcast,
+    Concat,
+    Contraction,
+    Elementwise,
+    Gather,
+    Permute,
+    Reshape,
+    Root,
+    Unpack,
+)
 from tileweld.graph.primitives.sources import Extent
 
 #: Float16's greatest value, and its least normal one.
@@ -145,6 +156,8 @@ class Flow:
         if is_sum(step):
             # Terms of either sign add up as the root of their number.
             return math.prod(sizes) * _terms(step) ** (1 if self.bounds[step][0] >= 0 else 0.5)
+        if isinstance(step.op, Attention):
+            return sizes[2]
         if isinstance(step.op, Unpack):
             return sizes[0] * 2 ** (step.op.bits - 2)
         if kind(step) in ("minimum", "maximum"):
@@ -180,6 +193,8 @@ def _bound(step: Step, operands: Sequence[Interval]) -> Interval:
     if is_sum(step):
         most = math.prod(max(-low, high) for low, high in operands) * _terms(step)
         return 0.0 if positive else -most, most
+    if isinstance(step.op, Attention) and step.op.parts == 1:
+        return min(operands[2][0], 0.0), max(operands[2][1], 0.0)
     if isinstance(step.op, Unpack):
         # A float zero point is an operand too, and a whole one is at most the greatest code.
         scale, *zero = (max(-low, high) for low, high in operands)

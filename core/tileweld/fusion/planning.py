@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.errors import LimitError
+from tileweld.fusion.attention import fuse_attention
 from tileweld.fusion.body import Body, Literal, Parameter, Step
 from tileweld.fusion.dataflow import Edge, Group, Plan
 from tileweld.fusion.grouping import Cluster, cluster
@@ -13,9 +14,10 @@ from tileweld.fusion.prepare import prepare
 from tileweld.fusion.reach import VIEWS, is_literal
 from tileweld.fusion.simplify import simplify
 from tileweld.fusion.storage import with_storage
+from tileweld.graph.ops.call import acting_as
 from tileweld.graph.primitives import Append, Constant, Contraction, Ramp, Reshape
 from tileweld.graph.sizes import is_fixed, needed
-from tileweld.graph.tensor import LENGTHS, Computation, Op, Shape, Tensor
+from tileweld.graph.tensor import LENGTHS, Computation, Op, Shape, Tensor, ancestors, check_limits, is_oversized
 
 #: Positions are 32-bit, and a ragged tile overshoots its tensor a little.
 _MAX_ELEMENTS = 2**31 - 2**20
@@ -30,6 +32,11 @@ def plan(
         capabilities,
         replace(capabilities, max_buffers=capabilities.max_buffers - (lengths is not None)),
     )
+    computation = fuse_attention(computation, capabilities) if fuse else computation
+    for tensor in ancestors(computation.results):
+        if is_oversized(tensor.shape):
+            with acting_as(tensor.origin):
+                check_limits(tensor.shape)
     computation = prepare(simplify(computation, fuse=fuse), capabilities, fuse, half)
     clusters = cluster([tensor for tensor in computation.results if tensor.size], capabilities, fuse)
     groups = tuple(_Extractor(each).group(edges, lengths) for each in clusters)
@@ -111,6 +118,8 @@ class _Extractor:
         origins = {origin: at for at, origin in enumerate(dict.fromkeys(tensor.origin for tensor in tensors))}
         owners = {self.step_of[tensor]: origins[tensor.origin] for tensor in tensors}
         working = [tensor.origin.operator for tensor in tensors if not isinstance(tensor.op, Reshape)]
+        if root is not None and root.origin.operator not in list(dict.fromkeys(working))[:4]:
+            working = working[working.index(root.origin.operator) :]
         return Group(
             body=body,
             name="_".join(list(dict.fromkeys(working))[:4]),

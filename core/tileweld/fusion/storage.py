@@ -14,7 +14,7 @@ from tileweld.fusion.dataflow import Edge, Group, Plan
 from tileweld.fusion.magnitudes import GREATEST, Flow, fits
 from tileweld.fusion.reach import AFFINE_VIEWS
 from tileweld.graph.dtypes import FLOAT16, FLOAT32
-from tileweld.graph.primitives import Cast, Contraction
+from tileweld.graph.primitives import Attention, Cast, Contraction
 
 _NO_ROOM = "the device binds too few buffers to watch it"
 
@@ -85,7 +85,7 @@ class _Chooser:
             FLOAT16 if weights.get(edge) == "" else self.types.get(edge, edge.dtype) for edge in group.reads
         )
 
-        half = self.half and body.root is not None and isinstance(body.root.op, Contraction)
+        half = self.half and body.root is not None and isinstance(body.root.op, Attention | Contraction)
         least = [
             FLOAT16 if edge in weights else self.least.get(edge, edge.dtype) for edge in group.reads + group.writes
         ]
@@ -123,10 +123,12 @@ class _Chooser:
     def _unrounded_operands(group: Group, root: Step, read_types: tuple[np.dtype, ...]) -> dict[Step, str]:
         """Those that matrix units would have to round, with their labels."""
         found = {}
-        for step, side in zip(root.inputs, ("first", "second"), strict=True):
+        for step, side in zip(root.inputs, ("first", "second", "third"), strict=False):
             source = step
             while isinstance(source.op, AFFINE_VIEWS):
                 source = source.inputs[0]
+            if step.dtype == FLOAT16:
+                continue
             if not isinstance(source.op, Parameter):
                 found[step] = f"the {side} operand of {group.name}"
             elif read_types[source.op.index] != FLOAT16:

@@ -16,7 +16,7 @@ from tileweld.graph.padding import pad_to
 from tileweld.graph.primitives import Constant, Gather, Input, Require
 from tileweld.graph.reference import evaluate
 from tileweld.graph.sizes import Size, is_fixed
-from tileweld.graph.tensor import RUN_STATE, Array, Check, Computation, Origin, Scope, Tensor, ancestors
+from tileweld.graph.tensor import RUN_STATE, Array, Check, Computation, Origin, Scope, Tensor, ancestors, check_limits
 
 
 class Graph:
@@ -59,6 +59,7 @@ class Graph:
                 raise GraphError(f"an output must be a tensor, but is a {type(tensor).__name__}")
             if tensor.origin.scope is not self._scope:
                 raise GraphError(f"{tensor} belongs to another graph. Build all of its tensors in one Graph")
+            check_limits(tensor.shape)
         self._outputs[name] = tensor
         return tensor
 

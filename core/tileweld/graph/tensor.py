@@ -119,14 +119,24 @@ def derive(op: Op, inputs: Iterable[Tensor], origin: Origin, name: str = "") -> 
     """Applies a primitive on behalf of an operator call. Rewrites use it to keep a tensor's origin."""
     inputs = tuple(inputs)
     shape, dtype = op.infer(*inputs)
-    check_limits(shape)
+    # What may be attention's scores is judged when it is compiled, since those never reach memory.
+    scores = getattr(op, "may_score", False) and len(shape) > 2
+    check_limits((1,) * len(shape) if scores or any(is_oversized(x.shape) for x in inputs) else shape)
     return Tensor(op, inputs, shape, dtype, origin, name)
+
+
+def _elements(shape: Shape) -> int:
+    return math.prod([extent or 1 for extent in shape if not isinstance(extent, Size)])
+
+
+def is_oversized(shape: Shape) -> bool:
+    return len(shape) > 2 and _elements(shape) > MAX_ELEMENTS
 
 
 def check_limits(shape: Shape) -> None:
     if len(shape) > MAX_RANK:
         raise LimitError(f"shape {shape} has rank {len(shape)}, and the limit is {MAX_RANK}. Merge neighbouring axes")
-    if (size := math.prod(extent or 1 for extent in shape if not isinstance(extent, Size))) > MAX_ELEMENTS:
+    if (size := _elements(shape)) > MAX_ELEMENTS:
         raise LimitError(f"shape {shape} has {size:,} elements, and the limit is {MAX_ELEMENTS:,}. Split the tensor")
 
 

@@ -9,7 +9,8 @@ from tileweld.fusion.body import Body, Parameter
 from tileweld.graph.primitives import Contraction
 from tileweld.kernels import append, rows, scan, search, window
 from tileweld.kernels import map as map_
-from tileweld.kernels.contraction import choice
+from tileweld.kernels.attention.choice import FAMILY as ATTENTION
+from tileweld.kernels.contraction.choice import FAMILY as CONTRACTION
 from tileweld.kernels.family import Family
 from tileweld.kernels.layout import Layout
 from tileweld.kernels.schedule import Schedule
@@ -17,7 +18,7 @@ from tileweld.kernels.schedule import Schedule
 __all__ = ["Layout", "Schedule", "default_schedule", "is_valid", "layout", "schedules", "write"]
 
 #: The first that suits a body is its family.
-FAMILIES = [map_.FAMILY, rows.FAMILY, window.FAMILY, choice.FAMILY, scan.FAMILY, search.FAMILY, append.FAMILY]
+FAMILIES = [map_.FAMILY, rows.FAMILY, window.FAMILY, CONTRACTION, ATTENTION, scan.FAMILY, search.FAMILY, append.FAMILY]
 
 
 def _family(body: Body) -> Family:

@@ -37,7 +37,7 @@ class Tensors:
 
     def skip_unless_needed(self, first: Index, last: Index) -> None:
         """Takes the span of positions that the invocation writes; that of the workgroup, if there are barriers."""
-        self.lengths.skip_unless_needed(dict.fromkeys(self.writes, (first, last)))
+        self.lengths.skip_unless_needed([(step, first, last) for step in self.writes])
 
     def watched(self, step: Step, place: Callable[[], Place], value: Expr) -> Expr:
         """Shows a value to its guard, if it has one. What lies past a live length is nobody's fault."""

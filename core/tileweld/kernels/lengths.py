@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 
 from tileweld.blueprint import ir
 from tileweld.blueprint.expression import Expr, apply, vector
@@ -34,13 +34,13 @@ class Lengths:
         inside = (self.below(place().coordinates[axis], size, lanes) for axis, size in step.live)
         return functools.reduce(operator.and_, inside, self.k.constant(True, "bool"))
 
-    def skip_unless_needed(self, spans: Mapping[Step, tuple[Index, Index]]) -> None:
-        """Runs the rest of the kernel only if some step is needed from a first to a last row-major position.
+    def skip_unless_needed(self, spans: Sequence[tuple[Step, Index, Index]]) -> None:
+        """Runs the rest of the kernel only if some step is needed from its first to its last row-major position.
 
         If a barrier follows, the spans must be those of the whole workgroup.
         """
-        if all(step.live for step in spans):
-            self.k.only_if(functools.reduce(operator.or_, (self._any(step, *spans[step]) for step in spans)))
+        if all(step.live for step, _, _ in spans):
+            self.k.only_if(functools.reduce(operator.or_, (self._any(*span) for span in spans)))
 
     def _any(self, step: Step, first: Index, last: Index) -> Expr:
         k, (start, end) = self.k, (unravel(position, step.shape) for position in (first, last))

@@ -131,7 +131,7 @@ class _Kernel:
             first = k.group_id * per_group * self.row_lanes
             last = k.clamp(first + per_group * self.row_lanes - 1, rows.count)
             whole = rows.position(first, Index()), rows.position(last, Index(rows.length - 1))
-            spans = {step: (first, last) if step.size == rows.count else whole for step in body.writes}
+            spans = [(step, *((first, last) if step.size == rows.count else whole)) for step in body.writes]
             self.tensors.lengths.skip_unless_needed(spans)
         self.vectors = rows.length // self.offset_lanes
         self.turns = ceil_div(self.vectors, self.team)

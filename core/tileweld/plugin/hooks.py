@@ -13,7 +13,7 @@ from tileweld.blueprint.ir import Blueprint
 from tileweld.plugin.backend import Backend
 
 #: Plugins written for this interface or an earlier one are accepted.
-INTERFACE_VERSION = 1
+INTERFACE_VERSION = 2
 
 hookspec = pluggy.HookspecMarker("tileweld")
 hookimpl = pluggy.HookimplMarker("tileweld")

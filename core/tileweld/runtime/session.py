@@ -15,6 +15,7 @@ from weakref import WeakSet, WeakValueDictionary, ref
 
 import numpy as np
 
+from tileweld.blueprint.capabilities import FragmentLayout, FragmentShape
 from tileweld.errors import TileweldError
 from tileweld.executable import Code, padded
 from tileweld.graph.tensor import Array
@@ -90,6 +91,8 @@ class Session:
         self._weights: WeakValueDictionary[bytes, Weight] = WeakValueDictionary()
         #: By the identity of the array that owns a constant's memory, while that lives.
         self._sources: dict[int, tuple[object, WeakValueDictionary[Hashable, Weight]]] = {}
+        #: What the compiler has found out about its matrix units.
+        self.layouts: dict[FragmentShape, FragmentLayout | None] = {}
         #: The kernels of `restride`.
         self.copiers: dict[str, Built] = {}
         self._pools: WeakValueDictionary[int, Pool] = WeakValueDictionary()

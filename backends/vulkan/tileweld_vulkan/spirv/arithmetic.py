@@ -143,6 +143,17 @@ def _mma(module: Module, let: Let, a: int, b: int, c: int) -> int:
     return module.compute("CooperativeMatrixMulAddKHR", module.type(let.result.type), a, b, c, *signs)
 
 
+def _fragment(module: Module, let: Let, *elements: int) -> int:
+    fragment = let.result.type
+    assert isinstance(fragment, Fragment)
+    result = module.constant(Const(fragment, 0))
+    for number, element in enumerate(elements):
+        if fragment.role == "lhs":
+            element = module.compute("FConvert", module.declare("TypeFloat", 16), element)
+        result = module.compute("CompositeInsert", module.type(fragment), element, result, number)
+    return result
+
+
 _COMPOUND: dict[str, Callable[..., int]] = {
     "bitcast": _bitcast,
     "convert": _cast,
@@ -155,4 +166,7 @@ _COMPOUND: dict[str, Callable[..., int]] = {
     "dot4_u8": partial(_dot4, "UDot"),
     "shuffle_xor": _shuffle_xor,
     "mma": _mma,
+    "fragment": _fragment,
+    "exp2": lambda module, _, a: module.glsl("Exp2", module.type(F32), a),
+    "greater": lambda module, _, a, b: module.glsl("FMax", module.type(F32), a, b),
 }

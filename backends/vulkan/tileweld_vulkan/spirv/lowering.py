@@ -43,7 +43,7 @@ def _has_fragments(blueprint: Blueprint) -> bool:
     return bool(blueprint.subgroup_size) and any(
         isinstance(statement, FragmentLoad | FragmentStore)
         or (isinstance(statement, Declare) and isinstance(statement.variable.type, Fragment))
-        or (isinstance(statement, Let) and statement.op == "mma")
+        or (isinstance(statement, Let) and isinstance(statement.result.type, Fragment))
         for statement in walk(blueprint.body)
     )
 
@@ -101,7 +101,7 @@ class _Lowering:
         module = self.module
         if not let.args:
             result = self.local_id() if let.op == "local_id" else module.builtin("WorkgroupId", let.op == "group_y")
-        elif let.op == "extract":
+        elif let.op in ("extract", "element"):
             vector, lane = let.args
             assert isinstance(lane, Const)
             result = module.compute("CompositeExtract", module.type(let.result.type), self.operand(vector), lane.bits)

@@ -7,6 +7,7 @@ import numpy as np
 
 from tileweld.graph.dtypes import FLOAT32
 from tileweld.graph.primitives import (
+    Attention,
     Broadcast,
     Cast,
     Concat,
@@ -36,7 +37,9 @@ def fold(op: Op, values: Sequence[Array], shape: Shape) -> Array | None:
     if isinstance(op, Reshape | Permute | Slice | Stored):
         return op.reference(*values)
     # An outer product of two vectors is cheaper to compute where it is used than to store.
-    if isinstance(op, Broadcast | Unpack) or math.prod(shape) > _SMALL + 4 * sum(value.size for value in values):
+    if isinstance(op, Attention | Broadcast | Unpack) or math.prod(shape) > _SMALL + 4 * sum(
+        value.size for value in values
+    ):
         return None
     with np.errstate(all="ignore"):
         if isinstance(op, Cast | Concat | Gather | Pad):

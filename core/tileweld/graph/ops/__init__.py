@@ -16,6 +16,7 @@ from tileweld.graph.ops.activations import (
     swish,
     tanh,
 )
+from tileweld.graph.ops.attending import attention
 from tileweld.graph.ops.elementwise import (
     abs,
     add,
@@ -112,6 +113,7 @@ __all__ = [
     "asinh",
     "atan",
     "atanh",
+    "attention",
     "average_pool",
     "bitwise_and",
     "bitwise_not",

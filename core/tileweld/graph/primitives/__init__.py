@@ -1,6 +1,7 @@
 """The few operations that all public operators are made of. Fusion and the kernels know only these."""
 
 from tileweld.graph.primitives.arithmetic import Writer
+from tileweld.graph.primitives.attention import Attention
 from tileweld.graph.primitives.elementwise import Bitcast, Cast, Elementwise
 from tileweld.graph.primitives.lengths import Append, Masked, Ramp
 from tileweld.graph.primitives.orders import Locate, Merge, Scan
@@ -21,6 +22,7 @@ from tileweld.graph.primitives.views import (
 
 __all__ = [
     "Append",
+    "Attention",
     "Bitcast",
     "Broadcast",
     "Cast",

@@ -121,6 +121,7 @@ class Matmul(Contraction):
 
     KEY = "Matmul(block={block})"
     depth_axis, output_axis = -2, -1
+    may_score = True
 
     @property
     def accesses(self) -> tuple[Access, ...]:

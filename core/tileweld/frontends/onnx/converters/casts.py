@@ -46,7 +46,8 @@ def _cast_to(node: Node, dtype: np.dtype, saturate: int, mode: str) -> Result:
     if x.dtype.kind == "f" and dtype == UINT32:
         return ops.where(wide(x) < 2.0**31, whole, ops.cast(wide(x) - 2.0**31, INT32) ^ SIGN)
     if x.dtype.kind == "f" and dtype.itemsize == 8:
-        return node.guard(whole, (wide(x) >= -(2.0**31)) & (wide(x) < 2.0**31))
+        # No int64 holds an infinity either. Models cast the logarithm of 0, and then choose something else.
+        return node.guard(whole, ((wide(x) >= -(2.0**31)) & (wide(x) < 2.0**31)) | ~(abs(wide(x)) < 2.0**63))
     if x.dtype.kind == "f":
         # ONNX leaves a float outside the range undefined. This is what its reference gives for the smallest types.
         whole = ops.where((whole < int(limits(dtype).min)) | (whole > int(limits(dtype).max)), 0, whole)

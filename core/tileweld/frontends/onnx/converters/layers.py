@@ -9,7 +9,8 @@ from tileweld.errors import GraphError
 from tileweld.frontends.onnx.converters.quantized import integer_product
 from tileweld.frontends.onnx.node import Node, NodeInfo, converts, one_of
 from tileweld.graph import ops
-from tileweld.graph.ops.call import axes_of, axis_of, constant, integer, integers
+from tileweld.graph.ops import call
+from tileweld.graph.ops.call import axes_of, axis_of, constant, integer
 from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.ops.reductions import moments, scale_and_shift
 from tileweld.graph.ops.resampling import COORDINATES, ROUNDINGS, Sampling, Stretch, resample
@@ -119,13 +120,14 @@ def _by_scales(x: Tensor, axes: Sequence[int], scales: Sequence[float]) -> list[
         raise GraphError(f"{x} needs {len(axes)} positive scales, but they are {list(scales)}")
     # In float32, like the scale itself, so that 10 × 0.7 is 7.
     return [
-        (int(np.float32(x.shape[axis]) * np.float32(s)) if s != 1 else x.shape[axis], s)
+        (int(np.float32(int(x.shape[axis])) * np.float32(s)) if s % 1 else x.shape[axis] * int(s), s)
         for axis, s in zip(axes, scales, strict=True)
     ]
 
 
 def _by_sizes(x: Tensor, axes: Sequence[int], sizes: Sequence[int], policy: str) -> list[tuple[int, float | None]]:
-    sizes = integers(sizes, "the sizes", len(axes), least=0)
+    if len(sizes := call.sizes(sizes, least=0)) != len(axes):
+        raise GraphError(f"the sizes must be {len(axes)} integers, but are {list(sizes)}")
     if policy == "stretch" or not x.size:
         return [(size, None) for size in sizes]
     scale = (min if policy == "not_larger" else max)(n / x.shape[axis] for axis, n in zip(axes, sizes, strict=True))
@@ -172,7 +174,8 @@ def _resize(
         return _upsample(node, mode=mode)
     x, coordinates = node[0], coordinate_transformation_mode
     chosen = axes_of(x, axes)
-    roi, scales, sizes = (node.array(at).ravel().tolist() if node.has(at) else [] for at in (1, 2, 3))
+    roi, scales = (node.array(at).ravel().tolist() if node.has(at) else [] for at in (1, 2))
+    sizes = node.integers(3, [])
     if bool(scales) == bool(sizes):
         raise GraphError(f"it must have either scales or sizes, but has {scales} and {sizes}")
     found = _by_scales(x, chosen, scales) if scales else _by_sizes(x, chosen, sizes, keep_aspect_ratio_policy)

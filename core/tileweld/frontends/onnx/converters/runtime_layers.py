@@ -1,6 +1,5 @@
 """The fused layers that ONNX Runtime's optimizers write."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from tileweld.frontends.onnx.converters.windows import CONV_ATTRIBUTES, conv, co
 from tileweld.frontends.onnx.node import Node, NodeInfo, converts, one_of
 from tileweld.graph import ops
 from tileweld.graph.dtypes import INT32
+from tileweld.graph.ops.attending import causally, scores_of, with_heads
 from tileweld.graph.ops.call import axis_of, constant, integer
 from tileweld.graph.ops.checks import required
 from tileweld.graph.ops.elementwise import narrow, wide
@@ -110,12 +110,12 @@ def _skip_norm(node: Node, *, epsilon: float = 1e-12) -> list[Tensor | None]:
 @converts(MS + "EmbedLayerNormalization")
 def _embed_norm(node: Node, *, epsilon: float = 1e-12, mask_index_type: int = 1) -> list[Tensor]:
     require_rank(tokens := node[0], 2, "a batch of sequences")
-    total = ops.gather(node[2], tokens) + ops.gather(node[3], node.get(8, np.arange(tokens.shape[1])))
+    total = ops.gather(node[2], tokens) + ops.gather(node[3], node.get(8, positions(tokens.shape[1], 0, 1)))
     total = total + ops.gather(node[4], node[1]) if node.has(1) else total
     lengths = (
         ops.sum(ops.cast(ops.equal(node[7], 1), INT32), 1)
         if node.has(7)
-        else constant(np.zeros(tokens.shape[0], INT32))
+        else ops.broadcast_to(constant(0), tokens.shape[:1])
     )
     return [ops.layer_norm(total, node[5], node[6], -1, epsilon), lengths, total]
 
@@ -148,27 +148,17 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
 def _rotary(node: Node, *, interleaved: int = 0, num_heads: int = 0, rotary_embedding_dim: int = 0, **_: Any) -> Tensor:
     given, steps, cos, sin = node.tensors()
     x = given if given.ndim == 4 else _heads(given, num_heads or given.shape[-1] // (2 * cos.shape[-1]))
-    steps = steps if steps.ndim == 2 and steps.size > 1 else ops.reshape(steps, (1, 1)) + np.arange(x.shape[2])
+    steps = steps if steps.ndim == 2 and steps.size > 1 else ops.reshape(steps, (1, 1)) + positions(x.shape[2], 0, 1)
     pairs = (rotary_embedding_dim or x.shape[3]) // 2
     y = _rotated(x, ops.gather(cos[:, :pairs], steps), ops.gather(sin[:, :pairs], steps), interleaved)
     return y if given.ndim == 4 else _merged(y)
 
 
-def _grouped(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b, where each head of b serves several consecutive ones of a."""
-    product = ops.reshape(a, (a.shape[0], b.shape[1], a.shape[1] // b.shape[1] * a.shape[2], a.shape[3])) @ b
-    return ops.reshape(product, (*a.shape[:3], b.shape[3]))
-
-
-def _scores(q: Tensor, k: Tensor, scale: float) -> Tensor:
-    return _grouped(wide(q), ops.permute(wide(k), (0, 1, 3, 2))) * (scale or 1 / math.sqrt(q.shape[3]))
-
-
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, causal: int, scale: float, fill: float
 ) -> Tensor:
-    scores, (batch, _, length, _), total = _scores(q, k, scale), q.shape, k.shape[2]
-    scores, keys = scores if bias is None else scores + wide(bias), np.arange(total)
+    scores, batch, keys = scores_of(q, k, scale or None), q.shape[0], positions(k.shape[2], 0, 1)
+    scores = scores if bias is None else scores + wide(bias)
     if mask is not None:
         if mask.ndim == 1:
             # The lengths, and then perhaps the starts.
@@ -176,10 +166,8 @@ def _attend(
             seen = seen & (keys >= along(mask[batch:], 0, 4)) if mask.size == 2 * batch else seen
         else:
             seen = ops.reshape(mask, (mask.shape[0], 1, -1, mask.shape[-1])) > 0
-        scores = ops.where(seen, scores, scores + fill)
-    if causal:
-        scores = ops.where(constant(keys) <= positions(length, 0, 2) + total - length, scores, -np.inf)
-    return narrow(_merged(_grouped(ops.softmax(scores), wide(v))), q.dtype)
+        scores = scores + ops.where(seen, 0.0, fill)
+    return narrow(_merged(ops.softmax(causally(scores) if causal else scores) @ wide(v)), q.dtype)
 
 
 @converts(
@@ -243,12 +231,12 @@ def _group_query(
         q, k, v = _heads(node[0], num_heads), _heads(node[1], kv_num_heads), _heads(node[2], kv_num_heads)
     else:
         q, k, v = ops.split(_heads(node[0], num_heads + 2 * kv_num_heads), [num_heads, num_heads + kv_num_heads], 1)
-    length, total = q.shape[2], node.scalar(6)
+    length, (total,) = q.shape[2], node.integers(6)
     capacity, ends = max(total, node[3].shape[2] if node.has(3) else 0), ops.reshape(node[5], q.shape[0]) + 1
     # A prompt starts at 0, and may be padded at its end.
     starts = ends * 0 if length == total else ends - length
     starts = required(starts, (starts >= 0) & (ends <= capacity), f"{node.info.label}: seqlens_k is out of range")
-    steps = starts[:, None] + np.arange(length)
+    steps = starts[:, None] + positions(length, 0, 1)
     if do_rotary:
         cos, sin = (ops.gather(node[at], node[9] if node.has(9) and node[9].size > 1 else steps) for at in (7, 8))
         q, k = _rotated(q, cos, sin, rotary_interleaved), _rotated(k, cos, sin, rotary_interleaved)
@@ -257,8 +245,8 @@ def _group_query(
         past = node.get(position, new[:, :, :0])
         return overwritten(ops.pad(past, [(0, 0), (0, 0), (0, capacity - past.shape[2]), (0, 0)]), new, starts, 2)
 
-    k, v, keys = appended(k, 3), appended(v, 4), np.arange(total)
-    scores, written = _scores(q, k[:, :, :total], scale), along(ends, 0, 4) > keys
+    k, v, keys = appended(k, 3), appended(v, 4), positions(total, 0, 1)
+    scores, written = scores_of(q, k[:, :, :total], scale or None), along(ends, 0, 4) > keys
     scores = ops.tanh(scores / softcap) * softcap if softcap else scores
     scores = scores + wide(node[10])[..., :total] if node.has(10) else scores
     ages = ops.minimum(steps, ends[:, None] - 1)[:, None, :, None] - keys
@@ -269,4 +257,4 @@ def _group_query(
         sink = along(wide(node[11]), 1, 4) if node.has(11) else constant(0.0)
         scores = ops.concat([scores, ops.broadcast_to(sink, (*scores.shape[:3], 1))], 3)
     values = ops.where(ops.permute(written, (0, 1, 3, 2)), wide(v[:, :, :total]), 0)
-    return [narrow(_merged(_grouped(ops.softmax(scores)[..., :total], values)), q.dtype), k, v]
+    return [narrow(_merged(ops.softmax(scores)[..., :total] @ with_heads(values, num_heads)), q.dtype), k, v]

@@ -1,0 +1,261 @@
+"""Finds attention, however a graph spells it, and puts the one root in its place.
+
+It works backwards from the second product: through the softmax, and any elementwise changes, to the first.
+"""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tileweld.blueprint.capabilities import Capabilities
+from tileweld.fusion.bands import Band, band_of, band_of_bias, hides, known
+from tileweld.graph.dtypes import FLOAT16, FLOAT32, FLOATS
+from tileweld.graph.primitives import (
+    Attention,
+    Broadcast,
+    Cast,
+    Constant,
+    Elementwise,
+    Masked,
+    Matmul,
+    Permute,
+    Reduce,
+    Reshape,
+    Slice,
+)
+from tileweld.graph.primitives.attention import STATISTICS, Change
+from tileweld.graph.sizes import Room, is_fixed
+from tileweld.graph.tensor import Computation, Op, Origin, Shape, Tensor, ancestors, check_limits, derive
+
+#: An invocation holds a query and its results in registers.
+_MAX_WIDTH = 256
+_MAX_CHANGES = 12
+#: With so few queries, workgroups share out the keys, in parts of at least so many.
+_FEW_QUERIES, _PART = 4, 128
+
+
+class _NoMatch(Exception):
+    pass
+
+
+def fuse_attention(computation: Computation, capabilities: Capabilities) -> Computation:
+    order = ancestors(computation.results)
+    if not any(_kind(x) == "exp" for x in order):
+        return computation
+    uses = Counter([*computation.results, *(source for x in order for source in x.inputs)])
+    new: dict[Tensor, Tensor] = {}
+    for x in order:
+        try:
+            new[x] = _Match(x, new, uses).fused(capabilities)
+        except _NoMatch:
+            inputs = tuple(new[each] for each in x.inputs)
+            new[x] = x if inputs == x.inputs else replace(x, inputs=inputs)
+    outputs = {name: new[x] for name, x in computation.outputs.items()}
+    checks = tuple(replace(check, failed=new[check.failed]) for check in computation.checks)
+    return replace(computation, outputs=outputs, checks=checks)
+
+
+def _kind(x: Tensor) -> str:
+    return getattr(x.op, "kind", "")
+
+
+def _expect(condition: object) -> None:
+    if not condition:
+        raise _NoMatch
+
+
+def _is(x: Tensor, value: float) -> bool:
+    return x.size == 1 and (found := known(x)) is not None and found.item() == value
+
+
+def _changes_nothing(x: Tensor) -> bool:
+    """To attention's rows, which are float32 throughout."""
+    if isinstance(x.op, Reshape):
+        return x.inputs[0].shape[-2:] == x.shape[-2:]
+    return isinstance(x.op, Cast) and x.inputs[0].dtype in FLOATS and x.dtype in FLOATS
+
+
+def _has_product(x: Tensor, depth: int) -> bool:
+    if isinstance(x.op, Matmul):
+        return True
+    passes = depth and (isinstance(x.op, Elementwise) or _changes_nothing(x))
+    return bool(passes) and any(each.size == x.size and _has_product(each, depth - 1) for each in x.inputs)
+
+
+class _Match:
+    def __init__(self, result: Tensor, new: dict[Tensor, Tensor], uses: Counter[Tensor]) -> None:
+        _expect(result.op == Matmul() and result.dtype in FLOATS and result.size)
+        self.result, self.new, self.uses = result, new, uses
+        self.origin = replace(result.origin, operator="attention")
+        #: The tensors of the scores' size that it takes the place of.
+        self.inner: set[Tensor] = set()
+        self.keys: Any = None
+        self.forgives = False
+        scores = self._before_softmax(result.inputs[0])
+        self.batch, (self.queries, self.count) = result.shape[:-2], scores.shape[-2:]
+        _expect(scores.size == math.prod(self.batch) * self.queries * self.count > 0)
+        #: In order, each with its other operands.
+        self.changes: list[tuple[Change, list[Tensor]]] = []
+        self.product = self._before_changes(scores)
+        inside = Counter(source for x in (*self.inner, result) for source in x.inputs)
+        _expect(all(uses[x] == inside[x] for x in self.inner))
+
+    def _take(self, x: Tensor) -> Tensor:
+        self.inner.add(x)
+        return x
+
+    def _bare(self, x: Tensor) -> Tensor:
+        """Before any casts, reshapes of the batch, and masks of the keys' live length."""
+        while _changes_nothing(x) or (isinstance(x.op, Masked) and x.op.axis == x.ndim - 1 and not x.inputs[1].ndim):
+            if isinstance(x.op, Masked):
+                _expect(type(x.shape[-1]) is int and self.keys in (None, x.op.length))
+                self.keys = x.op.length
+            x = self._take(x).inputs[0]
+        return x
+
+    def _reduced(self, x: Tensor, kind: str) -> Tensor:
+        """The operand of a reduction of rows."""
+        while isinstance(x.op, Reshape | Cast | Broadcast) and x.shape[:-1] == x.inputs[0].shape[: x.ndim - 1]:
+            x = self._take(x).inputs[0]
+        _expect(x.op == Reduce(kind, (x.ndim - 1,)))
+        return self._bare(self._take(x).inputs[0])
+
+    def _before_softmax(self, x: Tensor) -> Tensor:
+        x = self._bare(x)
+        if _kind(x) == "where":
+            test, zero, x = self._take(x).inputs
+            _expect(_kind(test) == "not_equal" and self._take(test).inputs == (x, x) and _is(zero, 0))
+            x, self.forgives = self._bare(x), True
+        _expect(_kind(x) in ("multiply", "divide"))
+        powers, total = self._take(x).inputs
+        if _kind(x) == "multiply":
+            _expect(_kind(total) == "divide" and _is(total.inputs[0], 1))
+            total = self._take(total).inputs[1]
+        _expect(_kind(powers := self._bare(powers)) == "exp" and self._reduced(total, "sum") is powers)
+        shifted = self._bare(self._take(powers).inputs[0])
+        _expect(_kind(shifted) == "subtract")
+        scores, peak = self._take(shifted).inputs
+        _expect(self._reduced(peak, "max") is self._bare(scores))
+        return scores
+
+    def _before_changes(self, x: Tensor) -> Tensor:
+        while not isinstance(x.op, Matmul):
+            _expect(len(self.changes) < _MAX_CHANGES and x.dtype in FLOATS)
+            if isinstance(x.op, Elementwise):
+                fitting = (at for at, each in enumerate(x.inputs) if each.size == x.size and _has_product(each, 8))
+                _expect((at := next(fitting, -1)) >= 0 and x.inputs.count(x.inputs[at]) == 1)
+                others = [self._batched(self.new[each], x.shape[:-2]) for each in x.inputs if each is not x.inputs[at]]
+                self.changes.insert(0, (Change(x.op, at, len(x.inputs)), others))
+            else:
+                _expect(_changes_nothing(x))
+                at = 0
+                if x.op == Cast(FLOAT16):
+                    self.changes.insert(0, (Change(Cast(FLOAT16)), []))
+            x = self._take(x).inputs[at]
+        _expect(x.op == Matmul() and x.dtype in FLOATS and x.shape[-2:] == (self.queries, self.count))
+        return self._take(x)
+
+    def _then(self, op: Op | str, *inputs: Tensor, origin: Origin | None = None) -> Tensor:
+        return derive(Elementwise(op) if isinstance(op, str) else op, inputs, origin or self.origin)
+
+    def _batched(self, x: Tensor, batch: Shape, whole: bool = False) -> Tensor:
+        """From leading axes that broadcast to `batch`, to ones that do to the result's, or that are those."""
+        if not whole and (batch == self.batch or x.ndim <= 2):
+            return x
+        return self._then(Reshape(self.batch + x.shape[-2:]), self._then(Broadcast(batch + x.shape[-2:]), x))
+
+    def _operand(self, x: Tensor, scales: bool) -> Tensor:
+        """Takes a scale out, and a cast up, so that the kernel reads the tensor where it lies."""
+        if isinstance(x.op, Reshape | Permute | Broadcast):
+            return self._then(x.op, self._operand(x.inputs[0], scales), origin=x.origin)
+        if isinstance(x.op, Cast) and (x.inputs[0].dtype, x.dtype) == (FLOAT16, FLOAT32):
+            return self._operand(x.inputs[0], scales)
+        if scales and _kind(x) in ("multiply", "divide") and self.uses[x] == 1 and x.inputs[1].size == 1 < x.size:
+            factor = self._then(Reshape(()), self.new[x.inputs[1]])
+            self.changes.insert(0, (Change(x.op, 0, 2), [factor]))  # type: ignore[arg-type]
+            return self._then(Reshape(x.shape), self._operand(x.inputs[0], scales))
+        return self.new[x]
+
+    def _band(self) -> Band:
+        """Drops the last masks, as far as a band says all that they do."""
+        band = Band()
+        for number in reversed(range(len(self.changes))):
+            (op, at, _), others = self.changes[number]
+            kind = getattr(op, "kind", "")
+            if kind == "add":
+                found, infinite = band_of_bias(others[0])
+            elif kind == "where" and at and hides(fill := known(others[1]), others[1].dtype).all():
+                found, infinite = band_of(others[0], at == 1), bool(np.isneginf(fill).all())  # type: ignore[arg-type]
+            else:
+                break
+            # A row with no key in sight would spread its weight over those that a finite mask hides.
+            alone = number == len(self.changes) - 1 and band == Band() and found.exact and self._sees_a_key(found)
+            if infinite or (alone and all(kind in ("multiply", "divide", "tanh") for kind in self._kinds()[:-1])):
+                if (both := band._replace(exact=True).within(found)).exact:
+                    del self.changes[number]
+                band = both
+            if kind == "where" and not infinite:
+                break
+        return band
+
+    def _kinds(self) -> list[str]:
+        return [getattr(change.op, "kind", "") for change, _ in self.changes]
+
+    def _sees_a_key(self, band: Band) -> bool:
+        def at_least_0(size: Any) -> bool:
+            return (size if is_fixed(size) else size.low) >= 0
+
+        queries = self.queries.live if isinstance(self.queries, Room) else self.queries
+        keys = self.count if self.keys is None else self.keys
+        first = band.ahead is None or at_least_0(band.ahead)
+        if band.behind is None:
+            return first
+        return (
+            first
+            and at_least_0(keys - queries - band.behind)
+            and (band.ahead is None or at_least_0(band.ahead - band.behind))
+        )
+
+    def fused(self, capabilities: Capabilities) -> Tensor:
+        (q, k), v = self.product.inputs, self.result.inputs[1]
+        _expect(0 < q.shape[-1] <= _MAX_WIDTH and v.shape[-1] <= _MAX_WIDTH and not isinstance(v.shape[-1], Room))
+        if self.keys is not None:
+            _expect(isinstance(v.op, Masked) and (v.op.axis, v.op.length) == (v.ndim - 2, self.keys))
+            v = v.inputs[0]
+        q, k = (self._batched(self._operand(x, True), self.product.shape[:-2], True) for x in (q, k))
+        k = self._then(Permute((*range(k.ndim - 2), k.ndim - 1, k.ndim - 2)), k)
+        v = self._batched(self._operand(v, False), self.batch, True)
+        band = self._band()
+        others = [x for _, operands in self.changes for x in operands]
+        _expect(4 + sum(not (x.size == 1 and known(x) is not None) for x in others) <= capabilities.max_buffers)
+        for x in (q, k, v, *others):
+            check_limits(x.shape)
+        op = Attention(tuple(change for change, _ in self.changes), *band[:2], self.keys, self.forgives)
+        parts = min(self.count // _PART, 4 * capabilities.compute_units // math.prod(q.shape[:-1]))
+        if capabilities.kind == "gpu" and self.queries <= _FEW_QUERIES and parts >= 4 and q.ndim < 8:
+            y = self._combined(self._then(replace(op, parts=parts), q, k, v, *others), parts)
+        else:
+            y = self._then(op, q, k, v, *others)
+        y = self._then(Reshape(self.result.shape), y)
+        return y if self.result.dtype == FLOAT32 else self._then(Cast(FLOAT16, rounds=False), y)
+
+    def _combined(self, x: Tensor, parts: int) -> Tensor:
+        """One kernel, since each statistic is repeated to the shape of the results."""
+        then, rank, width = self._then, x.ndim + 1, self.result.shape[-1]
+        x, shape = then(Reshape((*x.shape[:-1], parts, width + STATISTICS)), x), (*x.shape[:-1], parts, width)
+
+        def columns(first: int, count: int) -> Tensor:
+            return then(Slice((0,) * (rank - 1) + (first,), (1,) * rank, (*shape[:-1], count)), x)
+
+        def total(y: Tensor, kind: str = "sum") -> Tensor:
+            return then(Reduce(kind, (rank - 2,)), y)
+
+        zero, least = (then(Constant(np.array(value, FLOAT32))) for value in (0, np.finfo(FLOAT32).min))
+        peaks = then(Broadcast(shape), columns(width, 1))
+        shares = then("exp", then("subtract", peaks, then("maximum", total(peaks, "max"), least)))
+        weight = total(then("multiply", shares, columns(width + 1, 1)))
+        y = then("divide", total(then("multiply", shares, columns(0, width))), weight)
+        return then("where", then("less", zero, weight), y, zero) if self.forgives else y

@@ -1,0 +1,88 @@
+"""The schedules that suit attention on a device, best guess first."""
+
+import itertools
+from collections.abc import Iterator
+
+from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape, largest_team
+from tileweld.fusion.body import Body
+from tileweld.graph.dtypes import FLOAT16
+from tileweld.graph.primitives import Attention
+from tileweld.kernels.attention import fragments, streamed
+from tileweld.kernels.attention.problem import Problem
+from tileweld.kernels.family import Family
+from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, floor_power
+
+#: Registers that an invocation can give to its queries and their sums.
+_REGISTERS = 128
+#: Rows below which invocations share out the keys.
+_FEW_ROWS = 16
+
+
+def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
+    problem, shape = Problem(body), fragment_shape(FLOAT16, capabilities)
+    gpu, most = capabilities.kind == "gpu", largest_team(capabilities)
+    if gpu and (problem.rows < _FEW_ROWS or problem.op.parts > 1) and most > 1:
+        yield from _sharing_keys(problem, most)
+    elif gpu and problem.half and shape is not None and capabilities.fragment_layout is not None:
+        yield from _on_matrix_units(problem, capabilities, shape)
+    if gpu and problem.op.parts == 1:
+        yield from _staged(problem, capabilities)
+    # A driver for the CPU fills its vectors with invocations, or else the kernel does with queries.
+    together = 4 if problem.depth + problem.width <= 128 else 2
+    workgroup = min(4 * capabilities.lockstep, ceil_power(problem.rows), most) if capabilities.lockstep > 1 else 1
+    lanes = min(8, capabilities.vector_width, ceil_power(problem.rows)) if capabilities.lockstep == 1 else 1
+    yield Schedule(kind="streamed", workgroup=workgroup, lanes=lanes, block=(1, together))
+
+
+def _sharing_keys(problem: Problem, most: int) -> Iterator[Schedule]:
+    team = min(ceil_power(ceil_div(max(problem.depth, problem.width), 8)), most)
+    for workgroup, together, lanes in itertools.product((128, 256), (4, 8, 2), (2, 1, 4)):
+        slices = min(
+            min(workgroup, most) // team, max(2, ceil_power(ceil_div(problem.keys, problem.op.parts * together)))
+        )
+        lanes = min(lanes, ceil_power(problem.rows))
+        yield Schedule(kind="streamed", workgroup=team * slices, lanes=lanes, block=(team, together), slices=slices)
+
+
+def _staged(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
+    most = largest_team(capabilities)
+    # Without shuffles, each sum across a team costs two barriers.
+    for lanes, workgroup in itertools.product((2, 1, 4) if capabilities.subgroup_size else (1,), (128, 64)):
+        team = ceil_power(ceil_div(lanes * (problem.depth + problem.width), _REGISTERS))
+        while workgroup > 2 * capabilities.lockstep and (
+            problem.matrices * ceil_div(problem.rows * team, workgroup * lanes) < capabilities.compute_units
+            or problem.rows * team <= workgroup * lanes // 2
+        ):
+            workgroup //= 2
+        room = (capabilities.workgroup_memory - 32 * workgroup) // (16 * streamed.staged_vectors(problem, team))
+        if team <= workgroup <= most and room >= 4:
+            span = min(floor_power(room), 32, max(4, ceil_power(problem.keys)))
+            yield Schedule(kind="streamed", workgroup=workgroup, lanes=lanes, block=(team, 4), tile=(span,))
+
+
+def _on_matrix_units(problem: Problem, capabilities: Capabilities, shape: FragmentShape) -> Iterator[Schedule]:
+    found = []
+    for bands, subgroups, span in itertools.product((2, 1), (4, 8, 2, 1), (4, 2, 8)):
+        height, workgroup = bands * shape.m, subgroups * capabilities.subgroup_size
+        tile = (subgroups * height, span * shape.n)
+        held = height * (problem.depth // 2 + problem.width + tile[1]) // capabilities.subgroup_size
+        fetched = tile[1] * (problem.depth + problem.width) // (2 * workgroup)
+        fits = 16 * fragments.shared_chunks(problem, tile, shape) <= capabilities.workgroup_memory
+        if fits and held + fetched <= 1.5 * _REGISTERS and workgroup <= capabilities.max_workgroup:
+            # Tall tiles load each key less often, but must leave none of the device idle, nor themselves half empty.
+            idle = problem.matrices * ceil_div(problem.rows, tile[0]) < bands * capabilities.compute_units
+            empty = (tile[0] >= 2 * problem.rows and subgroups > 1) + (tile[1] >= 2 * problem.keys)
+            found.append(
+                (
+                    (empty, idle and bands > 1),
+                    Schedule(kind="fragments", workgroup=workgroup, block=(height,), tile=tile),
+                )
+            )
+    yield from (schedule for _, schedule in sorted(found, key=lambda pair: pair[0]))
+
+
+FAMILY = Family(
+    lambda root: root is not None and isinstance(root.op, Attention),
+    schedules,
+    {"streamed": streamed.write, "fragments": fragments.write},
+)

@@ -1,0 +1,181 @@
+"""Attention as `matrices` independent problems, each of `rows` queries against one set of keys and values.
+
+Heads that read the same keys and values are one problem, and their rows alternate.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from tileweld.blueprint.expression import Expr, vector
+from tileweld.blueprint.index import Atom, Index, unravel
+from tileweld.blueprint.ir import I32, Value
+from tileweld.fusion.body import Body, Literal, Step
+from tileweld.graph.dtypes import FLOAT16, FLOAT32
+from tileweld.graph.primitives import Attention, Cast, Elementwise
+from tileweld.kernels.casts import cast
+from tileweld.kernels.evaluate import Evaluator, Point, Tensors
+from tileweld.kernels.place import Place, locate
+from tileweld.kernels.schedule import dividing_power
+
+
+class Problem:
+    def __init__(self, body: Body) -> None:
+        root = body.root
+        assert root is not None and isinstance(root.op, Attention)
+        self.body, self.root, self.op = body, root, root.op
+        self.q, self.k, self.v, *self.others = root.inputs
+        self.batch, (self.queries, self.depth) = self.q.shape[:-2], self.q.shape[-2:]
+        self.keys, self.width = self.v.shape[-2:]
+        heads = math.prod(self.batch)
+        self.sharing = next(n for n in range(min(heads, 16), 0, -1) if heads % n == 0 and self._shares(n))
+        self.matrices, self.rows = heads // self.sharing, self.queries * self.sharing
+        #: Whether matrix units may take the operands as float16.
+        self.half = body.half or all(step.dtype == FLOAT16 for step in root.inputs[:3])
+
+    def _shares(self, count: int) -> bool:
+        sizes = (math.prod(self.batch) // count, count, self.keys)
+        matrix, head, key = (Index.of(Atom("value", 0, n - 1, value=Value(at, I32))) for at, n in enumerate(sizes))
+
+        def place(step: Step, head: Index) -> object:
+            return locate(step, Place(step.shape, (*unravel(matrix * count + head, self.batch), key, Index())))
+
+        return count == 1 or all(place(step, head) == (place(step, Index()) or False) for step in (self.k, self.v))
+
+    @cached_property
+    def scale(self) -> float | None:
+        """The positive constant that all the changes come to, if they do."""
+        scale, operands = 1.0, iter(self.others)
+        for op, at, _ in self.op.changes:
+            scales = op == Elementwise("multiply") or (op == Elementwise("divide") and not at)
+            if not scales or not isinstance(factor := next(operands).op, Literal) or not 1e-9 < factor.value < 1e9:
+                return None
+            scale *= factor.value if op == Elementwise("multiply") else 1 / factor.value
+        return scale
+
+
+class Row(NamedTuple):
+    """One that exists, which stands in for the one that was asked for unless that `exists` too."""
+
+    head: Index
+    query: Index
+    exists: Expr
+
+
+class Tile:
+    """The `count` rows of one problem that a workgroup takes. The kernel ends here if none of them is needed."""
+
+    def __init__(self, problem: Problem, tensors: Tensors, matrix: Index, first: Index, count: int) -> None:
+        self.problem, self.tensors, self.k, self.matrix, self.first = problem, tensors, tensors.k, matrix, first
+        k, op, length = tensors.k, problem.op, problem.root.shape[-1]
+        low, high = (at // problem.sharing for at in (first, k.clamp(first + count - 1, problem.rows)))
+        heads = [(matrix * problem.sharing + head) * problem.queries for head in range(problem.sharing)]
+        spans = [((head + low) * length, (head + high + 1) * length - 1) for head in heads]
+        tensors.lengths.skip_unless_needed([(step, *span) for step in tensors.writes for span in spans])
+        self._queries = k.value(low), k.value(high)
+        self._behind, self._ahead = (
+            None if end is None else tensors.lengths.value(end) for end in (op.behind, op.ahead)
+        )
+        self.keys = tensors.lengths.value(problem.keys if op.keys is None else op.keys)
+
+    def row(self, number: Index) -> Row:
+        k, problem = self.k, self.problem
+        at = k.clamp(self.first + number, problem.rows)
+        head = self.matrix * problem.sharing + at % problem.sharing
+        return Row(head, at // problem.sharing, k.inside(self.first + number, problem.rows))
+
+    def _within(self, least: Expr, most: Expr, early: Expr, late: Expr, key: Index) -> Expr:
+        seen = self.is_live(key, least)
+        seen = seen if self._ahead is None else seen & (least <= late + self._ahead)
+        return seen if self._behind is None else seen & (most >= early + self._behind)
+
+    def is_live(self, key: Index, value: Expr | None = None) -> Expr:
+        if self.problem.op.keys is None:
+            return self.k.inside(key, self.problem.keys)
+        return (self.k.value(key) if value is None else value) < self.keys
+
+    def sees_any(self, key: Index, count: int) -> Expr:
+        first = self.k.value(key)
+        return self._within(first, first + (count - 1), *self._queries, key)
+
+    def first_seen(self, count: int) -> Index:
+        """The first key of the first tile of `count` that it sees any of."""
+        if self._behind is None:
+            return Index()
+        key = self.k.minimum(self.k.maximum(self._queries[0] + self._behind, 0), self.problem.keys - 1)
+        return self.k.index(key, 0, self.problem.keys - 1) // count * count
+
+    def sees_all(self, key: Index, count: int) -> Expr:
+        last = key + count - 1
+        return self._within(self.k.value(last), self.k.value(key), *self._queries[::-1], last)
+
+    def sees(self, row: Row, key: Index) -> Expr:
+        at, query = self.k.value(key), self.k.value(row.query)
+        return self._within(at, at, query, query, key)
+
+    def of_query(self, row: Row, start: Index, lanes: int) -> Expr:
+        return self._along(self.problem.q, row.head, row.query, start, lanes, self.k.constant(True, "bool"))
+
+    def of_key(self, step: Step, key: Index, start: Index, lanes: int, zeroed: bool = True) -> Expr:
+        """Elements of a key or a value. Unless they are `zeroed`, those of a key that doesn't exist may be anything."""
+        live = self.is_live(key) if zeroed else self.k.constant(True, "bool")
+        head = self.matrix * self.problem.sharing
+        return self._along(step, head, self.k.clamp(key, self.problem.keys), start, lanes, live)
+
+    def key_place(self, step: Step, key: Index, column: Index) -> Place:
+        return self.place(step, self.matrix * self.problem.sharing, self.k.clamp(key, self.problem.keys), column)
+
+    def place(self, step: Step, head: Index, line: Index, column: Index) -> Place:
+        return Place(step.shape, (*unravel(head, self.problem.batch), line, column))
+
+    def _along(self, step: Step, head: Index, line: Index, start: Index, lanes: int, valid: Expr) -> Expr:
+        """Zeros past the last column."""
+        k, size = self.k, step.shape[-1]
+        width, values = dividing_power(size, lanes), []
+        for number in (start // width + at for at in range(lanes // width)):
+            place = self.place(step, head, line, k.clamp(number, size // width) * width + Index.lane(width))
+            value = Evaluator(self.tensors, width).at(step, place).widen(width)
+            values += k.select(valid & k.inside(number, size // width), value, 0).split()
+        return vector(values)
+
+    def changed(self, products: Expr, rows: Sequence[Row], key: Index, run: int = 1) -> Expr:
+        """The scores, for a lane to each row, or for one row and an aligned `run` of keys."""
+        k, problem = self.k, self.problem
+        shape = (*problem.batch, problem.queries, problem.keys)
+        width = dividing_power(problem.keys, run)
+        keys = [
+            k.clamp(key // width + at, problem.keys // width) * width + Index.lane(width) for at in range(run // width)
+        ]
+        places = [Place(shape, (*unravel(row.head, problem.batch), row.query, at)) for row in rows for at in keys]
+
+        def operand(step: Step) -> Expr:
+            values = [Evaluator(self.tensors, width).at(step, place.within(step)) for place in places]
+            if all(value.operand == values[0].operand and value.lanes == 1 for value in values):
+                return values[0]
+            return vector([lane for value in values for lane in value.widen(width).split()])
+
+        def apply(op: Elementwise | Cast, *values: Expr) -> Expr:
+            return cast(k, values[0], op.dtype) if isinstance(op, Cast) else op.arithmetic(k, *values, dtype=FLOAT32)
+
+        return problem.op.changed(products, map(operand, problem.others), apply)
+
+    def normalized(self, sums: Expr, total: Expr) -> Expr:
+        """A sum over no keys at all is 0, where a row that sees none of them is NaN."""
+        k, op = self.k, self.problem.op
+        if op.forgives:
+            return k.select(total > 0, sums * (1 / total), 0)
+        return sums * (1 / total) if op.keys is None else sums * k.select(self.keys > 0, 1 / total, 0)
+
+    def store(self, row: Row, start: Index, values: Expr, size: int, wanted: Expr, offset: Index | int = 0) -> None:
+        """Runs the epilogue on those of the columns from `start` that lie below `size`, moved by `offset`."""
+        k, root = self.k, self.problem.root
+        width = dividing_power(size, values.lanes)
+        for at in range(0, values.lanes, width):
+            if (number := (start + at) // width).low < size // width:
+                with k.when(wanted & row.exists & k.inside(number, size // width)):
+                    column = k.assume(number, size // width) * width + Index.lane(width) + offset
+                    point = Point(self.tensors, self.place(root, row.head, row.query, column), width)
+                    point.finish(vector(values.split()[at : at + width])).store()

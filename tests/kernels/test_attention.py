@@ -1,0 +1,152 @@
+"""Every schedule of fused attention, against NumPy in float64."""
+
+import numpy as np
+import pytest
+
+import tileweld as tw
+from support.gpus import LARGE
+from support.onnx_cases import relative_error
+from tileweld import fusion, kernels
+from tileweld.compiler import driver
+from tileweld.conformance.switches import switched
+from tileweld.graph.primitives import Attention
+
+LEAST = float(np.finfo(np.float32).min)
+
+
+def attend(q, k, v, bias=0.0, causal=False):
+    q, k, v = (np.repeat(x.astype(np.float64), q.shape[1] // x.shape[1], 1) for x in (q, k, v))
+    scores = q @ k.swapaxes(2, 3) / np.sqrt(q.shape[3]) + bias
+    if causal:
+        scores = np.where(np.tri(*scores.shape[2:], k.shape[2] - q.shape[2]), scores, -np.inf)
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(scores - scores.max(3, keepdims=True))
+    return weights / weights.sum(3, keepdims=True) @ v
+
+
+def operands(heads, shared, queries, keys, depth, width, dtype=np.float32):
+    random = np.random.default_rng(keys)
+    shapes = {"q": (2, heads, queries, depth), "k": (2, shared, keys, depth), "v": (2, shared, keys, width)}
+    return {name: random.standard_normal(shape).astype(dtype) for name, shape in shapes.items()}
+
+
+def graph_of(function, feeds):
+    graph = tw.Graph()
+    graph.output("y", function(*(graph.input(name, x.shape, x.dtype) for name, x in feeds.items())))
+    return graph
+
+
+def roots(graph, capabilities=LARGE):
+    groups = fusion.plan(graph.computation(), capabilities).groups
+    return [group.body.root.op for group in groups if group.body.root is not None]
+
+
+def as_gpu(backend):
+    device = tw.devices(backend)[0]
+    return device.with_capabilities(switched(device.capabilities, "gpu"))
+
+
+@pytest.mark.parametrize(
+    ("backend", "switch", "dtype", "shape", "kinds"),
+    [
+        ("vulkan-direct", "gpu", "float16", (4, 2, 45, 70, 20, 16), {"fragments", "streamed"}),
+        ("vulkan-direct", "gpu", "float16", (6, 2, 1, 601, 16, 24), {"streamed"}),
+        ("vulkan-direct", "gpu", "float32", (2, 2, 37, 37, 10, 7), {"streamed"}),
+        ("opencl", "gpu", "float32", (3, 1, 2, 530, 6, 6), {"streamed"}),
+        ("opencl", "native", "float32", (2, 1, 19, 23, 8, 5), {"streamed"}),
+    ],
+)
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.full)])
+def test_schedules_agree(backend, switch, dtype, shape, kinds, stride):
+    device = tw.devices(backend)[0]
+    device, feeds = device.with_capabilities(switched(device.capabilities, switch)), operands(*shape, dtype)
+    feeds["bias"] = np.random.default_rng(0).standard_normal((shape[0], *shape[2:4])).astype(dtype)
+    graph, want = graph_of(lambda *x: tw.attention(*x, causal=True), feeds), attend(**feeds, causal=True)
+    offered = []
+
+    def scheduler(plan, device):
+        offered[:] = offered or kernels.schedules(plan.groups[0].body, device.capabilities)
+        return [offered[number], *[None] * (len(plan.groups) - 1)]
+
+    number = 0
+    while number < max(1, len(offered)):
+        got = driver.compile(graph, device, scheduler=scheduler).run(feeds)["y"]
+        assert relative_error(got, want) < (1e-3 if dtype == "float16" else 1e-6), offered[number]
+        number += stride
+    assert {each.kind for each in offered} == kinds or not device.capabilities.fragments
+
+
+def spelled(change, softmax=tw.softmax):
+    return lambda q, k, v, *others: softmax(change(q @ tw.permute(k, (0, 1, 3, 2)), *others)) @ v
+
+
+def by_hand(x):
+    powers = tw.exp(x - tw.max(x, -1, keepdims=True))
+    return powers / tw.sum(powers, -1, keepdims=True)
+
+
+def forgiving(x):
+    weights = tw.softmax(x)
+    return tw.where(tw.not_equal(weights, weights), 0, weights)
+
+
+GAPS = np.arange(70) - np.arange(70)[:, None]
+#: How the scores are changed, the softmax, and the band and the number of changes that the root should have.
+SPELLINGS = {
+    "a soft cap": (lambda s, keep: tw.tanh(s / 3) * 3, by_hand, (None, None, 3)),
+    "a triangle": (lambda s, keep: s * 0.3 + np.where(GAPS <= 0, 0, LEAST), tw.softmax, (None, 0, 1)),
+    "a window": (lambda s, keep: tw.where((GAPS <= 2) & (GAPS > -9), s, -np.inf), tw.softmax, (-8, 2, 0)),
+    "counted": (
+        lambda s, keep: tw.where((tw.cast(s[0, 0, 0] * 0, "int32") + GAPS > 0) & keep, s, -np.inf),
+        tw.softmax,
+        None,
+    ),
+    "padding and a triangle": (lambda s, keep: tw.where(keep & (GAPS <= 0), s, -np.inf), tw.softmax, (None, 0, 1)),
+    "finite padding": (lambda s, keep: s + tw.where(keep & (GAPS <= 0), 0.0, LEAST), tw.softmax, (None, None, 1)),
+    "forgiven": (lambda s, keep: s + tw.where(keep & (GAPS <= 0), 0.0, -np.inf), forgiving, (None, 0, 1)),
+    "a triangle with empty rows": (lambda s, keep: tw.where(GAPS < -3, s, LEAST), tw.softmax, (None, None, 1)),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("precision", [None, "float16"])
+def test_a_spelling_is_found_and_a_row_with_no_key_is_what_it_is_unfused(name, precision):
+    change, softmax, expected = SPELLINGS[name]
+    feeds = operands(2, 2, 70, 70, 8, 8) | {"keep": np.arange(70) >= np.array([0, 5]).reshape(2, 1, 1, 1)}
+    graph = graph_of(spelled(change, softmax), feeds)
+    found = [(op.behind, op.ahead, len(op.changes)) for op in roots(graph) if isinstance(op, Attention)]
+    assert found == ([expected] if expected else [])
+    got = tw.compile(graph, device=as_gpu("vulkan-direct"), precision=precision).run(feeds)["y"]
+    np.testing.assert_allclose(got, tw.reference(graph, feeds)["y"], atol=2e-2 if precision else 2e-5)
+
+
+def test_weights_that_are_an_output_too_are_left_in_memory():
+    graph = tw.Graph()
+    q, k, v = (graph.input(name, (1, 2, 9, 9)) for name in "qkv")
+    graph.output("y", graph.output("weights", tw.softmax(q @ k)) @ v)
+    assert not any(isinstance(op, Attention) for op in roots(graph))
+
+
+def test_scores_too_many_for_any_tensor_take_no_memory():
+    graph = tw.Graph()
+    q, k, v = (
+        graph.input(name, (1, heads, 32768, 64), "float16") for name, heads in zip("qkv", (32, 8, 8), strict=True)
+    )
+    graph.output("y", tw.attention(q, k, v, causal=True))
+    (group,) = fusion.plan(graph.computation(), LARGE).groups
+    assert group.body.root.op.ahead == 0 and len(group.reads) == 3
+    with pytest.raises(tw.LimitError, match="34,359,738,368 elements"):
+        fusion.plan(graph.computation(), LARGE, fuse=False)
+
+
+@pytest.mark.parametrize("precision", [None, "float16"])
+def test_lengths_of_queries_and_keys_vary_apart(precision):
+    graph, queries, keys = tw.Graph(), tw.Dim("queries", 99), tw.Dim("keys", 700)
+    q, k, v = graph.input("q", (2, 4, queries, 8)), graph.input("k", (2, 2, keys, 8)), graph.input("v", (2, 2, keys, 8))
+    graph.output("y", tw.attention(q, k, v, causal=True))
+    program = tw.compile(graph, device=as_gpu("vulkan-direct"), precision=precision)
+    for lengths in ((30, 200), (9, 33), (1, 690), (1, 513)):
+        feeds = operands(4, 2, *lengths, 8, 8)
+        assert relative_error(program.run(feeds)["y"], attend(**feeds, causal=True)) < (2e-3 if precision else 1e-6)
+        assert all("attention" in kernel.name for kernel in program.kernels)
+        program.run({name: np.full_like(x, np.nan) for name, x in feeds.items()})
