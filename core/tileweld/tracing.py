@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import replace
 
 from tileweld.buckets import MAX_PROGRAMS, Buckets
 from tileweld.errors import InputError
 from tileweld.graph import Graph
-from tileweld.graph.sizes import MAX_LENGTH, unknown
+from tileweld.graph.padding import appends
+from tileweld.graph.sizes import MAX_LENGTH, Condition, unknown, unknowns, value_of
 from tileweld.graph.tensor import Computation, Shape
 from tileweld.runtime import Program
 from tileweld.runtime.padded import Padded
@@ -33,6 +35,17 @@ def symbolic(shapes: Shapes, first: Shapes, names: Names, varying: Collection[tu
         return unknown(dims.setdefault((first[name][axis : axis + 1], length), fresh), 2, MAX_LENGTH, length)
 
     return {name: tuple(size(name, *pair) for pair in enumerate(shape)) for name, shape in shapes.items()}
+
+
+def _with_totals(computation: Computation) -> Computation:
+    """A Dim that is as long as a cache will be, as a mask's is, then shares its buckets. Each run checks that it is."""
+    dims = set(unknowns(*(size for x in computation.inputs.values() for size in x.shape)))
+    examples, conditions = {dim.name: dim.example for dim in dims}, dict(computation.conditions)
+    for total in {x.shape[axis] for x, _, axis in appends(computation)}:
+        for dim in dims.difference(unknowns(total)):
+            if dim.example == value_of(total, examples):
+                conditions[Condition(unknown(*dim) - total, "==")] = "the cache"
+    return replace(computation, conditions=conditions)
 
 
 class Traces:
@@ -71,7 +84,7 @@ class Traces:
     def trace(self, shapes: Shapes, build: Callable[[Shapes], Graph]) -> tuple[Buckets | None, list[str]]:
         """Also tells what ties a size to its value."""
         try:
-            buckets = Buckets(build(shapes).computation(), self._compile)
+            buckets = Buckets(_with_totals(build(shapes).computation()), self._compile)
         except Exception as error:  # NumPy, in a converter, takes no symbolic size. Exact shapes show any real fault.
             where = "; ".join(getattr(error, "__notes__", ())) or str(error)
             return None, [f"Each shape is compiled apart, because of {where}"]

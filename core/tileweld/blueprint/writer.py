@@ -104,8 +104,15 @@ class Writer(Builder):
         self.emit(ir.If(condition.operand, tuple(body)))
 
     def only_if(self, condition: Expr) -> None:
-        """A `when` round the rest of the kernel, but for what is `at_end`."""
+        """A `when` round the rest of `conditions`, or else of the kernel but for what is `at_end`."""
         self._conditions.enter_context(self.when(condition))
+
+    @contextmanager
+    def conditions(self) -> Iterator[None]:
+        outer = self._conditions
+        with ExitStack() as self._conditions:
+            yield
+        self._conditions = outer
 
     @contextmanager
     def otherwise(self) -> Iterator[None]:

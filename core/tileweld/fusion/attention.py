@@ -186,9 +186,9 @@ class _Match:
             (op, at, _), others = self.changes[number]
             kind = getattr(op, "kind", "")
             if kind == "add":
-                found, infinite = band_of_bias(others[0])
+                found, infinite = band_of_bias(others[0], self.queries)
             elif kind == "where" and at and hides(fill := known(others[1]), others[1].dtype).all():
-                found, infinite = band_of(others[0], at == 1), bool(np.isneginf(fill).all())  # type: ignore[arg-type]
+                found, infinite = band_of(others[0], at == 1, self.queries), bool(np.isneginf(fill).all())  # type: ignore[arg-type]
             else:
                 break
             # A row with no key in sight would spread its weight over those that a finite mask hides.

@@ -60,14 +60,14 @@ def hides(value: Array | None, dtype: np.dtype) -> Array:
     return np.asarray(False if value is None else value <= np.float64(-6e4 if dtype == FLOAT16 else -1e9))
 
 
-def band_of_bias(bias: Tensor) -> tuple[Band, bool]:
+def band_of_bias(bias: Tensor, queries: int) -> tuple[Band, bool]:
     """Also tells whether what it adds outside the band is -inf."""
     bias, axes = _beneath(bias, (-2, -1))
     if isinstance(bias.op, Elementwise) and bias.op.kind == "where":
         condition, *choices = bias.inputs
         for truth, (seen, hidden) in ((True, map(known, choices)), (False, map(known, choices[::-1]))):
             if hidden is not None and hides(hidden, bias.dtype).all():
-                band = band_of(condition, truth, axes)
+                band = band_of(condition, truth, queries, axes)
                 exact = band.exact and seen is not None and not seen.any()
                 return band._replace(exact=exact), bool(np.isneginf(hidden).all())
     if (value := known(bias)) is None or not (outside := hides(value, bias.dtype)).any():
@@ -76,21 +76,21 @@ def band_of_bias(bias: Tensor) -> tuple[Band, bool]:
     return band._replace(exact=band.exact and not value[~outside].any()), bool(np.isneginf(value[outside]).all())
 
 
-def band_of(mask: Tensor, seen: bool, axes: Axes = (-2, -1), depth: int = 0) -> Band:
+def band_of(mask: Tensor, seen: bool, queries: int, axes: Axes = (-2, -1), depth: int = 0) -> Band:
     """For a bool that equals `seen` where a key is seen."""
     mask, axes = _beneath(mask, axes)
     kind = mask.op.kind if isinstance(mask.op, Elementwise) and depth < _MOST_DEPTH else ""
     if kind == "not":
-        return band_of(mask.inputs[0], not seen, axes, depth + 1)
+        return band_of(mask.inputs[0], not seen, queries, axes, depth + 1)
     if kind == ("and" if seen else "or"):
-        a, b = (band_of(x, seen, axes, depth + 4) for x in mask.inputs)
+        a, b = (band_of(x, seen, queries, axes, depth + 4) for x in mask.inputs)
         return a.within(b)
     if kind in ("less", "less_equal") and (gap := _sum(mask.inputs[::-1], (1, -1), axes, depth)):
         # The mask is true where per_query * i + per_key * j + offset >= 0.
         per_query, per_key, offset = gap[0], gap[1], gap[2] - (kind == "less")
         if not seen:
             per_query, per_key, offset = -per_query, -per_key, -offset - 1
-        if (per_query, per_key) in ((1, -1), (-1, 1)):
+        if abs(per_key) == 1 and (per_query == -per_key or queries == 1):
             return Band(None, offset, True) if per_key < 0 else Band(-offset, None, True)
     return Band() if (value := known(mask)) is None else _of_array(value == seen, axes)
 

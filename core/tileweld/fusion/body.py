@@ -130,8 +130,14 @@ class Body:
 
     @cached_property
     def root(self) -> Step | None:
-        """Where there are several reductions, the first."""
+        """Where there are several reductions or products, the first."""
         return next((step for step in self.members if isinstance(step.op, Root)), None)
+
+    @cached_property
+    def sections(self) -> tuple[tuple[Step, ...], ...]:
+        """The members, apart by size. Only products of the same rows have more than one section to a kernel."""
+        sizes = dict.fromkeys(step.size for step in self.members)
+        return tuple(tuple(step for step in self.members if step.size == size) for size in sizes)
 
     @property
     def positions(self) -> int:

@@ -14,7 +14,21 @@ from dataclasses import dataclass, field
 
 from tileweld.blueprint.capabilities import Capabilities, most_sweeps
 from tileweld.fusion.reach import SOURCES, VIEWS, Reaches
-from tileweld.graph.primitives import Append, Cast, Contraction, Elementwise, Reduce, Root, Stored
+from tileweld.graph.primitives import (
+    Append,
+    Cast,
+    Concat,
+    Constant,
+    Contraction,
+    Elementwise,
+    Matmul,
+    Permute,
+    Reduce,
+    Reshape,
+    Root,
+    Stored,
+    Unpack,
+)
 from tileweld.graph.tensor import Shape, Tensor, ancestors
 
 #: Operators in one kernel. An epilogue's code is repeated for each piece of a tile, so it gets fewer.
@@ -26,6 +40,7 @@ _CHEAP = 8
 _COSTLY_KINDS = {"pow", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid", "elu", "softplus", "swish", "gelu"}
 #: Terms below which a launch costs more than a root that computes its own operands.
 _SMALL_ROOT = 2**24
+_FEW_ROWS = 4
 
 
 @dataclass(eq=False)
@@ -55,6 +70,11 @@ class Cluster:
     def rows(self) -> tuple[Shape, Shape] | None:
         return _rows(self.root) if self.root is not None and isinstance(self.root.op, Reduce) else None
 
+    @property
+    def sweep(self) -> object:
+        """What the roots of one kernel must have in common; None if its root must be the only one."""
+        return self.rows or _streams(self.root)
+
 
 def _squeezed(shape: Shape) -> Shape:
     return shape[next((axis for axis, extent in enumerate(shape) if extent != 1), len(shape)) :]
@@ -65,8 +85,24 @@ def _rows(reduction: Tensor) -> tuple[Shape, Shape]:
     return _squeezed(reduction.inputs[0].shape), _squeezed(reduction.shape)
 
 
+def _streams(root: Tensor | None) -> Tensor | None:
+    """The few rows that a product takes through a matrix of weights. Such products of one tensor can share a kernel."""
+    if root is None or root.op != Matmul() or root.dtype.kind != "f":
+        return None
+    rows, weights = root.inputs
+    if rows.size > _FEW_ROWS * rows.shape[-1] or weights.size != math.prod(weights.shape[-2:]):
+        return None
+    while isinstance(weights.op, Concat | Permute | Reshape):
+        weights = weights.inputs[0]
+    return rows if isinstance(weights.op, Constant | Unpack) else None
+
+
 def _cost(tensors: Iterable[Tensor]) -> int:
     return sum(_CHEAP if isinstance(t.op, Elementwise) and t.op.kind in _COSTLY_KINDS else 1 for t in tensors)
+
+
+def _are_independent(a: Cluster, b: Cluster) -> bool:
+    return not (a.after & b.bits or b.after & a.bits)
 
 
 def cluster(results: Sequence[Tensor], capabilities: Capabilities, fuse: bool) -> list[Cluster]:
@@ -74,6 +110,8 @@ def cluster(results: Sequence[Tensor], capabilities: Capabilities, fuse: bool) -
     grouper = _Grouper(results, capabilities, fuse)
     for tensor in grouper.operators:
         grouper.place(tensor)
+    if fuse:
+        grouper.merge_products()
     for each in grouper.in_order():
         grouper.try_inlining(each)
     if fuse:
@@ -156,7 +194,7 @@ class _Grouper:
         """Why two clusters can't be one kernel, if they can't."""
         if own.weight == 1 and own.root is None:
             return ""
-        if producer.rooted and own.rooted and (producer.rows is None or producer.rows != own.rows):
+        if producer.rooted and own.rooted and (producer.sweep is None or producer.sweep != own.sweep):
             return "a kernel has one contraction, window or set of rows"
         per_row = own.rows and not producer.rooted and producer.size == tensor.size == math.prod(own.rows[1])
         return "" if producer.size == own.size or per_row else "the two have different sizes"
@@ -172,7 +210,7 @@ class _Grouper:
                 return f"the device allows {self.capabilities.max_iterations:,} loop iterations"
         reads, writes = self.boundary(a, b)
         # A contraction's weights are packed, so they need a buffer of their own if something else reads them too.
-        twice = root is not None and isinstance(root.op, Contraction) and self.shares_weights(root)
+        twice = sum(isinstance(x.op, Contraction) and self.shares_weights(x) for x in a.members | b.members)
         if len(reads) + len(writes) + twice > self.max_buffers:
             return f"the device binds at most {self.max_buffers} buffers to a kernel"
         return ""
@@ -231,7 +269,7 @@ class _Grouper:
         for reader in readers:
             for operand in reader.inputs:
                 loads = sum(self.reaches[operand].sources[tensor] for tensor in producer.writes)
-                if loads and reader is user.root and not self.takes_prologue(reader, operand, producer, cost):
+                if loads and isinstance(reader.op, Root) and not self.takes_prologue(reader, operand, producer, cost):
                     return
                 # Readers of one operand share its value.
                 uses[operand] = loads
@@ -258,6 +296,17 @@ class _Grouper:
             return True
         return cost <= _CHEAP // 2 and root.size * op.terms(*shapes) < _SMALL_ROOT
 
+    def merge_products(self) -> None:
+        """Joins the products that stream weights past the same few rows, as those for queries, keys and values do."""
+        latest: dict[Tensor, Tensor] = {}
+        for each in self.in_order():
+            if (rows := _streams(root := each.root)) is None or root is None:
+                continue
+            other = self.home[latest[rows]] if rows in latest else each
+            if other is not each and _are_independent(other, each) and not self.excess(other, each):
+                self.merge(other, each)
+            latest[rows] = root
+
     def merge_siblings(self) -> None:
         """Joins elementwise groups that sweep the same tensor, so that it is loaded once."""
         latest: dict[Tensor, Tensor] = {}
@@ -267,8 +316,7 @@ class _Grouper:
             swept = {self.reaches[operand].same for member in each.members for operand in member.inputs}
             for source in sorted((t for t in each.reads if t in swept and t.size == each.size), key=lambda t: t.serial):
                 other = self.home[latest[source]] if source in latest else each
-                independent = not (other.after & each.bits or each.after & other.bits)
-                if other is not each and independent and not self.excess(other, each):
+                if other is not each and _are_independent(other, each) and not self.excess(other, each):
                     each = self.merge(other, each)
                 latest[source] = next(iter(each.members))
 

@@ -173,7 +173,7 @@ class _Preparer:
         values = np.pad(weights.op.value, [(0, extra * (axis == depth)) for axis in range(weights.ndim)])
         zero = derive(Constant(np.zeros((), x.dtype)), [], origin)
         padded = self.apply(Pad((0,) * x.ndim, (0,) * (x.ndim - 1) + (extra,)), [x, zero], origin)
-        return [padded, derive(Constant(values), [], weights.origin, weights.name)]
+        return [padded, derive(replace(weights.op, value=values), [], weights.origin, weights.name)]
 
     def _scaled(self, op: Op, inputs: list[Tensor], origin: Origin) -> Tensor | None:
         """Brings weights into float16's range by a power of two, which the epilogue takes out again."""

@@ -1,6 +1,7 @@
 """Large constants: splits those that no buffer can hold, and finds an embedding that a product uses again."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -28,7 +29,7 @@ class Tables:
         for table, values in self.tables.items():
             if (weights.size, weights.shape[-2:], weights.dtype) == (table.size, table.shape[::-1], table.dtype):
                 turned: Array = weights.op.value.reshape(weights.shape[-2:]).T
-                if all(
+                if turned.__array_interface__ == values.__array_interface__ or all(
                     np.array_equal(turned[at : at + 4096], values[at : at + 4096]) for at in range(0, len(values), 4096)
                 ):
                     return table
@@ -46,5 +47,5 @@ class Tables:
             most -= most % 128 * (most > 128)
             length = min(most, -(-extent // -(-extent // most) // 128) * 128)
             pieces = np.split(x.op.value, range(length, extent, length), axis)
-            self._parts[x, axis] = [derive(Constant(piece), [], x.origin, x.name) for piece in pieces]
+            self._parts[x, axis] = [derive(replace(x.op, value=piece), [], x.origin, x.name) for piece in pieces]
         return self._parts[x, axis]

@@ -266,6 +266,15 @@ class Dim(Size):
         return self.high
 
 
+def is_at_most(a: Any, b: Any) -> bool:
+    """a <= b. With no example to go by, it is taken for granted if any lengths allow it."""
+    gap, notes = b - a, noting.get()
+    if isinstance(gap, Size) and gap._example() is None and gap.low < 0 <= gap.high and notes is not None:
+        notes[0].setdefault(Condition(gap, ">="), notes[1])
+        return True
+    return a <= b
+
+
 def value_of(size: Any, lengths: Lengths) -> Any:
     return size.at(lengths) if isinstance(size, Size) else size
 

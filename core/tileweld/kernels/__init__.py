@@ -49,7 +49,8 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
 
 def layout(body: Body, capabilities: Capabilities, read_index: int) -> Layout:
     """How the kernel expects a constant read to lie in memory, whatever its schedule."""
-    root, packed = body.root, None
-    if root is not None and isinstance(root.op, Contraction) and root.inputs[1].op == Parameter(read_index, True):
-        packed = _family(body).weights_layout(body, capabilities)
+    packed = None
+    for root in body.members:
+        if isinstance(root.op, Contraction) and root.inputs[1].op == Parameter(read_index, True):
+            packed = _family(body).weights_layout(body, root, capabilities)
     return packed or Layout(body.read_types[read_index])

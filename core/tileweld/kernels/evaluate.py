@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.sampler import Sampler, bound, is_uniform, register_type
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body, Literal, Parameter, Step
-from tileweld.graph.primitives import Bitcast, Cast, Concat, Elementwise, Gather, Masked, Pad, Ramp, Stored, Unpack
+from tileweld.graph.dtypes import BYTES
+from tileweld.graph.primitives import (
+    Bitcast,
+    Cast,
+    Concat,
+    Elementwise,
+    Gather,
+    Masked,
+    Pad,
+    Ramp,
+    Root,
+    Stored,
+    Unpack,
+)
 from tileweld.kernels.casts import cast, wrap
 from tileweld.kernels.guards import Guards
 from tileweld.kernels.lengths import Lengths, by_lane
 from tileweld.kernels.place import Place, loads
+
+#: The bits of 1.5 · 2²³.
+_WHOLE = 0x4B400000
 
 
 class Tensors:
@@ -34,6 +51,14 @@ class Tensors:
         }
         self.lengths = Lengths(k, self.reads[-1].buffer if body.varies else None)
         self.guards = Guards(k, body.guards)
+        #: What a `Point` computes.
+        self.members = body.members
+
+    def only(self, members: Sequence[Step]) -> Tensors:
+        """The same buffers, for a section of the kernel that computes these members alone."""
+        section = copy.copy(self)
+        section.members, section.writes = tuple(members), {s: at for s, at in self.writes.items() if s in members}
+        return section
 
     def skip_unless_needed(self, first: Index, last: Index) -> None:
         """Takes the span of positions that the invocation writes; that of the workgroup, if there are barriers."""
@@ -127,10 +152,13 @@ class Evaluator:
 
     def _unpack(self, step: Step, place: Place, bits: int, block: int) -> Expr:
         k, (row, column), (words, scales, zeros) = self.k, place.coordinates, step.inputs
-        word, offset = self.at(words, Place(words.shape, (row, column // (32 // bits)))), column % (32 // bits) * bits
-        shifts = by_lane(k, offset, self.lanes)
+        word = Evaluator(self.tensors, self.lanes, 4).at(words, Place(words.shape, (row, column // (32 // bits))))
+        code = word >> by_lane(k, column % (32 // bits) * bits, self.lanes) & (1 << bits) - 1
         scale, zero = (self.at(each, Place(each.shape, (row, column // block))) for each in (scales, zeros))
-        return (k.convert(word >> shifts & (1 << bits) - 1, "f32") - k.convert(zero, "f32")) * scale
+        if zeros.dtype not in BYTES:
+            return (k.convert(code, "f32") - k.convert(zero, "f32")) * scale
+        # GPUs are slow to convert integers. From 2²³ on, a float's last bits count ones.
+        return ((code | _WHOLE).bitcast("f32") - (zero + _WHOLE).bitcast("f32")) * scale
 
     def _gather(self, step: Step, place: Place, axis: int) -> Expr:
         k, (source, indices) = self.k, step.inputs
@@ -161,16 +189,16 @@ class Point(Evaluator):
                 self.values[step] = self.compute(step, self.place(step))
         return self
 
-    def finish(self, root: Expr | None = None) -> Point:
-        """Computes all members, from the root's value if there is a root."""
-        body = self.tensors.body
-        if root is not None and body.root is not None:
-            self.values[body.root] = root
-        return self.evaluate(body.members)
+    def finish(self, *roots: Expr) -> Point:
+        """Computes all members, from the values of the roots among them."""
+        self.values.update(
+            zip((step for step in self.tensors.members if isinstance(step.op, Root)), roots, strict=True)
+        )
+        return self.evaluate(self.tensors.members)
 
     def prefetch(self) -> None:
         """Starts the epilogue's vector loads, so that they are under way while something else happens."""
-        for member in self.tensors.body.members:
+        for member in self.tensors.members:
             for step, position in loads(member, self.place(member)):
                 if isinstance(step.op, Parameter) and (number := position.vector_number(self.lanes)) is not None:
                     self.tensors.reads[step.op.index].raw(number, self.lanes)

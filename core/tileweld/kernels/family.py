@@ -17,5 +17,5 @@ class Family(NamedTuple):
     schedules: Callable[[Body, Capabilities], Iterator[Schedule]]
     #: By `Schedule.kind`. Each takes the kernel's name last.
     writers: Mapping[str, Callable[[Body, Schedule, Capabilities, str], Blueprint]]
-    #: How a contraction's constant weights lie in memory, unless that is densely.
-    weights_layout: Callable[[Body, Capabilities], Layout | None] = lambda body, capabilities: None
+    #: How the constant weights of one of a body's contractions lie in memory, unless that is densely.
+    weights_layout: Callable[[Body, Step, Capabilities], Layout | None] = lambda body, root, capabilities: None

@@ -36,10 +36,8 @@ def _is_window(root: Step | None) -> bool:
     return depthwise or isinstance(op, Pool)
 
 
-def weights_layout(body: Body, capabilities: Capabilities) -> Blocked | None:
+def weights_layout(body: Body, root: Step, capabilities: Capabilities) -> Blocked | None:
     """Constant depthwise weights lie tap by tap, with the channels side by side."""
-    root = body.root
-    assert root is not None
     if not isinstance(root.op, Conv2d) or not isinstance(read := root.inputs[1].op, Parameter) or not read.constant:
         return None
     channels, height, width, _ = root.inputs[1].shape
@@ -88,7 +86,7 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> Blueprint:
     root, lanes, (rows, columns) = body.root, schedule.lanes, schedule.block
     assert root is not None and isinstance(root.op, Conv2d | Pool)
-    op, image, window, layout = root.op, root.inputs[0], _window(root), weights_layout(body, capabilities)
+    op, image, window, layout = root.op, root.inputs[0], _window(root), weights_layout(body, root, capabilities)
     images, height, width, channels = root.shape
     grid = (images, ceil_div(height, rows), ceil_div(width, columns), channels // lanes)
     k = Writer(name, ceil_div(math.prod(grid), schedule.workgroup), schedule.workgroup)

@@ -13,12 +13,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 from weakref import WeakSet, WeakValueDictionary, ref
 
-import numpy as np
-
 from tileweld.blueprint.capabilities import FragmentLayout, FragmentShape
 from tileweld.errors import TileweldError
 from tileweld.executable import Code, padded
 from tileweld.graph.tensor import Array
+from tileweld.memo import notes_on
 from tileweld.plugin.backend import Backend, Bytes, Runtime
 from tileweld.runtime.feeds import as_bytes
 
@@ -89,8 +88,6 @@ class Session:
         self.programs: WeakSet[Tenant] = WeakSet()
         self.kernels: WeakValueDictionary[str, Built] = WeakValueDictionary()
         self._weights: WeakValueDictionary[bytes, Weight] = WeakValueDictionary()
-        #: By the identity of the array that owns a constant's memory, while that lives.
-        self._sources: dict[int, tuple[object, WeakValueDictionary[Hashable, Weight]]] = {}
         #: What the compiler has found out about its matrix units.
         self.layouts: dict[FragmentShape, FragmentLayout | None] = {}
         #: The kernels of `restride`.
@@ -145,17 +142,9 @@ class Session:
 
     def packed(self, values: Array, layout: Hashable, pack: Callable[[Array], Array]) -> Weight:
         """As `weight`, but it doesn't read a constant again whose memory, in that layout, is alive on the device."""
-        owner = values
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
-        key = (layout, values.ctypes.data, values.shape, values.strides, values.dtype)
-        with self.lock:
-            if id(owner) not in self._sources:
-                forget = functools.partial(self._sources.pop, id(owner))
-                self._sources[id(owner)] = ref(owner, forget), WeakValueDictionary()
-            known = self._sources[id(owner)][1]
-        if (weight := known.get(key)) is None:
-            weight = known[key] = self.weight(as_bytes(pack(values)))
+        notes, key = notes_on(values), (ref(self), layout)
+        if (weight := notes.get(key, lambda: None)()) is None:
+            notes[key] = ref(weight := self.weight(as_bytes(pack(values))))
         return weight
 
     def allocate(self, size: int) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tileweld.graph.dtypes import FLOAT32
+from tileweld.graph.dtypes import FLOAT16, FLOAT32
 from tileweld.graph.primitives import (
     Attention,
     Broadcast,
@@ -24,7 +24,7 @@ from tileweld.graph.primitives import (
 from tileweld.graph.tensor import Array, Op, Shape
 
 #: Arrays of up to this many elements cost nothing to speak of, in float64 or in device memory.
-_SMALL = 1 << 16
+SMALL = 1 << 16
 
 
 def compact(value: Array) -> Array:
@@ -36,8 +36,10 @@ def fold(op: Op, values: Sequence[Array], shape: Shape) -> Array | None:
     """The result, or None if a kernel had better compute it. Floats that were computed come as float32."""
     if isinstance(op, Reshape | Permute | Slice | Stored):
         return op.reference(*values)
+    if op == Cast(FLOAT32) and values[0].dtype == FLOAT16:
+        return values[0]
     # An outer product of two vectors is cheaper to compute where it is used than to store.
-    if isinstance(op, Attention | Broadcast | Unpack) or math.prod(shape) > _SMALL + 4 * sum(
+    if isinstance(op, Attention | Broadcast | Unpack) or math.prod(shape) > SMALL + 4 * sum(
         value.size for value in values
     ):
         return None
@@ -50,6 +52,6 @@ def fold(op: Op, values: Sequence[Array], shape: Shape) -> Array | None:
         else:
             # One float32 operation rounds as it would on the device.
             plain = isinstance(op, Elementwise) and op.kind in ("add", "subtract", "multiply", "divide")
-            width = FLOAT32 if plain or max(value.size for value in values) > _SMALL else np.dtype(np.float64)
+            width = FLOAT32 if plain or max(value.size for value in values) > SMALL else np.dtype(np.float64)
             result = op.reference(*(v.astype(width, copy=False) if v.dtype.kind == "f" else v for v in values))
         return np.asarray(result, FLOAT32 if result.dtype.kind == "f" else None)

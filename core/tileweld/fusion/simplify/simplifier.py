@@ -5,9 +5,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from tileweld.fusion.simplify.folding import compact, fold
+from tileweld.fusion.simplify.folding import SMALL, compact, fold
 from tileweld.fusion.simplify.patterns import rewritten
 from tileweld.fusion.simplify.rules import OF_NOTHING, RULES
+from tileweld.graph.dtypes import FLOAT16, FLOAT32
 from tileweld.graph.primitives import (
     Broadcast,
     Constant,
@@ -69,6 +70,8 @@ class Simplifier:
             values.append(value)
         if (result := fold(x.op, values, x.shape)) is None:
             return None
+        if (result.dtype, x.dtype) == (FLOAT16, FLOAT32) and result.size > SMALL and compact(result).size == x.size:
+            return derive(Constant(result, widened=True), (), x.origin, x.inputs[0].name)
         with np.errstate(over="ignore"):
             stored = result.astype(x.dtype, copy=False)
         if stored is result or np.array_equal(stored, result, equal_nan=True):

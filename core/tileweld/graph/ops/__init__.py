@@ -66,7 +66,14 @@ from tileweld.graph.ops.integers import (
 )
 from tileweld.graph.ops.packing import GemmConfig, pack_lhs, pack_rhs
 from tileweld.graph.ops.products import conv2d, conv2d_transpose, matmul
-from tileweld.graph.ops.quantized import conv2d_integer, dequantize, matmul_integer, quantize, requantize
+from tileweld.graph.ops.quantized import (
+    conv2d_integer,
+    dequantize,
+    dequantize_blocks,
+    matmul_integer,
+    quantize,
+    requantize,
+)
 from tileweld.graph.ops.reductions import (
     argmax,
     argmin,
@@ -133,6 +140,7 @@ __all__ = [
     "cumsum",
     "depth_to_space",
     "dequantize",
+    "dequantize_blocks",
     "divide",
     "einsum",
     "elu",

@@ -7,17 +7,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tileweld.errors import GraphError
-from tileweld.graph.dtypes import BYTES, FLOAT32, FLOATS, INT8, INT32, INTEGERS, UINT8, as_dtype, spell
+from tileweld.graph.dtypes import BYTES, FLOAT32, FLOATS, INT8, INT32, INTEGERS, NUMBERS, UINT8, as_dtype, spell
 from tileweld.graph.ops import reductions
 from tileweld.graph.ops.activations import clip
-from tileweld.graph.ops.call import Operand, apply, axis_of, constant, is_zero, operator, tensor
+from tileweld.graph.ops.call import Operand, apply, axis_of, constant, integer, is_zero, operator, tensor
 from tileweld.graph.ops.elementwise import cast, elementwise, round, wide
 from tileweld.graph.ops.packing import GemmConfig
 from tileweld.graph.ops.products import as_matrices, convolution, product, with_bias
 from tileweld.graph.ops.shapes import along, broadcast_to, pad, reshape
 from tileweld.graph.ops.windows import Padding, Sizes
-from tileweld.graph.primitives import Broadcast, Constant
-from tileweld.graph.primitives.rules import require_type
+from tileweld.graph.primitives import Broadcast, Constant, Unpack
+from tileweld.graph.primitives.rules import require_fixed, require_rank, require_type
 from tileweld.graph.tensor import Tensor
 
 
@@ -183,3 +183,22 @@ def conv2d_integer(
     if not is_zero(x_zero):
         y = y - x_zero * (reductions.sum(cast(w, INT32), (1, 2, 3)) - w_zero * math.prod(w.shape[1:]))
     return with_bias(y, weights, bias)
+
+
+@operator
+def dequantize_blocks(words: Operand, scales: Operand, zero_points: Operand, bits: int = 4) -> Tensor:
+    """(code - zero) · scale, for rows of 2-, 4- or 8-bit codes in int32 words, by blocks. The matrix stays packed."""
+    words, scales = tensor(words, INT32), tensor(scales)
+    require_type(words, (INT32,))
+    require_type(scales, FLOATS)
+    for x in (words, scales):
+        require_rank(x, 2, "a row for each output")
+    require_fixed((*words.shape, *scales.shape))
+    if integer(bits, "bits") not in (2, 4, 8):
+        raise GraphError(f"a code must have 2, 4 or 8 bits, but has {bits}")
+    if not scales.shape[1] or (columns := words.shape[1] * 32 // bits) % scales.shape[1] or not columns:
+        raise GraphError(f"the {bits}-bit codes in a row of {words} don't divide among the columns of {scales}")
+    require_type(zeros := tensor(zero_points), NUMBERS)
+    return apply(
+        Unpack(int(bits), columns // scales.shape[1], columns), words, scales, broadcast_to(zeros, scales.shape)
+    )

@@ -28,7 +28,7 @@ from tileweld.graph.ops.call import (
 )
 from tileweld.graph.primitives import Broadcast, Concat, Constant, Gather, Pad, Permute, Ramp, Reshape, Slice
 from tileweld.graph.primitives.rules import require_rank
-from tileweld.graph.sizes import is_fixed, same
+from tileweld.graph.sizes import is_at_most, is_fixed, same
 from tileweld.graph.tensor import Tensor, check_limits
 
 
@@ -100,11 +100,11 @@ def _range(extent: int, part: builtins.slice) -> _Range:
         if bound is None:
             return default
         bound = bound + extent if (bound := size(bound, "a bound or step")) < 0 else bound
-        return low if bound < low else bound if bound <= high else high
+        return low if not is_at_most(low, bound) else bound if is_at_most(bound, high) else high
 
     start, stop = clamped(part.start, ends[0]), clamped(part.stop, ends[1])
     length = -((start - stop) // step)
-    return _Range(length if length >= 0 else 0, start, step)
+    return _Range(length if is_at_most(0, length) else 0, start, step)
 
 
 @operator

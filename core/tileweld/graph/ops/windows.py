@@ -52,6 +52,8 @@ class Slide(NamedTuple):
 
     def rounded_up(self) -> "Slide":
         """Pads for one more window if elements are left over, unless it would start beyond the input."""
+        if not is_fixed(self.extent) and self.after + self.stride <= self.span:
+            return self._replace(after=self.after + self.stride - 1)
         left = _remainder(self.before + self.extent + self.after - self.span, self.stride)
         after = self.after + self.stride - left
         return self._replace(after=after) if left and after < self.span else self

@@ -1,13 +1,14 @@
 """Primitives with no inputs."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from tileweld.errors import GraphError
+from tileweld.graph.dtypes import FLOAT16, FLOAT32
 from tileweld.graph.tensor import Array, Shape, Tensor
+from tileweld.memo import notes_on
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ _SAMPLES = 1021
 class Constant:
     #: Read-only, and perhaps a strided or broadcast view. Whoever made it leaves its memory alone.
     value: Array
+    #: Whether it is float32, though the host holds it as float16.
+    widened: bool = False
 
     KEY = "Constant()"
 
@@ -60,15 +63,25 @@ class Constant:
         return f"Constant({self.value.dtype}{list(self.value.shape)} {content})"
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
-        return self.value.shape, self.value.dtype
+        return self.value.shape, FLOAT32 if self.widened else self.value.dtype
 
     def reference(self, *inputs: Array) -> Array:
         return self.value
 
-    @cached_property
+    @property
     def extent(self) -> Extent:
-        value = self.value
-        low, high = (float(find.reduce(value, None, initial=np.nan)) for find in (np.fmin, np.fmax))
+        if Extent not in (notes := notes_on(self.value)):
+            notes[Extent] = self._measured()
+        return notes[Extent]
+
+    def _measured(self) -> Extent:
+        value = ends = self.value
+        if value.dtype == FLOAT16:
+            # NumPy compares float16 one by one. As integers, its bits are in the order of size for each sign.
+            signed, unsigned = value.view(np.int16), value.view(np.uint16)
+            ends = np.array([signed.max(), unsigned.max()]).astype(np.uint16).view(FLOAT16)
+            ends = ends if ends[1] < 0 < ends[0] else value
+        low, high = (float(find.reduce(ends, None, initial=np.nan)) for find in (np.fmin, np.fmax))
         peak = max(-low, high)
         if not np.isfinite(peak):
             peak = float(np.abs(value).max(initial=0, where=np.isfinite(value)))

@@ -22,7 +22,8 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
         return
     method = problem.method
     staged = []
-    if method == "gemm" or (method == "auto" and capabilities.kind == "gpu"):
+    alone = sum(isinstance(step.op, Contraction) for step in body.members) == 1
+    if method == "gemm" or (method == "auto" and capabilities.kind == "gpu" and alone):
         shape = fragment_shape(problem.element, capabilities)
         staged = list(_on_matrix_units(problem, capabilities, shape)) if shape else []
         staged = staged or list(_tiled(problem, capabilities))
@@ -80,6 +81,8 @@ def _direct(problem: Problem, capabilities: Capabilities, narrow_only: bool) -> 
     if narrow_only and min(problem.m, problem.n) > 8 and problem.k > 8:
         return
     step = min(16 // problem.element.itemsize, ceil_power(problem.k), max(4, problem.lhs.depth_run))
+    if (bits := problem.rhs.code_bits) and problem.m <= 4 and problem.k % (128 // bits) == 0:
+        step = min(32, 128 // bits)  # Sixteen bytes of codes.
     widths = {problem.n} if problem.n <= 4 else {4, 8} if problem.m > 8 else {1, 2, 4}
     for rows, columns in itertools.product({min(rows, problem.m) for rows in (1, 2, 4, 8)}, widths):
         if rows * columns <= 32:

@@ -4,6 +4,10 @@ It suits CPUs, whose caches do the tiling, and products with very few rows or co
 For those, `slices` neighbouring invocations split the depth, which makes their loads contiguous.
 """
 
+import math
+from collections.abc import Sequence
+from itertools import chain
+
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.index import Index, unravel
@@ -12,6 +16,7 @@ from tileweld.blueprint.sampler import register_type
 from tileweld.blueprint.tile import Accumulator, Tile, add_outer_product
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body
+from tileweld.graph.primitives import Root
 from tileweld.kernels.contraction.matrices import Matrix, Results, dot4, skip_unless_needed
 from tileweld.kernels.contraction.problem import Problem
 from tileweld.kernels.evaluate import Tensors
@@ -19,17 +24,37 @@ from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
 
 
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> Blueprint:
-    problem = Problem(body, capabilities)
+    """Products of one size share each invocation, so that an epilogue can combine them. Others get workgroups apart."""
+    sections = [
+        [Problem(body, capabilities, step) for step in members if isinstance(step.op, Root)]
+        for members in body.sections
+    ]
+    counts = [ceil_div(math.prod(_grid(each[0], schedule)) * schedule.slices, schedule.workgroup) for each in sections]
+    k = Writer(name, sum(counts), schedule.workgroup)
+    tensors, group = Tensors(k, body), k.group_id
+    for members, problems, count in zip(body.sections, sections, counts, strict=True):
+        with k.when(k.inside(group, count)), k.conditions():
+            _write_section(tensors.only(members), problems, k.assume(group, count), schedule, capabilities)
+        group -= count
+    return k.finish()
+
+
+def _grid(problem: Problem, schedule: Schedule) -> tuple[int, int, int]:
+    return problem.batch, ceil_div(problem.m, schedule.block[0]), ceil_div(problem.n, schedule.block[1])
+
+
+def _write_section(
+    tensors: Tensors, problems: Sequence[Problem], group: Index, schedule: Schedule, capabilities: Capabilities
+) -> None:
+    k, problem = tensors.k, problems[0]
     (rows, columns, step), lanes, slices = schedule.block, schedule.lanes, schedule.slices
-    down, across = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
-    blocks, per_group = problem.batch * down * across, schedule.workgroup // slices
-    k = Writer(name, ceil_div(blocks, per_group), schedule.workgroup)
-    tensors = Tensors(k, body)
+    (_, down, across), per_group = _grid(problem, schedule), schedule.workgroup // slices
+    blocks = problem.batch * down * across
 
     # Neighbouring invocations take what is contiguous in the larger operand.
     stride = per_group if problem.rhs.grain == "line" and across >= 8 else 1
     part = k.local_id // stride % slices
-    number = k.group_id * per_group + (k.local_id // slices if stride == 1 else k.local_id % stride)
+    number = group * per_group + (k.local_id // slices if stride == 1 else k.local_id % stride)
     exists, number = k.inside(number, blocks), k.clamp(number, blocks)
     if capabilities.kind == "cpu" and problem.n > problem.m:
         batch, column, row = unravel(number, (problem.batch, across, down))  # The larger operand stays in the cache.
@@ -38,7 +63,7 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     row, column = row * rows, column * columns
     if slices == 1:
         skip_unless_needed(tensors, problem, batch, row, rows)
-    lhs, rhs = Matrix(tensors, problem.lhs, batch), Matrix(tensors, problem.rhs, batch)
+    lhs = Matrix(tensors, problem.lhs, batch)
 
     packed = capabilities.dot4 and problem.element.itemsize == 1 and step % 4 == 0 and problem.rhs.grain != "line"
     width = dividing_power(step, 16)
@@ -49,22 +74,24 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
             return [word for start in starts for word in matrix.start_words(line, start, width // 4)().split()]
         return [lane for start in starts for lane in matrix.values(line, start, width).split()]
 
+    def by_depth(rhs: Matrix, depth: Index) -> Tile:
+        if rhs.side.grain == "line":
+            firsts = [column + at for at in range(0, columns, lanes)]
+            return [[rhs.values(first, depth + at, lanes, across=True) for first in firsts] for at in range(step)]
+        lines = [along_depth(rhs, column + at, depth) for at in range(columns)]
+        return [
+            [vector(cells[at : at + lanes]) for at in range(0, columns, lanes)] for cells in zip(*lines, strict=True)
+        ]
+
     def add_step(totals: Tile, depth: Index) -> Tile:
         left = [along_depth(lhs, row + at, depth) for at in range(rows)]
-        if problem.rhs.grain == "line":
-            firsts = [column + at for at in range(0, columns, lanes)]
-            right = [[rhs.values(first, depth + at, lanes, across=True) for first in firsts] for at in range(step)]
-        else:
-            lines = [along_depth(rhs, column + at, depth) for at in range(columns)]
-            right = [
-                [vector(cells[at : at + lanes]) for at in range(0, columns, lanes)]
-                for cells in zip(*lines, strict=True)
-            ]
-        for a, b in zip(zip(*left, strict=True), right, strict=True):
-            totals = add_outer_product(totals, a, b, dot4(problem) if packed else k.fma)
+        rights = [by_depth(Matrix(tensors, each.rhs, batch), depth) for each in problems]
+        for a, *b in zip(zip(*left, strict=True), *rights, strict=True):
+            totals = add_outer_product(totals, a, [*chain(*b)], dot4(problem) if packed else k.fma)
         return totals
 
-    accumulator = Accumulator(k, rows, columns // lanes, k.constant(0, register_type(problem.root.dtype), lanes))
+    zero = k.constant(0, register_type(problem.root.dtype), lanes)
+    accumulator = Accumulator(k, rows, len(problems) * columns // lanes, zero)
     # With a loop for the taps and one for the channels, an image's addresses and borders are found once for each tap.
     inner = problem.inner if problem.inner % (step * slices) == 0 else problem.k
     turns = ceil_div(inner, step * slices)
@@ -76,27 +103,33 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
             totals = add_step(totals, tap * inner + ((turn * unroll + at) * slices + part) * step)
         accumulator.set(totals)
 
-    scalars = [lane for line in accumulator.get() for total in line for lane in total.split()]
+    lines = [[lane for total in line for lane in total.split()] for line in accumulator.get()]
+    #: By product, and then by row.
+    sums = [[line[at * columns : (at + 1) * columns] for line in lines] for at in range(len(problems))]
     if slices == 1:
-        runs = [(row + at, column, scalars[at * columns : (at + 1) * columns]) for at in range(rows)]
         with k.when(exists):
-            Results(tensors, problem, batch, lanes).store(runs)
-        return k.finish()
+            Results(tensors, problem, batch, lanes).store(
+                [(row + at, column, *(each[at] for each in sums)) for at in range(rows)]
+            )
+        return
 
     # Every slice gets all the sums, and finishes its own share of them. The epilogue's loads overlap the exchange.
-    results, shares = Results(tensors, problem, batch, 1), []
-    for first in range(0, len(scalars), slices):
-        which = k.clamp(part + first, len(scalars))
+    results, shares, count = Results(tensors, problem, batch, 1), [], rows * columns
+    for first in range(0, count, slices):
+        which = k.clamp(part + first, count)
         point, inside = results.point(row + which // columns, column + which % columns)
         point.prefetch()
-        shares.append((first, point, exists & inside & k.inside(part + first, len(scalars))))
-    scalars = k.all_reduce("add", scalars, slices, stride)
+        shares.append((first, point, exists & inside & k.inside(part + first, count)))
+    scalars = k.all_reduce("add", [*chain(*chain(*sums))], slices, stride)
+
+    def own(candidates: Sequence[Expr]) -> Expr:
+        chosen = candidates[0]
+        for at, other in enumerate(candidates[1:], 1):
+            chosen = k.select(k.value(part).eq(at), other, chosen)
+        return chosen
+
     for first, point, _ in shares:
-        own = scalars[first]
-        for at, other in enumerate(scalars[first + 1 : first + slices], 1):
-            own = k.select(k.value(part).eq(at), other, own)
-        point.finish(own)
+        point.finish(*(own(scalars[at : at + count][first : first + slices]) for at in range(0, len(scalars), count)))
     for _, point, wanted in shares:
         with k.when(wanted):
             point.store()
-    return k.finish()

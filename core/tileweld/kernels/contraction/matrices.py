@@ -139,14 +139,14 @@ class Results:
         )
         return Point(self.tensors, problem.result(self.batch, row, number * lanes + Index.lane(lanes)), lanes), exists
 
-    def store(self, runs: Sequence[tuple[Index, Index, Sequence[Expr]]]) -> None:
-        """Takes runs of scalars, each with its row and first column. All loads come before the first store."""
+    def store(self, runs: Sequence[tuple[Index, Index, *tuple[Sequence[Expr], ...]]]) -> None:
+        """Takes a row and a first column with a run of scalars for each root. All loads come before the first store."""
         points = []
-        for row, column, scalars in runs:
-            for at in range(0, len(scalars), self.lanes):
+        for row, column, *roots in runs:
+            for at in range(0, len(roots[0]), self.lanes):
                 if row.low < self.problem.m and column.low + at < self.problem.n:
                     point, exists = self.point(row, column + at)
-                    points.append((point.finish(vector(scalars[at : at + self.lanes])), exists))
+                    points.append((point.finish(*(vector(each[at : at + self.lanes]) for each in roots)), exists))
         for point, exists in points:
             with self.tensors.k.when(exists):
                 point.store()

@@ -14,7 +14,7 @@ from tileweld.blueprint.index import Atom, Index, ravel, unravel
 from tileweld.blueprint.ir import I32, Value
 from tileweld.fusion.body import Body, Parameter, Step
 from tileweld.graph.dtypes import FLOAT16, FLOAT32
-from tileweld.graph.primitives import Conv2d, Matmul
+from tileweld.graph.primitives import Conv2d, Matmul, Permute, Reshape, Unpack
 from tileweld.graph.tensor import Shape
 from tileweld.kernels.layout import Blocked
 from tileweld.kernels.place import Place, loads, locate
@@ -24,9 +24,7 @@ from tileweld.kernels.schedule import ceil_power, dividing_power
 Grain = Literal["depth", "line", None]
 
 
-def weights_layout(body: Body, capabilities: Capabilities) -> Blocked | None:
-    root = body.root
-    assert root is not None
+def weights_layout(body: Body, root: Step, capabilities: Capabilities) -> Blocked | None:
     weights = root.inputs[1]
     if not isinstance(weights.op, Parameter) or not weights.op.constant:
         return None
@@ -110,6 +108,14 @@ class Side:
         return "line" if self._has_vectors("line", min(2, self.line_run)) else None
 
     @cached_property
+    def code_bits(self) -> int:
+        """Those of each element, if it is packed along its depth; otherwise 0."""
+        step = self.step
+        while isinstance(step.op, Permute | Reshape):
+            step = step.inputs[0]
+        return step.op.bits if isinstance(step.op, Unpack) and self.grain == "depth" else 0
+
+    @cached_property
     def stored_type(self) -> np.dtype | None:
         """Its type in memory, unless it is computed."""
         found = locate(self.step, Place(self.step.shape, Index()))
@@ -125,8 +131,8 @@ class Side:
 
 
 class Problem:
-    def __init__(self, body: Body, capabilities: Capabilities) -> None:
-        root = body.root
+    def __init__(self, body: Body, capabilities: Capabilities, root: Step | None = None) -> None:
+        root = root or body.root
         assert root is not None and isinstance(root.op, Conv2d | Matmul)
         self.body, self.root, self.op = body, root, root.op
         lhs, rhs = root.inputs
@@ -145,7 +151,7 @@ class Problem:
             self.batch, (self.k, self.n) = math.prod(self.batch_shape), rhs.shape[-2:]
             self.inner = self.k
         self.m = root.size // (self.batch * self.n)
-        self.lhs, self.rhs = Side(self, lhs, True), Side(self, rhs, False, weights_layout(body, capabilities))
+        self.lhs, self.rhs = Side(self, lhs, True), Side(self, rhs, False, weights_layout(body, root, capabilities))
 
     def result(self, batch: Index, row: Index, column: Index) -> Place:
         if isinstance(self.op, Conv2d):

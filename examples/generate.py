@@ -1,0 +1,251 @@
+"""Chats with a Llama-shaped language model, straight from its safetensors.
+
+python examples/generate.py "Why is the sky blue?"
+"""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tileweld as tw
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+#: Weights that share one scale, when they have 4 bits.
+BLOCK = 32
+
+Config = dict[str, Any]
+#: Gives a tensor of the model by its name, or None.
+Weights = Callable[[str], np.ndarray | None]
+
+
+def folder_of(model: str) -> Path:
+    if Path(model).is_dir():
+        return Path(model)
+    from huggingface_hub import snapshot_download
+
+    return Path(
+        snapshot_download(model, allow_patterns=["model*.safetensors", "*.json", "*.jinja"], ignore_patterns="*/*")
+    )
+
+
+def settings(path: Path) -> Config:
+    return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def weights_in(folder: Path) -> Weights:
+    """A file is mapped anew for each tensor, so that the host never holds more than one of them twice."""
+    import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
+    from safetensors import safe_open
+
+    files = {name: path for path in folder.glob("*.safetensors") for name in safe_open(path, "numpy").keys()}  # noqa: SIM118
+    return lambda name: safe_open(files[name], "numpy").get_tensor(name) if name in files else None
+
+
+def frequencies(config: Config, width: int) -> np.ndarray:
+    rope = {**config, **(config.get("rope_parameters") or config.get("rope_scaling") or {})}
+    plain = rope.get("rope_theta", 10000.0) ** -(np.arange(0, width, 2) / width)
+    match rope.get("rope_type", rope.get("type", "default")):
+        case "default":
+            return plain
+        case "linear":
+            return plain / rope["factor"]
+        case "llama3":
+            turns = rope["original_max_position_embeddings"] * plain / (2 * np.pi)
+            kept = np.interp(turns, (rope["low_freq_factor"], rope["high_freq_factor"]), (0, 1))
+            return plain * (kept + (1 - kept) / rope["factor"])
+        case other:
+            raise ValueError(f"The model scales its positions by {other!r}, which this example lacks")
+
+
+def in_4_bits(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Words of eight codes, and for each block a scale and the code of 0."""
+    blocks = weights.astype(np.float32).reshape(len(weights), -1, BLOCK)
+    low, high = np.minimum(blocks.min(2), 0), np.maximum(blocks.max(2), 0)
+    scales = np.where(high > low, (high - low) / 15, 1)
+    zeros = np.rint(-low / scales)
+    codes = (
+        np.rint(blocks / scales[..., None] + zeros[..., None]).clip(0, 15).astype(np.uint8).reshape(len(weights), -1)
+    )
+    return (codes[:, ::2] | codes[:, 1::2] << 4).view(np.int32), scales, zeros.astype(np.uint8)
+
+
+def decoder(config: Config, weights: Weights, context: int, half: bool, packed: bool) -> tw.Graph:
+    """It takes any number of new tokens and a cache of any length, and gives the next token and the longer cache."""
+    if config.get("model_type") not in ("llama", "mistral", "qwen2") or config.get("hidden_act", "silu") != "silu":
+        raise ValueError(f"Its config.json is for a model of type {config.get('model_type')!r}, not a Llama-shaped one")
+    heads = config["num_attention_heads"]
+    shared, width = config.get("num_key_value_heads") or heads, config.get("head_dim") or config["hidden_size"] // heads
+    g, new, past = tw.Graph(), tw.Dim("new", max=context), tw.Dim("past", max=context)
+    tokens, narrow = g.input("tokens", (1, new), "int32"), "float16" if half else "float32"
+
+    def read(name: str) -> np.ndarray:
+        if (values := weights(name)) is None:
+            raise ValueError(f"Its safetensors have no tensor {name!r}")
+        return values
+
+    def constant(values: np.ndarray) -> tw.Tensor:
+        """The host keeps float16 as it is, and with `half` whatever else fits that."""
+        with np.errstate(over="ignore"):
+            short = values.astype(narrow, copy=False) if values.dtype != np.float16 else values
+        return tw.cast(g.constant(short if short is values or np.isfinite(short).all() else values), "float32")
+
+    def matrix(values: np.ndarray) -> tw.Tensor:
+        if not packed or values.shape[1] % BLOCK:
+            return constant(values)
+        return tw.dequantize_blocks(*map(g.constant, in_4_bits(values)))
+
+    def linear(x: tw.Tensor, name: str) -> tw.Tensor:
+        y, bias = x @ tw.permute(matrix(read(f"{name}.weight")), (1, 0)), weights(f"{name}.bias")
+        return y if bias is None else y + bias
+
+    def norm(x: tw.Tensor, name: str) -> tw.Tensor:
+        return tw.rms_norm(x, read(f"{name}.weight"), epsilon=config["rms_norm_eps"])
+
+    angles = np.arange(context)[:, None, None] * frequencies(config, width)
+    cos, sin = (g.constant(table)[past : past + new] for table in (np.cos(angles), np.sin(angles) * [[-1], [1]]))
+
+    def in_heads(x: tw.Tensor) -> tw.Tensor:
+        return tw.permute(tw.reshape(x, (1, new, x.shape[2] // width, width)), (0, 2, 1, 3))
+
+    def rotated(x: tw.Tensor) -> tw.Tensor:
+        halves = tw.reshape(x, (*x.shape[:3], 2, width // 2))
+        return tw.reshape(halves * cos + halves[..., ::-1, :] * sin, x.shape)
+
+    def cached(x: tw.Tensor, name: str) -> tw.Tensor:
+        earlier = g.input(name, (1, shared, past, width), narrow)
+        return tw.cast(g.output(name, tw.concat([earlier, tw.cast(x, narrow)], 2)), "float32")
+
+    table = constant(read("model.embed_tokens.weight"))
+    x = tw.gather(table, tokens)
+    for layer in (f"model.layers.{number}" for number in range(config["num_hidden_layers"])):
+        y = norm(x, f"{layer}.input_layernorm")
+        q, k, v = (in_heads(linear(y, f"{layer}.self_attn.{part}_proj")) for part in "qkv")
+        y = tw.attention(rotated(q), cached(rotated(k), f"{layer}.keys"), cached(v, f"{layer}.values"), causal=True)
+        x = x + linear(tw.reshape(tw.permute(y, (0, 2, 1, 3)), (1, new, heads * width)), f"{layer}.self_attn.o_proj")
+        y = norm(x, f"{layer}.post_attention_layernorm")
+        gate, up = (linear(y, f"{layer}.mlp.{part}_proj") for part in ("gate", "up"))
+        x = x + linear(tw.swish(gate) * up, f"{layer}.mlp.down_proj")
+    head = table if config.get("tie_word_embeddings") else matrix(read("lm_head.weight"))
+    logits = g.output("logits", norm(x[0, -1:], "model.norm") @ tw.permute(head, (1, 0)))
+    g.output("token", tw.argmax(logits, 1))
+    return g
+
+
+class Generator:
+    """Remembers the tokens that its cache holds, so that a conversation's next turn reads only what is new."""
+
+    def __init__(
+        self, config: Config, weights: Weights, context: int, precision: str, bits: int = 16, **options: Any
+    ) -> None:
+        graph = decoder(config, weights, context, precision == "float16", bits == 4)
+        self.program, self.context = tw.compile(graph, precision=precision, **options), context
+        specs = ((name, spec) for name, spec in self.program.inputs.items() if name != "tokens")
+        self._empty = {name: np.empty((*shape[:2], 0, shape[3]), dtype) for name, (shape, dtype) in specs}
+        self._cache: dict[str, Any] = self._empty
+        self._read: list[int] = []
+
+    def after(self, prompt: Sequence[int], temperature: float = 0.0) -> Iterator[int]:
+        """The tokens that follow, until the context is full."""
+        if not 0 < len(prompt) <= self.context:
+            raise ValueError(f"The prompt has {len(prompt)} tokens, and must have from 1 to {self.context}")
+        if len(prompt) <= len(self._read) or list(prompt[: len(self._read)]) != self._read:
+            self._cache, self._read = self._empty, []
+        tokens = list(prompt[len(self._read) :])
+        while len(self._read) < self.context:
+            outputs = self.program.run({"tokens": np.array([tokens], np.int32), **self._cache}, to_host=False)
+            token, logits = outputs.pop("token"), outputs.pop("logits")
+            if temperature:
+                chosen = int(
+                    np.argmax(logits.numpy() / temperature + np.random.default_rng().gumbel(size=logits.shape))
+                )
+            else:
+                chosen = int(token.numpy()[0])
+            self._read += tokens
+            self._cache, tokens = outputs, [chosen]
+            yield chosen
+
+
+def prompt_of(messages: list[dict[str, str]], folder: Path) -> str:
+    """A model with no template for chats goes on from the plain text."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    options, file = settings(folder / "tokenizer_config.json"), folder / "chat_template.jinja"
+    marks = {
+        name: mark["content"] if isinstance(mark, dict) else mark or ""
+        for name, mark in options.items()
+        if name.endswith("_token")
+    }
+    template = file.read_text("utf-8") if file.exists() else options.get("chat_template")
+    if not isinstance(template, str):
+        return f"{marks.get('bos_token', '')}{''.join(message['content'] for message in messages)}"
+    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+    return environment.from_string(template).render(
+        messages=messages, add_generation_prompt=True, strftime_now=datetime.now().strftime, **marks
+    )
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    from tokenizers import Tokenizer
+
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("prompt", nargs="?", help="without one, each line of input is a turn of a conversation")
+    parser.add_argument("--model", default=MODEL, help="a folder, or a name on Hugging Face")
+    parser.add_argument("--backend", help="a backend, or auto")
+    parser.add_argument("--device", help="an index, or part of a name")
+    parser.add_argument("--precision", choices=("float16", "float32"), default="float16")
+    parser.add_argument(
+        "--bits", type=int, choices=(4, 16), default=16, help="4 quantizes the weights as it reads them"
+    )
+    parser.add_argument("--tokens", type=int, default=256, help="the most in one answer")
+    parser.add_argument("--context", type=int, default=4096, help="the most tokens in a conversation")
+    parser.add_argument("--temperature", type=float, default=0.0, help="0 always takes the likeliest token")
+    args = parser.parse_args(arguments)
+
+    folder = folder_of(args.model)
+    config = json.loads((folder / "config.json").read_bytes())
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    ends = np.ravel((config | settings(folder / "generation_config.json")).get("eos_token_id")).tolist()
+    window = config.get("use_sliding_window", True) and config.get("sliding_window")
+    context = min(args.context, config.get("max_position_embeddings", args.context), window or args.context)
+    generator = Generator(
+        config, weights_in(folder), context, args.precision, args.bits, backend=args.backend, device=args.device
+    )
+
+    messages = []
+    for line in sys.stdin if args.prompt is None else [args.prompt]:
+        messages.append({"role": "user", "content": line.rstrip("\n")})
+        prompt = tokenizer.encode(prompt_of(messages, folder), add_special_tokens=False).ids
+        answer, text, times = [], "", [time.perf_counter()]
+        for _, token in zip(range(args.tokens), generator.after(prompt, args.temperature), strict=False):
+            times.append(time.perf_counter())
+            if token in ends:
+                break
+            answer.append(token)
+            # A character may take several tokens.
+            whole = tokenizer.decode(answer).rstrip("\ufffd")
+            print(whole[len(text) :], end="", flush=True)
+            text = whole
+        print()
+        messages.append({"role": "assistant", "content": text})
+        if len(times) > 2:
+            rate = 1 / np.median(np.diff(times[1:]))
+            print(
+                f"[{len(prompt)} tokens read in {times[1] - times[0]:.2f} s, then {rate:.1f} tokens per second]",
+                file=sys.stderr,
+            )
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except ModuleNotFoundError as error:
+        sys.exit(f"Error: {error}. Install what the examples need with: pip install 'tileweld[examples]'")
+    except (tw.TileweldError, OSError, ValueError) as error:
+        sys.exit(f"Error: {error}")
