@@ -11,20 +11,21 @@ from typing import Any
 import numpy as np
 
 from tileweld.buckets import MAX_PROGRAMS, as_arrays
-from tileweld.errors import InputError, TileweldError
+from tileweld.errors import InputError, ModelError, TileweldError
 from tileweld.frontends.onnx.importer import give_out, results_of
 from tileweld.frontends.onnx.network import Network, TensorInfo
 from tileweld.frontends.onnx.node import ImportedGraph, Value
 from tileweld.frontends.onnx.stages import stages_of
 from tileweld.frontends.onnx.types import CODES, FLOAT64, carrier
 from tileweld.graph import Graph
+from tileweld.graph.sizes import same
 from tileweld.graph.tensor import Array, Computation, Shape
 from tileweld.runtime import Device, Program
 from tileweld.runtime import feeds as feeding
 from tileweld.runtime.device import DeviceArray
 from tileweld.runtime.selection import select
 from tileweld.staging import Built, Runner
-from tileweld.tracing import Traces
+from tileweld.tracing import Traces, symbolic
 
 Feeds = Mapping[str, Any]
 Shapes = Mapping[str, Sequence[int]]
@@ -153,7 +154,13 @@ class Model:
                 given[name] = Value(info.dtype, known[name], name=name, is_input=True)
             elif name in shapes:
                 given[name] = Value(info.dtype, None, graph.typed_input(name, shapes[name], info.dtype), name)
-        for name, value in zip(network.outputs, results_of(network, given, graph), strict=True):
+        try:
+            results = results_of(network, given, graph)
+        except ModelError as error:
+            if dispute := _dispute(network.inputs, shapes):
+                raise _Disagreement(f"{dispute}. {error}") from None
+            raise
+        for name, value in zip(network.outputs, results, strict=True):
             if name not in graph.outputs:
                 give_out(graph, name, value, self.outputs[name].dtype)
         return graph
@@ -174,6 +181,19 @@ class Model:
             else:
                 outputs[name] = value.resident
         return outputs
+
+    def _exact_lengths(self, feeds: Feeds, shapes: Shapes) -> list[str]:
+        """What keeps any of the file's symbolic sizes from being a Dim. It takes a size of 1 as 2."""
+        arrays = self._arrays(feeds)
+        known, sizes, notes = self._known(arrays), self._shapes(arrays, shapes), list[str]()
+        names = {name: info.shape or () for name, info in self._open().inputs.items() if name in sizes.keys() - known}
+        axes = {(name, at) for name in names for at, size in enumerate(names[name]) if not isinstance(size, int)}
+        tried = {name: tuple(max(n, 2 * ((name, at) in axes)) for at, n in enumerate(sizes[name])) for name in names}
+        first = {name: tuple(map(hash, names[name])) for name in names}
+        if axes:
+            wanted = symbolic(tried, first, names, axes)
+            notes = self._traces.trace(wanted, lambda given: self._build({**sizes, **given}, known))[1]
+        return notes
 
     def _traced(self, feeds: Feeds) -> tuple[dict[str, Any], list[Built]]:
         """The outputs of a first run, and its stages in order."""
@@ -197,6 +217,20 @@ class Model:
                     del self._programs[next(iter(self._programs))]
             self._programs[key] = entry
             return entry
+
+
+class _Disagreement(InputError, ModelError):
+    pass
+
+
+def _dispute(inputs: Mapping[str, TensorInfo], shapes: Mapping[str, Shape]) -> str:
+    """Files name their sizes loosely, so two inputs that differ in one are at fault only if the model fails."""
+    first: dict[str, tuple[str, int]] = {}
+    for name, shape in shapes.items():
+        for dim, size in zip(inputs[name].shape or (), shape, strict=False):
+            if isinstance(dim, str) and not same([(other := first.setdefault(dim, (name, size)))[1]], [size]):
+                return f"Input {name!r} makes {dim} = {size}, but input {other[0]!r} makes it {other[1]}"
+    return ""
 
 
 def _key(shapes: Mapping[str, Shape], known: Mapping[str, Array]) -> tuple[object, ...]:

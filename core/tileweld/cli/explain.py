@@ -19,6 +19,7 @@ from tileweld.compiler.assembly import usable_schedule
 from tileweld.compiler.codegen import device_blueprint
 from tileweld.compiler.driver import Compilation
 from tileweld.compiler.memory import plan_memory
+from tileweld.compiler.probe import fitted
 from tileweld.compiler.tuning.search import Tuner
 from tileweld.compiler.tuning.store import TuningStore
 from tileweld.errors import TileweldError
@@ -64,6 +65,7 @@ def command(
         cuts += [{"before": len(groups), "reason": reason} for reason in reasons]
         if graph.outputs:
             plan = fusion.plan(graph.computation(), capabilities, precision=precision, fuse=not no_fuse)
+            chosen = fitted(chosen, plan)
             plans.append(plan := Compilation(plan, chosen, cache=True).plan)
             groups += [placement.group for placement in plan_memory(plan).placements]
             tuned += Tuner("off", TuningStore())(plan, chosen)
@@ -76,7 +78,7 @@ def command(
     entries = []
     for number in range(len(groups)) if kernel is None else [_find(kernel, groups)]:
         group = groups[number]
-        schedule = usable_schedule(group, tuned[number], capabilities)
+        schedule = usable_schedule(group, tuned[number], chosen.capabilities)
         entry = _describe(number, group, schedule, half) | {"tuned": schedule == tuned[number]}
         if blueprint or source:
             written = device_blueprint(group, schedule, chosen)
@@ -86,10 +88,10 @@ def command(
                 entry["source"] = chosen._backend.source(chosen._backend.lower(written, chosen._info))
         entries.append(entry)
     fused, unfused = sum(group.traffic for group in groups), sum(group.unfused_traffic(half) for group in groups)
+    exact = loaded._exact_lengths(given, others) if loaded._runner is None else []
     if as_json:
-        say_json(
-            {"device": device_json(chosen), "bytes": fused, "unfused_bytes": unfused, "groups": entries, "cuts": cuts}
-        )
+        totals = {"device": device_json(chosen), "bytes": fused, "unfused_bytes": unfused}
+        say_json({**totals, "groups": entries, "cuts": cuts, "exact_lengths": exact})
         return
     say(device_line(chosen))
     for entry in entries:
@@ -99,6 +101,8 @@ def command(
     say()
     say(f"{counted(sum(len(group.ops) for group in groups), 'operator')} in {counted(len(groups), 'fused group')}")
     say(f"Memory traffic: {_saving(fused, unfused)}")
+    for note in exact:
+        say(note)
     if drawing is not None:
         say(f"Drew {drawing}")
 

@@ -10,14 +10,12 @@ from tileweld.compiler import observations
 from tileweld.compiler.assembly import Scheduler, assemble
 from tileweld.compiler.codegen import KernelCompiler
 from tileweld.compiler.observations import Observations
-from tileweld.compiler.probe import with_layout
+from tileweld.compiler.probe import fitted
 from tileweld.compiler.tuning.search import Tuner
 from tileweld.compiler.tuning.store import TuningStore
 from tileweld.errors import DeviceError, LimitError
-from tileweld.fusion import Group, Plan
+from tileweld.fusion import Plan
 from tileweld.graph import Graph
-from tileweld.graph.dtypes import FLOAT16
-from tileweld.graph.primitives import Attention
 from tileweld.graph.tensor import Computation
 from tileweld.kernels import Schedule
 from tileweld.runtime import Device, Program
@@ -42,18 +40,12 @@ def compile(
         with KernelCompiler(device, cache) as compiler:
             compiler.submit(compiler.session.open)
             plan = fusion.plan(computation, device.capabilities, precision=precision, fuse=fuse)
-            if device.capabilities.kind == "gpu" and any(map(_attends_in_float16, plan.groups)):
-                compiler.device = with_layout(device)
+            compiler.device = fitted(device, plan)
             compilation = Compilation(plan, compiler.device, cache)
             loaded = assemble(replace(compilation.plan, constants=plan.constants), compiler, scheduler)
             return Program(device, compiler.session, loaded, compilation)
     except MemoryError as error:
         raise DeviceError("The host ran out of memory while compiling. Free some, or use a smaller graph") from error
-
-
-def _attends_in_float16(group: Group) -> bool:
-    root = group.body.root
-    return root is not None and isinstance(root.op, Attention) and (group.body.half or root.inputs[0].dtype == FLOAT16)
 
 
 def plan_of(program: Program) -> Plan:

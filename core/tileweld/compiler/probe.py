@@ -14,7 +14,9 @@ from tileweld.blueprint.passes import legalize
 from tileweld.blueprint.writer import Writer
 from tileweld.errors import DeviceError
 from tileweld.executable import Code
+from tileweld.fusion import Plan
 from tileweld.graph.dtypes import FLOAT16
+from tileweld.graph.primitives import Attention
 from tileweld.graph.tensor import Array
 from tileweld.plugin.backend import Launch
 from tileweld.runtime import Device
@@ -26,9 +28,13 @@ _WORDS = ir.Type("u32", 4)
 _POWERS = ((-math.inf, 0.0), (-3e38, 0.0), (math.nan, math.nan), (0.0, 1.0))
 
 
-def with_layout(device: Device) -> Device:
-    """The device with its `fragment_layout`, if it has one of use and every plugin knows the instructions."""
+def fitted(device: Device, plan: Plan) -> Device:
+    """The device with its `fragment_layout`, if the plan can use that and every plugin knows the instructions."""
     capabilities, plugins = device.capabilities, registry()
+    roots = (group.body.root for group in plan.groups)
+    attends = any(x and isinstance(x.op, Attention) and (plan.half or x.inputs[0].dtype == FLOAT16) for x in roots)
+    if not attends or capabilities.kind != "gpu":
+        return device
     shape = fragment_shape(FLOAT16, capabilities)
     versions = (plugins.interface(device._backend), *(version for _, version in plugins.rewrites))
     if not (capabilities.fragment_access and shape and shape.m == shape.n == shape.k) or min(versions) < 2:

@@ -9,6 +9,7 @@ from tileweld.conformance.levels import (
     composed,
     elementwise,
     fused,
+    language,
     large,
     movement,
     networks,
@@ -42,6 +43,7 @@ _MODULES = (
     large,
     pitfalls,
     ranges,
+    language,
     schedules,
     networks,
 )

@@ -64,6 +64,10 @@ fused/pitfall/too_many_buffers/distinct
 fused/pitfall/unfused_chain
 fused/range/small_operand/distinct
 fused/range/on_the_device
+fused/lengths/nan_beyond
+fused/cache/float16
+fused/attention/masked_row/float16
+fused/packed/4_bits/1_rows/float32
 
 network/u_net/float32
 """.split()  # noqa: SIM905

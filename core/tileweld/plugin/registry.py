@@ -50,6 +50,7 @@ class Registry:
 
     def interface(self, backend: Backend) -> int:
         """The version that a backend's plugin states. One that no plugin offered is taken for the oldest."""
+        backend = getattr(backend, "_guarded", backend)  # The conformance suite's wrapper.
         return self._interfaces.get(backend.name, 1) if self.backends.get(backend.name) is backend else 1
 
     def backend(self, name: str) -> Backend:

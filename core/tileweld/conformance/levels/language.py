@@ -1,0 +1,164 @@
+"""What language models need: lengths that change, a cache, attention and packed weights. Each against NumPy."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tileweld.api import compile
+from tileweld.conformance.bounds import exact
+from tileweld.conformance.case import Case
+from tileweld.conformance.trial import Trial
+from tileweld.graph import Graph, ops
+from tileweld.graph.sizes import Dim
+from tileweld.graph.tensor import Array, Tensor
+from tileweld.runtime import Program
+
+#: By the narrowest type on the way, the share of the result's root mean square that an element may be off.
+_SHARE = {"float32": 2.0**-17, "float16": 2.0**-7}
+
+
+def _compiled(trial: Trial, graph: Graph, precision: str | None = None) -> Program:
+    return compile(graph, device=trial.device, precision=precision, cache=False)
+
+
+def _values(trial: Trial, shape: tuple[int, ...], dtype: str = "float32") -> Array:
+    trial.note_input(values := trial.values(shape, dtype))
+    return values
+
+
+def _check(trial: Trial, what: str, got: Any, want: Array, narrowest: str = "float32") -> None:
+    size = np.sqrt(np.mean(np.nan_to_num(want) ** 2)) if want.size else 0
+    trial.check(what, np.asarray(got), exact(want).widen(0, _SHARE[narrowest] * size))
+
+
+def _softmax(x: Array, axis: int = -1) -> Array:
+    with np.errstate(invalid="ignore"):
+        powers = np.exp(x - x.max(axis, keepdims=True))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+def _lengths(trial: Trial, lengths: tuple[int, ...], precision: str = "float32", spoil: float | None = None) -> None:
+    """`spoil` fills a longer run, and so whatever lies past the next one's live length."""
+    graph, weights = Graph(), _values(trial, (12, 20)) / 4
+    x = graph.input("x", (2, Dim("n", 300), 12))
+    y = ops.softmax(x @ weights, 1)
+    graph.output("y", ops.permute(y, (0, 2, 1)) @ x + ops.mean(x, 1, keepdims=True))
+    graph.output("z", ops.concat([y[:, -1:], y], 1))
+    with _compiled(trial, graph, precision) as program:
+        for length in lengths:
+            if spoil is not None:
+                program.run({"x": np.full((2, 32, 12), spoil, np.float32)})
+            given = _values(trial, (2, length, 12))
+            got = program.run({"x": trial.device.upload(given)}, to_host=False)
+            shares = _softmax((wide := given.astype(np.float64)) @ weights, 1)
+            want = shares.swapaxes(1, 2) @ wide + wide.mean(1, keepdims=True)
+            _check(trial, f"The sums over {length}", got["y"], want, precision)
+            joined = np.concatenate([shares[:, -1:], shares], 1)
+            trial.check(f"The {length} shares", got["z"].numpy(), exact(joined).widen(0, _SHARE[precision] * joined))
+
+
+def _cache(trial: Trial, dtype: str, axis: int) -> None:
+    def shape(length: Any) -> tuple[int, ...]:
+        return (*(3, 5)[:axis], length, *(3, 5)[axis:])
+
+    graph = Graph()
+    past, new = graph.input("past", shape(Dim("past", 600)), dtype), graph.input("new", shape(Dim("new", 300)), dtype)
+    graph.output("peak", ops.max(graph.output("present", ops.concat([past, new], axis)), axis))
+    with _compiled(trial, graph) as program:
+        arrays: list[tuple[Any, Array]] = [(np.empty(shape(0), dtype),) * 2]
+        # Two go on from the second, and the last outgrows its room.
+        for source, count in ((0, 3), (1, 2), (2, 3), (2, 4), (3, 2), (5, 250)):
+            (resident, values), more = arrays[source], _values(trial, shape(count), dtype)
+            got = program.run({"past": resident, "new": more}, to_host=False)
+            arrays.append((got["present"], np.concatenate([values, more], axis)))
+            trial.check("The greatest in the cache", got["peak"].numpy(), arrays[-1][1].max(axis))
+        for number, (resident, values) in enumerate(arrays[1:], 1):
+            trial.check(f"Cache {number}, after all the runs", resident.numpy(), values)
+
+
+def _attended(operands: list[Array], bias: Any, causal: bool) -> Array:
+    q, k, v = (np.repeat(x.astype(np.float64), operands[0].shape[1] // x.shape[1], 1) for x in operands)
+    seen = np.tri(q.shape[2], k.shape[2], k.shape[2] - q.shape[2] if causal else k.shape[2], bool)
+    return _softmax(np.where(seen, q @ k.swapaxes(2, 3) / np.sqrt(q.shape[3]) + bias, -np.inf)) @ v
+
+
+def _attention(
+    trial: Trial, sizes: tuple[int, ...], dtype: str, mask: str = "", causal: bool = False, varying: bool = False
+) -> None:
+    heads, shared, queries, keys, depth, width = sizes
+    graph, length = Graph(), Dim("keys", 2048) if varying else keys
+    shapes: dict[str, Any] = {"q": (heads, queries, depth), "k": (shared, length, depth), "v": (shared, length, width)}
+    q, k, v = (graph.input(name, (2, *shape), dtype) for name, shape in shapes.items())
+    feeds = {x.name: _values(trial, tuple(keys if n is length else n for n in x.shape), dtype) for x in (q, k, v)}
+    given, bias = None, np.zeros(())
+    if mask == "bias":
+        bias = given = _values(trial, (heads, queries, keys), dtype)
+    elif mask:
+        given = trial.random.rand(2, 1, queries, keys) < 0.7
+        given[1, 0, 0] = False
+        bias = np.where(given, 0, -np.inf if mask == "bool" else np.finfo(np.float32).min).astype(np.float32)
+        given = given if mask == "bool" else bias
+    if given is not None:
+        feeds["mask"] = given
+    hidden = None if given is None else graph.input("mask", given.shape, given.dtype)
+    graph.output("y", ops.attention(q, k, v, hidden, causal))
+    with _compiled(trial, graph) as program:
+        if varying:
+            longer = np.full((2, shared, keys + 19, depth), np.nan, dtype)
+            program.run({**feeds, "k": longer, "v": longer})
+            feeds |= {name: trial.device.upload(feeds[name]) for name in "kv"}  # type: ignore[misc]
+        got = program.run(feeds)["y"]
+    _check(trial, "The output", got, _attended([np.asarray(feeds[name]) for name in "qkv"], bias, causal), dtype)
+
+
+def _packed(trial: Trial, bits: int, rows: int, precision: str) -> None:
+    """Three matrices for one input, of which two meet in an epilogue."""
+    graph, values = Graph(), _values(trial, (rows, 192))
+    x = graph.input("x", values.shape)
+
+    def product(lines: int, block: int) -> tuple[Tensor, Array]:
+        codes = trial.random.randint(0, 2**bits, (lines, 192))
+        zeros = trial.random.randint(0, 2**bits, (lines, 192 // block)).astype(np.uint8)
+        scales = _values(trial, zeros.shape) / 2**bits / 8
+        words = (codes.reshape(lines, -1, 32 // bits) << np.arange(0, 32, bits)).sum(2).astype(np.uint32).view(np.int32)
+        matrix = ops.dequantize_blocks(graph.constant(words), scales, zeros, bits)
+        want = (codes - zeros.repeat(block, 1)) * scales.repeat(block, 1).astype(np.float64)
+        return x @ ops.permute(matrix, (1, 0)), values @ want.T
+
+    (gate, want_gate), (up, want_up), (other, want_other) = product(37, 32), product(37, 64), product(10, 16)
+    graph.output("y", ops.relu(gate) + up), graph.output("z", other)
+    with _compiled(trial, graph, precision) as program:
+        got = program.run({"x": values})
+    _check(trial, "Two products together", got["y"], np.maximum(want_gate, 0) + want_up, precision)
+    _check(trial, "The third product", got["z"], want_other, precision)
+
+
+def cases() -> Iterator[Case]:
+    bind = functools.partial
+    bodies: dict[str, Callable[[Trial], None]] = {
+        "lengths/one": bind(_lengths, lengths=(1,)),
+        "lengths/bucket_edges": bind(_lengths, lengths=(31, 32, 33, 256, 257)),
+        "lengths/shrinking": bind(_lengths, lengths=(9, 30, 5, 17)),
+        "lengths/nan_beyond": bind(_lengths, lengths=(7, 30), spoil=np.nan),
+        "lengths/half_precision": bind(_lengths, lengths=(7, 30), precision="float16", spoil=np.nan),
+        "cache/float32": bind(_cache, dtype="float32", axis=1),
+        "cache/float16": bind(_cache, dtype="float16", axis=2),
+        "cache/int8": bind(_cache, dtype="int8", axis=0),
+        "attention/finite_mask": bind(_attention, sizes=(2, 2, 19, 70, 8, 8), dtype="float32", mask="finite"),
+    }
+    for dtype in _SHARE:
+        attention = bind(_attention, dtype=dtype)
+        bodies |= {
+            f"attention/ragged/{dtype}": bind(attention, sizes=(3, 3, 37, 131, 10, 7), mask="bias"),
+            f"attention/causal/{dtype}": bind(attention, sizes=(4, 2, 150, 171, 32, 32), causal=True),
+            f"attention/masked_row/{dtype}": bind(attention, sizes=(2, 1, 33, 66, 16, 24), mask="bool"),
+            f"attention/wide/{dtype}": bind(attention, sizes=(1, 1, 70, 40, 128, 80)),
+            f"attention/one_query/{dtype}": bind(attention, sizes=(6, 2, 1, 777, 64, 64), varying=True),
+            f"attention/lengths/{dtype}": bind(attention, sizes=(2, 2, 40, 99, 16, 16), causal=True, varying=True),
+        }
+        for bits, rows in ((4, 1), (8, 3), (2, 1), (4, 35)):
+            bodies[f"packed/{bits}_bits/{rows}_rows/{dtype}"] = bind(_packed, bits=bits, rows=rows, precision=dtype)
+    for name, body in bodies.items():
+        yield Case(f"fused/{name}", body)
