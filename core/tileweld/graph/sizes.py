@@ -6,11 +6,13 @@ noted as a `Condition` that the lengths of a run must meet. So no operator needs
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from tileweld.errors import GraphError
@@ -34,16 +36,22 @@ class Unknown(NamedTuple):
         return self.name
 
 
-class Quotient(NamedTuple):
-    #: It has no negative coefficient.
-    dividend: Size
+@dataclass(frozen=True)
+class Quotient:
+    #: They have no negative coefficient.
+    terms: Terms
     divisor: int
+
+    @functools.cached_property
+    def dividend(self) -> Size:
+        return Size(self.terms)
 
     def __str__(self) -> str:
         return f"(({self.dividend}) // {self.divisor})"
 
 
 Monomial = tuple[Unknown | Quotient, ...]
+Terms = tuple[tuple[Monomial, int], ...]
 
 
 class Condition(NamedTuple):
@@ -64,8 +72,8 @@ class Condition(NamedTuple):
 noting: ContextVar[tuple[dict[Condition, str], str] | None] = ContextVar("noting", default=None)
 
 
-def _terms(size: Any) -> Iterable[tuple[Monomial, int]]:
-    return size.terms if isinstance(size, Size) else [((), operator.index(size))]
+def _terms(size: Any) -> Terms:
+    return size.terms if isinstance(size, Size) else (((), operator.index(size)),)
 
 
 def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Any:
@@ -74,6 +82,17 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Any:
         totals[tuple(sorted(monomial, key=str))] += coefficient
     kept = sorted((term for term in totals.items() if term[1]), key=lambda term: (-len(term[0]), [*map(str, term[0])]))
     return Size(tuple(kept)) if kept and kept[0][0] else totals[()]
+
+
+# A model's layers repeat the same few sums and products.
+@functools.lru_cache(4096)
+def _sum(a: Terms, b: Terms, sign: int = 1) -> Any:
+    return _polynomial([*a, *((monomial, sign * coefficient) for monomial, coefficient in b)])
+
+
+@functools.lru_cache(4096)
+def _product(a: Terms, b: Terms) -> Any:
+    return _polynomial((first + second, c * d) for first, c in a for second, d in b)
 
 
 def _is_whole(value: Any) -> bool:
@@ -85,7 +104,7 @@ class Size:
 
     __slots__ = ("high", "low", "terms")
 
-    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+    def __init__(self, terms: Terms) -> None:
         #: The highest degree first.
         self.terms = terms
         self.low = self.high = 0
@@ -95,10 +114,10 @@ class Size:
 
     def at(self, lengths: Lengths, divide: Callable[[Any, int], Any] = operator.floordiv) -> Any:
         """Its value, for lengths by name. They may be numbers, other sizes, or a kernel's expressions."""
-        total = 0
+        total: Any = 0
         for monomial, term in self.terms:
             for x in monomial:
-                term *= lengths[x.name] if type(x) is Unknown else divide(x[0].at(lengths, divide), x[1])  # type: ignore
+                term *= lengths[x.name] if isinstance(x, Unknown) else divide(x.dividend.at(lengths, divide), x.divisor)
             total += term
         return total
 
@@ -119,12 +138,12 @@ class Size:
         return hash(self.terms)
 
     def __add__(self, other: Any) -> Any:
-        return _polynomial([*self.terms, *_terms(other)]) if _is_whole(other) else NotImplemented
+        return _sum(self.terms, _terms(other)) if _is_whole(other) else NotImplemented
 
     def __mul__(self, other: Any) -> Any:
         if not _is_whole(other):
             return int(self) * other if isinstance(other, float) else NotImplemented
-        return _polynomial((a + b, c * d) for a, c in self.terms for b, d in _terms(other))
+        return _product(self.terms, _terms(other))
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -135,7 +154,7 @@ class Size:
         return self if self >= 0 else -self
 
     def __sub__(self, other: Any) -> Any:
-        return -(-self + other) if _is_whole(other) else NotImplemented
+        return _sum(self.terms, _terms(other), -1) if _is_whole(other) else NotImplemented
 
     def __rsub__(self, other: Any) -> Any:
         return -self + other
@@ -155,9 +174,11 @@ class Size:
         common = math.gcd(divisor, *(coefficient for monomial, coefficient in rest.terms if monomial))
         rest, divisor = _polynomial((m, c // common) for m, c in rest.terms), divisor // common
         match rest.terms:
-            case [([Quotient(inner, first)], 1), *offset] if not any(monomial for monomial, _ in offset):
+            case [([Quotient(dividend=inner, divisor=first)], 1), *offset] if not any(
+                monomial for monomial, _ in offset
+            ):
                 return whole + (inner + first * _polynomial(offset)) // (first * divisor)
-        return whole + Size((((Quotient(rest, divisor),), 1),))
+        return whole + Size((((Quotient(rest.terms, divisor),), 1),))
 
     def _exact_quotient(self, divisor: Size) -> Any:
         (lead, scale), quotient, rest = divisor.terms[0], 0, self
@@ -290,7 +311,7 @@ def is_fixed(*sizes: Any) -> bool:
 
 def same(a: Iterable[Any], b: Iterable[Any]) -> bool:
     """Whether two shapes are equal at all lengths. It assumes nothing, so it suits a shortcut."""
-    return [(*_terms(size),) for size in a] == [(*_terms(size),) for size in b]
+    return [*map(_terms, a)] == [*map(_terms, b)]
 
 
 class Room(int):
