@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -98,15 +98,14 @@ def decode(folder: Path, backend: str, bits: int, started: float) -> None:
 def decoder(backends: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         save_decoder(Path(folder))
-        for backend in backends:
-            for bits in (16, 16, 4):  # The second has a warm cache.
-                task = json.dumps([folder, backend, bits, time.time()])
-                subprocess.run([sys.executable, "-m", "benchmarks.language", "--decode", task], check=True)
+        for backend, bits in product(backends, (16, 16, 4)):  # The second has a warm cache.
+            task = json.dumps([folder, backend, bits, time.time()])
+            subprocess.run([sys.executable, "-m", "benchmarks.language", "--decode", task], check=True)
 
 
 def lengths(backends: list[str], path: Path) -> None:
-    """An encoder such as MiniLM at 50 lengths, from loading the file on. The second time has a warm cache."""
-    for backend in (name for name in backends for _ in range(2)):
+    """An encoder such as MiniLM at 50 lengths, from loading the file on. Run it twice, for a warm cache."""
+    for backend in backends:
         random, start, times = np.random.default_rng(0), time.perf_counter(), []
         with tw.load(path, backend) as model:
             for length in random.permutation(np.linspace(5, 256, 50).astype(int)):

@@ -40,12 +40,27 @@ def settings(path: Path) -> Config:
 
 
 def weights_in(folder: Path) -> Weights:
-    """A file is mapped anew for each tensor, so that the host never holds more than one of them twice."""
-    import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
-    from safetensors import safe_open
+    """A safetensors file is the length of its table of contents, that table in JSON, and the tensors' bytes."""
+    import ml_dtypes
 
-    files = {name: path for path in folder.glob("*.safetensors") for name in safe_open(path, "numpy").keys()}  # noqa: SIM118
-    return lambda name: safe_open(files[name], "numpy").get_tensor(name) if name in files else None
+    types, found = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}, {}
+    for path in folder.glob("*.safetensors"):
+        with path.open("rb") as file:
+            if (length := int.from_bytes(file.read(8), "little")) > path.stat().st_size:
+                raise ValueError(
+                    f"{path} is not a whole safetensors file. If it is a Git LFS pointer, run git lfs pull"
+                )
+            found |= {name: (path, 8 + length, entry) for name, entry in json.loads(file.read(length)).items()}
+
+    def mapped(name: str) -> np.ndarray | None:
+        if name not in found:
+            return None
+        path, start, entry = found[name]
+        if entry["dtype"] not in types:
+            raise ValueError(f"Its tensor {name!r} is of type {entry['dtype']}, which this example lacks")
+        return np.memmap(path, types[entry["dtype"]], "r", start + entry["data_offsets"][0], tuple(entry["shape"]))
+
+    return mapped
 
 
 def frequencies(config: Config, width: int) -> np.ndarray:
@@ -94,7 +109,9 @@ def decoder(config: Config, weights: Weights, context: int, half: bool, packed: 
         """The host keeps float16 as it is, and with `half` whatever else fits that."""
         with np.errstate(over="ignore"):
             short = values.astype(narrow, copy=False) if values.dtype != np.float16 else values
-        return tw.cast(g.constant(short if short is values or np.isfinite(short).all() else values), "float32")
+        return tw.cast(
+            g.constant(short if short is values or np.isfinite(short).all() else values, copy=False), "float32"
+        )
 
     def matrix(values: np.ndarray) -> tw.Tensor:
         if not packed or values.shape[1] % BLOCK:
@@ -118,16 +135,16 @@ def decoder(config: Config, weights: Weights, context: int, half: bool, packed: 
         halves = tw.reshape(x, (*x.shape[:3], 2, width // 2))
         return tw.reshape(halves * cos + halves[..., ::-1, :] * sin, x.shape)
 
-    def cached(x: tw.Tensor, name: str) -> tw.Tensor:
-        earlier = g.input(name, (1, shared, past, width), narrow)
-        return tw.cast(g.output(name, tw.concat([earlier, tw.cast(x, narrow)], 2)), "float32")
+    def cached(k: tw.Tensor, v: tw.Tensor, name: str) -> list[tw.Tensor]:
+        earlier, later = g.input(name, (2, shared, past, width), narrow), tw.cast(tw.concat([k, v]), narrow)
+        return [tw.cast(x, "float32") for x in tw.split(g.output(name, tw.concat([earlier, later], 2)), 2)]
 
     table = constant(read("model.embed_tokens.weight"))
     x = tw.gather(table, tokens)
     for layer in (f"model.layers.{number}" for number in range(config["num_hidden_layers"])):
         y = norm(x, f"{layer}.input_layernorm")
         q, k, v = (in_heads(linear(y, f"{layer}.self_attn.{part}_proj")) for part in "qkv")
-        y = tw.attention(rotated(q), cached(rotated(k), f"{layer}.keys"), cached(v, f"{layer}.values"), causal=True)
+        y = tw.attention(rotated(q), *cached(rotated(k), v, f"{layer}.cache"), causal=True)
         x = x + linear(tw.reshape(tw.permute(y, (0, 2, 1, 3)), (1, new, heads * width)), f"{layer}.self_attn.o_proj")
         y = norm(x, f"{layer}.post_attention_layernorm")
         gate, up = (linear(y, f"{layer}.mlp.{part}_proj") for part in ("gate", "up"))
@@ -159,17 +176,20 @@ class Generator:
             self._cache, self._read = self._empty, []
         tokens = list(prompt[len(self._read) :])
         while len(self._read) < self.context:
-            outputs = self.program.run({"tokens": np.array([tokens], np.int32), **self._cache}, to_host=False)
-            token, logits = outputs.pop("token"), outputs.pop("logits")
-            if temperature:
-                chosen = int(
-                    np.argmax(logits.numpy() / temperature + np.random.default_rng().gumbel(size=logits.shape))
-                )
-            else:
-                chosen = int(token.numpy()[0])
+            try:
+                chosen, self._cache = self._step(tokens, temperature)
+            except tw.InputError:  # If a tensor left float16's range, it is float32 from now on.
+                chosen, self._cache = self._step(tokens, temperature)
             self._read += tokens
-            self._cache, tokens = outputs, [chosen]
+            tokens = [chosen]
             yield chosen
+
+    def _step(self, tokens: list[int], temperature: float) -> tuple[int, dict[str, Any]]:
+        outputs = self.program.run({"tokens": np.array([tokens], np.int32), **self._cache}, to_host=False)
+        token, logits = outputs.pop("token"), outputs.pop("logits")
+        if not temperature:
+            return int(token.numpy()[0]), outputs
+        return int(np.argmax(logits.numpy() / temperature + np.random.default_rng().gumbel(size=logits.shape))), outputs
 
 
 def prompt_of(messages: list[dict[str, str]], folder: Path) -> str:

@@ -1,6 +1,7 @@
 """Remembers what has been worked out from a constant, for as long as its memory lives. Constants never change."""
 
 import functools
+import mmap
 import threading
 from collections.abc import Hashable
 from typing import Any
@@ -22,3 +23,17 @@ def notes_on(values: np.ndarray) -> dict[Any, Any]:
         if id(owner) not in _owners:
             _owners[id(owner)] = ref(owner, functools.partial(_owners.pop, id(owner))), {}
         return _owners[id(owner)][1].setdefault((values.ctypes.data, values.shape, values.strides, values.dtype), {})
+
+
+def borrowed(values: np.ndarray) -> np.ndarray:
+    """A view with notes of its own, since the owner may change the memory once the view is gone."""
+    return np.lib.stride_tricks.as_strided(values, writeable=False)
+
+
+def page_out(values: np.ndarray) -> None:
+    """If they lie in a file that is mapped for reading, the process gives up its pages until it reads them again."""
+    owner: Any = values
+    while getattr(owner, "base", None) is not None:
+        owner = owner.base
+    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED") and memoryview(owner).readonly:
+        owner.madvise(mmap.MADV_DONTNEED)

@@ -150,3 +150,20 @@ def test_lengths_of_queries_and_keys_vary_apart(precision):
         assert relative_error(program.run(feeds)["y"], attend(**feeds, causal=True)) < (2e-3 if precision else 1e-6)
         assert all("attention" in kernel.name for kernel in program.kernels)
         program.run({name: np.full_like(x, np.nan) for name, x in feeds.items()})
+
+
+@pytest.mark.parametrize("size", [1, 30, 20_000])
+def test_scores_of_any_size_that_keep_rising_or_falling(size):
+    feeds = operands(1, 1, 40, 300, 8, 8)
+    feeds["k"] += np.linspace(-3, 3, 300, dtype=np.float32)[:, None]
+    feeds = {name: (x * (size if name != "v" else 1) / 4).astype(np.float16) for name, x in feeds.items()}
+    got = tw.compile(graph_of(tw.attention, feeds), device=as_gpu("vulkan-direct")).run(feeds)["y"]
+    assert relative_error(got, attend(**feeds)) < 1e-3
+
+
+def test_keys_that_are_shared_out_leave_earlier_weights_in_float16():
+    graph, random = tw.Graph(), np.random.default_rng(0)
+    q = graph.input("x", (1, 4, 1, 64)) @ random.standard_normal((64, 64))
+    graph.output("y", tw.attention(q, *(graph.input(name, (1, 4, 1024, 64)) for name in "kv")))
+    product, attention, _ = fusion.plan(graph.computation(), LARGE, precision="float16").groups
+    assert attention.body.root.op.parts > 1 and product.body.read_types[1] == np.float16

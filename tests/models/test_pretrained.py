@@ -6,6 +6,7 @@ import pytest
 import tileweld as tw
 from support.examples import example
 from support.onnx_cases import onnxruntime_run, relative_error
+from tileweld.runtime.session import Session
 
 pytestmark = pytest.mark.tools
 
@@ -30,6 +31,21 @@ def test_minilm_matches_onnx_runtime_at_two_lengths(backend):
         assert sum(size for buffer, size in second.items() if buffer not in first) < 0.01 * sum(first.values())
         # Each of the 13 layer norms, which the file spells out, is one kernel.
         assert sum("Sqrt" in k.ops and k.ops.count("ReduceMean") == 2 for k in model.specialize(feeds).kernels) == 13
+
+
+def test_minilm_at_fifty_lengths_builds_few_kernels(monkeypatch):
+    import onnxruntime
+
+    path, random, built = rank_sentences.find("onnx/model.onnx"), np.random.default_rng(0), set()
+    peer, kernel, counts = onnxruntime.InferenceSession(path), Session.kernel, []
+    monkeypatch.setattr(Session, "kernel", lambda self, code, *rest: built.add(code.key) or kernel(self, code, *rest))
+    with tw.load(path, "opencl") as model:
+        for length in random.permutation(np.linspace(5, 256, 50).astype(int)):
+            ids = random.integers(0, 30000, (1, length))
+            feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids % 2}
+            assert relative_error(model.run(feeds)["last_hidden_state"], peer.run(None, feeds)[0]) < 1e-4
+            counts.append(len(built))
+    assert 0 < counts[-1] <= 4 * counts[0]
 
 
 def test_quantized_minilm_is_close_to_onnx_runtime(backend):

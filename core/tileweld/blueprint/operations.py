@@ -93,7 +93,7 @@ OPERATIONS: dict[str, Operation] = {
         "An f32 accumulator, or an f16 lhs, from this invocation's share of it: m × n / `subgroup_size` f32 scalars.",
         "fragment_access",
     ),
-    "exp2": Operation(("f32",), "f32", (), "2 to the a, for a <= 0, as exactly as exp.", "fragment_access"),
+    "exp2": Operation(("f32",), "f32", (), "2 to the a, for a <= 16, as exactly as exp.", "fragment_access"),
     "greater": Operation(("f32", "f32"), "f32", (), "The greater; with a NaN, either.", "fragment_access"),
 }
 

@@ -116,6 +116,8 @@ class _GuardedRecording(Recording):
         )
 
     def run(self, sources: Sequence[Bytes], targets: Sequence[Bytes]) -> None:
+        if not self.launches:  # It reads what others wrote.
+            return self.inner.run([_padded(source) for source in sources], targets)
         for download in self.downloads:
             if not download.buffer.filled:
                 self.runtime.inner.write(download.buffer.inner, poison(download.buffer.size))

@@ -256,6 +256,7 @@ class _Match:
         zero, least = (then(Constant(np.array(value, FLOAT32))) for value in (0, np.finfo(FLOAT32).min))
         peaks = then(Broadcast(shape), columns(width, 1))
         shares = then("exp", then("subtract", peaks, then("maximum", total(peaks, "max"), least)))
-        weight = total(then("multiply", shares, columns(width + 1, 1)))
+        # With `abs`, the rules for float16 can see that no terms cancel in this divisor.
+        weight = total(then("multiply", shares, then("abs", columns(width + 1, 1))))
         y = then("divide", total(then("multiply", shares, columns(0, width))), weight)
         return then("where", then("less", zero, weight), y, zero) if self.forgives else y

@@ -44,6 +44,11 @@ def _moves(step: Step) -> bool:
     return _is_local(step) and not kind(step)
 
 
+def _has_statistics(step: Step) -> bool:
+    """Attention in parts gives each one's peak and total."""
+    return isinstance(step.op, Attention) and step.op.parts > 1
+
+
 def _operands(flow: Flow, wanted: Callable[[Step], bool]) -> Iterator[Step]:
     return (each for step, operands in flow.operands.items() if wanted(step) for each in operands)
 
@@ -54,11 +59,8 @@ def within_norms(flow: Flow) -> Reasons:
     swept = _downstream(flow, lambda step: step in flow.inputs or not _is_local(step), _is_local)
     for step, operands in flow.operands.items():
         varying = [each for each in operands if each in swept]
-        if (
-            isinstance(step.op, Reduce)
-            or getattr(step.op, "parts", 1) > 1
-            or (_is_local(step) and varying and statistics.issuperset(varying))
-        ):
+        derived = _is_local(step) and varying and statistics.issuperset(varying)
+        if isinstance(step.op, Reduce) or _has_statistics(step) or derived:
             statistics.add(step)
     # A pooled image that goes on to a dense layer is an activation like any other.
     statistics -= _upstream(flow, _operands(flow, lambda step: isinstance(step.op, Attention | Contraction)), _moves)
@@ -112,7 +114,7 @@ def small_values(flow: Flow) -> Reasons:
             marked.add(step)
             epsilon = max([low, *(flow.bounds[each][0] for each in operands if kind(step) == "add")])
             has_epsilon |= epsilon >= LEAST**2 / 16
-            if kind(step) in SQUASHING or (kind(step) == "square" and has_epsilon):
+            if kind(step) in SQUASHING or _has_statistics(step) or (kind(step) == "square" and has_epsilon):
                 continue
             if is_sum(step) and low < 0 and need is _Need.EACH:
                 cancelling.append(step)  # Any rounding of its terms may be all that is left of it.

@@ -1,7 +1,9 @@
 """Fits a graph to a device: decides which views must be written out, and splits what one kernel would do badly."""
 
 import math
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -37,11 +39,21 @@ _MAX_VIEW_DEPTH = 24
 _MAX_VIEW_LOADS = 32
 #: Elements that one team of invocations should have to reduce while most of the device idles.
 _LONG_REDUCTION = 2**18
+#: Elements that are worth a thread.
+_LARGE = 2**20
+
+
+def _measure(constants: Sequence[Constant]) -> None:
+    """Finds their extents side by side, ahead of the questions that come one by one."""
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1), "tileweld") as pool:
+        list(pool.map(lambda constant: constant.extent, constants))
 
 
 def prepare(computation: Computation, capabilities: Capabilities, fuse: bool, half: bool) -> Computation:
     """Afterwards each operator fits in a kernel, and the results are distinct tensors that operators compute."""
     order = ancestors(each for each in computation.results if each.size)
+    if half:
+        _measure([x.op for x in order if isinstance(x.op, Constant) and x.dtype == FLOAT32 and x.size >= _LARGE])
     preparer = _Preparer(capabilities, fuse, half, Tables(order, capabilities.max_buffer_bytes, half))
     new: dict[Tensor, Tensor] = {}
     shared = _multiplied_and_dequantized(order) if fuse else set()

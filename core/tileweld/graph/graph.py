@@ -46,10 +46,15 @@ class Graph:
             self._inputs[name] = call.apply(op, name=name)
         return self._inputs[name]
 
-    def constant(self, value: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> Tensor:
-        """Adds a copy of an array. Unless `dtype` says otherwise, float64 becomes float32, and int64 int32."""
+    def constant(
+        self, value: ArrayLike, dtype: DTypeLike | None = None, name: str = "", *, copy: bool = True
+    ) -> Tensor:
+        """Adds a copy of an array. Unless `dtype` says otherwise, float64 becomes float32, and int64 int32.
+
+        With `copy=False`, leave the array unchanged for as long as the graph and its Programs are in use.
+        """
         with call.acting_as(Origin("constant", self._scope)):
-            return call.constant(value, None if dtype is None else as_dtype(dtype), name)
+            return call.constant(value, None if dtype is None else as_dtype(dtype), name, copy)
 
     def output(self, name: str, tensor: Tensor) -> Tensor:
         """Names a tensor that each run gives back."""

@@ -30,9 +30,6 @@ from tileweld.kernels.guards import Guards
 from tileweld.kernels.lengths import Lengths, by_lane
 from tileweld.kernels.place import Place, loads
 
-#: The bits of 1.5 · 2²³.
-_WHOLE = 0x4B400000
-
 
 class Tensors:
     """A kernel's buffers."""
@@ -105,8 +102,9 @@ class Evaluator:
                 return self._concat(step, place, axis)
             case Gather(axis):
                 return self._gather(step, place, axis)
-            case Unpack(bits, block):
-                return self._unpack(step, place, bits, block)
+            case Unpack():
+                code, scale = self.unpacked(step, place)
+                return code * scale
         operands = [self.at(operand, place.within(operand)) for operand in step.inputs]
         match step.op:
             case Elementwise() as op:
@@ -150,15 +148,22 @@ class Evaluator:
                 result.set(self.at(source, Place(source.shape, coordinates)))
         return result.get()
 
-    def _unpack(self, step: Step, place: Place, bits: int, block: int) -> Expr:
+    def unpacked(self, step: Step, place: Place) -> tuple[Expr, Expr]:
+        """The two factors of packed weights: their codes less their zeros, and their scales."""
+        op = step.op
+        assert isinstance(op, Unpack)
         k, (row, column), (words, scales, zeros) = self.k, place.coordinates, step.inputs
-        word = Evaluator(self.tensors, self.lanes, 4).at(words, Place(words.shape, (row, column // (32 // bits))))
-        code = word >> by_lane(k, column % (32 // bits) * bits, self.lanes) & (1 << bits) - 1
-        scale, zero = (self.at(each, Place(each.shape, (row, column // block))) for each in (scales, zeros))
+        word = Evaluator(self.tensors, self.lanes, 4).at(words, Place(words.shape, (row, column // (32 // op.bits))))
+        shift, mask = by_lane(k, column % (32 // op.bits) * op.bits, self.lanes), (1 << op.bits) - 1
+        scale, zero = (self.at(each, Place(each.shape, (row, column // op.block))) for each in (scales, zeros))
         if zeros.dtype not in BYTES:
-            return (k.convert(code, "f32") - k.convert(zero, "f32")) * scale
-        # GPUs are slow to convert integers. From 2²³ on, a float's last bits count ones.
-        return ((code | _WHOLE).bitcast("f32") - (zero + _WHOLE).bitcast("f32")) * scale
+            return k.convert(word >> shift & mask, "f32") - k.convert(zero, "f32"), scale
+        # GPUs are slow to convert integers, and to shift them. In a float of 2 to the 23 - n, bit n counts ones.
+        low = shift & 15
+        power, zero = ((127 + 23 - low) << 23).bitcast("f32"), k.convert(zero, "f32")
+        # As a value that is no constant, the power goes in by the same instruction as the mask.
+        bits = (zero + power - zero).bitcast("i32")
+        return (word >> (shift & 16) & mask << low | bits).bitcast("f32") - (zero + power), scale
 
     def _gather(self, step: Step, place: Place, axis: int) -> Expr:
         k, (source, indices) = self.k, step.inputs

@@ -19,6 +19,8 @@ from tileweld.runtime.feeds import as_array, as_bytes, cast, live_part
 from tileweld.runtime.session import Block, Session
 
 _STORED = tuple(map(np.dtype, ("float32", "float16", "int32", "int8", "uint8", "bool")))
+#: Bytes that take no longer to copy than the device takes to answer.
+_SMALL = 1 << 19
 _lock = threading.Lock()
 
 
@@ -166,20 +168,30 @@ class DeviceArray:
 
     def numpy(self) -> Array:
         """Waits for the array, and copies it to the host."""
-        self._settle()
         first = next((axis + 1 for axis, size in enumerate(self.shape) if size > 1), self.ndim)
         out = np.empty(self.shape[:first] + self._room[first:], self._stored)
-        with self._session.lock:
-            runtime = self._session.open()
-            if self.size:
-                runtime.read(self._block.buffer, as_bytes(out))
+        if self._pending and 0 < out.nbytes <= _SMALL:
+            self._settle(out)
+        else:
+            self._settle()
+            with self._session.lock:
+                runtime = self._session.open()
+                if self.size:
+                    runtime.read(self._block.buffer, as_bytes(out))
         return live_part(out, self.shape).astype(self.dtype, copy=False)
 
-    def _settle(self) -> None:
-        for pending in self._pending:
-            if (report := pending.report) is not None:
-                pending.judge(report.numpy())
-                pending.report = None
+    def _settle(self, out: Array | None = None) -> None:
+        """Raises if a run that it depends on has failed. Its elements can come along with the reports, into `out`."""
+        unread = [(each, report) for each in self._pending if (report := each.report) is not None]
+        copies = [np.empty(report.shape, report._stored) for _, report in unread]
+        blocks, targets = [report._block for _, report in unread], copies
+        if out is not None:
+            blocks, targets = [self._block, *blocks], [out, *copies]
+        if blocks:
+            self._session.read_together(blocks, [*map(as_bytes, targets)])
+        for (pending, _), copy in zip(unread, copies, strict=True):
+            pending.judge(copy)
+            pending.report = None
         self._pending = ()
 
     def _extended(self, shape: Shape) -> DeviceArray | None:

@@ -182,6 +182,7 @@ class Program:
         outputs, own = {}, []
         with session.lock:
             binding = self._open().find(key)
+            binding.recording.run(sources, ())
             blocks = iter(binding.results)
             by_block = {array._block: array for array in held} if self._appends else {}
             for name, shape, stored, shown, _ in self._outputs:
@@ -191,7 +192,6 @@ class Program:
                     outputs[name] = DeviceArray(device, session, next(blocks), shape, shown, stored)
             for _, shape, stored, shown, _ in self._checks + self._report:
                 own.append(DeviceArray(device, session, next(blocks), shape, shown, stored))
-            binding.recording.run(sources, ())
             if not self._proven:
                 if faults := self._reader.faults(own.pop().numpy()):
                     return outputs, faults

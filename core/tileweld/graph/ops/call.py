@@ -17,6 +17,7 @@ from tileweld.graph import arrays
 from tileweld.graph.primitives import Cast, Constant, Ramp
 from tileweld.graph.sizes import Size, noting
 from tileweld.graph.tensor import MAX_NODES, Op, Origin, Tensor, derive
+from tileweld.memo import borrowed
 
 #: A tensor, or a number or array that becomes a constant of the other operand's type.
 Operand = Tensor | ArrayLike
@@ -88,15 +89,17 @@ def apply(op: Op, *inputs: Tensor, name: str = "") -> Tensor:
     return derive(op, inputs, origin, name)
 
 
-def constant(value: Any, dtype: np.dtype | None = None, name: str = "") -> Tensor:
-    """A constant with memory of its own, so that later changes to `value` don't reach it."""
+def constant(value: Any, dtype: np.dtype | None = None, name: str = "", copy: bool = True) -> Tensor:
+    """With `copy` it has memory of its own, so that later changes to `value` don't reach it."""
     if isinstance(value, Size):
         length = apply(Ramp((), value))
         return length if dtype is None or dtype == length.dtype else apply(Cast(dtype), length)
     what = f"the constant {name!r}" if name else "a constant operand"
     given = arrays.numeric(value, what)
     array = arrays.convert(given, arrays.natural_type(given) if dtype is None else dtype, what)
-    return apply(Constant(array.copy() if array is given else array), name=name)
+    if array is given:
+        array = array.copy() if copy else borrowed(array)
+    return apply(Constant(array), name=name)
 
 
 def tensor(value: Operand, dtype: np.dtype | None = None) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 from tileweld.errors import GraphError
 from tileweld.graph.dtypes import FLOAT16, FLOAT32
 from tileweld.graph.tensor import Array, Shape, Tensor
-from tileweld.memo import notes_on
+from tileweld.memo import notes_on, page_out
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ class Constant:
     def extent(self) -> Extent:
         if Extent not in (notes := notes_on(self.value)):
             notes[Extent] = self._measured()
+            page_out(self.value)
         return notes[Extent]
 
     def _measured(self) -> Extent:

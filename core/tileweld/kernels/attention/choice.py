@@ -36,7 +36,7 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
 
 def _sharing_keys(problem: Problem, most: int) -> Iterator[Schedule]:
     team = min(ceil_power(ceil_div(max(problem.depth, problem.width), 8)), most)
-    for workgroup, together, lanes in itertools.product((128, 256), (4, 8, 2), (2, 1, 4)):
+    for workgroup, together, lanes in itertools.product((256, 128, 512), (4, 2, 8), (1, 2, 4)):
         slices = min(
             min(workgroup, most) // team, max(2, ceil_power(ceil_div(problem.keys, problem.op.parts * together)))
         )
@@ -62,7 +62,7 @@ def _staged(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
 
 def _on_matrix_units(problem: Problem, capabilities: Capabilities, shape: FragmentShape) -> Iterator[Schedule]:
     found = []
-    for bands, subgroups, span in itertools.product((2, 1), (4, 8, 2, 1), (4, 2, 8)):
+    for bands, subgroups, span in itertools.product((2, 1), (8, 4, 2, 1), (4, 2, 8)):
         height, workgroup = bands * shape.m, subgroups * capabilities.subgroup_size
         tile = (subgroups * height, span * shape.n)
         held = height * (problem.depth // 2 + problem.width + tile[1]) // capabilities.subgroup_size
@@ -72,12 +72,9 @@ def _on_matrix_units(problem: Problem, capabilities: Capabilities, shape: Fragme
             # Tall tiles load each key less often, but must leave none of the device idle, nor themselves half empty.
             idle = problem.matrices * ceil_div(problem.rows, tile[0]) < bands * capabilities.compute_units
             empty = (tile[0] >= 2 * problem.rows and subgroups > 1) + (tile[1] >= 2 * problem.keys)
-            found.append(
-                (
-                    (empty, idle and bands > 1),
-                    Schedule(kind="fragments", workgroup=workgroup, block=(height,), tile=tile),
-                )
-            )
+            short = problem.keys <= 16 * shape.n
+            rank = empty, bands > 1 and (idle or short), subgroups > 4 and (idle or short or bands > 1)
+            found.append((rank, Schedule(kind="fragments", workgroup=workgroup, block=(height,), tile=tile)))
     yield from (schedule for _, schedule in sorted(found, key=lambda pair: pair[0]))
 
 

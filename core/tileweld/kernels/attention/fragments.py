@@ -6,6 +6,7 @@ The scores stay in registers from the first product to the second, which takes k
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from tileweld.blueprint import ir
 from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape
@@ -13,7 +14,7 @@ from tileweld.blueprint.expression import Expr, apply, vector
 from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.sampler import pack
 from tileweld.blueprint.tile import Accumulator
-from tileweld.blueprint.writer import Writer
+from tileweld.blueprint.writer import Variable, Writer
 from tileweld.fusion.body import Body, Step
 from tileweld.graph.dtypes import FLOAT16
 from tileweld.kernels.attention.problem import Problem, Row, Tile
@@ -25,6 +26,11 @@ from tileweld.kernels.schedule import Schedule, ceil_div
 
 _CHUNK = ir.Type("u32", 4)
 _PER_CHUNK = 8
+#: In powers of two: how far a weight may pass 1, and the peak from which its rounding would show in a weight.
+_LAG, _LARGE = 8, 1024
+
+#: A variable for each of an invocation's rows in a band, by offset.
+Rows = dict[int, Variable]
 
 
 def _chunks(size: int, shape: FragmentShape) -> int:
@@ -105,14 +111,16 @@ class _Kernel:
         return [[self._fragment("lhs", top * (chunks | 1) + at, chunks | 1) for at in starts] for top in self.tops]
 
     def _words(self, x: Step, key: Index, chunk: Index) -> Expr:
+        """Anything, where they don't exist: to zero them here would wait for the load."""
         k, tile, size = self.k, self.tile, x.shape[-1]
         if size % _PER_CHUNK == 0:
             column = k.clamp(chunk, size // _PER_CHUNK) * _PER_CHUNK + Index.lane(_PER_CHUNK)
             found = locate(x, tile.key_place(x, key, column))
-            if found and (sampler := self.tensors.reads[found[0].index]).dtype == FLOAT16:
-                valid = tile.is_live(key) & k.inside(chunk, size // _PER_CHUNK)
-                if at := guarded(k, sampler, found[1], _PER_CHUNK, k.constant(True, "bool")):
-                    return k.select(valid, sampler.raw(at.number, _PER_CHUNK), 0)
+            at = found and guarded(
+                k, self.tensors.reads[found[0].index], found[1], _PER_CHUNK, k.constant(True, "bool")
+            )
+            if at and at.sampler.dtype == FLOAT16:
+                return at.sampler.raw(at.number, _PER_CHUNK)
         values = tile.of_key(x, key, chunk * _PER_CHUNK, _PER_CHUNK)
         return pack(k, self.tensors.watched(x, lambda: tile.key_place(x, key, Index()), values), FLOAT16)
 
@@ -139,6 +147,50 @@ class _Kernel:
             scores = [variable.get() for variable in held]
         return [scores[at : at + len(elements)] for at in range(0, len(scores), len(elements))]
 
+    def _weights(
+        self, scores: list[list[Expr]], peaks: Rows, totals: Rows, sums: list[Expr]
+    ) -> tuple[list[Expr], list[Expr]]:
+        """One step of a band's softmax. Gives fragments of the weights, and of the earlier sums in their scale.
+
+        The peaks lag, since it is slow to rescale the sums, and a float16 weight has room to spare.
+        """
+        k, downs = self.k, [down for down, _ in self.layout.elements]
+        factor = math.log2(math.e) * (self.problem.scale or 1)
+
+        def in_row(values: list[list[Any]], down: int) -> list[Any]:
+            return [x for each in values for x, at in zip(each, downs, strict=True) if at == down]
+
+        held = [[k.variable(x, "score") for x in each] for each in scores]
+        earlier = [[k.variable(x, "sum") for x in self._elements(each)] for each in sums]
+        olds = {down: peak.get() for down, peak in peaks.items()}
+        news = {
+            down: self._across_row(functools.reduce(_greater, in_row(scores, down), old), _greater)
+            for down, old in olds.items()
+        }
+        offsets = {down: k.variable(old * -factor, "offset") for down, old in olds.items()}
+        # A large peak would lose too much in its product with the factor, so there it is subtracted first.
+        stale = ((apply("abs", old) > _LARGE / factor) | (news[at] > old + _LAG / factor) for at, old in olds.items())
+        with k.when(functools.reduce(Expr.__or__, stale)):
+            for down, new in news.items():
+                # Until a row has seen a key, its peak is -inf, and so are its scores.
+                shift = k.select(new.eq(-math.inf), 0, new)
+                fade = apply("exp2", (olds[down] - shift) * factor)
+                peaks[down].set(new)
+                offsets[down].set(k.constant(0, "f32"))
+                for x in (totals[down], *in_row(earlier, down)):
+                    x.set(x.get() * fade)
+                for x in in_row(held, down):
+                    x.set(x.get() - shift)
+        terms = {down: offset.get() for down, offset in offsets.items()}
+        powers = [
+            [apply("exp2", k.fma(x.get(), factor, terms[at])) for x, at in zip(each, downs, strict=True)]
+            for each in held
+        ]
+        for down, total in totals.items():
+            total.set(sum(in_row(powers, down), total.get()))
+        sums = [self._of("accumulator", [x.get() for x in each]) for each in earlier]
+        return [self._of("lhs", each) for each in powers], sums
+
     def write(self) -> ir.Blueprint:
         k, problem, tile, shape, span = self.k, self.problem, self.tile, self.shape, self.span
         deep, wide = (_chunks(size, shape) for size in (problem.depth, problem.width))
@@ -149,8 +201,6 @@ class _Kernel:
             [{at: k.variable(k.constant(start, "f32"), "row") for at in rows} for rows in self.rows]
             for start in (-math.inf, 0)
         )
-        downs = [down for down, _ in self.layout.elements]
-        factor = math.log2(math.e) * (problem.scale or 1)
         pieces = [
             (x, piece // chunks, piece % chunks, piece // chunks * (chunks | 1) + piece % chunks + start, exists)
             for x, chunks, start in ((problem.k, deep, 0), (problem.v, wide, base))
@@ -163,9 +213,10 @@ class _Kernel:
 
         with k.loop(ceil_div(problem.keys, span)) as turn, k.when(tile.sees_any(first := turn * span, span)):
             k.barrier()
-            for variable, (*_, place, exists) in zip(fetched, pieces, strict=True):
+            for variable, (x, key, chunk, place, exists) in zip(fetched, pieces, strict=True):
+                valid = tile.is_live(first + key) & k.inside(chunk, ceil_div(x.shape[-1], _PER_CHUNK))
                 with k.when(exists):
-                    k.write(self.memory, place, variable.get())
+                    k.write(self.memory, place, k.select(valid, variable.get(), 0))
             k.barrier()
             for variable, (x, key, chunk, _, _) in zip(fetched, pieces, strict=True):
                 variable.set(self._words(x, first + span + key, chunk))
@@ -180,27 +231,8 @@ class _Kernel:
             weights, results = [], sums.get()
             for band, rows in enumerate(self.rows):
                 scores = self._scores([*map(self._elements, products[band])], rows, first)
-                shifts, fades = {}, {}
-                for down in rows:
-                    own = [each[at] for each in scores for at in range(len(downs)) if downs[at] == down]
-                    old = peaks[band][down].get()
-                    new = self._across_row(functools.reduce(_greater, own, old), _greater)
-                    peaks[band][down].set(new)
-                    # Until a row has seen a key, its peak is -inf, and so are its scores.
-                    shifts[down] = k.select(new.eq(-math.inf), 0, new)
-                    fades[down] = apply("exp2", (old - shifts[down]) * factor)
-                powers = [
-                    [apply("exp2", (x - shifts[at]) * factor) for x, at in zip(each, downs, strict=True)]
-                    for each in scores
-                ]
-                for down, total in totals[band].items():
-                    own = [each[at] for each in powers for at in range(len(downs)) if downs[at] == down]
-                    total.set(k.fma(total.get(), fades[down], sum(own[1:], own[0])))
-                weights.append([self._of("lhs", each) for each in powers])
-                results[band] = [
-                    self._of("accumulator", [x * fades[at] for x, at in zip(self._elements(each), downs, strict=True)])
-                    for each in results[band]
-                ]
+                powers, results[band] = self._weights(scores, peaks[band], totals[band], results[band])
+                weights.append(powers)
 
             for number in range(span // shape.k):
                 for at in range(wide // per_fragment):

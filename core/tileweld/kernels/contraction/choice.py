@@ -23,6 +23,8 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
     method = problem.method
     staged = []
     alone = sum(isinstance(step.op, Contraction) for step in body.members) == 1
+    if capabilities.kind == "gpu" and problem.m <= 4 and (problem.rhs.packing or not alone):
+        yield from _streaming(problem, capabilities)
     if method == "gemm" or (method == "auto" and capabilities.kind == "gpu" and alone):
         shape = fragment_shape(problem.element, capabilities)
         staged = list(_on_matrix_units(problem, capabilities, shape)) if shape else []
@@ -77,12 +79,22 @@ def _for_cpu(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]
         yield _in_blocks(problem, capabilities, (min(rows, problem.m), across, step), 1)
 
 
+def _streaming(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
+    """For weights that are packed, or that share their few rows with others, which the estimate knows nothing of."""
+    together = max(sum(isinstance(step.op, Contraction) for step in members) for members in problem.body.sections)
+    most = min(32, 128 // packing.bits) if (packing := problem.rhs.packing) else 16 // problem.element.itemsize
+    longest = dividing_power(problem.k, most)
+    # Shorter steps put more invocations on a short sum.
+    steps = [longest, longest // 2][:: -1 if problem.k <= 64 * longest else 1] if packing and longest > 8 else [longest]
+    for turns, lines, step in itertools.product((2, 1, 4), (2, 4), steps):
+        slices = min(_most_slices(capabilities), ceil_power(ceil_div(problem.k, step * turns)))
+        yield _in_blocks(problem, capabilities, (problem.m, min(lines // together or 1, problem.n), step), slices)
+
+
 def _direct(problem: Problem, capabilities: Capabilities, narrow_only: bool) -> Iterator[Schedule]:
     if narrow_only and min(problem.m, problem.n) > 8 and problem.k > 8:
         return
     step = min(16 // problem.element.itemsize, ceil_power(problem.k), max(4, problem.lhs.depth_run))
-    if (bits := problem.rhs.code_bits) and problem.m <= 4 and problem.k % (128 // bits) == 0:
-        step = min(32, 128 // bits)  # Sixteen bytes of codes.
     widths = {problem.n} if problem.n <= 4 else {4, 8} if problem.m > 8 else {1, 2, 4}
     for rows, columns in itertools.product({min(rows, problem.m) for rows in (1, 2, 4, 8)}, widths):
         if rows * columns <= 32:

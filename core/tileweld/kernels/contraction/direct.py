@@ -74,14 +74,15 @@ def _write_section(
             return [word for start in starts for word in matrix.start_words(line, start, width // 4)().split()]
         return [lane for start in starts for lane in matrix.values(line, start, width).split()]
 
+    def turned(lines: Sequence[Sequence[Expr]]) -> Tile:
+        starts = range(0, len(lines), lanes)
+        return [[vector(cells[at : at + lanes]) for at in starts] for cells in zip(*lines, strict=True)]
+
     def by_depth(rhs: Matrix, depth: Index) -> Tile:
         if rhs.side.grain == "line":
             firsts = [column + at for at in range(0, columns, lanes)]
             return [[rhs.values(first, depth + at, lanes, across=True) for first in firsts] for at in range(step)]
-        lines = [along_depth(rhs, column + at, depth) for at in range(columns)]
-        return [
-            [vector(cells[at : at + lanes]) for at in range(0, columns, lanes)] for cells in zip(*lines, strict=True)
-        ]
+        return turned([along_depth(rhs, column + at, depth) for at in range(columns)])
 
     def add_step(totals: Tile, depth: Index) -> Tile:
         left = [along_depth(lhs, row + at, depth) for at in range(rows)]
@@ -90,6 +91,19 @@ def _write_section(
             totals = add_outer_product(totals, a, [*chain(*b)], dot4(problem) if packed else k.fma)
         return totals
 
+    def add_codes(totals: Tile, depth: Index) -> Tile:
+        """A step's weights share their scale, so it multiplies their sum."""
+        left = [along_depth(lhs, row + at, depth) for at in range(rows)]
+        matrices = [Matrix(tensors, each.rhs, batch) for each in problems]
+        lines = [each.codes(column + at, depth, step) for each in matrices for at in range(columns)]
+        *codes, scales = turned([[*codes, scale] for codes, scale in lines])
+        sums: Tile = [[zero] * len(scales) for _ in left]
+        for a, b in zip(zip(*left, strict=True), codes, strict=True):
+            sums = add_outer_product(sums, a, b, k.fma)
+        return [[*map(k.fma, new, scales, old)] for new, old in zip(sums, totals, strict=True)]
+
+    in_blocks = all(each.rhs.packing and math.gcd(each.rhs.packing.block, each.k) % step == 0 for each in problems)
+    add = add_codes if in_blocks and step % 8 == 0 else add_step
     zero = k.constant(0, register_type(problem.root.dtype), lanes)
     accumulator = Accumulator(k, rows, len(problems) * columns // lanes, zero)
     # With a loop for the taps and one for the channels, an image's addresses and borders are found once for each tap.
@@ -100,7 +114,7 @@ def _write_section(
     with k.loop(problem.k // inner) as tap, k.loop(turns // unroll) as turn:
         totals = accumulator.get()
         for at in range(unroll):
-            totals = add_step(totals, tap * inner + ((turn * unroll + at) * slices + part) * step)
+            totals = add(totals, tap * inner + ((turn * unroll + at) * slices + part) * step)
         accumulator.set(totals)
 
     lines = [[lane for total in line for lane in total.split()] for line in accumulator.get()]

@@ -11,7 +11,7 @@ from tileweld.blueprint.sampler import bound, pack
 from tileweld.fusion.body import Parameter
 from tileweld.graph.dtypes import INT8
 from tileweld.kernels.contraction.problem import Problem, Side
-from tileweld.kernels.evaluate import Point, Tensors
+from tileweld.kernels.evaluate import Evaluator, Point, Tensors
 from tileweld.kernels.operand import Address, address, fill_word, guarded, read, sample
 from tileweld.kernels.place import Place
 from tileweld.kernels.schedule import ceil_div, dividing_power
@@ -65,6 +65,16 @@ class Matrix:
         """A vector along the depth, or `across` lines."""
         parts = (self._values(*spot).widen(spot[2]) for spot in self._spots(line, depth, lanes, across))
         return vector([lane for part in parts for lane in part.split()])
+
+    def codes(self, line: Index, depth: Index, count: int) -> tuple[list[Expr], Expr]:
+        """Packed weights from within one block, before the scale that they share. Past the depth they aren't zeros."""
+        k, side, codes = self.tensors.k, self.side, []
+        line, depth, lanes = k.clamp(line, side.lines), k.clamp(depth // count, side.depth // count) * count, 4
+        for at in range(0, count, lanes):
+            source = side.source(self.batch, line, depth + at + Index.lane(lanes))
+            some, scale = Evaluator(self.tensors, lanes).unpacked(*source)
+            codes += some.split()
+        return codes, scale.split()[0]
 
     def address(self, line: Index, depth: Index, lanes: int, across: bool) -> Address:
         """Where a vector of an operand that `is_copyable` lies."""

@@ -14,7 +14,7 @@ from tileweld.blueprint.index import Atom, Index, ravel, unravel
 from tileweld.blueprint.ir import I32, Value
 from tileweld.fusion.body import Body, Parameter, Step
 from tileweld.graph.dtypes import FLOAT16, FLOAT32
-from tileweld.graph.primitives import Conv2d, Matmul, Permute, Reshape, Unpack
+from tileweld.graph.primitives import Conv2d, Matmul, Unpack
 from tileweld.graph.tensor import Shape
 from tileweld.kernels.layout import Blocked
 from tileweld.kernels.place import Place, loads, locate
@@ -42,6 +42,10 @@ def weights_layout(body: Body, root: Step, capabilities: Capabilities) -> Blocke
     if layout.nbytes(weights.shape) > capabilities.max_buffer_bytes:
         return Blocked(dtype, lines, depth, (1, 1), layout.transposed)
     return layout
+
+
+def _unknowns(*sizes: int) -> list[Index]:
+    return [Index.of(Atom("value", 0, n - 1, value=Value(at, I32))) for at, n in enumerate(sizes)]
 
 
 class Side:
@@ -82,13 +86,20 @@ class Side:
         x = x * op.stride[1] + j * op.dilation[1] - op.padding[1]
         return (image, y, x, batch * window[2] + channel)
 
+    def source(self, batch: Index, line: Index, depth: Index) -> tuple[Step, Place]:
+        """Where an element lies behind the views that only move it."""
+        step, place = self.step, Place(self.step.shape, self.coordinates(batch, line, depth))
+        while inner := place.through(step):
+            step, place = step.inputs[0], inner
+        return step, place
+
     def _positions(self, grain: Grain, lanes: int) -> list[Index]:
         """Where a vector of the given grain is read from."""
         sizes = (
             self.problem.batch,
             *(n // lanes if grain == g else n for n, g in ((self.lines, "line"), (self.depth, "depth"))),
         )
-        batch, line, depth = (Index.of(Atom("value", 0, n - 1, value=Value(at, I32))) for at, n in enumerate(sizes))
+        batch, line, depth = _unknowns(*sizes)
         if grain == "depth":
             depth = depth * lanes + Index.lane(lanes)
         else:
@@ -108,12 +119,14 @@ class Side:
         return "line" if self._has_vectors("line", min(2, self.line_run)) else None
 
     @cached_property
-    def code_bits(self) -> int:
-        """Those of each element, if it is packed along its depth; otherwise 0."""
-        step = self.step
-        while isinstance(step.op, Permute | Reshape):
-            step = step.inputs[0]
-        return step.op.bits if isinstance(step.op, Unpack) and self.grain == "depth" else 0
+    def packing(self) -> Unpack | None:
+        """How it is packed, if that is along its depth."""
+        if self.layout or not isinstance(self.problem.op, Matmul):
+            return None
+        batch, line, depth = _unknowns(self.problem.batch, self.lines, self.depth)
+        step, place = self.source(batch, line, depth)
+        along = step.shape[1:] == (self.depth,) and place.coordinates[1] == depth
+        return step.op if along and isinstance(step.op, Unpack) else None
 
     @cached_property
     def stored_type(self) -> np.dtype | None:
