@@ -89,10 +89,10 @@ def decode(folder: Path, backend: str, bits: int, started: float) -> None:
     generate = example()
     generator = generate.Generator(DECODER, generate.weights_in(folder), 4096, "float16", bits, backend=backend)
     prompt = np.random.default_rng(0).integers(0, 32000, PROMPT).tolist()
-    times = [time.time() for _ in islice(generator.after(prompt), STEPS + 2)]
+    waiting, ahead = ([time.time() for _ in islice(generator.after(prompt, ahead=x), STEPS + 2)] for x in (False, True))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / (folder / "model.safetensors").stat().st_size
-    rate = STEPS / (times[-1] - times[1])
-    report(f"decoder, {bits} bits", backend, tokens_per_s=rate, first_s=times[0] - started, peak_to_weights=peak)
+    rates = {name: STEPS / (times[-1] - times[1]) for name, times in (("tokens_per_s", waiting), ("ahead", ahead))}
+    report(f"decoder, {bits} bits", backend, **rates, first_s=waiting[0] - started, peak_to_weights=peak)
 
 
 def decoder(backends: list[str]) -> None:

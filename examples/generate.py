@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -151,8 +151,21 @@ def decoder(config: Config, weights: Weights, context: int, half: bool, packed: 
         x = x + linear(tw.swish(gate) * up, f"{layer}.mlp.down_proj")
     head = table if config.get("tie_word_embeddings") else matrix(read("lm_head.weight"))
     logits = g.output("logits", norm(x[0, -1:], "model.norm") @ tw.permute(head, (1, 0)))
-    g.output("token", tw.argmax(logits, 1))
+    g.output("token", tw.argmax(logits, 1, keepdims=True))
     return g
+
+
+class Step(NamedTuple):
+    token: tw.DeviceArray
+    logits: tw.DeviceArray
+    cache: dict[str, Any]
+
+    def choice(self, temperature: float) -> int:
+        if not temperature:
+            return int(self.token.numpy()[0, 0])
+        return int(
+            np.argmax(self.logits.numpy() / temperature + np.random.default_rng().gumbel(size=self.logits.shape))
+        )
 
 
 class Generator:
@@ -168,28 +181,34 @@ class Generator:
         self._cache: dict[str, Any] = self._empty
         self._read: list[int] = []
 
-    def after(self, prompt: Sequence[int], temperature: float = 0.0) -> Iterator[int]:
-        """The tokens that follow, until the context is full."""
+    def after(self, prompt: Sequence[int], temperature: float = 0.0, ahead: bool = True) -> Iterator[int]:
+        """The tokens that follow, until the context is full.
+
+        With `ahead`, a greedy step is queued before the host has seen its token, so the device never waits for Python.
+        """
         if not 0 < len(prompt) <= self.context:
             raise ValueError(f"The prompt has {len(prompt)} tokens, and must have from 1 to {self.context}")
         if len(prompt) <= len(self._read) or list(prompt[: len(self._read)]) != self._read:
             self._cache, self._read = self._empty, []
-        tokens = list(prompt[len(self._read) :])
+        tokens, queued = list(prompt[len(self._read) :]), None
         while len(self._read) < self.context:
             try:
-                chosen, self._cache = self._step(tokens, temperature)
+                step, queued = queued or self._start([tokens], self._cache), None
+                if ahead and not temperature and len(tokens) == 1 and len(self._read) + 1 < self.context:
+                    step.token.prefetch()
+                    queued = self._start(step.token, step.cache)
+                chosen = step.choice(temperature)
             except tw.InputError:  # If a tensor left float16's range, it is float32 from now on.
-                chosen, self._cache = self._step(tokens, temperature)
+                step, queued = self._start([tokens], self._cache), None
+                chosen = step.choice(temperature)
             self._read += tokens
-            tokens = [chosen]
+            self._cache, tokens = step.cache, [chosen]
             yield chosen
 
-    def _step(self, tokens: list[int], temperature: float) -> tuple[int, dict[str, Any]]:
-        outputs = self.program.run({"tokens": np.array([tokens], np.int32), **self._cache}, to_host=False)
-        token, logits = outputs.pop("token"), outputs.pop("logits")
-        if not temperature:
-            return int(token.numpy()[0]), outputs
-        return int(np.argmax(logits.numpy() / temperature + np.random.default_rng().gumbel(size=logits.shape))), outputs
+    def _start(self, tokens: Any, cache: dict[str, Any]) -> Step:
+        tokens = np.array(tokens, np.int32) if isinstance(tokens, list) else tokens
+        outputs = self.program.run({"tokens": tokens, **cache}, to_host=False)
+        return Step(outputs.pop("token"), outputs.pop("logits"), outputs)
 
 
 def prompt_of(messages: list[dict[str, str]], folder: Path) -> str:

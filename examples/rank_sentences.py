@@ -34,13 +34,11 @@ def find(name: str, folder: Path | None = None) -> Path:
 
 
 def tokenize(sentences: Sequence[str], folder: Path | None = None) -> dict[str, np.ndarray]:
-    """The model's inputs. Lengths are padded to a multiple of 16, since each new shape is compiled for."""
+    """The model's inputs, padded to the longest sentence."""
     from tokenizers import Padding, Tokenizer, Truncation
 
     tokenizer = Tokenizer.from_file(str(find("tokenizer.json", folder))).compile()
-    encoded = tokenizer.encode_batch(
-        list(sentences), padding=Padding(pad_to_multiple_of=16), truncation=Truncation(256)
-    )
+    encoded = tokenizer.encode_batch(list(sentences), padding=Padding(), truncation=Truncation(256))
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     return {name: np.array([getattr(each, field) for each in encoded]) for name, field in fields.items()}
 

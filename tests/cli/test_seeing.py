@@ -7,9 +7,12 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
+import onnx
 import pytest
 
 import tileweld as tw
+from support.onnx_cases import model, node
 from support.samples import affine, finish, save_model, start
 from support.spy import Spy, raising
 from tileweld import progress
@@ -167,3 +170,10 @@ def test_progress_shows_on_a_terminal_and_not_in_a_pipe(monkeypatch):
         while b"end" not in shown:
             shown += reader.read(4096)
     assert b"Compiling [#" in shown and b"\r\x1b[Kend" in shown
+
+
+def test_explain_names_a_size_that_is_compiled_apart(cli):
+    nodes = [node("Relu", "x", "rows"), node("Det", "rows")]
+    onnx.save(model(nodes, {"x": (np.float32, ("batch", "side", "side"))}), "det.onnx")
+    (note,) = cli("explain det.onnx --dim batch=5 --dim side=3 --json").json["exact_lengths"]
+    assert "compiled apart" in note and "Det" in note

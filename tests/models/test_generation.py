@@ -68,6 +68,7 @@ def test_the_example_and_the_exported_file_decode_as_transformers_does(small, co
     assert list(islice(chat.after(prompt), 9)) == answer[:9]
     assert list(islice(chat.after(prompt + answer[:20]), 9)) == answer[20:29]
     assert list(islice(chat.after(prompt + answer[:3]), 9)) == answer[3:12]
+    assert list(islice(chat.after(prompt, ahead=False), 9)) == answer[:9]
     assert len(chat.program.kernels) <= 2 * 8 + 5, "products of one input share a kernel"
 
 

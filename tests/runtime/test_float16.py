@@ -259,3 +259,23 @@ def test_no_scale_of_inputs_and_weights_is_silently_non_finite(caplog, block):
         assert np.isfinite(tw.compile(graph, precision="float16", **options).run(feeds)["y"][finite]).all(), seed
         mended += len(warnings(caplog))
     assert 0 < mended < 40
+
+
+def test_an_overflow_is_told_by_an_array_that_was_prefetched():
+    program = tw.compile(layers(), "vulkan-direct", precision="float16")
+    assert is_right(program, X, to_host=False)
+    y = program.run({"x": LARGE}, to_host=False)["y"]
+    y.prefetch()
+    for _ in range(2):
+        with pytest.raises(tw.InputError, match="overflowed"):
+            y.numpy()
+    assert is_right(program, LARGE, to_host=False)
+
+
+def test_what_lies_past_a_live_length_is_no_overflow(caplog):
+    graph, rows = tw.Graph(), np.rint(8 * X)
+    # A host's array is padded with zeros, which makes these large.
+    graph.output("y", tw.relu(tw.abs(1e6 - graph.input("x", (tw.Dim("n", 30), 19))) @ A) @ B)
+    program = tw.compile(graph, "vulkan-direct", precision="float16")
+    assert relative_error(program.run({"x": 1e6 - rows})["y"], want(abs(rows))) < 2e-3
+    assert not warnings(caplog)

@@ -80,7 +80,7 @@ def inputs_of(kind, more=0):
     }[kind]
 
 
-def export(network, inputs, path, others=()):
+def export(network, inputs, path, others=(), **options):
     """Gives the feeds with the first of the network's results as "y", for the inputs and then for the others."""
     import torch
 
@@ -95,7 +95,7 @@ def export(network, inputs, path, others=()):
             return self.network(**dict(zip(inputs, given, strict=True)))[0]
 
     arguments, flat = tuple(map(torch.from_numpy, inputs.values())), Flat().eval()
-    options = {"input_names": list(inputs), "output_names": ["y"], "verbose": False}
+    options |= {"input_names": list(inputs), "output_names": ["y"], "verbose": False}
     if others:
         changes = [
             {n for each in others for n in np.flatnonzero(np.subtract(each[name].shape, x.shape))}
@@ -135,7 +135,9 @@ def export_small(name, path, steps=()):
         with torch.no_grad():
             # Statistics from a batch keep the signal alive through all layers.
             network.train()(torch.randn(16, 3, 64, 64))
-        return export(network, inputs_of("image"), path, [inputs_of("image", more) for more in steps])
+        # The exporter's optimizer spoils ShuffleNet: ONNX Runtime too is then far from PyTorch.
+        others, optimize = [inputs_of("image", more) for more in steps], not name.startswith("shufflenet")
+        return export(network, inputs_of("image"), path, others, optimize=optimize)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ from tileweld import cli
 
 #: Only Tileweld makes these, so their constructors are its own affair.
 MADE_INSIDE = {"DeviceArray", "Kernel", "Model", "Profile", "Program", "Tensor"}
+#: The manual calls these private.
+HIDDEN = {"Dim": {"at", "high", "low", "terms"}}
 
 
 def _parameters(path, function):
@@ -30,6 +32,7 @@ def _class(path, kind):
         yield from _parameters(path, kind)
     names = {name for base in bases for name in vars(base)}
     names |= {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
+    names -= HIDDEN.get(kind.__name__, set())
     for name in sorted(name for name in names if not name.startswith("_")):
         yield f"{path}.{name}" + " required" * (name in getattr(kind, "__abstractmethods__", ()))
         if inspect.isfunction(member := getattr(kind, name, None)):

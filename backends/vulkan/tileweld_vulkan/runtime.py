@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate, pairwise
+from itertools import accumulate, cycle, pairwise
 
 from tileweld.plugin import Bytes, DeviceError, Launch, Recording, Runtime, Signature, Timing, Transfer
 from tileweld_vulkan.adapters import Adapter
@@ -23,6 +24,7 @@ from tileweld_vulkan.transfers import Buffer, Staging, Stream, aligned, copy_byt
 #: the memory that is pinned.
 MAX_STAGING = 32 << 20
 _MIN_STAGING = 1 << 20
+_TINY_STAGING = 1 << 12
 #: How long an exiting interpreter waits for another thread to leave the device.
 _EXIT_SECONDS = 5
 
@@ -85,7 +87,10 @@ class QueuedRuntime(Runtime):
         self.queue = queue = Queue(driver, polls=not adapter.is_cpu)
         self.stream = Stream(queue, lambda size: Staging(_allocate(queue, size, host=True)))
         self.gate = _Gate()
-        self._staging: Staging | None = None
+        self._stagings: dict[int, Staging] = {}
+        self._turns = cycle(range(1, 5))
+        #: What `start_reading` has done with.
+        self._idle: deque[Staging] = deque(maxlen=2)
         # This also runs at exit, before the driver's library tears itself down under a busy device.
         weakref.finalize(self, _close, queue, self.gate, _EXIT_SECONDS)
 
@@ -108,6 +113,29 @@ class QueuedRuntime(Runtime):
         with self.using():
             self.stream.read(buffer, out)
 
+    def start_reading(self, downloads: Sequence[Transfer]) -> Callable[[], Sequence[Bytes]]:
+        *offsets, size = accumulate((aligned(download.size) for download in downloads), initial=0)
+        if size > MAX_STAGING:
+            return super().start_reading(downloads)
+        parts = list(zip(downloads, offsets, strict=True))
+        with self.using() as queue:
+            staging = self._idle.pop() if self._idle else None
+            if staging is None or len(staging.bytes) < size:
+                staging = self._new_staging(size)
+            self.stream.flush()
+            copies = [Copy(each.buffer.resource, 0, staging.memory, at, each.size) for each, at in parts]
+            batch = Handle(queue, queue.driver.encode([Barrier.DEVICE, *copies, Barrier.HOST]))
+            number = queue.submit(batch.resource)
+
+        def finish() -> Sequence[Bytes]:
+            with self.using() as queue:
+                queue.wait(number)
+                targets = [staging.bytes[at : at + each.size].copy() for each, at in parts]
+                self._idle.append(staging)
+            return targets
+
+        return finish
+
     def build(self, code: bytes, signature: Signature, binary: bytes | None) -> Handle[Pipeline]:
         if not binary or not self.adapter.is_own_cache(binary):
             binary = b""
@@ -128,11 +156,17 @@ class QueuedRuntime(Runtime):
             return _Recording(self, launches, uploads, downloads)
 
     def staging(self, size: int) -> Staging:
-        """Recordings share their staging memory, since a program makes one for each set of buffers."""
-        if self._staging is None or len(self._staging.bytes) < size:
-            size = max(1 << (size - 1).bit_length(), _MIN_STAGING)
-            self._staging = Staging(_allocate(self.queue, size, host=True))
-        return self._staging
+        """Recordings share their staging memory, since a program makes one for each set of buffers.
+
+        Tiny ones take turns among a few, so that a run's upload needn't wait for the run before it.
+        """
+        turn = next(self._turns) if size <= _TINY_STAGING else 0
+        if turn not in self._stagings or len(self._stagings[turn].bytes) < size:
+            self._stagings[turn] = self._new_staging(size, _TINY_STAGING if turn else _MIN_STAGING)
+        return self._stagings[turn]
+
+    def _new_staging(self, size: int, least: int = _MIN_STAGING) -> Staging:
+        return Staging(_allocate(self.queue, max(1 << (size - 1).bit_length(), least), host=True))
 
     def synchronize(self) -> None:
         with self.queue.lock:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -77,6 +77,9 @@ class GuardedRuntime(Runtime):
     def read(self, buffer: _Buffer, out: Bytes) -> None:
         self.inner.read(buffer.inner, out)
 
+    def start_reading(self, downloads: Sequence[Transfer]) -> Callable[[], Sequence[Bytes]]:
+        return self.inner.start_reading([Transfer(download.buffer.inner, download.size) for download in downloads])
+
     def build(self, code: bytes, signature: Signature, binary: bytes | None) -> _Kernel:
         try:
             return _Kernel(self.inner.build(code, signature, binary), code)
@@ -116,8 +119,6 @@ class _GuardedRecording(Recording):
         )
 
     def run(self, sources: Sequence[Bytes], targets: Sequence[Bytes]) -> None:
-        if not self.launches:  # It reads what others wrote.
-            return self.inner.run([_padded(source) for source in sources], targets)
         for download in self.downloads:
             if not download.buffer.filled:
                 self.runtime.inner.write(download.buffer.inner, poison(download.buffer.size))

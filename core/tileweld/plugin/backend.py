@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -123,6 +123,16 @@ class Runtime(ABC):
     ) -> Recording:
         """Prepares a run that will be repeated. Any of the three may be empty."""
         return Recording(self, launches, uploads, downloads)
+
+    def start_reading(self, downloads: Sequence[Transfer]) -> Callable[[], Sequence[Bytes]]:
+        """Queues copies to the host. The function gives their bytes, and should wait for no later work.
+
+        It is called at most once. This one waits at once instead.
+        """
+        targets = [np.empty(download.size, np.uint8) for download in downloads]
+        for download, target in zip(downloads, targets, strict=True):
+            self.read(download.buffer, target)
+        return lambda: targets
 
     def synchronize(self) -> None:  # noqa: B027 (a runtime that never queues has nothing to do)
         """Waits for all queued work."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 from weakref import ref
 
@@ -14,13 +14,13 @@ import numpy as np
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.errors import InputError, LimitError, TileweldError
 from tileweld.graph.tensor import Array, Shape
-from tileweld.plugin.backend import Backend, DeviceInfo
+from tileweld.plugin.backend import Backend, Bytes, DeviceInfo, Transfer
 from tileweld.runtime.feeds import as_array, as_bytes, cast, live_part
 from tileweld.runtime.session import Block, Session
 
 _STORED = tuple(map(np.dtype, ("float32", "float16", "int32", "int8", "uint8", "bool")))
-#: Bytes that take no longer to copy than the device takes to answer.
-_SMALL = 1 << 19
+#: Elements that take no longer to copy than the device takes to answer.
+_SMALL = 1 << 17
 _lock = threading.Lock()
 
 
@@ -136,7 +136,7 @@ class DeviceArray:
     """An immutable array on a device, from `Device.upload` or `Program.run(to_host=False)`."""
 
     __slots__ = (
-        *("__weakref__", "_block", "_family", "_pending", "_room", "_session", "_stored"),
+        *("__weakref__", "_arriving", "_block", "_family", "_pending", "_room", "_session", "_stored"),
         *("device", "dtype", "shape"),
     )
 
@@ -150,6 +150,8 @@ class DeviceArray:
         self._stored = stored
         #: Checks of the runs that made it, which nobody has waited for yet.
         self._pending: tuple[Pending, ...] = ()
+        #: Finishes a copy to the host that has been started.
+        self._arriving: Callable[[], Sequence[Bytes]] | None = None
         #: The shape of its memory, in which its own elements come first along each axis.
         self._room = shape
         #: Once it has been extended: the array that owns the block (None for itself), and all that lie in it.
@@ -166,33 +168,57 @@ class DeviceArray:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def prefetch(self) -> None:
+        """Starts to copy it to the host, so that `numpy` will wait for no run that is queued from now on."""
+        with self._session.lock:
+            if self._arriving is None and self.size:
+                self._arriving = self._start_reading(math.prod(self._span) * self._stored.itemsize)
+
     def numpy(self) -> Array:
         """Waits for the array, and copies it to the host."""
-        first = next((axis + 1 for axis, size in enumerate(self.shape) if size > 1), self.ndim)
-        out = np.empty(self.shape[:first] + self._room[first:], self._stored)
-        if self._pending and 0 < out.nbytes <= _SMALL:
-            self._settle(out)
+        with self._session.lock:
+            if self._pending and math.prod(self._room) <= _SMALL:
+                self.prefetch()
+            arriving, self._arriving = self._arriving, None
+        if arriving is not None:
+            out = arriving()[0].view(self._stored).reshape(self._span)
         else:
             self._settle()
+            out = np.empty(self._span, self._stored)
             with self._session.lock:
                 runtime = self._session.open()
                 if self.size:
                     runtime.read(self._block.buffer, as_bytes(out))
         return live_part(out, self.shape).astype(self.dtype, copy=False)
 
-    def _settle(self, out: Array | None = None) -> None:
-        """Raises if a run that it depends on has failed. Its elements can come along with the reports, into `out`."""
-        unread = [(each, report) for each in self._pending if (report := each.report) is not None]
-        copies = [np.empty(report.shape, report._stored) for _, report in unread]
-        blocks, targets = [report._block for _, report in unread], copies
-        if out is not None:
-            blocks, targets = [self._block, *blocks], [out, *copies]
-        if blocks:
-            self._session.read_together(blocks, [*map(as_bytes, targets)])
-        for (pending, _), copy in zip(unread, copies, strict=True):
-            pending.judge(copy)
-            pending.report = None
+    @property
+    def _span(self) -> Shape:
+        """The shape of as much of its memory as holds all its elements."""
+        first = next((axis + 1 for axis, size in enumerate(self.shape) if size > 1), self.ndim)
+        return self.shape[:first] + self._room[first:]
+
+    def _settle(self) -> None:
+        if any(pending.report is not None for pending in self._pending):
+            self._start_reading(0)()
         self._pending = ()
+
+    def _start_reading(self, size: int) -> Callable[[], Sequence[Bytes]]:
+        """Its first bytes come with the reports of the runs that it depends on. The function raises if one failed."""
+        session, unread = self._session, [(x, report) for x in self._pending if (report := x.report) is not None]
+        downloads = [Transfer(report._block.buffer, report.size * report._stored.itemsize) for _, report in unread]
+        with session.lock:
+            finish = session.open().start_reading(downloads + [Transfer(self._block.buffer, size)] * bool(size))
+
+        def arrive() -> Sequence[Bytes]:
+            with session.lock:
+                session.open()
+                copies = finish()
+            for (pending, _), copy in zip(unread, copies, strict=False):
+                pending.judge(copy)
+                pending.report = None
+            return copies[len(unread) :]
+
+        return arrive
 
     def _extended(self, shape: Shape) -> DeviceArray | None:
         """A longer array in the same memory, for a run to fill. None if another one already has those elements."""
@@ -207,7 +233,7 @@ class DeviceArray:
             longer = object.__new__(DeviceArray)
             longer._block, longer._session, longer._stored = self._block, self._session, self._stored
             longer._pending, longer._room, longer._family = self._pending, self._room, (owner or self, members)
-            longer.device, longer.shape, longer.dtype = self.device, shape, self.dtype
+            longer.device, longer.shape, longer.dtype, longer._arriving = self.device, shape, self.dtype, None
             if len(members) > 1 and members[-2]() is None:
                 del members[-2]
             members.append(ref(longer))

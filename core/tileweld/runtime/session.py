@@ -8,7 +8,7 @@ import functools
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 from weakref import WeakSet, WeakValueDictionary, ref
@@ -18,7 +18,7 @@ from tileweld.errors import TileweldError
 from tileweld.executable import Code, padded
 from tileweld.graph.tensor import Array
 from tileweld.memo import notes_on, page_out
-from tileweld.plugin.backend import Backend, Bytes, Recording, Runtime, Transfer
+from tileweld.plugin.backend import Backend, Bytes, Runtime
 from tileweld.runtime.feeds import as_bytes
 
 
@@ -44,14 +44,12 @@ class Block:
     next run hit that recording.
     """
 
-    __slots__ = ("__weakref__", "buffer", "fetch", "offer", "owner")
+    __slots__ = ("__weakref__", "buffer", "offer", "owner")
 
     def __init__(self, buffer: Any, pool: Pool) -> None:
         self.buffer = buffer
         #: Gives the array that holds the block, or None while it is free.
         self.owner: Callable[[], object] = _reserved
-        #: The latest recording that read it together with other blocks, and what that reads.
-        self.fetch: tuple[object, Recording] | None = None
         #: Lists the block in its pool, as the callback of `owner`. It runs no Python code, where a finalizer would
         #: swallow Ctrl-C.
         self.offer = functools.partial(pool.__setitem__, ref(self))
@@ -172,16 +170,6 @@ class Session:
                     block.owner = _reserved
                     return block
             return Block(self.allocate(size), pool)
-
-    def read_together(self, blocks: Sequence[Block], targets: Sequence[Bytes]) -> None:
-        """Waits for the device only once. A loop reads the same blocks again and again, so this keeps its recording."""
-        key = [(ref(block), target.size) for block, target in zip(blocks, targets, strict=True)]
-        with self.lock:
-            runtime = self.open()
-            if (fetch := blocks[0].fetch) is None or fetch[0] != key:
-                downloads = [Transfer(block.buffer, size) for block, (_, size) in zip(blocks, key, strict=True)]
-                fetch = blocks[0].fetch = key, runtime.record((), (), downloads)
-            fetch[1].run((), targets)
 
     def synchronize(self) -> None:
         with self.lock:

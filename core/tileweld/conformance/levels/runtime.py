@@ -202,6 +202,22 @@ def no_launches(rig: _Rig) -> None:
 
 
 @_case
+def early_reads(rig: _Rig) -> None:
+    """Each gives what its buffers held when it started, whatever is queued after it."""
+    total, source = rig.values(2)
+    x, state, other = rig.buffer(source), rig.buffer(total), rig.buffer()
+    reads = []
+    for _ in range(3):
+        rig.run(rig.mix(state, x, other), rig.mix(other, x, state))
+        total = _mixed(half := _mixed(total, source), source)
+        reads.append((rig.runtime.start_reading([Transfer(state, 4 * _SIZE), Transfer(other, 21)]), total, half))
+    for number, (finish, total, half) in reversed(list(enumerate(reads, 1))):
+        first, second = finish()
+        rig.trial.check(f"The first buffer of read {number}", first, as_bytes(total))
+        rig.trial.check(f"The second buffer of read {number}", second, as_bytes(half)[:21])
+
+
+@_case
 def timing(rig: _Rig) -> None:
     a, b = rig.values(2)
     x, y, middle, result = rig.buffer(a), rig.buffer(b), rig.buffer(), rig.buffer()
