@@ -126,9 +126,16 @@ def tokens_of(heard: dict[str, Any], decoder: tw.Program, settings: dict[str, An
     specs = ((name, spec.shape) for name, spec in decoder.inputs.items() if ".said." in name)
     cache: dict[str, Any] = {name: np.empty((*shape[:2], 0, shape[3]), np.float32) for name, shape in specs}
 
-    def after(token: int) -> np.ndarray:
-        cache.update(decoder.run({"token": [[token]], **heard, **cache}, to_host=False))
+    def step(feeds: dict[str, Any]) -> np.ndarray:
+        cache.update(decoder.run(feeds, to_host=False))
         return cache.pop("logits").numpy()[0]
+
+    def after(token: int) -> np.ndarray:
+        feeds = {"token": [[token]], **heard, **cache}
+        try:
+            return step(feeds)
+        except tw.InputError:  # If a tensor left float16's range, it is float32 from now on.
+            return step(feeds)
 
     logits, prompt = after(settings["decoder_start_token_id"]), [settings["no_timestamps_token_id"]]
     if languages := settings.get("lang_to_id"):

@@ -20,10 +20,14 @@ pytestmark = pytest.mark.tools
 generate, transcribe = example("generate"), example("transcribe")
 
 
-def exported(folder, *name):
+def with_transformers(script, *arguments):
     environment = {key: value for key, value in os.environ.items() if key != "LD_LIBRARY_PATH"}
-    script = Path(__file__).parents[1] / "support/decoders.py"
-    subprocess.run([Path(sys.prefix, "exporters/bin/python"), "-I", script, folder, *name], env=environment, check=True)
+    command = [Path(sys.prefix, "exporters/bin/python"), "-I", Path(__file__).parents[1] / "support" / script]
+    return subprocess.check_output([*command, *arguments], env=environment, text=True)
+
+
+def exported(folder, *name):
+    with_transformers("decoders.py", folder, *name)
     tokens = np.load(folder / "tokens.npz")
     return folder, tokens["prompt"].tolist(), tokens["answer"].tolist()
 
@@ -97,13 +101,15 @@ def test_smollm2_chats(bits, capsys):
 
 
 @pytest.mark.full
-def test_whisper_writes_down_what_piper_says(tmp_path, capsys):
+def test_whisper_hears_in_pipers_speech_what_transformers_does(tmp_path, capsys):
     speak, sound = example("speak"), str(tmp_path / "speech.wav")
     speak.main(
         ["h\u0259l\u02c8o\u028a w\u02c8\u025c\u02d0ld.", "--phonemes", "--backend", "vulkan-direct", "--output", sound]
     )
-    transcribe.main([sound, "--backend", "opencl"])
-    assert "hello world" in capsys.readouterr().out.lower().replace(",", "")
+    np.save(tmp_path / "samples.npy", transcribe.samples_of(Path(sound)))
+    transcribe.main([sound, "--backend", "opencl", "--precision", "float32"])
+    heard = capsys.readouterr().out.splitlines()[-1]
+    assert heard and heard == with_transformers("listener.py", transcribe.MODEL, tmp_path / "samples.npy").strip()
 
 
 @pytest.mark.parametrize(
