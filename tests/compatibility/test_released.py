@@ -45,8 +45,22 @@ def test_the_public_surface_is_the_released_one_and_the_listed_additions():
         assert not line.endswith(" required") or (owner or line.rpartition(".")[0]) not in released, line
 
 
+@pytest.fixture
+def attention_unfused(monkeypatch):
+    """As in that release, and today for wide heads. So every kernel that it tuned is compiled."""
+    monkeypatch.setattr(fusion.attention, "_MAX_WIDTH", 0)
+
+
+def test_stored_results_apply_to_all_the_kernels_around_fused_attention(cache):
+    shutil.copytree(STORED / "tuning", cache / "tuning")
+    _, program = tuned_graphs.compiled("encoder in float16", tuned_graphs.device()[1])
+    # The others were the scores, their softmax, and its product with the values.
+    kept = [each for at, each in enumerate(SCHEDULES["encoder in float16"]) if at not in (3, 4, 6)]
+    assert sorted(str(kernel.schedule) for kernel in program.kernels if "attention" not in kernel.name) == sorted(kept)
+
+
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_a_tuning_store_still_applies(cache, name):
+def test_a_tuning_store_still_applies(cache, attention_unfused, name):
     shutil.copytree(STORED / "tuning", cache / "tuning")
     graph, program = tuned_graphs.compiled(name, tuned_graphs.device()[1])
     assert [str(kernel.schedule) for kernel in program.kernels] == SCHEDULES[name]
@@ -62,7 +76,7 @@ def test_a_tuning_store_opens_whole_and_is_left_as_it_is(cache):
     assert {path.name: path.read_bytes() for path in TuningStore().files()} == files
 
 
-def test_an_archive_opens_whole_and_still_applies(cache, capsys):
+def test_an_archive_opens_whole_and_still_applies(cache, attention_unfused, capsys):
     assert main(["cache", "import", str(STORED / "cache.zip"), "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == {"kernels": 4, "tuning_results": 31, "skipped": 0}
     with zipfile.ZipFile(STORED / "cache.zip") as archive:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tileweld.blueprint import ir
-from tileweld.blueprint.capabilities import Capabilities, FragmentShape
+from tileweld.blueprint.capabilities import Capabilities, FragmentLayout, FragmentShape
 from tileweld.blueprint.operations import OPERATIONS
 from tileweld.conformance import bounds, cases
 from tileweld.conformance.comparison import Record, agreement
@@ -60,6 +60,8 @@ def test_every_optional_capability_has_a_switch():
         dot4=True,
         subgroup_size=32,
         fragments=(FragmentShape("f16", 8, 8, 8),),
+        fragment_access=True,
+        fragment_layout=FragmentLayout(((0, 1),), ((0, 0),)),
         async_copy=True,
         functions=frozenset({"exp"}),
     )

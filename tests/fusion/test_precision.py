@@ -38,8 +38,8 @@ def rms(x):
         (lambda x, g: rms(dense(x)), "a square", 2),
         (lambda x, g: tw.sin(turned(dense(dense(x)))), "an angle", 1),
         (lambda x, g: tw.sin(turned(dense(tw.tanh(dense(x)) * 100))), "an angle", 2),
-        (lambda x, g: tw.softmax(dense(x) + g.input("mask", (64, 64))), "a mask", 2),
-        (lambda x, g: tw.softmax(dense(x) + (1 - np.tri(64)) * -1e9), "near 1e+09", 2),
+        (lambda x, g: tw.softmax(dense(x) + g.input("mask", (64, 64))) * x, "a mask", 2),
+        (lambda x, g: tw.softmax(dense(x) + (1 - np.tri(64)) * -1e9) * x, "near 1e+09", 2),
         (lambda x, g: tw.log(turned(dense(dense(x)))), "a logarithm", 1),
         (lambda x, g: 1 / tw.sum(tw.relu(dense(x)), 0, keepdims=True) * x, "a division", 1),
         (

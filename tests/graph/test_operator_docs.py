@@ -42,6 +42,8 @@ def accepts(name, dtype):
     given |= {"indices": x} if name == "one_hot" else {}
     given |= {"indices": np.zeros(x.shape, int)} if name in ("scatter", "take_along_axis") else {}
     given |= {"indices": [[0]] * 4} if name == "scatter_nd" else {}
+    given |= {"k": x} if name == "attention" else {}
+    given |= {"words": x[0, 0], "scales": np.ones((4, 1)), "zero_points": 8} if name == "dequantize_blocks" else {}
     parameters = inspect.signature(getattr(tw, name)).parameters.values()
     arguments = {p.name: given.get(p.name, x) for p in parameters if p.default is p.empty}
     try:

@@ -1,4 +1,4 @@
-"""Prints what Whisper hears through transformers, in the exporters' environment: python listener.py MODEL SAMPLES.npy"""
+"""What Whisper hears through transformers, in the exporters' environment: python listener.py MODEL SAMPLES.npy"""
 
 import sys
 

@@ -7,8 +7,12 @@ from tileweld.blueprint.capabilities import Capabilities
 from tileweld.errors import TileweldError
 
 
+def _without_fragments(c: Capabilities) -> Capabilities:
+    return replace(c, fragments=(), fragment_access=False, fragment_layout=None)
+
+
 def _without_subgroups(c: Capabilities) -> Capabilities:
-    return replace(c, subgroup_size=0, fragments=())
+    return replace(_without_fragments(c), subgroup_size=0)
 
 
 def _minimal(c: Capabilities) -> Capabilities:
@@ -39,7 +43,7 @@ SWITCHES: dict[str, Callable[[Capabilities], Capabilities]] = {
     "no-dot4": lambda c: replace(c, dot4=False),
     "no-functions": lambda c: replace(c, functions=frozenset()),
     "no-subgroups": _without_subgroups,
-    "no-fragments": lambda c: replace(c, fragments=()),
+    "no-fragments": _without_fragments,
     "no-async-copy": lambda c: replace(c, async_copy=False),
     "no-workgroups": lambda c: replace(_without_subgroups(c), max_workgroup=1, workgroup_memory=0, async_copy=False),
     "few-buffers": lambda c: replace(c, max_buffers=4),

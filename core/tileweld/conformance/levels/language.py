@@ -113,18 +113,29 @@ def _attention(
     _check(trial, "The output", got, _attended([np.asarray(feeds[name]) for name in "qkv"], bias, causal), dtype)
 
 
+def _blocks(trial: Trial, graph: Graph, bits: int, lines: int, block: int) -> tuple[Tensor, Array]:
+    codes = trial.random.randint(0, 2**bits, (lines, 192))
+    zeros = trial.random.randint(0, 2**bits, (lines, 192 // block)).astype(np.uint8)
+    scales = _values(trial, zeros.shape) / 2**bits / 8
+    words = (codes.reshape(lines, -1, 32 // bits) << np.arange(0, 32, bits)).sum(2).astype(np.uint32).view(np.int32)
+    want = (codes - zeros.repeat(block, 1)) * scales.repeat(block, 1).astype(np.float64)
+    return ops.dequantize_blocks(graph.constant(words), scales, zeros, bits), want
+
+
+def _unpacked(trial: Trial, bits: int) -> None:
+    matrix, want = _blocks(trial, graph := Graph(), bits, 7, 6)
+    graph.output("y", matrix)
+    with _compiled(trial, graph) as program:
+        _check(trial, "The matrix", program.run()["y"], want)
+
+
 def _packed(trial: Trial, bits: int, rows: int, precision: str) -> None:
     """Three matrices for one input, of which two meet in an epilogue."""
     graph, values = Graph(), _values(trial, (rows, 192))
     x = graph.input("x", values.shape)
 
     def product(lines: int, block: int) -> tuple[Tensor, Array]:
-        codes = trial.random.randint(0, 2**bits, (lines, 192))
-        zeros = trial.random.randint(0, 2**bits, (lines, 192 // block)).astype(np.uint8)
-        scales = _values(trial, zeros.shape) / 2**bits / 8
-        words = (codes.reshape(lines, -1, 32 // bits) << np.arange(0, 32, bits)).sum(2).astype(np.uint32).view(np.int32)
-        matrix = ops.dequantize_blocks(graph.constant(words), scales, zeros, bits)
-        want = (codes - zeros.repeat(block, 1)) * scales.repeat(block, 1).astype(np.float64)
+        matrix, want = _blocks(trial, graph, bits, lines, block)
         return x @ ops.permute(matrix, (1, 0)), values @ want.T
 
     (gate, want_gate), (up, want_up), (other, want_other) = product(37, 32), product(37, 64), product(10, 16)
@@ -137,6 +148,10 @@ def _packed(trial: Trial, bits: int, rows: int, precision: str) -> None:
 
 def cases() -> Iterator[Case]:
     bind = functools.partial
+    for bits in (2, 4, 8):
+        yield Case(f"operator/dequantize_blocks/{bits}_bits", bind(_unpacked, bits=bits))
+    for dtype in _SHARE:
+        yield Case(f"operator/attention/{dtype}", bind(_attention, sizes=(2, 2, 9, 13, 8, 5), dtype=dtype))
     bodies: dict[str, Callable[[Trial], None]] = {
         "lengths/one": bind(_lengths, lengths=(1,)),
         "lengths/bucket_edges": bind(_lengths, lengths=(31, 32, 33, 256, 257)),

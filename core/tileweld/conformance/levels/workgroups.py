@@ -7,16 +7,17 @@ from typing import Literal
 import numpy as np
 
 from tileweld.blueprint import ir
-from tileweld.blueprint.capabilities import FragmentShape
-from tileweld.blueprint.expression import Expr
+from tileweld.blueprint.capabilities import FragmentShape, fragment_shape
+from tileweld.blueprint.expression import Expr, apply
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.ir import F32, I32, U32, Scalar, Type
 from tileweld.blueprint.writer import Writer
-from tileweld.conformance.bounds import bilinear, exact
+from tileweld.conformance.bounds import ULP, bilinear, exact
 from tileweld.conformance.case import Case
 from tileweld.conformance.guard import poison
 from tileweld.conformance.levels.operations import DTYPES
 from tileweld.conformance.trial import Trial, as_bytes
+from tileweld.graph.dtypes import FLOAT16
 from tileweld.graph.tensor import Array
 
 _WORDS = Type("u32", 4)
@@ -175,12 +176,13 @@ def _each(k: Writer, length: int) -> Iterator[Index]:
         yield step * k.workgroup + k.local_id
 
 
-def _multiply(trial: Trial, shape: FragmentShape, transposed: bool) -> None:
-    """Each subgroup adds up two products of its own."""
+def _multiply(trial: Trial, shape: FragmentShape, transposed: bool, made: str = "") -> None:
+    """Each subgroup adds up two products of its own. The fragment of the role `made` is put together from scalars."""
     (size, count), steps, (_, rows, columns, depth) = _subgroups(trial), 2, shape
     dtype = {"f16": "float16", "i8": "int8", "u8": "uint8"}[shape.element]
     a, b = trial.values((count, steps, rows, depth), dtype), trial.values((count, steps, depth, columns), dtype)
     operands = [_lines(a), _lines(b if transposed else b.swapaxes(2, 3))]
+    a = np.full_like(a, 0.75) if made == "lhs" else a  # No case can know where an element lies.
     k = Writer("mma", 1, count * size, size)
     memories = []
     for name, lines in zip(("lhs", "rhs"), operands, strict=True):
@@ -197,7 +199,13 @@ def _multiply(trial: Trial, shape: FragmentShape, transposed: bool) -> None:
         for fragment, memory, lines in zip((lhs, rhs), memories, operands, strict=True):
             first = k.value((subgroup * steps + step) * (memory.length // (count * steps))).operand
             k.emit(ir.FragmentLoad(fragment, memory, first, lines.shape[1], transposed and fragment is rhs))
-        total.set(Expr(k, k.let("mma", sums, lhs, rhs, total.get().operand)))
+        share = range(rows * columns // size)
+        left = k.let("fragment", lhs.type, *(k.constant(0.75, "f32").operand for _ in share)) if made == "lhs" else lhs
+        product = k.let("mma", sums, left, rhs, total.get().operand)
+        if made == "accumulator":
+            elements = (k.let("element", F32, product, ir.Const(I32, at)) for at in share)
+            product = k.let("fragment", sums, *elements)
+        total.set(Expr(k, product))
     width = columns // 4
     results = k.workgroup_memory("results", _WORDS, count * rows * (width + 1))
     k.emit(ir.FragmentStore(results, k.value(subgroup * rows * (width + 1)).operand, width + 1, total.get().operand))
@@ -218,6 +226,29 @@ def _fragments(trial: Trial, element: str, transposed: bool = False) -> None:
         _multiply(trial, shape, transposed)
 
 
+def _needs_access(trial: Trial) -> None:
+    trial.needs(trial.capabilities.fragment_access and trial.interface >= 2, "access to fragments")
+
+
+def _made(trial: Trial, role: str) -> None:
+    shape = fragment_shape(FLOAT16, trial.capabilities)
+    _needs_access(trial)
+    trial.needs(shape and shape.m == shape.n == shape.k, "square float16 fragments")
+    assert shape is not None
+    _multiply(trial, shape, False, role)
+
+
+def _for_softmax(trial: Trial, op: str) -> None:
+    _needs_access(trial)
+    a, b = trial.random.uniform(-60, 16, (2, 99)).astype(np.float32)
+    k = Writer(op, len(a), 1)
+    x, y = (k.read(k.buffer(name, "read"), F32, k.group_id) for name in "ab")
+    k.write(k.buffer("results", "write"), k.group_id, apply(op, x) if op == "exp2" else apply(op, x, y))
+    outcome, powers = trial.launch(k.finish(), [a, b, np.empty_like(a)]), np.exp2(a.astype(np.float64))
+    want = exact(powers).widen(0, powers * ULP * (4 + 2 * abs(a))) if op == "exp2" else exact(np.maximum(a, b))
+    trial.check("The results", outcome.arrays[2], want, outcome.source)
+
+
 def cases() -> Iterator[Case]:
     yield Case("instruction/shared", _shared)
     yield Case("instruction/shared/all", _all_shared)
@@ -229,3 +260,7 @@ def cases() -> Iterator[Case]:
     for element in ("f16", "i8", "u8"):
         yield Case(f"instruction/mma/{element}", partial(_fragments, element=element))
     yield Case("instruction/mma/f16/transposed", partial(_fragments, element="f16", transposed=True))
+    yield Case("instruction/element", partial(_made, role="accumulator"))
+    yield Case("instruction/fragment", partial(_made, role="lhs"))
+    for op in ("exp2", "greater"):
+        yield Case(f"instruction/{op}", partial(_for_softmax, op=op))
