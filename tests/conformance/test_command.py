@@ -168,6 +168,7 @@ def test_each_switch_that_makes_a_difference_runs(conform):
 def test_listing(conform):
     assert conform("--list", "-k", "softmax/rows and not log_ and *16 or instruction/exp")[1].split() == [
         "instruction/exp",
+        "instruction/exp2",
         "operator/softmax/rows/float16",
     ]
 
