@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tileweld as tw
+from tileweld.conformance.switches import switched
 from tileweld.graph.sizes import Size, value_of
 
 N, M = tw.Dim("n", max=300), tw.Dim("m", max=40)
@@ -24,6 +25,7 @@ def images(x):
 #: By name: the inputs' shapes for two lengths, and the outputs.
 GRAPHS = {
     "elementwise": (lambda n, m: [(n, m), (m,), (n, 1)], lambda a, b, c: tw.tanh(a * b) + c),
+    "three operands": (lambda n, m: [(n, m), (m,), (n, 1)], lambda a, b, c: tw.clip(a, b, c)),
     "reductions": (
         lambda n, m: [(3, n, m)],
         lambda x: (tw.sum(x, 1), tw.max(x - 9, (1, 2)), tw.min(x + 9, 2), tw.mean(x), tw.logsumexp(x, 1)),
@@ -180,3 +182,10 @@ def test_lengths_that_the_graph_does_not_take_get_a_clear_error(a, b, message):
     graph.output("y", (graph.input("a", (N, 2)) + graph.input("b", (N, 2)))[2])
     with pytest.raises(tw.InputError, match=message):
         tw.compile(graph).run({"a": np.zeros(a), "b": np.zeros(b)})
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_four_buffers_are_enough_with_one_taken_by_the_lengths(name):
+    device = tw.devices("vulkan-direct")[0]
+    device = device.with_capabilities(switched(device.capabilities, "few-buffers"))
+    check(name, tw.compile(build(name, N, M), device=device).run, [(30, 7), (9, 5)])

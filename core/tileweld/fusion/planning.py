@@ -39,7 +39,7 @@ def plan(
                 check_limits(tensor.shape)
     computation = prepare(simplify(computation, fuse=fuse), capabilities, fuse, half)
     clusters = cluster([tensor for tensor in computation.results if tensor.size], capabilities, fuse)
-    groups = tuple(_Extractor(each).group(edges, lengths) for each in clusters)
+    groups = tuple(_Extractor(each, capabilities.max_buffers).group(edges, lengths) for each in clusters)
     planned = Plan(
         inputs={name: edges[tensor] for name, tensor in computation.inputs.items()},
         outputs={name: edges[tensor] for name, tensor in computation.outputs.items()},
@@ -52,6 +52,10 @@ def plan(
     )
     planned = with_storage(planned, whole, {})
     for group in groups:
+        if (count := len(group.reads) + len(group.writes)) > whole.max_buffers:
+            raise LimitError(
+                f"{group.name} needs {count} buffers, and the device binds {whole.max_buffers}. Use another."
+            )
         if (largest := max(step.size for step in group.body.steps)) > _MAX_ELEMENTS:
             raise LimitError(f"{group.name} has {largest:,} elements, over the limit of {_MAX_ELEMENTS:,}. Split it.")
     return planned
@@ -82,8 +86,10 @@ class _Edges(dict[Tensor, Edge]):
 class _Extractor:
     """Copies a cluster, with the views that it reads through, into a `Body`. All is stored in the graph's own types."""
 
-    def __init__(self, source: Cluster) -> None:
+    def __init__(self, source: Cluster, max_buffers: int) -> None:
         self.cluster = source
+        #: With no buffer to spare for the live lengths, a kernel computes its whole capacity.
+        self.skips = len(source.reads) + len(source.writes) <= max_buffers
         self.steps: list[Step] = []
         self.step_of: dict[Tensor, Step] = {}
         self.reads: list[Tensor] = []
@@ -142,7 +148,7 @@ class _Extractor:
 
     def _add(self, tensor: Tensor, op: Op | Parameter | Literal, inputs: tuple[Step, ...] = ()) -> Step:
         member = tensor in self.cluster.members
-        shape, live = _plain(tensor.shape), needed(tensor.shape)
+        shape, live = _plain(tensor.shape), needed(tensor.shape) if self.skips else ()
         self.steps.append(Step(len(self.steps), op, inputs, shape, tensor.dtype, member, live))
         return self.steps[-1]
 

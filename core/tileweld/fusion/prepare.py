@@ -148,11 +148,12 @@ class _Preparer:
         while True:
             sources = reaches.sources(inputs)
             # A contraction's weights get a buffer of their own even if the other operand is the same tensor.
-            buffers = len(sources) + isinstance(op, Contraction)
+            buffers = len(sources) + (isinstance(op, Contraction) and inputs[1] in reaches[inputs[0]].sources)
             deep = max(reaches[each].depth for each in inputs) > _MAX_VIEW_DEPTH
-            if buffers <= self.max_reads and sources.total() <= _MAX_VIEW_LOADS and not deep:
+            views = [each for each in inputs if isinstance(each.op, VIEWS)]
+            if not views or (buffers <= self.max_reads and sources.total() <= _MAX_VIEW_LOADS and not deep):
                 break
-            costliest = max(inputs, key=lambda each: (reaches[each].depth * deep, reaches[each].sources.total()))
+            costliest = max(views, key=lambda each: (reaches[each].depth * deep, reaches[each].sources.total()))
             inputs = [self.stored(each) if each is costliest else each for each in inputs]
         tensor = derive(op, inputs, origin)
         reaches[tensor]  # Asked for in order, a long chain of views needs no recursion.
