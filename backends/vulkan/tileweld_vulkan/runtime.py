@@ -78,6 +78,11 @@ def _allocate(queue: Queue, size: int, host: bool) -> Buffer:
         return Handle(queue, queue.driver.allocate(size, host))
 
 
+def _offsets(transfers: Sequence[Transfer]) -> Iterator[int]:
+    """Where each starts in staging memory, and then where the last one ends."""
+    return accumulate((aligned(transfer.size) for transfer in transfers), initial=0)
+
+
 class QueuedRuntime(Runtime):
     parallel_builds = True
 
@@ -114,7 +119,7 @@ class QueuedRuntime(Runtime):
             self.stream.read(buffer, out)
 
     def start_reading(self, downloads: Sequence[Transfer]) -> Callable[[], Sequence[Bytes]]:
-        *offsets, size = accumulate((aligned(download.size) for download in downloads), initial=0)
+        *offsets, size = _offsets(downloads)
         if size > MAX_STAGING:
             return super().start_reading(downloads)
         parts = list(zip(downloads, offsets, strict=True))
@@ -196,7 +201,7 @@ class _Recording(Recording):
     ) -> None:
         super().__init__(runtime, launches, uploads, downloads)
         transfers = (*uploads, *downloads)
-        *offsets, size = accumulate((aligned(transfer.size) for transfer in transfers), initial=0)
+        *offsets, size = _offsets(transfers)
         self._streams = size > MAX_STAGING
         self._staging = runtime.staging(size) if 0 < size <= MAX_STAGING else None
         self._inputs: list[Bytes] = []

@@ -7,7 +7,7 @@ import numpy as np
 from tileweld.graph.dtypes import FLOAT16, INT32
 from tileweld.graph.primitives import Broadcast, Cast, Constant, Elementwise, Ramp, Require, Reshape
 from tileweld.graph.reference import values
-from tileweld.graph.sizes import is_fixed
+from tileweld.graph.sizes import is_fixed, mentions_lengths
 from tileweld.graph.tensor import Array, Tensor
 
 #: Which axis of a tensor, counted from its end, runs along the queries, and which along the keys.
@@ -40,12 +40,7 @@ def known(x: Tensor, depth: int = 0) -> Array | None:
     """The value of a tensor of modest size, if a few steps make it from constants."""
     if isinstance(x.op, Constant):
         return x.op.value
-    if (
-        depth > 8
-        or x.size > _MOST_EVALUATED
-        or not is_fixed(*vars(x.op).values())
-        or not (x.inputs or isinstance(x.op, Ramp))
-    ):
+    if depth > 8 or x.size > _MOST_EVALUATED or mentions_lengths(x.op) or not (x.inputs or isinstance(x.op, Ramp)):
         return None
     found = {}
     for each in x.inputs:

@@ -16,7 +16,7 @@ from tileweld.fusion.simplify import simplify
 from tileweld.fusion.storage import with_storage
 from tileweld.graph.ops.call import acting_as
 from tileweld.graph.primitives import Append, Constant, Contraction, Ramp, Reshape
-from tileweld.graph.sizes import is_fixed, needed
+from tileweld.graph.sizes import mentions_lengths, needed
 from tileweld.graph.tensor import LENGTHS, Computation, Op, Shape, Tensor, ancestors, check_limits, is_oversized
 
 #: Positions are 32-bit, and a ragged tile overshoots its tensor a little.
@@ -65,10 +65,6 @@ def _plain(shape: Shape) -> Shape:
     return tuple(map(int, shape))
 
 
-def _mentions_lengths(op: object) -> bool:
-    return not is_fixed(*vars(op).values())
-
-
 class _Edges(dict[Tensor, Edge]):
     def __init__(self, half: bool) -> None:
         self.half = half
@@ -107,7 +103,7 @@ class _Extractor:
             self.step_of[tensor] = self._add(tensor, tensor.op, tuple(inputs))
 
         writes = sorted(source.writes, key=lambda tensor: tensor.serial)
-        varies = any(step.live or _mentions_lengths(step.op) for step in self.steps)
+        varies = any(step.live or mentions_lengths(step.op) for step in self.steps)
         if varies and lengths is not None:
             self._read(lengths)
         root = source.root

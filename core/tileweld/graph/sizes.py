@@ -309,6 +309,11 @@ def is_fixed(*sizes: Any) -> bool:
     return not any(isinstance(size, Size) for size in sizes)
 
 
+def mentions_lengths(op: object) -> bool:
+    """Whether a primitive has a symbolic size as one of its attributes."""
+    return not is_fixed(*vars(op).values())
+
+
 def same(a: Iterable[Any], b: Iterable[Any]) -> bool:
     """Whether two shapes are equal at all lengths. It assumes nothing, so it suits a shortcut."""
     return [*map(_terms, a)] == [*map(_terms, b)]

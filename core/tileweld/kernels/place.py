@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from tileweld.blueprint.index import Index, ravel, unravel
+from tileweld.blueprint.index import Atom, Index, ravel, unravel
+from tileweld.blueprint.ir import I32, Value
 from tileweld.fusion.body import Parameter, Step
 from tileweld.graph.primitives import Broadcast, Cast, Elementwise, Masked, Permute, Reshape, Slice, Stored, Unpack
 from tileweld.graph.tensor import Shape
@@ -55,10 +56,21 @@ class Place:
         return None
 
 
-def locate(step: Step, place: Place) -> tuple[Parameter, Index] | None:
-    """Where in memory a place is, if only affine views lie between."""
+def any_indices(*extents: int) -> list[Index]:
+    """An unknown below each extent, to find out how a place depends on them before any kernel is written."""
+    return [Index.of(Atom("value", 0, n - 1, value=Value(at, I32))) for at, n in enumerate(extents)]
+
+
+def behind_views(step: Step, place: Place) -> tuple[Step, Place]:
+    """The first step that is no affine view, and the place there."""
     while inner := place.through(step):
         step, place = step.inputs[0], inner
+    return step, place
+
+
+def locate(step: Step, place: Place) -> tuple[Parameter, Index] | None:
+    """Where in memory a place is, if only affine views lie between."""
+    step, place = behind_views(step, place)
     return (step.op, place.position) if isinstance(step.op, Parameter) else None
 
 

@@ -226,7 +226,8 @@ class Program:
             raise TileweldError(ended)
         if array._session is not self._session:
             raise InputError(f"{what} is on {array.device}, and the Program on {self.device}. Pass its .numpy()")
-        check_shape(array.shape, array.shape if self._padded else shape, what)
+        if not self._padded:
+            check_shape(array.shape, shape, what)
         raise InputError(f"{what} is a device array of {array.dtype}, not {dtype}. Upload it with dtype='{dtype}'")
 
     def profile(self, feeds: Feeds | None = None, *, repeats: int = 5) -> Profile:

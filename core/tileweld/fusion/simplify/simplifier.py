@@ -16,7 +16,7 @@ from tileweld.graph.primitives import (
     Ramp,
     Stored,
 )
-from tileweld.graph.sizes import is_fixed, needed
+from tileweld.graph.sizes import mentions_lengths, needed
 from tileweld.graph.tensor import Array, Op, Origin, Tensor, derive
 
 
@@ -58,7 +58,7 @@ class Simplifier:
         return self._made.setdefault(key, x) if simpler is None else simpler
 
     def _folded(self, x: Tensor) -> Tensor | None:
-        if not is_fixed(*vars(x.op).values()):
+        if mentions_lengths(x.op):
             return None
         if isinstance(x.op, Ramp):
             # A table of it would forget how much is needed.

@@ -169,7 +169,7 @@ class _Kernel:
         }
         offsets = {down: k.variable(old * -factor, "offset") for down, old in olds.items()}
         # A large peak would lose too much in its product with the factor, so there it is subtracted first.
-        stale = ((apply("abs", old) > _LARGE / factor) | (news[at] > old + _LAG / factor) for at, old in olds.items())
+        stale = ((k.abs(old) > _LARGE / factor) | (news[at] > old + _LAG / factor) for at, old in olds.items())
         with k.when(functools.reduce(Expr.__or__, stale)):
             for down, new in news.items():
                 # Until a row has seen a key, its peak is -inf, and so are its scores.

@@ -11,14 +11,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tileweld.blueprint.expression import Expr, vector
-from tileweld.blueprint.index import Atom, Index, unravel
-from tileweld.blueprint.ir import I32, Value
+from tileweld.blueprint.index import Index, unravel
 from tileweld.fusion.body import Body, Literal, Step
 from tileweld.graph.dtypes import FLOAT16, FLOAT32
 from tileweld.graph.primitives import Attention, Cast, Elementwise
 from tileweld.kernels.casts import cast
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
-from tileweld.kernels.place import Place, locate
+from tileweld.kernels.place import Place, any_indices, locate
 from tileweld.kernels.schedule import dividing_power
 
 
@@ -37,8 +36,7 @@ class Problem:
         self.half = body.half or all(step.dtype == FLOAT16 for step in root.inputs[:3])
 
     def _shares(self, count: int) -> bool:
-        sizes = (math.prod(self.batch) // count, count, self.keys)
-        matrix, head, key = (Index.of(Atom("value", 0, n - 1, value=Value(at, I32))) for at, n in enumerate(sizes))
+        matrix, head, key = any_indices(math.prod(self.batch) // count, count, self.keys)
 
         def place(step: Step, head: Index) -> object:
             return locate(step, Place(step.shape, (*unravel(matrix * count + head, self.batch), key, Index())))

@@ -10,14 +10,13 @@ from typing import Literal
 import numpy as np
 
 from tileweld.blueprint.capabilities import Capabilities
-from tileweld.blueprint.index import Atom, Index, ravel, unravel
-from tileweld.blueprint.ir import I32, Value
+from tileweld.blueprint.index import Index, ravel, unravel
 from tileweld.fusion.body import Body, Parameter, Step
 from tileweld.graph.dtypes import FLOAT16, FLOAT32
 from tileweld.graph.primitives import Conv2d, Matmul, Unpack
 from tileweld.graph.tensor import Shape
 from tileweld.kernels.layout import Blocked
-from tileweld.kernels.place import Place, loads, locate
+from tileweld.kernels.place import Place, any_indices, behind_views, loads, locate
 from tileweld.kernels.schedule import ceil_power, dividing_power
 
 #: The direction in which an operand's vectors lie in memory: along the sum, across it, or neither.
@@ -42,10 +41,6 @@ def weights_layout(body: Body, root: Step, capabilities: Capabilities) -> Blocke
     if layout.nbytes(weights.shape) > capabilities.max_buffer_bytes:
         return Blocked(dtype, lines, depth, (1, 1), layout.transposed)
     return layout
-
-
-def _unknowns(*sizes: int) -> list[Index]:
-    return [Index.of(Atom("value", 0, n - 1, value=Value(at, I32))) for at, n in enumerate(sizes)]
 
 
 class Side:
@@ -88,10 +83,7 @@ class Side:
 
     def source(self, batch: Index, line: Index, depth: Index) -> tuple[Step, Place]:
         """Where an element lies behind the views that only move it."""
-        step, place = self.step, Place(self.step.shape, self.coordinates(batch, line, depth))
-        while inner := place.through(step):
-            step, place = step.inputs[0], inner
-        return step, place
+        return behind_views(self.step, Place(self.step.shape, self.coordinates(batch, line, depth)))
 
     def _positions(self, grain: Grain, lanes: int) -> list[Index]:
         """Where a vector of the given grain is read from."""
@@ -99,7 +91,7 @@ class Side:
             self.problem.batch,
             *(n // lanes if grain == g else n for n, g in ((self.lines, "line"), (self.depth, "depth"))),
         )
-        batch, line, depth = _unknowns(*sizes)
+        batch, line, depth = any_indices(*sizes)
         if grain == "depth":
             depth = depth * lanes + Index.lane(lanes)
         else:
@@ -123,7 +115,7 @@ class Side:
         """How it is packed, if that is along its depth."""
         if self.layout or not isinstance(self.problem.op, Matmul):
             return None
-        batch, line, depth = _unknowns(self.problem.batch, self.lines, self.depth)
+        batch, line, depth = any_indices(self.problem.batch, self.lines, self.depth)
         step, place = self.source(batch, line, depth)
         along = step.shape[1:] == (self.depth,) and place.coordinates[1] == depth
         return step.op if along and isinstance(step.op, Unpack) else None
