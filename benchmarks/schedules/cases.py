@@ -52,6 +52,14 @@ def _graph(name: str) -> tw.Graph:
         m, n, k = sizes
         a, b = g.input("a", (m, k), dtype), weights(k, n) if kind == "dense" else g.input("b", (k, n), dtype)
         y = tw.matmul_integer(a, b) if "int" in dtype else a @ b
+        if rest[-1] == "gelu":
+            y = tw.gelu(y + weights(n))
+        elif rest[-1] == "add":
+            y = y + weights(n) + g.input("addend", y.shape, dtype)
+    elif kind == "attention":
+        batch, heads, shared, length, width = sizes
+        q, k, v = (g.input(x, (batch, heads if x == "q" else shared, length, width), dtype) for x in "qkv")
+        y = tw.attention(q, k, v, causal=rest[-1] == "causal")
     elif kind == "conv":
         batch, size, channels, outputs, window, stride = sizes
         groups = channels if rest[-1] == "depthwise" else 1

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tileweld.plugin import OPTIONAL_FUNCTIONS, BackendUnavailable, Capabilities, DeviceInfo, FragmentShape
+from tileweld_opencl import hopper
 from tileweld_opencl.dialects import OpenCLDeviceInfo, dialect_of
 
 if TYPE_CHECKING:
@@ -74,6 +75,8 @@ def describe(device: cl.Device) -> DeviceInfo:
             capabilities = replace(
                 capabilities, fragments=shapes, fragment_access=True, async_copy=True, unit_memory=memory
             )
+        if generation == (9, 0):
+            capabilities = replace(capabilities, squad_memory=hopper.MEMORY)
     return OpenCLDeviceInfo(
         name=device.name.strip(),
         driver=driver,

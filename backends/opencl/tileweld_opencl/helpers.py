@@ -95,6 +95,16 @@ def _mma(name: str, scalar: str, instruction: str) -> str:
     return _function(f"{scalar}8", f"{name}(uint4 a, uint4 b, {scalar}8 c)", *lines, result)
 
 
+def _copy(name: str, caching: str) -> str:
+    """cg bypasses L1. Where many workgroups then queue for the same few lines, it is up to five times as slow as ca."""
+    return _function(
+        "void",
+        f"{name}(local uint4 *target, global const uint4 *source, bool valid)",
+        f'asm volatile("cp.async.{caching}.shared.global [%0], [%1], 16, %2;"',
+        '  :: "r"((uint)(size_t)target), "l"((ulong)source), "r"(valid ? 16 : 0) : "memory");',
+    )
+
+
 _THREE_WORDS = '"r"(a), "r"(b), "r"(c)'
 
 #: NVIDIA's OpenCL exposes none of these as extensions, but its compiler takes inline PTX.
@@ -143,13 +153,8 @@ PTX = PORTABLE | {
         "upper[4] = c.s45;",
         "lower[4] = c.s67;",
     ),
-    # With .cg, which bypasses L1, every workgroup queues for the same few lines of weights: up to five times as slow.
-    "copy_async": _function(
-        "void",
-        "copy_async(local uint4 *target, global const uint4 *source, bool valid)",
-        'asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;"',
-        '  :: "r"((uint)(size_t)target), "l"((ulong)source), "r"(valid ? 16 : 0) : "memory");',
-    ),
+    "copy_async": _copy("copy_async", "ca"),
+    "copy_once": _copy("copy_once", "cg"),
 }
 
 #: From compute capability 8.0 on, as the matrix instructions are.

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import tileweld.plugin as ir
 from tileweld.plugin import Const, Fragment, Operand, Type
+from tileweld_opencl import hopper
 from tileweld_opencl.dialects import Dialect
 from tileweld_opencl.helpers import c_type
 
@@ -29,9 +30,15 @@ _NARROW = {8: "uchar", 16: "ushort"}
 
 
 def lower(blueprint: ir.Blueprint, dialect: Dialect) -> str:
-    lowering = _Lowering(dialect.helpers)
+    products = [each for each in ir.walk(blueprint.body) if isinstance(each, ir.SquadProduct)]
+    lowering = _Lowering(dialect.helpers, has_squads=bool(products))
+    if products:
+        lowering.used_helpers["descriptor"] = hopper.DESCRIPTOR
+        lowering.lines += [f"  {line}" for line in hopper.declarations(blueprint, products)]
     for memory in blueprint.shared:
-        lowering.lines.append(f"  local {c_type(memory.type)} {memory.name}[{memory.length}];")
+        name, type_ = memory.name, f"local {c_type(memory.type)}"
+        declaration = f"*const {name} = ({type_} *)(size_t){name}_address" if products else f"{name}[{memory.length}]"
+        lowering.lines.append(f"  {type_} {declaration};")
     lowering.block(blueprint.body, "  ")
     # NVIDIA moves a load that it knows to be constant down past barriers, to its use, which undoes a prefetch.
     restrict = "" if any(isinstance(each, ir.Barrier) for each in ir.walk(blueprint.body)) else "restrict "
@@ -44,6 +51,10 @@ def lower(blueprint: ir.Blueprint, dialect: Dialect) -> str:
     # The prefix keeps a kernel named after an operator, such as floor, apart from the built-in function.
     kernel = f"{head}\nvoid tw_{blueprint.name}(\n{parameters}) {{\n{body}\n}}\n"
     return "\n\n".join(["#pragma OPENCL FP_CONTRACT OFF", *lowering.used_helpers.values(), kernel])
+
+
+def _name(variable: ir.Variable) -> str:
+    return f"{variable.name}_t{variable.id}"
 
 
 def _literal(constant: Const) -> str:
@@ -64,8 +75,8 @@ def _literal(constant: Const) -> str:
 
 
 class _Lowering:
-    def __init__(self, helpers: Mapping[str, str]) -> None:
-        self.helpers = helpers
+    def __init__(self, helpers: Mapping[str, str], has_squads: bool) -> None:
+        self.helpers, self.has_squads = helpers, has_squads
         self.used_helpers: dict[str, str] = {}
         self.lines: list[str] = []
         self.names: dict[int, str] = {}
@@ -109,6 +120,13 @@ class _Lowering:
                     self.lines.append(indent + "}")
                 case ir.Let(result, "extract" | "bitcast"):
                     self.names[result.id] = self.expression(statement)  # These cost nothing, and read better in place.
+                case ir.SquadProduct(totals, lhs=lhs, rhs=rhs):
+                    lines = hopper.product(statement, [*map(_name, totals)], [*map(self.text, lhs)], self.text(rhs))
+                    self.lines += [indent + line for line in lines]
+                case ir.SquadWait(_, totals):
+                    self.lines += [indent + line for line in hopper.wait(statement, [*map(_name, totals)])]
+                case ir.Barrier() if self.has_squads:
+                    self.lines += [indent + hopper.FENCE, indent + self.statement(statement)]
                 case _:
                     self.lines.append(indent + self.statement(statement))
 
@@ -124,11 +142,11 @@ class _Lowering:
             case ir.Atomic(op, memory, index, value):
                 return f"atomic_{op}({memory.name} + {text(index)}, {text(value)});"
             case ir.Declare(variable, value):
-                return f"{c_type(variable.type)} {variable.name}_t{variable.id} = {text(value)};"
+                return f"{c_type(variable.type)} {_name(variable)} = {text(value)};"
             case ir.Read(result, variable):
-                return self.define(result, f"{variable.name}_t{variable.id}")
+                return self.define(result, _name(variable))
             case ir.Assign(variable, value):
-                return f"{variable.name}_t{variable.id} = {text(value)};"
+                return f"{_name(variable)} = {text(value)};"
             case ir.Barrier():
                 return "barrier(CLK_LOCAL_MEM_FENCE);"
             case ir.FragmentLoad(ir.Value(_, Fragment(_, role)) as result, memory, index, stride, transposed):
@@ -137,9 +155,10 @@ class _Lowering:
             case ir.FragmentStore(memory, index, stride, value):
                 place = f"{memory.name} + {text(index)}"
                 return self.call("store_accumulator", place, stride, f"as_uint8({text(value)})") + ";"
-            case ir.Copy(target, target_index, source, source_index, valid):
+            case ir.Copy(target, target_index, source, source_index, valid, once):
                 origin = "&" + self.element(source, source_index, target.type)
-                return self.call("copy_async", f"{target.name} + {text(target_index)}", origin, text(valid)) + ";"
+                place = f"{target.name} + {text(target_index)}"
+                return self.call("copy_once" if once else "copy_async", place, origin, text(valid)) + ";"
             case ir.CopyCommit():
                 return 'asm volatile("cp.async.commit_group;" ::: "memory");'
             case ir.CopyWait(pending):

@@ -13,7 +13,7 @@ import pyopencl as cl
 from pyopencl import _cl
 
 from tileweld.plugin import Bytes, DeviceError, Launch, Recording, Runtime, Signature, Timing, Transfer
-from tileweld_opencl import linker
+from tileweld_opencl import hopper, linker
 from tileweld_opencl.assembler import Assembler
 from tileweld_opencl.dialects import dialect_of
 from tileweld_opencl.launches import Call, Launcher
@@ -42,6 +42,10 @@ def _reporting(action: str) -> Iterator[None]:
         yield
     except cl.Error as error:
         raise _device_error(error, action) from error
+
+
+def _binary_of(program: _cl._Program) -> bytes:
+    return cast(list[bytes], program.get_info(cl.program_info.BINARIES))[0]
 
 
 class OpenCLRuntime(Runtime):
@@ -83,9 +87,7 @@ class OpenCLRuntime(Runtime):
         # The bare program class: pyopencl's wrapper has a disk cache of its own, and warns of any compiler output.
         if binary:
             with suppress(cl.Error):
-                program = _cl._Program(self.context, [self.device], [binary])
-                program._build(b"", [self.device])
-                return program
+                return self._load(binary)
         with _reporting("compiling a kernel"):
             program = _cl._Program(self.context, code.decode())
             try:
@@ -95,6 +97,13 @@ class OpenCLRuntime(Runtime):
                 raise DeviceError(
                     f"the OpenCL driver couldn't compile a kernel. Try another backend.\n{log}"
                 ) from error
+            if self._assembler and hopper.HIDDEN.encode() in code:
+                return self._load(self._assembler.finish(hopper.reveal(_binary_of(program))))
+        return program
+
+    def _load(self, binary: bytes) -> _cl._Program:
+        program = _cl._Program(self.context, [self.device], [binary])
+        program._build(b"", [self.device])
         return program
 
     def binary(self, kernel: _cl._Program) -> bytes | None:
@@ -102,7 +111,7 @@ class OpenCLRuntime(Runtime):
         if not self.dialect.gpu:
             return None
         with _reporting("reading a compiled kernel"):
-            binary = cast(list[bytes], kernel.get_info(cl.program_info.BINARIES))[0]
+            binary = _binary_of(kernel)
         return self._assembler.finish(binary) if self._assembler else binary
 
     def record(

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-_ELEMENTS = {"float16": "f16", "int8": "i8", "uint8": "u8"}
+ELEMENTS: dict[str, Literal["f16", "i8", "u8"]] = {"float16": "f16", "int8": "i8", "uint8": "u8"}
 #: Functions that a backend may compute itself. The core turns the others into arithmetic.
 OPTIONAL_FUNCTIONS = frozenset({"exp", "log", "sin", "cos", "tanh", "erf", "pow"})
 
@@ -73,6 +73,9 @@ class Capabilities:
     fragment_layout: FragmentLayout | None = None
     #: `Copy`, `CopyCommit` and `CopyWait`.
     async_copy: bool = False
+    #: `SquadProduct` and `SquadWait`: the bytes of workgroup memory that a kernel with them may use, or 0 for none.
+    #: The core checks them with a small product before it relies on them.
+    squad_memory: int = 0
     #: Those of `OPTIONAL_FUNCTIONS` that the backend computes, for every argument, NaN and infinities included.
     functions: frozenset[str] = frozenset()
 
@@ -91,5 +94,5 @@ def most_sweeps(length: int, capabilities: Capabilities) -> float:
 def fragment_shape(element: np.dtype, capabilities: Capabilities) -> FragmentShape | None:
     """The device's first matrix unit for this type whose lines are whole 16-byte chunks."""
     per_chunk = 16 // element.itemsize
-    shapes = (shape for shape in capabilities.fragments if shape.element == _ELEMENTS.get(element.name))
+    shapes = (shape for shape in capabilities.fragments if shape.element == ELEMENTS.get(element.name))
     return next((shape for shape in shapes if shape.k % per_chunk == 0 and shape.n % 8 == 0), None)

@@ -17,6 +17,7 @@ _OPERAND_FIELDS: dict[type, tuple[str, ...]] = {
     ir.FragmentLoad: ("index",),
     ir.FragmentStore: ("index", "value"),
     ir.Copy: ("target_index", "source_index", "valid"),
+    ir.SquadProduct: ("rhs",),
 }
 #: Statements that do nothing but define their `result`.
 PURE = (ir.Let, ir.Load, ir.Read, ir.FragmentLoad)
@@ -27,6 +28,8 @@ def operands(statement: Statement) -> tuple[Operand, ...]:
         return statement.args
     if isinstance(statement, ir.AllReduce):
         return statement.values
+    if isinstance(statement, ir.SquadProduct):
+        return (*statement.lhs, statement.rhs)
     return tuple(getattr(statement, name) for name in _OPERAND_FIELDS.get(type(statement), ()))
 
 

@@ -226,6 +226,8 @@ class Copy:
     source: Buffer
     source_index: Operand
     valid: Operand
+    #: A hint that this compute unit won't read it again.
+    once: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -238,6 +240,38 @@ class CopyWait:
     """Waits until at most the latest `pending` of this invocation's batches are unfinished."""
 
     pending: int
+
+
+@dataclass(frozen=True, slots=True)
+class SquadProduct:
+    """A squad, which is 128 invocations in a row, starts to add a (64 × depth) by (depth × n) product to its `totals`.
+
+    Each invocation has n / 2 of them. `tileweld.blueprint.squads` says which, and how operands lie in `memory`. The
+    whole workgroup takes part. Until a `SquadWait` ends it, its operands stay as they are, and only other products
+    touch its totals.
+    """
+
+    totals: tuple[Variable, ...]
+    element: Literal["f16", "i8", "u8"]
+    memory: Shared
+    #: The index of a panel. Or a float16 matrix, as the u32 pairs that its totals would be.
+    lhs: tuple[Operand, ...]
+    #: The index of a panel.
+    rhs: Operand
+    #: In 32 bytes, and at most 4 unless the lhs is in pairs and the rhs is transposed.
+    depth: int
+    #: If not 0, the lines of the float16 rhs run along n, and each further 64 columns lie so many elements on.
+    transposed: int = 0
+    #: Otherwise it replaces the totals.
+    adds: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class SquadWait:
+    """Waits until at most the latest `pending` of the squad's products are unfinished. `totals` may then be used."""
+
+    pending: int
+    totals: tuple[Variable, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -270,6 +304,8 @@ Statement = (
     | Copy
     | CopyCommit
     | CopyWait
+    | SquadProduct
+    | SquadWait
     | AllReduce
 )
 Block = tuple[Statement, ...]

@@ -71,6 +71,12 @@ def show_statement(statement: ir.Statement) -> str:
             return "copy_commit"
         case ir.CopyWait(pending):
             return f"copy_wait({pending})"
+        case ir.SquadProduct(totals, element, memory, lhs, rhs, depth, transposed, adds):
+            left = _place(memory, lhs[0]) if len(lhs) == 1 else f"({_text(*lhs)})"
+            product = f"{left}, {_place(memory, rhs)}, depth {depth}{f', transposed {transposed}' * bool(transposed)}"
+            return f"{_text(totals[0])} to {_text(totals[-1])} {'+' * adds}= squad_product_{element}({product})"
+        case ir.SquadWait(pending):
+            return f"squad_wait({pending})"
         case ir.AllReduce(results, op, values, width, stride):
             return f"{_text(*results)} = all_reduce_{op}({_text(*values)}), width {width}, stride {stride}"
     return "barrier"

@@ -6,6 +6,7 @@ from tileweld.blueprint.dataflow import PURE, iterations, operands
 from tileweld.blueprint.ir import BOOL, I32, U32, Const, Fragment, Type
 from tileweld.blueprint.operations import OPERATIONS, supports
 from tileweld.blueprint.printer import show_statement
+from tileweld.blueprint.squads import SQUAD
 from tileweld.errors import LimitError, TileweldError
 
 _WORDS = Type("u32", 4)
@@ -25,10 +26,13 @@ def verify(blueprint: ir.Blueprint, capabilities: Capabilities | None = None) ->
 
 
 def _check_limits(blueprint: ir.Blueprint, capabilities: Capabilities) -> None:
+    memory = capabilities.workgroup_memory
+    if blueprint.shared_bytes > memory and any(isinstance(each, ir.SquadProduct) for each in ir.walk(blueprint.body)):
+        memory = capabilities.squad_memory
     for what, needed, limit in (
         ("buffers", len(blueprint.buffers), capabilities.max_buffers),
         ("invocations in a workgroup", blueprint.workgroup, capabilities.max_workgroup),
-        ("bytes of workgroup memory", blueprint.shared_bytes, capabilities.workgroup_memory),
+        ("bytes of workgroup memory", blueprint.shared_bytes, memory),
         ("workgroups along an axis", max(blueprint.grid), capabilities.max_groups),
         ("loop iterations", capabilities.max_iterations and iterations(blueprint.body), capabilities.max_iterations),
     ):
@@ -68,6 +72,8 @@ class _Verifier:
             return "an operand is not in scope"
         if isinstance(statement, ir.Read | ir.Assign) and statement.variable not in scope:
             return "the variable is not in scope"
+        if isinstance(statement, ir.SquadProduct | ir.SquadWait) and not scope.issuperset(statement.totals):
+            return "a total is not in scope"
         for defined in _definitions(statement):
             if defined.id in self.ids:
                 return "an id is defined twice"
@@ -118,11 +124,23 @@ class _Verifier:
             case ir.Copy(target, target_index, source, source_index, valid):
                 readable = self.is_access(source, source_index, _WORDS, 32, unless="write")
                 return readable and valid.type == BOOL and self.is_access(target, target_index, _WORDS, 32, unless="")
+            case ir.SquadProduct(totals, element, memory, lhs, rhs, depth, transposed):
+                half, types = element == "f16", [each.type for each in lhs]
+                in_pairs = half and types == [U32] * 4 * depth
+                return (
+                    self.is_access(memory, rhs, _WORDS, 32, unless="")
+                    and self.blueprint.workgroup % SQUAD == 0
+                    and {total.type for total in totals} == {ir.F32 if half else I32}
+                    and len(totals) in (range(32, 129, 32) if transposed else range(8, 129, 8))
+                    and (in_pairs or types == [I32])
+                    and (half or not transposed)
+                    and (depth <= 4 or (in_pairs and transposed > 0))
+                )
             case ir.AllReduce(results, _, values, width, stride):
                 span = width * stride
                 same_types = [result.type for result in results] == [value.type for value in values]
                 return same_types and span & (span - 1) == 0 and self.blueprint.workgroup % span == 0
-        return isinstance(statement, ir.Barrier | ir.CopyCommit | ir.CopyWait)
+        return isinstance(statement, ir.Barrier | ir.CopyCommit | ir.CopyWait | ir.SquadWait)
 
     def is_supported(self, statement: ir.Statement) -> bool:
         capabilities = self.capabilities
@@ -141,6 +159,8 @@ class _Verifier:
                 return bits == 32 or capabilities.narrow_storage
             case ir.Copy() | ir.CopyCommit() | ir.CopyWait():
                 return capabilities.async_copy
+            case ir.SquadProduct() | ir.SquadWait():
+                return capabilities.squad_memory > 0
             case ir.Barrier():
                 return capabilities.max_workgroup > 1
         return not isinstance(statement, ir.AllReduce)

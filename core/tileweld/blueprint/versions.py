@@ -10,7 +10,7 @@ ADDED = {
         rsqrt exp log sin cos tanh erf pow and or xor not shl shr lt le eq ne select convert bitcast vector extract
         pack_half unpack_half_low unpack_half_high dot4_i8 dot4_u8 shuffle_xor mma
     """,
-    2: "element fragment exp2 greater",
+    2: "element fragment exp2 greater SquadProduct SquadWait",
 }
 SINCE = {name: version for version, names in ADDED.items() for name in names.split()}
 

@@ -20,18 +20,18 @@ Number = Expr | float
 class Variable:
     def __init__(self, writer: Writer, initial: Expr, name: str) -> None:
         self._writer = writer
-        self._variable = ir.Variable(writer.new_id(), initial.operand.type, name)
-        writer.emit(ir.Declare(self._variable, initial.operand))
+        self.declared = ir.Variable(writer.new_id(), initial.operand.type, name)
+        writer.emit(ir.Declare(self.declared, initial.operand))
 
     def get(self) -> Expr:
-        result = self._writer.new_value(self._variable.type)
-        self._writer.emit(ir.Read(result, self._variable))
+        result = self._writer.new_value(self.declared.type)
+        self._writer.emit(ir.Read(result, self.declared))
         return Expr(self._writer, result)
 
     def set(self, value: Expr) -> None:
-        if isinstance(self._variable.type, Type):
-            value = value.widen(self._variable.type.lanes)
-        self._writer.emit(ir.Assign(self._variable, value.operand))
+        if isinstance(self.declared.type, Type):
+            value = value.widen(self.declared.type.lanes)
+        self._writer.emit(ir.Assign(self.declared, value.operand))
 
 
 class Writer(Builder):

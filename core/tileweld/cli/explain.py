@@ -16,7 +16,7 @@ from tileweld.cli.models import inputs_and_shapes, made_up, open_model
 from tileweld.cli.output import amount, counted, device_json, device_line, say, say_json
 from tileweld.cli.tensors import writing
 from tileweld.compiler.assembly import usable_schedule
-from tileweld.compiler.codegen import device_blueprint
+from tileweld.compiler.codegen import KernelCompiler, device_blueprint
 from tileweld.compiler.driver import Compilation
 from tileweld.compiler.memory import plan_memory
 from tileweld.compiler.probe import fitted
@@ -65,7 +65,8 @@ def command(
         cuts += [{"before": len(groups), "reason": reason} for reason in reasons]
         if graph.outputs:
             plan = fusion.plan(graph.computation(), capabilities, precision=precision, fuse=not no_fuse)
-            chosen = fitted(chosen, plan)
+            with KernelCompiler(chosen, cache=True) as compiler:
+                chosen = fitted(compiler, plan)
             plans.append(plan := Compilation(plan, chosen, cache=True).plan)
             groups += [placement.group for placement in plan_memory(plan).placements]
             tuned += Tuner("off", TuningStore())(plan, chosen)

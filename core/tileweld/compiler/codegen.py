@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from tileweld import kernels
@@ -72,23 +73,27 @@ class KernelCompiler:
 
     def build(self, group: Group, schedule: kernels.Schedule) -> Future[tuple[Built, bool]]:
         """Starts on a kernel. The future also tells whether the program cache had it."""
-        key = digest(self._toolchain, group.body.text, schedule.to_json())
+        lowered = partial(device_blueprint, group, schedule, self.device)
+        return self.kernel(group.name, lowered, group.body.text, schedule.to_json())
+
+    def kernel(self, name: str, write: Callable[[], Blueprint], *identity: Any) -> Future[tuple[Built, bool]]:
+        """As `build`, for any blueprint that the `identity` decides."""
+        key = digest(self._toolchain, *identity)
         entry = self.cache.load(key) if self.cache else None
         if (live := self.session.kernels.get(key)) is not None:
             return self.submit(self._adopt, live, entry is not None)
         if entry is not None:
-            return self.submit(self._restore, entry, group, schedule)
-        return self.submit(self._compile, self._lower(key, group, schedule), group.name)
+            return self.submit(self._restore, entry, name, write)
+        return self.submit(self._compile, self._lower(key, write()), name)
 
-    def _lower(self, key: str, group: Group, schedule: kernels.Schedule) -> Code:
-        blueprint = device_blueprint(group, schedule, self.device)
+    def _lower(self, key: str, blueprint: Blueprint) -> Code:
         return Code(key, blueprint.signature, self.device._backend.lower(blueprint, self.device._info))
 
-    def _restore(self, entry: Entry, group: Group, schedule: kernels.Schedule) -> tuple[Built, bool]:
+    def _restore(self, entry: Entry, name: str, write: Callable[[], Blueprint]) -> tuple[Built, bool]:
         try:
             return self.session.kernel(Code(entry.key, entry.signature, entry.code), entry.binary), True
         except DeviceError:
-            return self._compile(self._lower(entry.key, group, schedule), group.name)
+            return self._compile(self._lower(entry.key, write()), name)
 
     def _compile(self, code: Code, name: str) -> tuple[Built, bool]:
         self.session.open()

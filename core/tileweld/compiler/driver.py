@@ -40,7 +40,7 @@ def compile(
         with KernelCompiler(device, cache) as compiler:
             compiler.submit(compiler.session.open)
             plan = fusion.plan(computation, device.capabilities, precision=precision, fuse=fuse)
-            compiler.device = fitted(device, plan)
+            compiler.device = fitted(compiler, plan)
             compilation = Compilation(plan, compiler.device, cache)
             loaded = assemble(replace(compilation.plan, constants=plan.constants), compiler, scheduler)
             return Program(device, compiler.session, loaded, compilation)

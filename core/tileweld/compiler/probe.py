@@ -1,66 +1,120 @@
-"""Finds out where a fragment's elements lie, which no API promises, by running a kernel."""
+"""Finds out what no API promises, by running kernels: where a fragment's elements lie, and whether squads work."""
 
 import functools
+import logging
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from tileweld.blueprint import ir
+from tileweld.blueprint import ir, squads
 from tileweld.blueprint.capabilities import Capabilities, FragmentLayout, FragmentShape, fragment_shape
 from tileweld.blueprint.expression import Expr, apply
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.passes import legalize
+from tileweld.blueprint.squads import LINE, ROWS, SQUAD
 from tileweld.blueprint.writer import Writer
+from tileweld.compiler.codegen import KernelCompiler
 from tileweld.errors import DeviceError
-from tileweld.executable import Code
 from tileweld.fusion import Plan
 from tileweld.graph.dtypes import FLOAT16
-from tileweld.graph.primitives import Attention
+from tileweld.graph.primitives import Attention, Contraction
 from tileweld.graph.tensor import Array
 from tileweld.plugin.backend import Launch
 from tileweld.runtime import Device
 from tileweld.runtime.feeds import as_bytes
 from tileweld.runtime.selection import registry
 
+log = logging.getLogger("tileweld")
+
 _WORDS = ir.Type("u32", 4)
 #: Arguments of exp2 that an API may leave undefined, with the results that attention needs.
 _POWERS = ((-math.inf, 0.0), (-3e38, 0.0), (math.nan, math.nan), (0.0, 1.0))
 
 
-def fitted(device: Device, plan: Plan) -> Device:
-    """The device with its `fragment_layout`, if the plan can use that and every plugin knows the instructions."""
-    capabilities, plugins = device.capabilities, registry()
+def fitted(compiler: KernelCompiler, plan: Plan) -> Device:
+    """The device as the probes show it to be. Only those run that matter to the plan."""
+    device, plugins = compiler.device, registry()
+    capabilities, shape = device.capabilities, fragment_shape(FLOAT16, device.capabilities)
     roots = (group.body.root for group in plan.groups)
-    attends = any(x and isinstance(x.op, Attention) and (plan.half or x.inputs[0].dtype == FLOAT16) for x in roots)
-    if not attends or capabilities.kind != "gpu":
+    narrow = [x.op for x in roots if x and x.inputs and (plan.half or x.inputs[0].dtype.itemsize < 4)]
+    attends = any(isinstance(op, Attention) for op in narrow)
+    if capabilities.kind != "gpu" or not (attends or any(isinstance(op, Contraction) for op in narrow)):
         return device
-    shape = fragment_shape(FLOAT16, capabilities)
-    versions = (plugins.interface(device._backend), *(version for _, version in plugins.rewrites))
-    if not (capabilities.fragment_access and shape and shape.m == shape.n == shape.k) or min(versions) < 2:
-        return device
-    found = device._session().layouts
-    if shape not in found:
+    if min([plugins.interface(device._backend), *(version for _, version in plugins.rewrites)]) < 2:
+        return device.with_capabilities(replace(capabilities, squad_memory=0))
+    if capabilities.squad_memory and not _once(compiler, "squads", _squads_work):
+        capabilities = replace(capabilities, squad_memory=0)
+    if attends and capabilities.fragment_access and shape and shape.m == shape.n == shape.k:
+        layout = _once(compiler, str(shape), functools.partial(_fragment_layout, shape))
+        capabilities = replace(capabilities, fragment_layout=layout)
+    return device if capabilities == device.capabilities else device.with_capabilities(capabilities)
+
+
+def _once(compiler: KernelCompiler, name: str, probe: Callable[[KernelCompiler], Any]) -> Any:
+    found = compiler.session.probed
+    if name not in found:
         try:
-            found[shape] = _layout(*_run(device, shape), shape.m)
-        except DeviceError:
-            found[shape] = None
-    return device.with_capabilities(replace(capabilities, fragment_layout=found[shape]))
+            found[name] = probe(compiler)
+        except DeviceError as error:
+            log.info("The probe of %s failed, so kernels do without: %s", name, error)
+            found[name] = None
+    return found[name]
 
 
-def _run(device: Device, shape: FragmentShape) -> tuple[Array, Array, Array]:
-    side, lanes, session = shape.m, device.capabilities.subgroup_size, device._session()
-    blueprint = legalize(_blueprint(shape, device.capabilities), device.capabilities, 2)
-    built = session.kernel(Code(f"probe {shape}", blueprint.signature, device._backend.lower(blueprint, device._info)))
-    matrices = np.stack([np.arange(side * side).reshape(side, side), np.eye(side)]).astype(FLOAT16)
-    given = [session.weight(as_bytes(each)) for each in (matrices, np.array(_POWERS, np.float32))]
-    results = np.empty((2 * side * side // lanes + len(_POWERS), lanes), np.float32)
+def _run(compiler: KernelCompiler, blueprint: ir.Blueprint, inputs: Sequence[Array], shape: tuple[int, ...]) -> Array:
+    session, results = compiler.session, np.empty(shape, np.float32)
+    legalized = functools.partial(legalize, blueprint, compiler.device.capabilities, 2)
+    built, _ = compiler.kernel(blueprint.name, legalized, blueprint.name).result()
+    given = [session.weight(as_bytes(each)) for each in inputs]
     with session.lock:
         buffers = (*(each.buffer for each in given), session.allocate(results.nbytes))
-        session.open().record([Launch(built.handle, blueprint.signature, buffers)], (), ()).run((), ())
+        session.open().record([Launch(built.handle, built.code.signature, buffers)], (), ()).run((), ())
         session.open().read(buffers[-1], as_bytes(results))
-    count = side * side // lanes
-    return results[:count], results[count : 2 * count], results[2 * count :, 0]
+    return results
+
+
+def _squads_work(compiler: KernelCompiler) -> bool:
+    blueprint, operands, want = squad_trial(compiler.device.capabilities.squad_memory)
+    return bool(np.array_equal(_run(compiler, blueprint, [operands], want.shape), want))
+
+
+def squad_trial(size: int) -> tuple[ir.Blueprint, Array, Array]:
+    """A kernel, its input and its result. It multiplies at the far end of `size` bytes, and then multiplies that."""
+    k = Writer("squad_probe", 1, SQUAD)
+    source, results = k.buffer("operands", "read"), k.buffer("results", "write")
+    memory = k.workgroup_memory("tile", _WORDS, size // 1024 * 64)
+    lhs = memory.length - 3 * ROWS * LINE
+    for piece in (k.local_id + first for first in range(0, 3 * ROWS * LINE, SQUAD)):
+        k.write(memory, squads.place(k, piece // LINE, piece % LINE) + lhs, k.read(source, _WORDS, piece))
+    k.barrier()
+    first, second = ([k.variable(k.constant(1, "f32")) for _ in range(ROWS)] for _ in range(2))
+    rhs = ir.Const(ir.I32, lhs + ROWS * LINE)
+    totals = tuple(each.declared for each in first)
+    k.emit(ir.SquadProduct(totals, "f16", memory, (ir.Const(ir.I32, lhs),), rhs, 4, adds=False))
+    k.emit(ir.SquadWait(0, totals))
+    pairs = (apply("pack_half", first[at].get(), first[at + 1].get(), result="u32") for at in range(0, ROWS, 2))
+    totals = tuple(each.declared for each in second)
+    k.emit(ir.SquadProduct(totals, "f16", memory, tuple(x.operand for x in pairs)[:16], rhs, 4, ROWS * LINE))
+    k.emit(ir.SquadWait(0, totals))
+    for run in squads.runs(k, 2 * ROWS, is_spread=False):
+        for at, number in enumerate(run.totals):
+            place = (squads.first_row(k) + run.down) * 2 * ROWS + run.across + at
+            k.write(results, place, second[number].get() + first[number].get())
+
+    a, *b = operands = np.random.default_rng(0).integers(-3, 4, (3, ROWS, ROWS))
+    once = a @ np.vstack(b).T
+    return k.finish(), operands.astype(FLOAT16), (once[:, :ROWS] @ np.hstack(b) + 1 + once).astype(np.float32)
+
+
+def _fragment_layout(shape: FragmentShape, compiler: KernelCompiler) -> FragmentLayout | None:
+    side, capabilities = shape.m, compiler.device.capabilities
+    matrices = np.stack([np.arange(side * side).reshape(side, side), np.eye(side)]).astype(FLOAT16)
+    count, inputs = side * side // capabilities.subgroup_size, (matrices, np.array(_POWERS, np.float32))
+    found = _run(compiler, _blueprint(shape, capabilities), inputs, (2 * count + len(_POWERS), side * side // count))
+    return _layout(found[:count], found[count : 2 * count], found[2 * count :, 0], side)
 
 
 def _blueprint(shape: FragmentShape, capabilities: Capabilities) -> ir.Blueprint:

@@ -8,7 +8,7 @@ from tileweld.errors import TileweldError
 
 
 def _without_fragments(c: Capabilities) -> Capabilities:
-    return replace(c, fragments=(), fragment_access=False, fragment_layout=None)
+    return replace(c, fragments=(), fragment_access=False, fragment_layout=None, squad_memory=0)
 
 
 def _without_subgroups(c: Capabilities) -> Capabilities:
@@ -44,6 +44,7 @@ SWITCHES: dict[str, Callable[[Capabilities], Capabilities]] = {
     "no-functions": lambda c: replace(c, functions=frozenset()),
     "no-subgroups": _without_subgroups,
     "no-fragments": _without_fragments,
+    "no-squads": lambda c: replace(c, squad_memory=0),
     "no-async-copy": lambda c: replace(c, async_copy=False),
     "no-workgroups": lambda c: replace(_without_subgroups(c), max_workgroup=1, workgroup_memory=0, async_copy=False),
     "few-buffers": lambda c: replace(c, max_buffers=4),

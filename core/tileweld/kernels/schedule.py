@@ -23,6 +23,8 @@ class Schedule:
     slices: int = 1
     #: Steps whose operands are in workgroup memory at a time.
     stages: int = 1
+    #: Workgroups that take the tiles in turn, or 0 for one to each tile.
+    groups: int = 0
 
     def to_json(self) -> dict[str, Any]:
         values = ((field, getattr(self, field.name)) for field in fields(self))

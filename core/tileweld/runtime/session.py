@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 from weakref import WeakSet, WeakValueDictionary, ref
 
-from tileweld.blueprint.capabilities import FragmentLayout, FragmentShape
 from tileweld.errors import TileweldError
 from tileweld.executable import Code, padded
 from tileweld.graph.tensor import Array
@@ -89,7 +88,7 @@ class Session:
         self.kernels: WeakValueDictionary[str, Built] = WeakValueDictionary()
         self._weights: WeakValueDictionary[bytes, Weight] = WeakValueDictionary()
         #: What the compiler has found out about its matrix units.
-        self.layouts: dict[FragmentShape, FragmentLayout | None] = {}
+        self.probed: dict[str, Any] = {}
         #: The kernels of `restride`.
         self.copiers: dict[str, Built] = {}
         self._pools: WeakValueDictionary[int, Pool] = WeakValueDictionary()

@@ -7,6 +7,7 @@ from tileweld.blueprint import ir
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.expression import Expr
 from tileweld.blueprint.operations import supports
+from tileweld.blueprint.passes import squads
 from tileweld.blueprint.passes.arithmetic import ARITHMETIC, convert_halves
 from tileweld.blueprint.passes.functions import FUNCTIONS
 from tileweld.blueprint.passes.reductions import TeamReducer
@@ -44,6 +45,8 @@ def _is_missing(statement: ir.Statement, capabilities: Capabilities) -> bool:
             return bits < 32 and not capabilities.narrow_storage
         case ir.Copy() | ir.CopyCommit() | ir.CopyWait():
             return not capabilities.async_copy
+        case ir.SquadProduct() | ir.SquadWait():
+            return not capabilities.squad_memory
     return isinstance(statement, ir.AllReduce)
 
 
@@ -85,8 +88,11 @@ class _Expander(Rewriter):
             case ir.AllReduce(results, op, values, width, stride):
                 totals = self.reducer.reduce(op, [self.expr(value) for value in values], width, stride)
                 self.values.update(zip(results, (total.operand for total in totals), strict=True))
+            case ir.SquadProduct(variables, lhs=lhs, rhs=rhs):
+                own = [self.variables[variable.id] for variable in variables]
+                squads.multiply(k, statement, own, [*map(self.expr, lhs)], self.expr(rhs))
             case _:
-                assert isinstance(statement, ir.CopyCommit | ir.CopyWait), f"{statement} has no stand-in"
+                assert isinstance(statement, ir.CopyCommit | ir.CopyWait | ir.SquadWait), f"{statement} has no stand-in"
 
     def _locate(self, index: ir.Operand, bits: int) -> tuple[ir.Operand, Expr]:
         """The word that holds a narrow element, and the element's first bit in it."""

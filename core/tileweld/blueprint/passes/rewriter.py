@@ -57,6 +57,10 @@ class Rewriter:
                 self.variables[variable.id] = changes["variable"] = replace(variable, id=k.new_id())
             case ir.Read(variable=variable) | ir.Assign(variable=variable):
                 changes["variable"] = self.variables[variable.id]
+            case ir.SquadProduct(totals) | ir.SquadWait(_, totals):
+                changes["totals"] = tuple(self.variables[variable.id] for variable in totals)
+                if isinstance(statement, ir.SquadProduct):
+                    changes["lhs"] = tuple(map(self.operand, statement.lhs))
         if isinstance(statement, PURE):
             self.values[statement.result] = changes["result"] = k.new_value(statement.result.type)
         k.emit(with_operands(statement, self.operand, **changes))

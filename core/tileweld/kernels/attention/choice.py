@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Iterator
 
 from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape, largest_team
+from tileweld.blueprint.squads import ROWS, SQUAD
 from tileweld.fusion.body import Body
 from tileweld.graph.dtypes import FLOAT16
 from tileweld.graph.primitives import Attention
-from tileweld.kernels.attention import fragments, streamed
+from tileweld.kernels.attention import fragments, squads, streamed
 from tileweld.kernels.attention.problem import Problem
 from tileweld.kernels.family import Family
 from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, floor_power
@@ -24,6 +25,7 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
     if gpu and (problem.rows < _FEW_ROWS or problem.op.parts > 1) and most > 1:
         yield from _sharing_keys(problem, most)
     elif gpu and problem.half and shape is not None and capabilities.fragment_layout is not None:
+        yield from _for_squads(problem, capabilities) if capabilities.squad_memory else ()
         yield from _on_matrix_units(problem, capabilities, shape)
     if gpu and problem.op.parts == 1:
         yield from _staged(problem, capabilities)
@@ -60,6 +62,17 @@ def _staged(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
             yield Schedule(kind="streamed", workgroup=workgroup, lanes=lanes, block=(team, 4), tile=(span,))
 
 
+def _for_squads(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
+    if problem.rows <= ROWS // 2 or problem.width > 256:
+        return
+    idle = problem.matrices * ceil_div(problem.rows, 2 * ROWS) < capabilities.compute_units or problem.rows <= ROWS
+    for count, span, stages in itertools.product((1, 2) if idle else (2, 1), (64, 128, 32), (2, 3)):
+        schedule = Schedule(kind="squads", workgroup=count * SQUAD, tile=(count * ROWS, span), stages=stages)
+        fits = squads.shared_bytes(problem, schedule) <= capabilities.squad_memory
+        if fits and span + problem.width <= 320 and schedule.workgroup <= capabilities.max_workgroup:
+            yield schedule
+
+
 def _on_matrix_units(problem: Problem, capabilities: Capabilities, shape: FragmentShape) -> Iterator[Schedule]:
     found = []
     for bands, subgroups, span in itertools.product((2, 1), (8, 4, 2, 1), (4, 2, 8)):
@@ -81,5 +94,5 @@ def _on_matrix_units(problem: Problem, capabilities: Capabilities, shape: Fragme
 FAMILY = Family(
     lambda root: root is not None and isinstance(root.op, Attention),
     schedules,
-    {"streamed": streamed.write, "fragments": fragments.write},
+    {"streamed": streamed.write, "fragments": fragments.write, "squads": squads.write},
 )

@@ -6,19 +6,24 @@ Heads that read the same keys and values are one problem, and their rows alterna
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.index import Index, unravel
+from tileweld.blueprint.sampler import pack
 from tileweld.fusion.body import Body, Literal, Step
 from tileweld.graph.dtypes import FLOAT16, FLOAT32
 from tileweld.graph.primitives import Attention, Cast, Elementwise
 from tileweld.kernels.casts import cast
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
+from tileweld.kernels.operand import Address, guarded
 from tileweld.kernels.place import Place, any_indices, locate
-from tileweld.kernels.schedule import dividing_power
+from tileweld.kernels.schedule import ceil_div, dividing_power
+
+#: Float16 elements in the 16 bytes that go to a matrix unit at a time.
+PER_CHUNK = 8
 
 
 class Problem:
@@ -61,6 +66,17 @@ class Row(NamedTuple):
     head: Index
     query: Index
     exists: Expr
+
+
+def tile_of(problem: Problem, tensors: Tensors, rows: int) -> Tile:
+    """The workgroup's own, out of `ceil_div(problem.rows, rows)` for each problem."""
+    grid = (ceil_div(problem.rows, rows), problem.matrices)
+    if problem.op.ahead is None:
+        matrix, number = unravel(tensors.k.group_id, grid[::-1])
+    else:  # Late queries see the most keys, so they start first.
+        number, matrix = unravel(tensors.k.group_id, grid)
+        number = number * -1 + grid[0] - 1
+    return Tile(problem, tensors, matrix, number * rows, rows)
 
 
 class Tile:
@@ -122,6 +138,24 @@ class Tile:
         live = self.is_live(key) if zeroed else self.k.constant(True, "bool")
         head = self.matrix * self.problem.sharing
         return self._along(step, head, self.k.clamp(key, self.problem.keys), start, lanes, live)
+
+    def address(self, step: Step, place: Callable[[Index], Place], chunk: Index, valid: Expr) -> Address | None:
+        """Where eight elements of a line lie, if they are float16 in memory. `place` takes a column."""
+        chunks, rest = divmod(step.shape[-1], PER_CHUNK)
+        found = None if rest else locate(step, place(self.k.clamp(chunk, chunks) * PER_CHUNK + Index.lane(PER_CHUNK)))
+        if found is None or (sampler := self.tensors.reads[found[0].index]).dtype != FLOAT16:
+            return None
+        at = guarded(self.k, sampler, found[1], PER_CHUNK, self.k.constant(True, "bool"))
+        return at and at._replace(valid=valid)
+
+    def query_words(self, row: Row, chunk: Index) -> Expr:
+        place = partial(self.place, self.problem.q, row.head, row.query, Index())
+        values = self.of_query(row, chunk * PER_CHUNK, PER_CHUNK)
+        return pack(self.k, self.tensors.watched(self.problem.q, place, values), FLOAT16)
+
+    def key_words(self, step: Step, key: Index, chunk: Index) -> Expr:
+        values = self.of_key(step, key, chunk * PER_CHUNK, PER_CHUNK)
+        return pack(self.k, self.tensors.watched(step, partial(self.key_place, step, key, Index()), values), FLOAT16)
 
     def key_place(self, step: Step, key: Index, column: Index) -> Place:
         return self.place(step, self.matrix * self.problem.sharing, self.k.clamp(key, self.problem.keys), column)

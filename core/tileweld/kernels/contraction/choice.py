@@ -2,13 +2,16 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape, largest_team
+from tileweld.blueprint.squads import LINE, ROWS, SQUAD
 from tileweld.fusion.body import Body
 from tileweld.graph.dtypes import FLOAT16
 from tileweld.graph.primitives import Contraction
-from tileweld.kernels.contraction import direct, fragments, tiled
+from tileweld.kernels.contraction import direct, fragments, squads, tiled
 from tileweld.kernels.contraction.estimate import Estimator
+from tileweld.kernels.contraction.matrices import tile_count
 from tileweld.kernels.contraction.problem import Problem, weights_layout
 from tileweld.kernels.family import Family
 from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, dividing_power, powers
@@ -29,6 +32,8 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
         shape = fragment_shape(problem.element, capabilities)
         staged = list(_on_matrix_units(problem, capabilities, shape)) if shape else []
         staged = staged or list(_tiled(problem, capabilities))
+        if capabilities.squad_memory and fragments.copies_asynchronously(problem, capabilities):
+            staged += _for_squads(problem, capabilities)
     if method == "gemm" and staged:
         candidates = staged
     elif capabilities.kind == "cpu":
@@ -199,9 +204,35 @@ def _on_matrix_units(problem: Problem, capabilities: Capabilities, shape: Fragme
                         yield schedule
 
 
+def _for_squads(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
+    step, transposed = 16 * LINE // problem.element.itemsize, fragments.is_transposed(problem.rhs)
+    lanes = (4 if capabilities.subgroup_size else 2) if transposed else 8
+    lanes = min(lanes, 16 // max(dtype.itemsize for dtype in problem.body.write_types))
+    widths = _covering(tuple(range(64 if transposed else 32, 257, 64 if transposed else 32)), problem.n)
+    for (height, down, across), width in itertools.product(((64, 1, 1), (64, 2, 1), (128, 2, 1), (64, 1, 2)), widths):
+        rows, columns, workgroup = height * down, width * across, down * across * SQUAD
+        if rows >= 2 * max(problem.m, ROWS) or height * width > 192 * SQUAD or workgroup > capabilities.max_workgroup:
+            continue
+        if across > 1 and (width not in (64, 128) or width >= problem.n):
+            continue
+        tiles = tile_count(problem, rows, columns)
+        for stages in (2, 3, 4, 6, 8):
+            tile = (rows, columns, step)
+            schedule = Schedule(
+                kind="squads", workgroup=workgroup, lanes=lanes, block=(height, width), tile=tile, stages=stages
+            )
+            ahead = squads.steps_ahead(schedule)
+            if squads.shared_bytes(schedule) > capabilities.squad_memory or (ahead - 1) * step >= problem.k:
+                break
+            yield schedule
+            groups = capabilities.compute_units * squads.residents(schedule, capabilities)
+            if tiles > groups and not problem.body.varies:
+                yield replace(schedule, groups=groups)
+
+
 FAMILY = Family(
     lambda root: root is not None and isinstance(root.op, Contraction),
     schedules,
-    {"direct": direct.write, "tiled": tiled.write, "fragments": fragments.write},
+    {"direct": direct.write, "tiled": tiled.write, "fragments": fragments.write, "squads": squads.write},
     weights_layout,
 )

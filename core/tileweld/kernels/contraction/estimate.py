@@ -48,6 +48,8 @@ class Estimator:
         return (2 if guarded else 1) / min(run, 16 // self.size)
 
     def microseconds(self, schedule: Schedule) -> float:
+        if schedule.kind == "squads":
+            return 1e9
         demands = zip(WEIGHTS[schedule.kind], self.demands(schedule), strict=True)
         return sum(sum(map(mul, weights, counts)) ** SHARPNESS for weights, counts in demands) ** (1 / SHARPNESS)
 

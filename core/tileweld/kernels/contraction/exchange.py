@@ -43,7 +43,7 @@ class Exchange:
         pieces, exists = zip(*shares(k, lines * across), strict=True)
         spots = [(piece // across, piece % across * results.lanes) for piece in pieces]
         for line, column in spots if results.lanes >= 4 else ():
-            results.point(row_of(line), first_column + column)[0].prefetch()
+            results.prefetch(row_of(line), first_column + column, results.lanes)
         k.barrier()
         yield
         k.barrier()

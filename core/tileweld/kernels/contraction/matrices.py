@@ -149,6 +149,11 @@ class Results:
         )
         return Point(self.tensors, problem.result(self.batch, row, number * lanes + Index.lane(lanes)), lanes), exists
 
+    def prefetch(self, row: Index, column: Index, length: int) -> None:
+        for at in range(0, length, self.lanes) if self.lanes >= min(4, length) else ():
+            if row.low < self.problem.m and column.low + at < self.problem.n:
+                self.point(row, column + at)[0].prefetch()
+
     def store(self, runs: Sequence[tuple[Index, Index, *tuple[Sequence[Expr], ...]]]) -> None:
         """Takes a row and a first column with a run of scalars for each root. All loads come before the first store."""
         points = []
@@ -173,14 +178,20 @@ def skip_unless_needed(tensors: Tensors, problem: Problem, batch: Index, row: In
         tensors.skip_unless_needed(*(problem.result(batch, at, Index(column)).position for at, column in ends))
 
 
-def tile_origin(tensors: Tensors, problem: Problem, rows: int, columns: int) -> tuple[Index, Index, Index]:
-    """The workgroup's batch, first row and first column. It goes on only if its rows are needed.
+def tile_at(problem: Problem, number: Index, rows: int, columns: int) -> tuple[Index, Index, Index]:
+    """A tile's batch, first row and first column.
 
     Tiles are numbered down bands of limited width, so that those that run together share their operands in the cache.
     """
     down, across = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
     band = max(width for width in range(1, 17) if across % width == 0)
     band = across if band < 8 else band
-    batch, which, row, column = unravel(tensors.k.group_id, (problem.batch, across // band, down, band))
-    skip_unless_needed(tensors, problem, batch, row * rows, rows)
+    batch, which, row, column = unravel(number, (problem.batch, across // band, down, band))
     return batch, row * rows, (which * band + column) * columns
+
+
+def tile_origin(tensors: Tensors, problem: Problem, rows: int, columns: int) -> tuple[Index, Index, Index]:
+    """Where the workgroup's own tile is. It goes on only if its rows are needed."""
+    batch, row, column = tile_at(problem, tensors.k.group_id, rows, columns)
+    skip_unless_needed(tensors, problem, batch, row, rows)
+    return batch, row, column

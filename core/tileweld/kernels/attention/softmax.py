@@ -1,0 +1,110 @@
+"""The running softmax of the kernels on matrix units, where an invocation holds some elements of a few rows."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tileweld.blueprint import ir
+from tileweld.blueprint.capabilities import FragmentLayout
+from tileweld.blueprint.expression import Expr, apply, vector
+from tileweld.blueprint.index import Index
+from tileweld.blueprint.writer import Variable
+from tileweld.kernels.attention.problem import Tile
+
+#: In powers of two: how far a weight may pass 1, and the peak from which its rounding would show in a weight.
+_LAG, _LARGE = 8, 1024
+
+
+class Band:
+    """The `side` rows from `top` that `lane`'s subgroup holds. Its scores and sums are rows of square fragments."""
+
+    def __init__(self, tile: Tile, layout: FragmentLayout, side: int, top: Index, lane: Index) -> None:
+        self.tile, self.k, self.layout, self.side = tile, (k := tile.k), layout, side
+        row, self.column = (
+            sum((lane // 2**bit % 2 * step[axis] for bit, step in enumerate(layout.lanes)), Index()).recombined()
+            for axis in (0, 1)
+        )
+        #: This invocation's rows, by offset.
+        self.rows = {down: tile.row(top + row + down) for down in sorted({down for down, _ in layout.elements})}
+        pairs = zip(layout.elements[::2], layout.elements[1::2], strict=False)
+        adjacent = all(b == (a[0], a[1] + 1) and a[1] % 2 == 0 for a, b in pairs) and self.column.is_multiple(2)
+        #: How many consecutive elements lie side by side.
+        self.run = 2 if adjacent and len(layout.elements) > 1 else 1
+        self.peaks, self.totals = (
+            {down: k.variable(k.constant(start, "f32"), "row") for down in self.rows} for start in (-math.inf, 0)
+        )
+
+    def spot(self, number: int) -> tuple[int, Index]:
+        """The row's offset, and the column, of one of an invocation's elements."""
+        fragment, at = divmod(number, len(self.layout.elements))
+        down, across = self.layout.elements[at]
+        return down, self.column + fragment * self.side + across
+
+    def _in_row(self, values: Sequence[Any], down: int) -> list[Any]:
+        return [value for at, value in enumerate(values) if self.spot(at)[0] == down]
+
+    def _across_row(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+        for bit, (down, _) in enumerate(self.layout.lanes):
+            if not down:
+                other = self.k.let("shuffle_xor", ir.F32, value.operand, ir.Const(ir.I32, 2**bit))
+                value = combine(value, Expr(self.k, other))
+        return value
+
+    def scores(self, products: list[Expr], first: Index) -> list[Expr]:
+        """Takes the products with the keys from `first`."""
+        k, tile, run, scores = self.k, self.tile, self.run, products
+        spots = [(self.rows[down], first + column) for down, column in map(self.spot, range(len(scores)))]
+        if tile.problem.scale is None:
+            runs = (
+                tile.changed(vector(scores[at : at + run]), [spots[at][0]], spots[at][1], run)
+                for at in range(0, len(spots), run)
+            )
+            scores = [lane for each in runs for lane in each.split()]
+        if not (whole := tile.sees_all(first, len(scores) // len(self.layout.elements) * self.side)).is_true:
+            held = [k.variable(score, "score") for score in scores]
+            with k.when(~whole):
+                for variable, score, spot in zip(held, scores, spots, strict=True):
+                    variable.set(k.select(tile.sees(*spot), score, -math.inf))
+            scores = [variable.get() for variable in held]
+        return scores
+
+    def weights(self, scores: list[Expr], sums: Sequence[Variable]) -> list[Expr]:
+        """One step of the softmax, which also brings the earlier sums to the scale of the weights that it gives.
+
+        The peaks lag, since it is slow to rescale the sums, and a float16 weight has room to spare.
+        """
+        k, factor = self.k, math.log2(math.e) * (self.tile.problem.scale or 1)
+        held = [k.variable(x, "score") for x in scores]
+        olds = {down: peak.get() for down, peak in self.peaks.items()}
+        news = {
+            down: self._across_row(functools.reduce(_greater, self._in_row(scores, down), old), _greater)
+            for down, old in olds.items()
+        }
+        offsets = {down: k.variable(old * -factor, "offset") for down, old in olds.items()}
+        # A large peak would lose too much in its product with the factor, so there it is subtracted first.
+        stale = ((k.abs(old) > _LARGE / factor) | (news[at] > old + _LAG / factor) for at, old in olds.items())
+        with k.when(functools.reduce(Expr.__or__, stale)):
+            for down, new in news.items():
+                # Until a row has seen a key, its peak is -inf, and so are its scores.
+                shift = k.select(new.eq(-math.inf), 0, new)
+                fade = apply("exp2", (olds[down] - shift) * factor)
+                self.peaks[down].set(new)
+                offsets[down].set(k.constant(0, "f32"))
+                for x in (self.totals[down], *self._in_row(sums, down)):
+                    x.set(x.get() * fade)
+                for x in self._in_row(held, down):
+                    x.set(x.get() - shift)
+        terms = {down: offset.get() for down, offset in offsets.items()}
+        powers = [apply("exp2", k.fma(x.get(), factor, terms[self.spot(at)[0]])) for at, x in enumerate(held)]
+        for down, total in self.totals.items():
+            total.set(sum(self._in_row(powers, down), total.get()))
+        return powers
+
+    def divisors(self) -> dict[int, Expr]:
+        """What each row's sums are to be divided by, by its offset."""
+        return {down: self._across_row(total.get(), Expr.__add__) for down, total in self.totals.items()}
+
+
+def _greater(a: Expr, b: Expr) -> Expr:
+    return apply("greater", a, b)

@@ -1,0 +1,153 @@
+"""The contraction on matrix units that read workgroup memory themselves: see `ir.SquadProduct`.
+
+Copies run some steps ahead of the products, and on into the workgroup's next tile. The epilogue takes the sums from the
+registers that they are in.
+"""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tileweld.blueprint import ir, squads
+from tileweld.blueprint.capabilities import ELEMENTS, Capabilities
+from tileweld.blueprint.expression import Expr
+from tileweld.blueprint.index import Index, unravel
+from tileweld.blueprint.sampler import register_type
+from tileweld.blueprint.squads import LINE, ROWS, SQUAD
+from tileweld.blueprint.writer import Writer
+from tileweld.fusion.body import Body
+from tileweld.kernels.contraction.fragments import is_transposed
+from tileweld.kernels.contraction.matrices import Matrix, Results, tile_at, tile_count, tile_origin
+from tileweld.kernels.contraction.problem import Problem, Side
+from tileweld.kernels.contraction.staging import shares
+from tileweld.kernels.evaluate import Tensors
+from tileweld.kernels.schedule import Schedule, ceil_div
+
+#: A tile's batch, first row and first column.
+Origin = tuple[Index, Index, Index]
+#: Results whose addends an invocation has on their way from memory at a time.
+_IN_FLIGHT = 64
+
+
+def shared_bytes(schedule: Schedule) -> int:
+    return schedule.stages * sum(schedule.tile[:2]) * 16 * LINE
+
+
+def residents(schedule: Schedule, capabilities: Capabilities) -> int:
+    """Workgroups that a compute unit holds at once. Each takes a KiB of memory for itself."""
+    registers = (math.prod(schedule.block) // SQUAD + 64) * schedule.workgroup
+    return max(1, min(capabilities.unit_memory // (shared_bytes(schedule) + 1024), 65536 // registers))
+
+
+def steps_ahead(schedule: Schedule) -> int:
+    """With a stage to spare, one step's products are started before the last one's have ended."""
+    return schedule.stages - 1 - (schedule.stages > 3)
+
+
+class _Kernel:
+    def __init__(self, body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> None:
+        self.schedule, self.problem = schedule, (problem := Problem(body, capabilities))
+        (self.rows, self.columns, self.step), (self.height, self.width) = schedule.tile, schedule.block
+        self.tiles, self.steps = tile_count(problem, self.rows, self.columns), ceil_div(problem.k, self.step)
+        self.k = k = Writer(name, schedule.groups or self.tiles, schedule.workgroup, capabilities.subgroup_size)
+        self.tensors, self.transposed = Tensors(k, body), is_transposed(problem.rhs)
+        self.memory = k.workgroup_memory("tile", ir.Type("u32", 4), shared_bytes(schedule) // 16)
+        down, across = unravel(k.local_id // SQUAD, (self.rows // self.height, self.columns // self.width))
+        #: Where the squad's block lies in the tile.
+        self.top, self.left = down * self.height, across * self.width
+
+    def _stage(self, number: Index) -> Index:
+        return number % self.schedule.stages * ((self.rows + self.columns) * LINE)
+
+    def _copy_side(self, side: Side, batch: Index, first: Index, lines: int, step: Index, base: Index) -> None:
+        k, matrix, per_chunk = self.k, Matrix(self.tensors, side, batch), self.step // LINE
+        transposed = is_transposed(side)
+        for piece, exists in shares(k, lines * LINE):
+            line, chunk = piece // LINE, piece % LINE
+            if transposed:
+                spot = first + (line // self.step * LINE + chunk) * per_chunk, step * self.step + line % self.step
+            else:
+                spot = first + line, step * self.step + chunk * per_chunk
+            at = matrix.address(*spot, per_chunk, transposed)
+            place = base + squads.place(k, line if side.is_lhs or transposed else squads.spread(line), chunk)
+            target, source = k.value(place).operand, k.value(at.number).operand
+            once = {"": not side.overlaps, "0": False, "1": True}[os.environ.get("ONCE", "")]
+            with k.when(exists):
+                k.emit(ir.Copy(self.memory, target, at.sampler.buffer, source, at.valid.operand, once))
+
+    def _copy(self, origin: Origin, step: Index, number: Index) -> None:
+        (batch, row, column), base = origin, self._stage(number)
+        self._copy_side(self.problem.lhs, batch, row, self.rows, step, base)
+        self._copy_side(self.problem.rhs, batch, column, self.columns, step, base + self.rows * LINE)
+
+    def _multiply(self, bands: Sequence[tuple[ir.Variable, ...]], number: Index) -> None:
+        k, element, base = self.k, ELEMENTS[self.problem.element.name], self._stage(number)
+        depth = min(4, ceil_div(4 * self.problem.k, self.step))
+        rhs = k.value(base + (self.left + self.rows) * LINE).operand
+        for at, totals in enumerate(bands):
+            lhs = k.value(base + (self.top + at * ROWS) * LINE).operand
+            k.emit(ir.SquadProduct(totals, element, self.memory, (lhs,), rhs, depth, self.transposed * ROWS * LINE))
+
+    def _origin(self, turn: Index) -> tuple[Origin, Expr]:
+        """A turn's tile, and whether there is one."""
+        k, number = self.k, turn * self.k.groups + self.k.group_id
+        return tile_at(self.problem, k.assume(number, self.tiles), self.rows, self.columns), k.inside(
+            number, self.tiles
+        )
+
+    def _sum(self, turn: Index, ahead: int) -> None:
+        k, steps, (here, _) = self.k, self.steps, self._origin(turn)
+        zero = k.constant(0, register_type(self.problem.root.dtype))
+        sums = [[k.variable(zero, "acc") for _ in range(self.width // 2)] for _ in range(self.height // ROWS)]
+        bands = [tuple(each.declared for each in band) for band in sums]
+
+        @contextmanager
+        def stepping(first: int, count: int) -> Iterator[tuple[Index, Index]]:
+            """The body of the `with` starts the copies into a stage, while the products of another are under way."""
+            with k.loop(count) as step:
+                number = turn * steps + step + first
+                k.emit(ir.CopyWait(ahead - 1))
+                k.barrier()
+                self._multiply(bands, number)
+                yield step, number + ahead
+                k.emit(ir.CopyCommit())
+                k.emit(ir.SquadWait(len(bands) * (self.schedule.stages > ahead + 1)))
+
+        if steps > ahead:
+            with stepping(0, steps - ahead) as (step, number):
+                self._copy(here, step + ahead, number)
+        results = Results(self.tensors, self.problem, here[0], self.schedule.lanes)
+        row, column = here[1] + self.top + squads.first_row(k), here[2] + self.left
+        runs = [
+            (row + at * ROWS + run.down, column + run.across, band, run)
+            for at, band in enumerate(sums)
+            for run in squads.runs(k, self.width, not self.transposed)
+        ]
+        ahead_of_stores = _IN_FLIGHT // runs[0][3].length // (1 + (self.height * self.width > 128 * SQUAD))
+        for row, column, _, run in runs[:ahead_of_stores]:
+            results.prefetch(row, column, run.length)
+        with stepping(steps - ahead, ahead) as (step, number):
+            if k.groups < self.tiles:
+                following, exists = self._origin(turn + 1)
+                with k.when(exists):
+                    self._copy(following, step, number)
+        k.emit(ir.SquadWait(0, sum(bands, ())))
+        for at, (row, column, band, run) in enumerate(runs):
+            for later_row, later_column, *_ in runs[at + ahead_of_stores :][:1]:
+                results.prefetch(later_row, later_column, run.length)
+            results.store([(row, column, run.of([band[number].get() for number in run.totals]))])
+
+    def write(self) -> ir.Blueprint:
+        k, ahead = self.k, min(steps_ahead(self.schedule), self.steps)
+        first = tile_origin(self.tensors, self.problem, self.rows, self.columns)
+        for number in map(Index, range(ahead)):
+            self._copy(first, number, number)
+            k.emit(ir.CopyCommit())
+        with k.loop(ceil_div(self.tiles, k.groups)) as turn, k.when(self._origin(turn)[1]):
+            self._sum(turn, ahead)
+        return k.finish()
+
+
+def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> ir.Blueprint:
+    return _Kernel(body, schedule, capabilities, name).write()

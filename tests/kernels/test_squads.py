@@ -1,0 +1,108 @@
+"""The kernels for squads, on any device: the core's stand-in does their products."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tileweld as tw
+from support.onnx_cases import relative_error
+from tileweld import kernels
+from tileweld.blueprint.passes import legalize
+from tileweld.compiler import driver, probe
+from tileweld.conformance.switches import switched
+
+
+@pytest.fixture
+def with_squads(monkeypatch):
+    def pretend(backend, memory=None, units=2):
+        device = tw.devices(backend)[0]
+        real, lower = device.capabilities, device._backend.lower
+        if real.squad_memory:
+            return device.with_capabilities(replace(real, compute_units=units))
+        monkeypatch.setattr(device._backend, "lower", lambda blueprint, info: lower(legalize(blueprint, real, 2), info))
+        memory = memory or real.workgroup_memory
+        changes = {"squad_memory": memory, "unit_memory": memory + 1024, "async_copy": True, "compute_units": units}
+        return device.with_capabilities(replace(switched(real, "gpu"), **changes))
+
+    return pretend
+
+
+def run(graph, device, feeds, seed, turns=False):
+    """With one of the schedules for squads, which takes its tiles in turn if asked."""
+
+    def scheduler(plan, device):
+        offered = [kernels.schedules(group.body, device.capabilities) for group in plan.groups]
+        mine = [[x for x in some if x.kind == "squads" and bool(x.groups) == turns] for some in offered]
+        assert any(mine)
+        return [random.Random(seed).choice(some or [None]) for some in mine]
+
+    with driver.compile(graph, device, scheduler=scheduler, cache=False) as program:
+        return program.run(feeds)["y"], [str(kernel.schedule) for kernel in program.kernels]
+
+
+def seeds(quick, full):
+    return [*range(quick), *(pytest.param(n, marks=pytest.mark.full) for n in range(quick, full))]
+
+
+@pytest.mark.parametrize("seed", seeds(1, 5))
+@pytest.mark.parametrize(
+    ("backend", "dtype", "sizes", "constant", "turns"),
+    [
+        ("opencl", "float16", (300, 328, 90), True, True),
+        ("opencl", "float16", (131, 24, 63), True, False),
+        ("opencl", "float16", (270, 136, 136), False, True),
+        ("opencl", "int8", (200, 400, 40), True, True),
+        ("opencl", "uint8", (70, 144, 33), True, False),
+        ("vulkan-direct", "float16", (150, 72, 40), False, True),
+    ],
+)
+def test_products_are_exact(with_squads, backend, dtype, sizes, constant, turns, seed):
+    (m, k, n), rng, graph = sizes, np.random.default_rng(seed), tw.Graph()
+    low, high = (-2, 3) if dtype == "float16" else (np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
+    a, b, c = (rng.integers(low, high, shape) for shape in ((2, m, k), (k, n), (2, m, n)))
+    feeds = {"a": a.astype(dtype)} | ({} if constant else {"b": b.astype(dtype)})
+    lhs = graph.input("a", a.shape, dtype)
+    rhs = graph.constant(b.astype(dtype)) if constant else graph.input("b", b.shape, dtype)
+    y = lhs @ rhs if dtype == "float16" else tw.matmul_integer(lhs, rhs)
+    graph.output("y", y + graph.input("c", y.shape, y.dtype))
+    device = with_squads(backend, 224 << 10 if backend == "opencl" else None, units=1)
+    got, schedules = run(graph, device, feeds | {"c": c.astype(y.dtype)}, seed, turns)
+    assert np.array_equal(got, a @ b + c), schedules
+
+
+@pytest.mark.parametrize("seed", seeds(1, 4))
+def test_a_convolution_is_exact(with_squads, seed):
+    rng, graph = np.random.default_rng(seed), tw.Graph()
+    x, w = rng.integers(-2, 3, (2, 13, 11, 24)), rng.integers(-2, 3, (72, 3, 3, 24))
+    image = graph.input("x", x.shape, "float16")
+    graph.output("y", tw.conv2d(image, graph.constant(w.astype(np.float16)), padding=1))
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), (3, 3), (1, 2))
+    got, schedules = run(graph, with_squads("opencl", 224 << 10, 1), {"x": x.astype(np.float16)}, seed, seed % 2 == 0)
+    assert np.array_equal(got, np.einsum("nyxcij,oijc->nyxo", windows, w)), schedules
+
+
+@pytest.mark.parametrize("seed", seeds(1, 3))
+@pytest.mark.parametrize(("queries", "keys", "depth", "width"), [(70, 101, 24, 40), (45, 45, 13, 7)])
+def test_attention(with_squads, queries, keys, depth, width, seed):
+    rng, graph = np.random.default_rng(seed), tw.Graph()
+    shapes = {"q": (1, 2, queries, depth), "k": (1, 1, keys, depth), "v": (1, 1, keys, width), "bias": (queries, keys)}
+    feeds = {name: rng.standard_normal(shape).astype(np.float16) for name, shape in shapes.items()}
+    graph.output("y", tw.attention(*(graph.input(name, x.shape, x.dtype) for name, x in feeds.items()), causal=True))
+    q, k, v, bias = (x.astype(np.float64) for x in feeds.values())
+    weights = np.exp(q @ k.swapaxes(2, 3) / np.sqrt(depth) + bias) * np.tri(queries, keys, keys - queries)
+    got, schedules = run(graph, with_squads("vulkan-direct"), feeds, seed)
+    assert relative_error(got, weights / weights.sum(3, keepdims=True) @ v) < 1e-3, schedules
+
+
+def test_squads_that_fail_their_probe_are_left_alone(with_squads, monkeypatch):
+    trial = probe.squad_trial
+    monkeypatch.setattr(probe, "squad_trial", lambda size: (*trial(size)[:2], trial(size)[2] + 1))
+    device, graph, a = with_squads("opencl"), tw.Graph(), np.arange(64 * 64).reshape(64, 64) % 5
+    monkeypatch.setattr(device._session(), "probed", {})
+    graph.output("y", graph.input("a", a.shape, "float16") @ graph.constant(a.astype(np.float16)))
+    seen = []
+    with driver.compile(graph, device, scheduler=lambda plan, device: seen.append(device) or [None]) as program:
+        assert np.array_equal(program.run({"a": a.astype(np.float16)})["y"], a @ a)
+    assert device.capabilities.squad_memory and not seen[0].capabilities.squad_memory
