@@ -105,6 +105,15 @@ def _copy(name: str, caching: str) -> str:
     )
 
 
+def _exp(type_: Type) -> str:
+    """Two instructions for each lane, where the built-in takes eight."""
+    name, lanes = c_type(type_), [f"r{at}" for at in range(type_.lanes)]
+    parts = [f"power.s{at}" for at in range(type_.lanes)] if type_.lanes > 1 else ["power"]
+    lines = [f'asm("ex2.approx.ftz.f32 %0, %1;" : "=f"({r}) : "f"({x}));' for r, x in zip(lanes, parts, strict=True)]
+    start = f"const {name} power = a * M_LOG2E_F;", f"float {', '.join(lanes)};"
+    return _function(name, f"exp_{name}({name} a)", *start, *lines, f"return ({name})({', '.join(lanes)});")
+
+
 _THREE_WORDS = '"r"(a), "r"(b), "r"(c)'
 
 #: NVIDIA's OpenCL exposes none of these as extensions, but its compiler takes inline PTX.
@@ -137,6 +146,7 @@ PTX = PORTABLE | {
         " volatile",
     ),
     "quick_exp2": _assembly("float", "quick_exp2(float a)", "ex2.approx.ftz.f32 %0, %1;", "f", '"f"(a)'),
+    **{f"exp_{c_type(type_)}": _exp(type_) for type_ in (Type("f32", lanes) for lanes in (1, 2, 4))},
     "load_lhs": _load_fragment("load_lhs", "lane & 15", "lane >> 4"),
     "load_rhs": _load_fragment("load_rhs", "(lane & 7) + (lane >> 4) * 8", "lane >> 3 & 1"),
     "load_rhs_transposed": _load_fragment("load_rhs_transposed", "lane & 15", "lane >> 4", ".trans"),

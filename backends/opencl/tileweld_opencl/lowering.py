@@ -1,6 +1,7 @@
 """Blueprints to OpenCL C 1.2. A vector of bools is an int vector of 0 and -1, as OpenCL's comparisons make it."""
 
 import math
+import os
 from collections.abc import Mapping
 
 import tileweld.plugin as ir
@@ -125,7 +126,7 @@ class _Lowering:
                     self.lines += [indent + line for line in lines]
                 case ir.SquadWait(_, totals):
                     self.lines += [indent + line for line in hopper.wait(statement, [*map(_name, totals)])]
-                case ir.Barrier() if self.has_squads:
+                case ir.Barrier() if self.has_squads and not os.environ.get("NOFENCE"):
                     self.lines += [indent + hopper.FENCE, indent + self.statement(statement)]
                 case _:
                     self.lines.append(indent + self.statement(statement))
@@ -186,7 +187,7 @@ class _Lowering:
                 )
             case "fma":
                 return self.call(f"fma_{name}", *args)
-            case "round" | "floor" | "ceil" if (helper := f"{_RENAMED.get(op, op)}_{name}") in self.helpers:
+            case "round" | "floor" | "ceil" | "exp" if (helper := f"{_RENAMED.get(op, op)}_{name}") in self.helpers:
                 return self.call(helper, *args)
             case "neg":
                 return f"-{args[0]}"

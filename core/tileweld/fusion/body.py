@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tileweld.graph.primitives import Elementwise, Reduce, Root
+from tileweld.graph.primitives import Contraction, Elementwise, Reduce, Root
 from tileweld.graph.sizes import Size
 from tileweld.graph.tensor import Op, Shape
 
@@ -138,6 +138,18 @@ class Body:
         """The members, apart by size. Only products of the same rows have more than one section to a kernel."""
         sizes = dict.fromkeys(step.size for step in self.members)
         return tuple(tuple(step for step in self.members if step.size == size) for size in sizes)
+
+    @cached_property
+    def branches(self) -> tuple[tuple[Step, ...], ...]:
+        """The members, apart where no value joins them. Only products of the same rows have several branches."""
+        if sum(isinstance(step.op, Contraction) for step in self.members) < 2:
+            return (self.members,)
+        joined: dict[Step, frozenset[Step]] = {}
+        for step in self.steps:
+            own = frozenset([step] * step.member).union(*(joined[each] for each in step.inputs))
+            joined |= {other: own for other, theirs in joined.items() if theirs & own} | {step: own}
+        branches = dict.fromkeys(joined[step] for step in self.members)
+        return tuple(tuple(step for step in self.members if step in branch) for branch in branches)
 
     @property
     def positions(self) -> int:

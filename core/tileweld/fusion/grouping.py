@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tileweld.blueprint.capabilities import Capabilities, most_sweeps
+from tileweld.fusion.deferral import CHEAP, cheaper_in_readers, cost
 from tileweld.fusion.reach import SOURCES, VIEWS, Reaches
 from tileweld.graph.primitives import (
     Append,
@@ -20,7 +21,6 @@ from tileweld.graph.primitives import (
     Concat,
     Constant,
     Contraction,
-    Elementwise,
     Matmul,
     Permute,
     Reduce,
@@ -35,12 +35,11 @@ from tileweld.graph.tensor import Shape, Tensor, ancestors
 _MAX_WEIGHT = 160
 _MAX_EPILOGUE_WEIGHT = 64
 _MAX_INLINED_WEIGHT = 48
-#: The most that is worth computing again for each use.
-_CHEAP = 8
-_COSTLY_KINDS = {"pow", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid", "elu", "softplus", "swish", "gelu"}
 #: Terms below which a launch costs more than a root that computes its own operands.
 _SMALL_ROOT = 2**24
 _FEW_ROWS = 4
+#: Products of many rows in one kernel. Each has code of its own.
+_MAX_PRODUCTS = 3
 
 
 @dataclass(eq=False)
@@ -85,20 +84,22 @@ def _rows(reduction: Tensor) -> tuple[Shape, Shape]:
     return _squeezed(reduction.inputs[0].shape), _squeezed(reduction.shape)
 
 
-def _streams(root: Tensor | None) -> Tensor | None:
-    """The few rows that a product takes through a matrix of weights. Such products of one tensor can share a kernel."""
+def _weighted(root: Tensor | None) -> Tensor | None:
+    """The rows that a product takes through one matrix of weights."""
     if root is None or root.op != Matmul() or root.dtype.kind != "f":
         return None
     rows, weights = root.inputs
-    if rows.size > _FEW_ROWS * rows.shape[-1] or weights.size != math.prod(weights.shape[-2:]):
+    if weights.size != math.prod(weights.shape[-2:]):
         return None
     while isinstance(weights.op, Concat | Permute | Reshape):
         weights = weights.inputs[0]
     return rows if isinstance(weights.op, Constant | Unpack) else None
 
 
-def _cost(tensors: Iterable[Tensor]) -> int:
-    return sum(_CHEAP if isinstance(t.op, Elementwise) and t.op.kind in _COSTLY_KINDS else 1 for t in tensors)
+def _streams(root: Tensor | None) -> Tensor | None:
+    """The same, if they are few. Such products of one tensor can share their invocations."""
+    rows = _weighted(root)
+    return rows if rows is not None and rows.size <= _FEW_ROWS * rows.shape[-1] else None
 
 
 def _are_independent(a: Cluster, b: Cluster) -> bool:
@@ -107,9 +108,9 @@ def _are_independent(a: Cluster, b: Cluster) -> bool:
 
 def cluster(results: Sequence[Tensor], capabilities: Capabilities, fuse: bool) -> list[Cluster]:
     """Gives the clusters in an order in which they can run."""
-    grouper = _Grouper(results, capabilities, fuse)
-    for tensor in grouper.operators:
-        grouper.place(tensor)
+    grouper = _Grouper(results, capabilities, fuse, set())
+    if fuse and (late := cheaper_in_readers(grouper.home, grouper.readers, grouper.reaches, set(results))):
+        grouper = _Grouper(results, capabilities, fuse, late)
     if fuse:
         grouper.merge_products()
     for each in grouper.in_order():
@@ -120,8 +121,8 @@ def cluster(results: Sequence[Tensor], capabilities: Capabilities, fuse: bool) -
 
 
 class _Grouper:
-    def __init__(self, results: Sequence[Tensor], capabilities: Capabilities, fuse: bool) -> None:
-        self.results, self.capabilities, self.fuse = set(results), capabilities, fuse
+    def __init__(self, results: Sequence[Tensor], capabilities: Capabilities, fuse: bool, late: set[Tensor]) -> None:
+        self.results, self.capabilities, self.fuse, self.late = set(results), capabilities, fuse, late
         self.max_buffers = capabilities.max_buffers
         self.reaches = Reaches()
         self.operators = []
@@ -135,6 +136,8 @@ class _Grouper:
                     self.readers[source].add(tensor)
         self.home: dict[Tensor, Cluster] = {}
         self.count = 0
+        for tensor in self.operators:
+            self.place(tensor)
 
     def producers(self, tensors: Iterable[Tensor]) -> list[Cluster]:
         found = {self.home[tensor] for tensor in tensors if tensor in self.home}
@@ -176,6 +179,8 @@ class _Grouper:
                 maker = source.origin.operator
                 if not self.fuse and source.origin is not tensor.origin:
                     return "fusion is off"
+                if tensor in self.late and source not in self.late:
+                    return f"less goes through memory before {name} than after it"
                 if isinstance(source.op, Stored | Append):
                     return f"the result of {maker} is laid out in memory"
                 if reach.same is None:
@@ -265,17 +270,17 @@ class _Grouper:
         readers = {reader for tensor in producer.writes for reader in self.readers[tensor]} - producer.members
         if not self.fuse and len({tensor.origin for tensor in readers | producer.members}) > 1:
             return
-        uses, cost = Counter[Tensor](), _cost(producer.members | producer.inlined)
+        uses, price = Counter[Tensor](), cost(producer.members | producer.inlined)
         for reader in readers:
             for operand in reader.inputs:
                 loads = sum(self.reaches[operand].sources[tensor] for tensor in producer.writes)
-                if loads and isinstance(reader.op, Root) and not self.takes_prologue(reader, operand, producer, cost):
+                if loads and isinstance(reader.op, Root) and not self.takes_prologue(reader, operand, producer, price):
                     return
                 # Readers of one operand share its value.
                 uses[operand] = loads
         copies = max(1, -(-uses.total() // len(producer.writes)))
         grows = user.size > producer.size and not (user.root is not None and isinstance(user.root.op, Append))
-        if (copies > 1 or grows) and cost > _CHEAP + 2:
+        if (copies > 1 or grows) and price > CHEAP + 2:
             return
         weight = producer.weight * copies
         if weight + len(user.inlined) > _MAX_INLINED_WEIGHT:
@@ -285,7 +290,7 @@ class _Grouper:
             producer.members, producer.weight = set(), weight
             self.merge(user, producer)
 
-    def takes_prologue(self, root: Tensor, operand: Tensor, producer: Cluster, cost: int) -> bool:
+    def takes_prologue(self, root: Tensor, operand: Tensor, producer: Cluster, price: int) -> bool:
         op, shapes = root.op, [each.shape for each in root.inputs]
         assert isinstance(op, Root)
         if isinstance(op, Reduce) or op.accesses[root.inputs.index(operand)] == "once":
@@ -294,15 +299,19 @@ class _Grouper:
         gathers = isinstance(op, Contraction) and op.accesses[0] == "image" and shapes[0][-1] < 8
         if gathers and all(isinstance(tensor.op, Cast) for tensor in producer.members):
             return True
-        return cost <= _CHEAP // 2 and root.size * op.terms(*shapes) < _SMALL_ROOT
+        return price <= CHEAP // 2 and root.size * op.terms(*shapes) < _SMALL_ROOT
 
     def merge_products(self) -> None:
-        """Joins the products that stream weights past the same few rows, as those for queries, keys and values do."""
+        """Joins the products of the same rows, as for queries, keys and values. On a GPU, they fill it together."""
         latest: dict[Tensor, Tensor] = {}
         for each in self.in_order():
-            if (rows := _streams(root := each.root)) is None or root is None:
+            if (rows := _weighted(root := each.root)) is None or root is None:
                 continue
             other = self.home[latest[rows]] if rows in latest else each
+            if _streams(root) is None:
+                if self.capabilities.kind != "gpu" or not isinstance(root.inputs[1].op, Constant):
+                    continue
+                other = each if sum(isinstance(x.op, Root) for x in other.members) >= _MAX_PRODUCTS else other
             if other is not each and _are_independent(other, each) and not self.excess(other, each):
                 self.merge(other, each)
             latest[rows] = root

@@ -1,7 +1,9 @@
 """Fits a graph to a device: decides which views must be written out, and splits what one kernel would do badly."""
 
+import functools
 import math
 import os
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,16 +12,18 @@ from typing import Any
 import numpy as np
 
 from tileweld.blueprint.capabilities import Capabilities, most_sweeps
-from tileweld.fusion.alignment import depth_padding
+from tileweld.fusion.alignment import depth_padding, depth_parts, unfolds
 from tileweld.fusion.magnitudes import LEAST, fits
 from tileweld.fusion.reach import AFFINE_VIEWS, SOURCES, VIEWS, Reaches
 from tileweld.fusion.tables import Tables
 from tileweld.graph.dtypes import BYTES, FLOAT16, FLOAT32, INT32, extremes
 from tileweld.graph.primitives import (
+    Broadcast,
     Cast,
     Concat,
     Constant,
     Contraction,
+    Conv2d,
     Elementwise,
     Gather,
     Pad,
@@ -28,11 +32,13 @@ from tileweld.graph.primitives import (
     Reduce,
     Reshape,
     Root,
+    Slice,
+    SplitMatmul,
     Stored,
     Unpack,
 )
 from tileweld.graph.primitives.roots import Access
-from tileweld.graph.tensor import Computation, Op, Origin, Tensor, ancestors, derive
+from tileweld.graph.tensor import Array, Computation, Op, Origin, Tensor, ancestors, derive
 
 #: Bounds on the code that one read through views may become.
 _MAX_VIEW_DEPTH = 24
@@ -54,16 +60,20 @@ def prepare(computation: Computation, capabilities: Capabilities, fuse: bool, ha
     order = ancestors(each for each in computation.results if each.size)
     if half:
         _measure([x.op for x in order if isinstance(x.op, Constant) and x.dtype == FLOAT32 and x.size >= _LARGE])
-    preparer = _Preparer(capabilities, fuse, half, Tables(order, capabilities.max_buffer_bytes, half))
+    preparer = _Preparer(capabilities, fuse, half, order)
     new: dict[Tensor, Tensor] = {}
     shared = _multiplied_and_dequantized(order) if fuse else set()
-    for tensor in order:
+    joined = _returned_concatenations(order, computation.results) if fuse else {}
+    for tensor in (each for each in order if each not in new):
         made = preparer.rebuild(tensor, [new[each] for each in tensor.inputs]) if tensor.inputs else tensor
         new[tensor] = preparer.stored(made) if tensor in shared else made
+        if tensor in joined:
+            result, new[tensor] = preparer.through_result(made, views := joined[tensor])
+            new[views[-1] if views else tensor] = result
 
     taken: set[Tensor] = set()
 
-    def result(old: Tensor) -> Tensor:
+    def written(old: Tensor) -> Tensor:
         if not old.size:
             return old
         tensor = new[old]
@@ -74,9 +84,22 @@ def prepare(computation: Computation, capabilities: Capabilities, fuse: bool, ha
         taken.add(tensor)
         return tensor
 
-    outputs = {name: result(tensor) for name, tensor in computation.outputs.items()}
-    checks = tuple(replace(check, failed=result(check.failed)) for check in computation.checks)
+    outputs = {name: written(tensor) for name, tensor in computation.outputs.items()}
+    checks = tuple(replace(check, failed=written(check.failed)) for check in computation.checks)
     return replace(computation, outputs=outputs, checks=checks)
+
+
+def _returned_concatenations(order: Sequence[Tensor], results: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:
+    """Those that other operators read too, as attention does a cache. Each has the views that make it a result."""
+    readers, found = Counter(each for tensor in order for each in tensor.inputs), {}
+    for tensor in (each for each in results if each.size):
+        views: list[Tensor] = []
+        while isinstance(tensor.op, Permute | Reshape):
+            views.insert(0, tensor)
+            tensor = tensor.inputs[0]
+        if isinstance(tensor.op, Concat) and sum(readers[each] for each in (tensor, *views)) > len(views):
+            found[tensor] = views
+    return found
 
 
 def _multiplied_and_dequantized(order: Sequence[Tensor]) -> set[Tensor]:
@@ -88,8 +111,10 @@ def _multiplied_and_dequantized(order: Sequence[Tensor]) -> set[Tensor]:
 
 
 class _Preparer:
-    def __init__(self, capabilities: Capabilities, fuse: bool, half: bool, tables: Tables) -> None:
-        self.capabilities, self.fuse, self.half, self.tables = capabilities, fuse, half, tables
+    def __init__(self, capabilities: Capabilities, fuse: bool, half: bool, order: Sequence[Tensor]) -> None:
+        self.capabilities, self.fuse, self.half = capabilities, fuse, half
+        self.tables = Tables(order, capabilities.max_buffer_bytes, half)
+        self.multiplied = Counter(x.inputs[0] for x in order if isinstance(x.op, Contraction))
         self.max_reads = capabilities.max_buffers - 1
         self.reaches = Reaches()
         self._stored: dict[Tensor, Tensor] = {}
@@ -120,21 +145,60 @@ class _Preparer:
 
     def _contraction(self, op: Any, x: Tensor, weights: Tensor, result: Tensor) -> Tensor:
         """`op` is a `Contraction`. Weights that no buffer holds become several products, side by side."""
+        if self.fuse and unfolds(op, x, weights, result.size, self.capabilities, self.half):
+            op, x, weights = self._unfolded(op, x, weights, result.shape[2])
         origin, parts = result.origin, [weights]
         if op.is_dense and op.depth_axis == -2 and (table := self.tables.transposed_in(weights)) is not None:
             turned = (self.apply(Permute((1, 0)), [part], origin) for part in self.tables.parts(table, 0))
             parts = [self.apply(Reshape(weights.shape[:-2] + each.shape), [each], origin) for each in turned]
         elif op.is_dense:
             parts = self.tables.parts(weights, op.output_axis)
-        products = []
+        # Products of the same rows will share a kernel, and fill the device that way.
+        products, alone = [], self.fuse and self.multiplied[result.inputs[0]] == 1
         for part in parts:
             inputs = self._aligned(op, x, part, result.size) if self.fuse else [x, part]
             inputs = [self._operand(*pair) for pair in zip(inputs, op.accesses, strict=True)]
             if op.is_dense and op.depth_axis == -2:
                 inputs[1] = self._along_depth(*inputs)
-            scaled = self._scaled(op, inputs, origin) if self.half else None
-            products.append(self.apply(op, inputs, origin) if scaled is None else scaled)
+            if self.half and (scaled := self._scaled(op, inputs, origin)) is not None:
+                products.append(scaled)
+            elif alone and (count := depth_parts(op, inputs[0], inputs[1], self.capabilities, self.half)) > 1:
+                products.append(self._in_parts(inputs[0], inputs[1], count, origin))
+            else:
+                products.append(self.apply(op, inputs, origin))
         return products[0] if len(products) == 1 else self._joined(Concat(result.ndim - 1), products, origin)
+
+    def _in_parts(self, x: Tensor, weights: Tensor, parts: int, origin: Origin) -> Tensor:
+        """The parts of a sum are added in order, by the kernel that takes the result on."""
+        sums, columns = self.apply(SplitMatmul(parts=parts), [x, weights], origin), weights.shape[-1]
+        starts = ((0,) * (x.ndim - 1) + (part * columns,) for part in range(parts))
+        terms = (self.apply(Slice(at, (1,) * x.ndim, (*x.shape[:-1], columns)), [sums], origin) for at in starts)
+        return functools.reduce(lambda *pair: self.apply(Elementwise("add"), pair, origin), terms)
+
+    def _unfolded(self, op: Conv2d, x: Tensor, weights: Tensor, width: int) -> tuple[Conv2d, Tensor, Tensor]:
+        """The same convolution with a window one pixel wide, and channels that are whole vectors."""
+        assert isinstance(weights.op, Constant)
+        origin, (top, left, bottom, right), (outputs, height, taps, channels) = (
+            Origin("unfold"),
+            op.padding,
+            weights.shape,
+        )
+        extra = -taps * channels % (16 // min(x.dtype.itemsize, 2))
+
+        def then(next_op: Op, *inputs: Tensor | Array) -> Tensor:
+            tensors = (each if isinstance(each, Tensor) else derive(Constant(each), [], origin) for each in inputs)
+            return self.apply(next_op, list(tensors), origin)
+
+        if left or right:
+            x = then(Pad((0, 0, left, 0), (0, 0, right, 0)), x, np.array(op.fill, x.dtype))
+        if (taps, op.dilation[1], x.shape[2]) != (op.stride[1], 1, width * taps):
+            places = np.arange(width)[:, None] * op.stride[1] + np.arange(taps) * op.dilation[1]
+            x = then(Gather(2), x, places.astype(INT32))
+        x = then(Reshape((*x.shape[:2], width, taps * channels)), x)
+        x = then(Pad((0,) * 4, (0, 0, 0, extra)), x, np.zeros((), x.dtype)) if extra else x
+        values = np.pad(weights.op.value.reshape(outputs, height, 1, -1), [(0, 0)] * 3 + [(0, extra)])
+        op = replace(op, stride=(op.stride[0], 1), padding=(top, 0, bottom, 0), dilation=(op.dilation[0], 1))
+        return op, self.stored(x), derive(replace(weights.op, value=values), [], weights.origin, weights.name)
 
     def _joined(self, op: Concat, inputs: list[Tensor], origin: Origin) -> Tensor:
         while len(inputs) > (width := min(self.max_reads, _MAX_VIEW_LOADS // 2)):
@@ -169,13 +233,35 @@ class _Preparer:
         """Contractions and windows read each element many times, so a view that is slow to read is copied once."""
         if access in ("any", "once"):
             return tensor
-        view = tensor
+        view, chain = tensor, list[Tensor]()
         while isinstance(view.op, AFFINE_VIEWS):
             scatters_channels = isinstance(view.op, Permute) and view.op.axes[-1] != view.ndim - 1
             if access == "image" and scatters_channels and tensor.shape[-1] >= 8:
                 return self.stored(tensor)
+            chain.append(view)
             view = view.inputs[0]
-        return self.stored(tensor) if isinstance(view.op, VIEWS) and not isinstance(view.op, Unpack) else tensor
+        if not isinstance(view.op, VIEWS) or isinstance(view.op, Unpack):
+            return tensor
+        # What is repeated, as the heads of keys are, is written once.
+        while chain and not isinstance(chain[-1].op, Broadcast):
+            view = chain.pop()
+        return functools.reduce(
+            lambda x, above: self.apply(above.op, [x], above.origin), chain[::-1], self.stored(view)
+        )
+
+    def through_result(self, joined: Tensor, views: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Writes out a result that is `views` of a concatenation. Gives it, and the concatenation as a view of it."""
+        shapes = []
+        for view in views:
+            shapes.append(joined.shape)
+            joined = self.apply(view.op, [joined], view.origin)
+        joined = result = self.stored(joined)
+        for view, shape in zip(views[::-1], shapes[::-1], strict=True):
+            back = (
+                Permute(tuple(map(int, np.argsort(view.op.axes)))) if isinstance(view.op, Permute) else Reshape(shape)
+            )
+            joined = self.apply(back, [joined], view.origin)
+        return result, joined
 
     def _aligned(self, op: Contraction, x: Tensor, weights: Tensor, results: int) -> list[Tensor]:
         """Pads a contraction's depth with zeros, where that pays. `_operand` then writes the padded operand out."""

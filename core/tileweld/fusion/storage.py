@@ -14,7 +14,7 @@ from tileweld.fusion.dataflow import Edge, Group, Plan
 from tileweld.fusion.magnitudes import GREATEST, Flow, fits
 from tileweld.fusion.reach import AFFINE_VIEWS
 from tileweld.graph.dtypes import FLOAT16, FLOAT32
-from tileweld.graph.primitives import Attention, Cast, Contraction
+from tileweld.graph.primitives import Attention, Cast, Contraction, Root
 
 _NO_ROOM = "the device binds too few buffers to watch it"
 
@@ -92,8 +92,12 @@ class _Chooser:
         count = len(group.reads)
         narrowest = replace(body, read_types=tuple(least[:count]), write_types=tuple(least[count:]), half=half)
         if half and body.root is not None and body.root.dtype == FLOAT32:
-            operands = self._unrounded_operands(group, body.root, read_types)
-            reasons = (self.sensitive.get(body.root) or self.out_of_range.get(step, "") for step in operands)
+            roots = [step for step in body.members if isinstance(step.op, Root)]
+            operands = {
+                x: label for root in roots for x, label in self._unrounded_operands(group, root, read_types).items()
+            }
+            needed = next(filter(None, map(self.sensitive.get, roots)), "")
+            reasons = (needed or self.out_of_range.get(step, "") for step in operands)
             if fragment_shape(FLOAT16, self.capabilities) is None:
                 half = not any(reasons)  # Nothing rounds them, so this only steers schedules.
             elif half := all(list(map(narrowed, operands, operands.values(), reasons))):

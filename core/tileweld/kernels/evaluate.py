@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.index import Index
@@ -51,11 +51,15 @@ class Tensors:
         #: What a `Point` computes.
         self.members = body.members
 
-    def only(self, members: Sequence[Step]) -> Tensors:
-        """The same buffers, for a section of the kernel that computes these members alone."""
-        section = copy.copy(self)
-        section.members, section.writes = tuple(members), {s: at for s, at in self.writes.items() if s in members}
-        return section
+    def sections(self, parts: Sequence[Sequence[Step]], counts: Sequence[int]) -> Iterator[tuple[Tensors, Index]]:
+        """Gives each part of the members its count of workgroups. Inside those, yields its buffers and which it is."""
+        k, group = self.k, self.k.group_id
+        for members, count in zip(parts, counts, strict=True):
+            section = copy.copy(self)
+            section.members, section.writes = tuple(members), {s: at for s, at in self.writes.items() if s in members}
+            with k.when(k.inside(group, count)), k.conditions():
+                yield section, k.assume(group, count)
+            group -= count
 
     def skip_unless_needed(self, first: Index, last: Index) -> None:
         """Takes the span of positions that the invocation writes; that of the workgroup, if there are barriers."""

@@ -5,7 +5,7 @@ from tileweld.graph.primitives.attention import Attention
 from tileweld.graph.primitives.elementwise import Bitcast, Cast, Elementwise
 from tileweld.graph.primitives.lengths import Append, Masked, Ramp
 from tileweld.graph.primitives.orders import Locate, Merge, Scan
-from tileweld.graph.primitives.roots import Contraction, Conv2d, Matmul, Pool, Reduce, Root
+from tileweld.graph.primitives.roots import Contraction, Conv2d, Matmul, Pool, Reduce, Root, SplitMatmul
 from tileweld.graph.primitives.sources import Constant, Input
 from tileweld.graph.primitives.views import (
     Broadcast,
@@ -47,6 +47,7 @@ __all__ = [
     "Root",
     "Scan",
     "Slice",
+    "SplitMatmul",
     "Stored",
     "Unpack",
     "Writer",

@@ -136,9 +136,26 @@ def hard_sigmoid(k: Writer, x: Expression, alpha: float, beta: float) -> Express
     return clip(k, x * alpha + beta, 0.0, 1.0)
 
 
+#: ln Φ(-t) for t from 0 to 6, highest power first: a minimax fit that puts Φ within 2^-24.
+_LOG_TAIL = (
+    -6.6538826e-07,
+    1.13452825e-05,
+    -5.221381e-05,
+    -2.8093383e-04,
+    0.005136299,
+    -0.036549572,
+    -0.31824744,
+    -0.7978913,
+    -0.69314706,
+)
+
+
 def gelu(k: Writer, x: Expression) -> Expression:
-    # Far out, an erf that is one ULP short of -1 would be multiplied by a huge x.
-    return k.select(x < -6.0, _float(k, 0.0), x * (k.erf(x * math.sqrt(0.5)) * 0.5 + 0.5))
+    """relu(x) - |x| Φ(-|x|), which takes half the instructions that erf does."""
+    size, logarithm = k.abs(x), _float(k, _LOG_TAIL[0])
+    for coefficient in _LOG_TAIL[1:]:
+        logarithm = k.fma(logarithm, size, coefficient)
+    return k.select(x < 0.0, _float(k, 0.0), x) - k.select(size > 6.0, _float(k, 0.0), size * k.exp(logarithm))
 
 
 def gelu_reference(x: Array) -> Array:

@@ -147,6 +147,26 @@ class Matmul(Contraction):
         return _as_product(_summable(a) @ _summable(b), a)
 
 
+@dataclass(frozen=True, kw_only=True)
+class SplitMatmul(Matmul):
+    """With one matrix of weights. The depth is cut into equal `parts`, whose sums lie side by side in each row."""
+
+    parts: int
+
+    KEY = "SplitMatmul({parts})"
+
+    def terms(self, *operands: Shape) -> int:
+        return operands[0][-1] // self.parts
+
+    def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
+        shape, dtype = super().infer(*inputs)
+        return (*shape[:-1], self.parts * shape[-1]), dtype
+
+    def reference(self, *inputs: Array) -> Array:
+        pairs = zip(np.split(inputs[0], self.parts, -1), np.split(inputs[1], self.parts, -2), strict=True)
+        return np.concatenate([Matmul().reference(*pair) for pair in pairs], -1)
+
+
 def _window_counts(x: Tensor, window: Shape, op: "Conv2d | Pool") -> Shape:
     counts = []
     for axis, side in enumerate(("height", "width")):

@@ -1,7 +1,7 @@
 """Lists the schedules that fit a contraction and a device, in the order of their estimated time."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape, largest_team
@@ -12,7 +12,7 @@ from tileweld.graph.primitives import Contraction
 from tileweld.kernels.contraction import direct, fragments, squads, tiled
 from tileweld.kernels.contraction.estimate import Estimator
 from tileweld.kernels.contraction.matrices import tile_count
-from tileweld.kernels.contraction.problem import Problem, weights_layout
+from tileweld.kernels.contraction.problem import Problem, problems_of, weights_layout
 from tileweld.kernels.family import Family
 from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, dividing_power, powers
 from tileweld.kernels.vectors import preferred_workgroup
@@ -25,15 +25,16 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
         return
     method = problem.method
     staged = []
-    alone = sum(isinstance(step.op, Contraction) for step in body.members) == 1
+    problems = problems_of(body, capabilities)
+    alone = len(problems) == 1 or (len(problems) == len(body.branches) and problem.m > 4)
     if capabilities.kind == "gpu" and problem.m <= 4 and (problem.rhs.packing or not alone):
         yield from _streaming(problem, capabilities)
     if method == "gemm" or (method == "auto" and capabilities.kind == "gpu" and alone):
         shape = fragment_shape(problem.element, capabilities)
         staged = list(_on_matrix_units(problem, capabilities, shape)) if shape else []
         staged = staged or list(_tiled(problem, capabilities))
-        if capabilities.squad_memory and fragments.copies_asynchronously(problem, capabilities):
-            staged += _for_squads(problem, capabilities)
+        if capabilities.squad_memory and all(fragments.copies_asynchronously(x, capabilities) for x in problems):
+            staged += _for_squads(problems, capabilities)
     if method == "gemm" and staged:
         candidates = staged
     elif capabilities.kind == "cpu":
@@ -204,7 +205,8 @@ def _on_matrix_units(problem: Problem, capabilities: Capabilities, shape: Fragme
                         yield schedule
 
 
-def _for_squads(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
+def _for_squads(problems: Sequence[Problem], capabilities: Capabilities) -> Iterator[Schedule]:
+    problem = max(problems, key=lambda each: each.n)
     step, transposed = 16 * LINE // problem.element.itemsize, fragments.is_transposed(problem.rhs)
     lanes = (4 if capabilities.subgroup_size else 2) if transposed else 8
     lanes = min(lanes, 16 // max(dtype.itemsize for dtype in problem.body.write_types))
@@ -215,7 +217,7 @@ def _for_squads(problem: Problem, capabilities: Capabilities) -> Iterator[Schedu
             continue
         if across > 1 and (width not in (64, 128) or width >= problem.n):
             continue
-        tiles = tile_count(problem, rows, columns)
+        tiles = sum(tile_count(each, rows, columns) for each in problems)
         for stages in (2, 3, 4, 6, 8):
             tile = (rows, columns, step)
             schedule = Schedule(

@@ -31,11 +31,8 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     ]
     counts = [ceil_div(math.prod(_grid(each[0], schedule)) * schedule.slices, schedule.workgroup) for each in sections]
     k = Writer(name, sum(counts), schedule.workgroup)
-    tensors, group = Tensors(k, body), k.group_id
-    for members, problems, count in zip(body.sections, sections, counts, strict=True):
-        with k.when(k.inside(group, count)), k.conditions():
-            _write_section(tensors.only(members), problems, k.assume(group, count), schedule, capabilities)
-        group -= count
+    for (tensors, group), problems in zip(Tensors(k, body).sections(body.sections, counts), sections, strict=True):
+        _write_section(tensors, problems, group, schedule, capabilities)
     return k.finish()
 
 

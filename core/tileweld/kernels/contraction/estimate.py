@@ -5,12 +5,14 @@ chain of latencies. Each of the four is a weighted sum of counts, and the time i
 order of the estimates matters. `python -m benchmarks.schedules.fit` fits the weights to measurements.
 """
 
+from dataclasses import replace
 from operator import mul
 
 from tileweld.blueprint.capabilities import Capabilities, fragment_shape
 from tileweld.fusion.body import Parameter
-from tileweld.kernels.contraction import fragments, tiled
-from tileweld.kernels.contraction.problem import Problem, Side
+from tileweld.kernels.contraction import fragments, squads, tiled
+from tileweld.kernels.contraction.matrices import workgroup_counts
+from tileweld.kernels.contraction.problem import Problem, Side, problems_of
 from tileweld.kernels.contraction.weights import WEIGHTS
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
 
@@ -27,6 +29,7 @@ _CACHE = 32 << 20
 class Estimator:
     def __init__(self, problem: Problem, capabilities: Capabilities) -> None:
         self.problem, self.capabilities, body = problem, capabilities, problem.body
+        self.problems = problems_of(body, capabilities)
         self.size = problem.element.itemsize
         self.shape = fragment_shape(problem.element, capabilities)
         self.asynchronous = fragments.copies_asynchronously(problem, capabilities)
@@ -49,7 +52,21 @@ class Estimator:
 
     def microseconds(self, schedule: Schedule) -> float:
         if schedule.kind == "squads":
-            return 1e9
+            (rows, columns, step), (height, width) = schedule.tile, schedule.block
+            tiles = sum(workgroup_counts(self.problems, replace(schedule, groups=0)))
+            each = ceil_div(tiles, self.capabilities.compute_units)
+            together = min(each, squads.residents(schedule, self.capabilities))
+            cycles = max(
+                rows * columns / 32, rows * columns * (1 / width + 1 / 64) + rows + columns, (rows + columns) * 2.9
+            )
+            cycles = max(cycles, 800 / squads.steps_ahead(schedule) / together) + 100 / together * (
+                1 + 2 * (schedule.stages < 4)
+            )
+            ending = (
+                rows * columns * (self.finishing / 100 + (self.read + self.written) / 24) / (1 + 0.5 * (together > 1))
+            )
+            fill = 1500 * (1 if schedule.groups else each / together)
+            return (each * (cycles * ceil_div(self.problem.k, step) + ending) + fill) / 1750
         demands = zip(WEIGHTS[schedule.kind], self.demands(schedule), strict=True)
         return sum(sum(map(mul, weights, counts)) ** SHARPNESS for weights, counts in demands) ** (1 / SHARPNESS)
 
@@ -80,7 +97,7 @@ class Estimator:
         fetched = (not ahead) * max(staged / 4, loads / 2) / invocations
         registers = results * slices / invocations + operands + fetched * (steps > 1) + 28
         across = ceil_div(problem.n, columns)
-        groups = problem.batch * ceil_div(problem.m, rows) * across
+        groups = sum(workgroup_counts(self.problems, schedule))
         each, rounds = self._rounds(groups, invocations, registers, memory)
         work, turns, finishing = each * steps, rounds * steps, results * self.finishing
         # With no second workgroup to fill in, the arithmetic idles at each barrier.

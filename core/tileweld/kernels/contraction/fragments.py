@@ -15,8 +15,8 @@ from tileweld.blueprint.tile import Accumulator, add_outer_product
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body
 from tileweld.kernels.contraction.exchange import Exchange
-from tileweld.kernels.contraction.matrices import Matrix, Results, tile_count, tile_origin
-from tileweld.kernels.contraction.problem import Problem, Side
+from tileweld.kernels.contraction.matrices import Matrix, Results, tile_origin, workgroup_counts
+from tileweld.kernels.contraction.problem import Problem, Side, problems_of
 from tileweld.kernels.contraction.staging import run_asynchronously, run_through_registers, shares
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
@@ -119,14 +119,23 @@ class _Panel:
 
 
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> ir.Blueprint:
-    problem = Problem(body, capabilities)
-    shape = fragment_shape(problem.element, capabilities)
+    problems = problems_of(body, capabilities)
+    shape, counts = fragment_shape(problems[0].element, capabilities), workgroup_counts(problems, schedule)
+    assert shape is not None
+    k = Writer(name, sum(counts), schedule.workgroup, capabilities.subgroup_size)
+    memory = k.workgroup_memory("tile", _CHUNK, max(shared_chunks(each, schedule, shape) for each in problems))
+    for (tensors, group), problem in zip(Tensors(k, body).sections(body.branches, counts), problems, strict=True):
+        _write_tile(tensors, problem, group, memory, schedule, capabilities)
+    return k.finish()
+
+
+def _write_tile(
+    tensors: Tensors, problem: Problem, number: Index, memory: ir.Shared, schedule: Schedule, capabilities: Capabilities
+) -> None:
+    k, shape = tensors.k, fragment_shape(problem.element, capabilities)
     assert shape is not None
     (rows, columns, step), (height, width), slices = schedule.tile, schedule.block, schedule.slices
-    k = Writer(name, tile_count(problem, rows, columns), schedule.workgroup, capabilities.subgroup_size)
-    tensors = Tensors(k, body)
-    batch, first_row, first_column = tile_origin(tensors, problem, rows, columns)
-    memory = k.workgroup_memory("tile", _CHUNK, shared_chunks(problem, schedule, shape))
+    batch, first_row, first_column = tile_origin(tensors, problem, number, rows, columns)
     lhs = _Panel(Matrix(tensors, problem.lhs, batch), memory, 0, first_row, rows, schedule)
     rhs = _Panel(Matrix(tensors, problem.rhs, batch), memory, lhs.end, first_column, columns, schedule)
 
@@ -168,4 +177,3 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
                 for j, total in enumerate(line):
                     place = exchange.place(part, y * band + i * shape.m, x * width + j * shape.n)
                     k.emit(ir.FragmentStore(memory, k.value(place).operand, exchange.pitch, total.operand))
-    return k.finish()

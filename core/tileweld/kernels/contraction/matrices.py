@@ -14,7 +14,7 @@ from tileweld.kernels.contraction.problem import Problem, Side
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
 from tileweld.kernels.operand import Address, address, fill_word, guarded, read, sample
 from tileweld.kernels.place import Place
-from tileweld.kernels.schedule import ceil_div, dividing_power
+from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
 
 #: A load that has been started. Calling it finishes the value; until then nothing waits for memory.
 Pending = Callable[[], Expr]
@@ -45,7 +45,7 @@ class Matrix:
         k, side = self.tensors.k, self.side
         (safe,), valid = bound(k, [depth], [side.depth], "constant", lanes)
         if side.layout and isinstance(side.step.op, Parameter):
-            position = side.layout.position(side.matrix(self.batch), line, safe)
+            position = side.packed_position(self.batch, line, safe)
             return k.select(valid, self.tensors.reads[side.step.op.index].load(position, lanes), 0)
         # An image's fill may stand in for zero past the depth, since the weights are zero there.
         return sample(self.tensors, side.step, side.coordinates(self.batch, line, depth), lanes, side.fill, valid)
@@ -54,7 +54,7 @@ class Matrix:
         k, side = self.tensors.k, self.side
         _, valid = bound(k, [depth], [side.depth], "constant", lanes)
         if side.layout and isinstance(side.step.op, Parameter):
-            position = side.layout.position(side.matrix(self.batch), line, depth)
+            position = side.packed_position(self.batch, line, depth)
             return guarded(k, self.tensors.reads[side.step.op.index], position, lanes, valid)
         coordinates = side.coordinates(self.batch, line, depth)
         if side.is_image:
@@ -190,8 +190,15 @@ def tile_at(problem: Problem, number: Index, rows: int, columns: int) -> tuple[I
     return batch, row * rows, (which * band + column) * columns
 
 
-def tile_origin(tensors: Tensors, problem: Problem, rows: int, columns: int) -> tuple[Index, Index, Index]:
-    """Where the workgroup's own tile is. It goes on only if its rows are needed."""
-    batch, row, column = tile_at(problem, tensors.k.group_id, rows, columns)
+def tile_origin(
+    tensors: Tensors, problem: Problem, number: Index, rows: int, columns: int
+) -> tuple[Index, Index, Index]:
+    """As `tile_at`, but the workgroup goes on only if the tile's rows are needed."""
+    batch, row, column = tile_at(problem, number, rows, columns)
     skip_unless_needed(tensors, problem, batch, row, rows)
     return batch, row, column
+
+
+def workgroup_counts(problems: Sequence[Problem], schedule: Schedule) -> list[int]:
+    tiles = [tile_count(problem, *schedule.tile[:2]) for problem in problems]
+    return [max(1, count * schedule.groups // sum(tiles)) for count in tiles] if schedule.groups else tiles

@@ -13,7 +13,7 @@ from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.index import Index, ravel, unravel
 from tileweld.fusion.body import Body, Parameter, Step
 from tileweld.graph.dtypes import FLOAT16, FLOAT32
-from tileweld.graph.primitives import Conv2d, Matmul, Unpack
+from tileweld.graph.primitives import Conv2d, Matmul, SplitMatmul, Unpack
 from tileweld.graph.tensor import Shape
 from tileweld.kernels.layout import Blocked
 from tileweld.kernels.place import Place, any_indices, behind_views, loads, locate
@@ -50,6 +50,7 @@ class Side:
         self.problem, self.step, self.is_lhs, self.layout = problem, step, is_lhs, layout
         self.lines, self.depth = layout.padded if layout else (problem.m if is_lhs else problem.n, problem.k)
         op = problem.op
+        self.depth = problem.k if isinstance(op, SplitMatmul) else self.depth
         self.is_image = is_lhs and isinstance(op, Conv2d)
         #: Whether neighbouring lines share elements, as an image's windows do.
         self.overlaps = self.is_image and problem.k > problem.inner
@@ -67,10 +68,19 @@ class Side:
             return Index()
         return ravel([at if n > 1 else Index() for at, n in zip(unravel(batch, shape), own, strict=True)], own)
 
+    def _start(self, batch: Index) -> Index:
+        """Where in the operand's own depth a batch's sum starts."""
+        return batch * self.problem.k if isinstance(self.problem.op, SplitMatmul) else Index()
+
+    def packed_position(self, batch: Index, line: Index, depth: Index) -> Index:
+        assert self.layout is not None
+        return self.layout.position(self.matrix(batch), line, depth + self._start(batch))
+
     def coordinates(self, batch: Index, line: Index, depth: Index) -> Sequence[Index]:
         """They may lie in an image's padding, and are meaningless past the end of `depth`."""
         problem, op, shape = self.problem, self.problem.op, self.step.shape
         if not isinstance(op, Conv2d):
+            depth += self._start(batch)
             if self.is_lhs:
                 return (*unravel(self.matrix(batch) * problem.m + line, shape[:-1]), depth)
             return (*unravel(self.matrix(batch), shape[:-2]), depth, line)
@@ -99,7 +109,7 @@ class Side:
         else:
             line = line * lanes + Index.lane(lanes)
         if self.layout:
-            return [self.layout.position(self.matrix(batch), line, depth)]
+            return [self.packed_position(batch, line, depth)]
         place = Place(self.step.shape, self.coordinates(batch, line, depth))
         return [position for _, position in loads(self.step, place)]
 
@@ -152,6 +162,9 @@ class Problem:
             self.batch, self.n, self.k = self.op.groups, rhs.shape[0] // self.op.groups, math.prod(rhs.shape[1:])
             #: The depth is runs of this many, each contiguous in an image.
             self.inner = rhs.shape[3]
+        elif isinstance(self.op, SplitMatmul):
+            self.batch, self.n, self.k = self.op.parts, rhs.shape[-1], rhs.shape[-2] // self.op.parts
+            self.inner = self.k
         else:
             # With one right operand for all of a batch, the left ones are one tall matrix.
             self.batch_shape = root.shape[:-2] if math.prod(rhs.shape[:-2]) > 1 else ()
@@ -161,6 +174,12 @@ class Problem:
         self.lhs, self.rhs = Side(self, lhs, True), Side(self, rhs, False, weights_layout(body, root, capabilities))
 
     def result(self, batch: Index, row: Index, column: Index) -> Place:
-        if isinstance(self.op, Conv2d):
+        if isinstance(self.op, Conv2d | SplitMatmul):
             return Place(self.root.shape, (row * self.batch + batch) * self.n + column)
         return Place(self.root.shape, (batch * self.m + row) * self.n + column)
+
+
+def problems_of(body: Body, capabilities: Capabilities) -> list[Problem]:
+    """Each of a kernel's products. Where each has a branch to itself, they are in the branches' order."""
+    roots = (step for members in body.branches for step in members if isinstance(step.op, Conv2d | Matmul))
+    return [Problem(body, capabilities, root) for root in roots]

@@ -18,8 +18,8 @@ from tileweld.blueprint.squads import LINE, ROWS, SQUAD
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body
 from tileweld.kernels.contraction.fragments import is_transposed
-from tileweld.kernels.contraction.matrices import Matrix, Results, tile_at, tile_count, tile_origin
-from tileweld.kernels.contraction.problem import Problem, Side
+from tileweld.kernels.contraction.matrices import Matrix, Results, tile_at, tile_count, tile_origin, workgroup_counts
+from tileweld.kernels.contraction.problem import Problem, Side, problems_of
 from tileweld.kernels.contraction.staging import shares
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div
@@ -45,15 +45,17 @@ def steps_ahead(schedule: Schedule) -> int:
     return schedule.stages - 1 - (schedule.stages > 3)
 
 
-class _Kernel:
-    def __init__(self, body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> None:
-        self.schedule, self.problem = schedule, (problem := Problem(body, capabilities))
+class _Product:
+    """One of a kernel's products, as number `group` of the `groups` that take its tiles sees it."""
+
+    def __init__(
+        self, tensors: Tensors, problem: Problem, memory: ir.Shared, schedule: Schedule, group: Index, groups: int
+    ) -> None:
+        self.k, self.tensors, self.problem, self.memory, self.schedule = tensors.k, tensors, problem, memory, schedule
         (self.rows, self.columns, self.step), (self.height, self.width) = schedule.tile, schedule.block
         self.tiles, self.steps = tile_count(problem, self.rows, self.columns), ceil_div(problem.k, self.step)
-        self.k = k = Writer(name, schedule.groups or self.tiles, schedule.workgroup, capabilities.subgroup_size)
-        self.tensors, self.transposed = Tensors(k, body), is_transposed(problem.rhs)
-        self.memory = k.workgroup_memory("tile", ir.Type("u32", 4), shared_bytes(schedule) // 16)
-        down, across = unravel(k.local_id // SQUAD, (self.rows // self.height, self.columns // self.width))
+        self.group, self.groups, self.transposed = group, groups, is_transposed(problem.rhs)
+        down, across = unravel(self.k.local_id // SQUAD, (self.rows // self.height, self.columns // self.width))
         #: Where the squad's block lies in the tile.
         self.top, self.left = down * self.height, across * self.width
 
@@ -91,7 +93,7 @@ class _Kernel:
 
     def _origin(self, turn: Index) -> tuple[Origin, Expr]:
         """A turn's tile, and whether there is one."""
-        k, number = self.k, turn * self.k.groups + self.k.group_id
+        k, number = self.k, turn * self.groups + self.group
         return tile_at(self.problem, k.assume(number, self.tiles), self.rows, self.columns), k.inside(
             number, self.tiles
         )
@@ -128,7 +130,7 @@ class _Kernel:
         for row, column, _, run in runs[:ahead_of_stores]:
             results.prefetch(row, column, run.length)
         with stepping(steps - ahead, ahead) as (step, number):
-            if k.groups < self.tiles:
+            if self.groups < self.tiles:
                 following, exists = self._origin(turn + 1)
                 with k.when(exists):
                     self._copy(following, step, number)
@@ -138,16 +140,22 @@ class _Kernel:
                 results.prefetch(later_row, later_column, run.length)
             results.store([(row, column, run.of([band[number].get() for number in run.totals]))])
 
-    def write(self) -> ir.Blueprint:
+    def write(self) -> None:
         k, ahead = self.k, min(steps_ahead(self.schedule), self.steps)
-        first = tile_origin(self.tensors, self.problem, self.rows, self.columns)
+        first = tile_origin(self.tensors, self.problem, self.group, self.rows, self.columns)
         for number in map(Index, range(ahead)):
             self._copy(first, number, number)
             k.emit(ir.CopyCommit())
-        with k.loop(ceil_div(self.tiles, k.groups)) as turn, k.when(self._origin(turn)[1]):
+        with k.loop(ceil_div(self.tiles, self.groups)) as turn, k.when(self._origin(turn)[1]):
             self._sum(turn, ahead)
-        return k.finish()
 
 
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> ir.Blueprint:
-    return _Kernel(body, schedule, capabilities, name).write()
+    problems = problems_of(body, capabilities)
+    counts = workgroup_counts(problems, schedule)
+    k = Writer(name, sum(counts), schedule.workgroup, capabilities.subgroup_size)
+    memory = k.workgroup_memory("tile", ir.Type("u32", 4), shared_bytes(schedule) // 16)
+    sections = Tensors(k, body).sections(body.branches, counts)
+    for (tensors, group), problem, count in zip(sections, problems, counts, strict=True):
+        _Product(tensors, problem, memory, schedule, group, count).write()
+    return k.finish()

@@ -14,8 +14,8 @@ from tileweld.blueprint.tile import Accumulator, add_outer_product
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body
 from tileweld.kernels.contraction.exchange import Exchange
-from tileweld.kernels.contraction.matrices import Matrix, Results, dot4, tile_count, tile_origin
-from tileweld.kernels.contraction.problem import Problem
+from tileweld.kernels.contraction.matrices import Matrix, Results, dot4, tile_origin, workgroup_counts
+from tileweld.kernels.contraction.problem import Problem, problems_of
 from tileweld.kernels.contraction.staging import run_through_registers, shares
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div
@@ -81,14 +81,21 @@ class _Panel:
 
 
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> Blueprint:
-    problem = Problem(body, capabilities)
-    (rows, columns, step), (height, width), slices = schedule.tile, schedule.block, schedule.slices
-    k = Writer(name, tile_count(problem, rows, columns), schedule.workgroup)
-    tensors = Tensors(k, body)
-    batch, first_row, first_column = tile_origin(tensors, problem, rows, columns)
-    cell = cell_depth(problem, capabilities)
-    cell_type = Type("u32" if cell > 1 else register_type(problem.root.dtype), 4)
+    problems = problems_of(body, capabilities)
+    cell, counts = cell_depth(problems[0], capabilities), workgroup_counts(problems, schedule)
+    k = Writer(name, sum(counts), schedule.workgroup)
+    cell_type = Type("u32" if cell > 1 else register_type(problems[0].root.dtype), 4)
     memory = k.workgroup_memory("tile", cell_type, shared_vectors(schedule, cell))
+    for (tensors, group), problem in zip(Tensors(k, body).sections(body.branches, counts), problems, strict=True):
+        _write_tile(tensors, problem, group, memory, schedule, cell)
+    return k.finish()
+
+
+def _write_tile(
+    tensors: Tensors, problem: Problem, number: Index, memory: Shared, schedule: Schedule, cell: int
+) -> None:
+    k, (rows, columns, step), (height, width), slices = tensors.k, schedule.tile, schedule.block, schedule.slices
+    batch, first_row, first_column = tile_origin(tensors, problem, number, rows, columns)
     lhs = _Panel(Matrix(tensors, problem.lhs, batch), memory, 0, first_row, rows, cell, schedule)
     rhs = _Panel(Matrix(tensors, problem.rhs, batch), memory, lhs.end, first_column, columns, cell, schedule)
 
@@ -118,10 +125,9 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
         runs = [(first_row + row, first_column + column, total.split()) for row, column, total in sums]
         for at in range(0, len(runs), width):
             results.store(runs[at : at + width])
-        return k.finish()
+        return
 
     exchange = Exchange(results, memory, (slices, rows, columns), columns // 4 + 1)
     with exchange.filling(lambda line: first_row + line, first_column):
         for row, column, total in sums:
-            k.write(memory, exchange.place(part, row, column), total.bitcast(cell_type.scalar))
-    return k.finish()
+            k.write(memory, exchange.place(part, row, column), total.bitcast(memory.type.scalar))

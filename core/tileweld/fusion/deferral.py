@@ -1,0 +1,59 @@
+"""Finds the last steps of an epilogue that are better left to the kernel that reads their result.
+
+A norm widens its input and squares it. Were those to join the product before it, that would write three tensors.
+"""
+
+from collections.abc import Hashable, Iterable, Mapping
+
+from tileweld.fusion.reach import Reaches
+from tileweld.graph.primitives import Cast, Elementwise, Reduce, Root
+from tileweld.graph.tensor import Tensor
+
+#: The most that is worth computing again for each use.
+CHEAP = 8
+_COSTLY_KINDS = {"pow", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid", "elu", "softplus", "swish", "gelu"}
+
+
+def cost(tensors: Iterable[Tensor]) -> int:
+    return sum(CHEAP if isinstance(t.op, Elementwise) and t.op.kind in _COSTLY_KINDS else 1 for t in tensors)
+
+
+def _nbytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.size * tensor.dtype.itemsize for tensor in tensors)
+
+
+def _reads_many(tensor: Tensor) -> bool:
+    return isinstance(tensor.op, Root) and not isinstance(tensor.op, Reduce)
+
+
+def cheaper_in_readers(
+    homes: Mapping[Tensor, Hashable], readers: Mapping[Tensor, set[Tensor]], reaches: Reaches, results: set[Tensor]
+) -> set[Tensor]:
+    """`homes` has each operator's kernel, in the operators' order."""
+    home, late = dict(homes), set[Tensor]()
+    rooted = {kernel for tensor, kernel in homes.items() if _reads_many(tensor)}
+
+    def read_in(tensor: Tensor) -> set[Hashable]:
+        return {home[reader] for reader in readers.get(tensor, ())}
+
+    for last in reversed(list(homes)):
+        own, others = home[last], read_in(last)
+        if own not in rooted or len(others) != 1 or own in others or any(map(_reads_many, readers[last])):
+            continue
+        moved, sources = set[Tensor](), {last}
+        while movable := [
+            x
+            for x in sources
+            if home.get(x) == own and isinstance(x.op, Elementwise | Cast) and x not in results
+            if x is last or readers[x] <= moved
+        ]:
+            moved.add(step := max(movable, key=lambda x: x.serial))
+            if cost(moved) >= CHEAP:
+                break
+            sources = sources - {step} | set(reaches.sources(step.inputs))
+            written = (x for x in sources if home.get(x) == own and x not in results and read_in(x) == {own})
+            if _nbytes(written) + _nbytes(x for x in sources if not read_in(x) & others) < 2 * _nbytes([last]):
+                home |= dict.fromkeys(moved, *others)
+                late |= moved
+                break
+    return late
