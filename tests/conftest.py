@@ -36,6 +36,8 @@ def _private_environment(tmp_path_factory):
         patch.setenv("TILEWELD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("TILEWELD_BACKEND", raising=False)
         patch.delenv("TILEWELD_DEVICE", raising=False)
+        # With its features, `vulkan` runs the kernels of `vulkan-direct`. tests/vulkan has the tests of that.
+        patch.setenv("TILEWELD_VULKAN_FEATURES", "0")
         yield
 
 

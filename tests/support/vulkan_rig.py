@@ -1,7 +1,9 @@
 """Drives a Vulkan backend with blueprints as they are written, with no pass in between."""
 
+import os
 from contextlib import contextmanager
 from itertools import count
+from unittest import mock
 
 import numpy as np
 
@@ -67,9 +69,20 @@ def add_constant(size, addend=1.0):
     return body.blueprint([x, y], 4, size // 4)
 
 
+def new_backend(name):
+    """A backend as users get it, or with `vulkan/plain` the one that keeps to Vulkan 1.1."""
+    name, _, plain = name.partition("/")
+    backend = next(backend for backend in tileweld_backends() if backend.name == name)
+    with mock.patch.dict(os.environ, TILEWELD_VULKAN_FEATURES="0"):
+        if not plain:
+            del os.environ["TILEWELD_VULKAN_FEATURES"]
+        backend.devices()
+    return backend
+
+
 class Rig:
     def __init__(self, name):
-        self.backend = next(backend for backend in tileweld_backends() if backend.name == name)
+        self.backend = new_backend(name)
         devices = self.backend.devices()
         index = min(range(len(devices)), key=lambda index: devices[index].capabilities.kind == "cpu")
         self.info, self.capabilities = devices[index], devices[index].capabilities

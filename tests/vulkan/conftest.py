@@ -3,7 +3,7 @@ import pytest
 from support.vulkan_rig import Rig
 
 
-@pytest.fixture(scope="module", params=["vulkan-direct", "vulkan"])
+@pytest.fixture(scope="module", params=["vulkan-direct", "vulkan", "vulkan/plain"])
 def name(request):
     return request.param
 
@@ -15,8 +15,9 @@ def rig(name):
     rig.runtime.close()
 
 
-@pytest.fixture(scope="module")
-def direct():
-    rig = Rig("vulkan-direct")
+@pytest.fixture(scope="module", params=["vulkan-direct", "vulkan"])
+def featured(request):
+    """A device with all of its optional features."""
+    rig = Rig(request.param)
     yield rig
     rig.runtime.close()

@@ -3,14 +3,19 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from support.vulkan_rig import Rig, add_constant, as_bytes
+import tileweld as tw
+from support.vulkan_rig import Rig, add_constant, as_bytes, new_backend
+from tileweld.conformance import cases
+from tileweld.conformance.target import Target
 from tileweld.plugin import BackendUnavailable, Capabilities, DeviceError, Launch, Transfer
 from tileweld_vulkan import build_kompute
+from tileweld_vulkan.api import ffi, vk
 from tileweld_vulkan.backends import DirectBackend, KomputeBackend
 from tileweld_vulkan.kompute import driver
 from tileweld_vulkan.kompute.unpatched import UnpatchedRuntime
@@ -19,12 +24,99 @@ from tileweld_vulkan.runtime import QueuedRuntime
 X = np.arange(64, dtype=np.float32)
 
 
-def test_the_installed_kompute_has_the_patch_and_is_asked_for_no_feature():
-    rig, least = Rig("vulkan"), Capabilities()
+def is_plain(rig):
+    least, features = Capabilities(), ("narrow_storage", "dot4", "fragments")
+    same = all(getattr(rig.capabilities, feature) == getattr(least, feature) for feature in features)
+    return same and not rig.info.dialect.rounds_halves
+
+
+def test_the_installed_kompute_gets_all_that_the_direct_backend_does():
+    rig = Rig("vulkan")
     assert isinstance(rig.runtime, QueuedRuntime)
-    for feature in ("narrow_storage", "dot4", "fragments"):
-        assert getattr(rig.capabilities, feature) == getattr(least, feature)
-    assert not rig.info.dialect.rounds_halves
+    assert rig.info in DirectBackend().devices()
+
+
+def test_the_switch_keeps_to_plain_vulkan(monkeypatch):
+    import kp
+
+    asked, manager = [], kp.Manager
+    monkeypatch.setattr(kp, "Manager", lambda *args: asked.append(args) or manager(*args))
+    rig = Rig("vulkan/plain")
+    assert isinstance(rig.runtime, QueuedRuntime) and is_plain(rig)
+    ((*_, extensions, version, features),) = asked
+    assert (version, features) == (1 << 22 | 1 << 12, 0)
+    assert set(extensions) <= {"VK_KHR_shader_float_controls", "VK_KHR_portability_subset"}
+
+
+@pytest.fixture(scope="module")
+def device():
+    backend = new_backend("vulkan")
+    index, info = min(enumerate(backend.devices()), key=lambda each: each[1].capabilities.kind == "cpu")
+    yield (device := tw.Device(backend, index, info))
+    Target(device).close()
+
+
+@pytest.mark.parametrize(
+    "case",
+    cases(
+        [
+            "operator/matmul/ragged_tiles/int8",
+            "operator/conv2d/aligned/float16",
+            "operator/size/70001/float16",
+            "operator/conv2d_integer/mixed_signs",
+            "operator/softmax/rows/float32",
+        ]
+    ),
+    ids=lambda case: case.name,
+)
+def test_kernels_that_need_the_features_conform(device, case):
+    result = Target(device, "gpu").run(case)
+    assert result.status == "passed", result.message
+
+
+@pytest.mark.validators
+def test_kompute_passes_the_subgroup_size_to_the_driver(validation, monkeypatch):
+    """A driver whose subgroups have one size runs the same either way, so the layer is given faults to see."""
+    rig = Rig("vulkan")
+    size, pin = rig.capabilities.subgroup_size, rig.runtime.adapter.pin_subgroups
+    flags, pinned = pin(size)
+    assert flags == vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT and pinned != ffi.NULL
+    monkeypatch.setattr(rig.runtime.adapter, "pin_subgroups", lambda size: pin(64 * size))
+    rig.build(replace(add_constant(64), subgroup_size=size))
+    complaints = validation.take()
+    assert "requiredSubgroupSize" in complaints and "REQUIRE_FULL_SUBGROUPS" in complaints
+
+
+def test_small_buffers_share_an_allocation():
+    runtime = Rig("vulkan").runtime
+    buffers = [runtime.allocate(256) for _ in range(5000)]
+    assert len({buffer.resource.block for buffer in buffers}) == 1
+
+
+def test_the_first_revision_of_the_patch_runs_plain_vulkan(monkeypatch):
+    import kp
+
+    commands, manager = kp.OpCommands, kp.Manager
+
+    class First(commands):
+        reserve = bind = None
+
+        def dispatch(self, algorithm, tensors, x, y):
+            commands.reserve(self, algorithm, 1, len(tensors))
+            commands.bind(self, algorithm)
+            commands.dispatch(self, algorithm, [(tensor, 0, 4 * tensor.size()) for tensor in tensors], x, y)
+
+        @staticmethod
+        def compile(algorithm, tensors, code, cache):
+            return commands.compile(algorithm, tensors, code, cache, 0, 0)
+
+    monkeypatch.setattr(kp, "tileweld_patch", 1)
+    monkeypatch.setattr(kp, "OpCommands", First)
+    monkeypatch.setattr(kp, "Manager", lambda index, families, extensions: manager(index, families, extensions))
+    rig = Rig("vulkan")
+    assert isinstance(rig.runtime, QueuedRuntime) and is_plain(rig)
+    assert np.array_equal(rig.run(add_constant(64), X, np.zeros_like(X)), X + 1)
+    rig.runtime.close()
 
 
 @pytest.fixture
@@ -35,7 +127,7 @@ def unpatched(monkeypatch):
     monkeypatch.delattr(kp, "tileweld_patch")
     monkeypatch.delattr(kp, "OpCommands")
     rig = Rig("vulkan")
-    assert isinstance(rig.runtime, UnpatchedRuntime)
+    assert isinstance(rig.runtime, UnpatchedRuntime) and is_plain(rig)
     yield rig
     rig.runtime.close()
 

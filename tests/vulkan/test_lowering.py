@@ -165,18 +165,18 @@ def lanes_and_shuffles(size):
     return body.blueprint([out], 2 * size, shared=[shared], subgroup_size=size)
 
 
-def test_subgroups_are_runs_of_local_ids(direct):
-    size = direct.capabilities.subgroup_size
-    got = direct.run(lanes_and_shuffles(size), np.zeros(2 * size, np.int32))
+def test_subgroups_are_runs_of_local_ids(featured):
+    size = featured.capabilities.subgroup_size
+    got = featured.run(lanes_and_shuffles(size), np.zeros(2 * size, np.int32))
     assert got.tolist() == [i ^ size - 1 for i in reversed(range(2 * size))]
 
 
 @pytest.mark.parametrize(("op", "dtype"), [("dot4_i8", np.int8), ("dot4_u8", np.uint8)])
-def test_dot4_wraps(direct, op, dtype):
+def test_dot4_wraps(featured, op, dtype):
     a, b, c = np.random.default_rng(1).integers(0, 2**32, (3, 64), np.uint32)
     c[:32] = [2**31 - 1, 2**32 - 1] * 16
     dots = (a.view(dtype).astype(np.int64) * b.view(dtype)).reshape(-1, 4).sum(axis=1)
-    assert np.array_equal(direct.map(op, np.uint32, a, b, c), (dots + c).astype(np.uint32))
+    assert np.array_equal(featured.map(op, np.uint32, a, b, c), (dots + c).astype(np.uint32))
 
 
 def lines_in_quads(matrix):
@@ -220,16 +220,16 @@ def matrix_product(shape, subgroup_size, strides, transposed=False):
     return body.blueprint(buffers, size, shared=tiles, subgroup_size=subgroup_size)
 
 
-def test_every_listed_fragment_multiplies(direct):
+def test_every_listed_fragment_multiplies(featured):
     rng = np.random.default_rng(2)
-    for shape in direct.capabilities.fragments:
+    for shape in featured.capabilities.fragments:
         dtype, low, high = RANGES[shape.element]
         a, b = (rng.integers(low, high, size).astype(dtype) for size in [(shape.m, shape.k), (shape.k, shape.n)])
         for transposed in [False, True] if shape.element == "f16" else [False]:
             c = np.zeros((shape.m, shape.n + 4), np.float32 if shape.element == "f16" else np.int32)
             arrays = [lines_in_quads(a), lines_in_quads(b if transposed else b.T), c]
             strides = [array[0].nbytes // 16 for array in arrays]
-            got = direct.run(matrix_product(shape, direct.capabilities.subgroup_size, strides, transposed), *arrays)
+            got = featured.run(matrix_product(shape, featured.capabilities.subgroup_size, strides, transposed), *arrays)
             assert np.array_equal(got[:, : shape.n], 2 * a.astype(np.int64) @ b.astype(np.int64)), (shape, transposed)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support.vulkan_rig import Body, add_constant, integer
+from support.vulkan_rig import Body, add_constant, integer, new_backend
 from tileweld.plugin import F32, Buffer, Store
 
 pytestmark = pytest.mark.validators
@@ -35,13 +35,14 @@ rig.runtime.record([rig.launch(add_constant(64), a, b), rig.launch(add_constant(
     )
 
 
-def test_spirv_val_sees_what_is_lowered(direct, validation):
+def test_spirv_val_sees_what_is_lowered(validation):
     body, out = Body(), Buffer(0, "write")
     body.add(Store(out, integer(0), body.let("neg", F32, body.let("floor", F32, body.let("sqrt", F32, integer(1))))))
-    direct.backend.lower(body.blueprint([out]), direct.info)
+    backend = new_backend("vulkan-direct")
+    backend.lower(body.blueprint([out]), backend.devices()[0])
     assert "error" in validation.take()
 
 
-def test_the_driver_has_matrix_units(direct):
+def test_the_driver_has_matrix_units(featured):
     """Without them, the tests of fragments would pass with nothing to test."""
-    assert {shape.element for shape in direct.capabilities.fragments} == {"f16", "i8", "u8"}
+    assert {shape.element for shape in featured.capabilities.fragments} == {"f16", "i8", "u8"}

@@ -3,7 +3,7 @@
 import os
 import threading
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from tileweld.plugin import BackendUnavailable, Capabilities, DeviceError, FragmentShape
 from tileweld_vulkan.api import NULL, chain, ffi, listed, result_name, struct, vk
@@ -14,9 +14,9 @@ _INSTALL_DRIVER = (
     "Install your GPU's Vulkan driver, or a software one; on Debian or Ubuntu: sudo apt-get install mesa-vulkan-drivers"
 )
 
-FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
+_FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
 #: A driver that lists this extension demands that it is enabled.
-PORTABILITY_SUBSET = "VK_KHR_portability_subset"
+_PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 
 #: With the first on, even a module of the older memory model needs the second for its atomics.
 _MEMORY_MODEL = ["vulkanMemoryModel", "vulkanMemoryModelDeviceScope"]
@@ -43,6 +43,15 @@ _USUAL_COMPUTE_UNITS = 16
 _NVIDIA, _NVIDIA_UNIT_MEMORY = 0x10DE, 100 * 1024
 
 
+class Request(NamedTuple):
+    """What to ask of Vulkan when opening a device."""
+
+    api_version: int
+    extensions: list[str]
+    #: Feature structures, for `chain`.
+    features: list[Any]
+
+
 class Adapter:
     """A physical device. Structures of an extension that it lacks read as zeros."""
 
@@ -64,7 +73,7 @@ class Adapter:
         self.is_cpu = self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
         self._subgroups = self._query("SubgroupProperties")
         self._sizes = self._query("SubgroupSizeControlProperties", "VK_EXT_subgroup_size_control")
-        self._floats = self._query("FloatControlsProperties", FLOAT_CONTROLS)
+        self._floats = self._query("FloatControlsProperties", _FLOAT_CONTROLS)
         self.max_allocation = self._query("Maintenance3Properties").maxMemoryAllocationSize
 
         driver = self._query("DriverProperties", "VK_KHR_driver_properties")
@@ -119,18 +128,35 @@ class Adapter:
         }
         return tuple(sorted(shapes, key=lambda shape: (-shape.m * shape.n * shape.k, -shape.k, shape)))
 
-    def wanted(self) -> tuple[list[str], list[Any]]:
-        """The extensions and the feature structures that `capabilities(features=True)` relies on."""
-        extensions = [name for name in (FLOAT_CONTROLS, PORTABILITY_SUBSET) if name in self.extensions]
+    def request(self, features: bool) -> Request:
+        """All that `capabilities(features)` and `dialect(features)` rely on.
+
+        robustBufferAccess stays off: blueprints keep within their buffers, and it would check every access.
+        """
+        extensions = [name for name in (_FLOAT_CONTROLS, _PORTABILITY_SUBSET) if name in self.extensions]
+        if not features:
+            return Request(_VULKAN_1_1, extensions, [])
         structs = []
         for extension, (name, members) in _FEATURES.items():
             if present := {member: 1 for member in members if member in self.features}:
                 extensions.append(extension)
                 structs.append(struct(f"PhysicalDevice{name}", **present))
-        return extensions, structs
+        return Request(_VULKAN_1_3, extensions, structs)
+
+    def pin_subgroups(self, size: int) -> tuple[int, Any]:
+        """The flags and the `pNext` of a shader stage that needs full subgroups of this size, unless that is 0.
+
+        The device must have been opened with its features.
+        """
+        flags, pinned = 0, NULL
+        if size and "computeFullSubgroups" in self.features:
+            flags = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+        if size and self._pins_subgroups:
+            pinned = struct("PipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=size)
+        return flags, pinned
 
     @property
-    def pins_subgroups(self) -> bool:
+    def _pins_subgroups(self) -> bool:
         """Whether a pipeline may state its subgroup size."""
         stages = self._sizes.requiredSubgroupSizeStages
         return "subgroupSizeControl" in self.features and bool(stages & vk.VK_SHADER_STAGE_COMPUTE_BIT)
@@ -143,7 +169,7 @@ class Adapter:
             return 0
         # Where the size varies, a driver may run subgroups that are partly empty unless it is told not to.
         fixed = self._sizes.minSubgroupSize == self._sizes.maxSubgroupSize == subgroups.subgroupSize
-        pinned = features and self.pins_subgroups and "computeFullSubgroups" in self.features
+        pinned = features and self._pins_subgroups and "computeFullSubgroups" in self.features
         return subgroups.subgroupSize if (fixed or pinned) and subgroups.subgroupSize > 1 else 0
 
     def _compute_units(self) -> int:
@@ -158,7 +184,7 @@ class Adapter:
         limits, enabled = self.limits, self.features if features else set()
         subgroup_size = self._subgroup_size(features)
         workgroup = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
-        if features and subgroup_size and self.pins_subgroups:
+        if features and subgroup_size and self._pins_subgroups:
             workgroup = min(workgroup, subgroup_size * self._sizes.maxComputeWorkgroupSubgroups)
         return Capabilities(
             kind="cpu" if self.is_cpu else "gpu",

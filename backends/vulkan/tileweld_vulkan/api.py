@@ -66,6 +66,10 @@ def chain(structs: list[Any]) -> Any:
     return following
 
 
+def address(pointer: Any) -> int:
+    return int(ffi.cast("uintptr_t", pointer))
+
+
 def create(kind: str, parent: Any, action: str, **fields: Any) -> Any:
     """Calls `vkCreate<kind>` with a `Vk<kind>CreateInfo` of these fields."""
     handle = ffi.new(f"Vk{kind}*")

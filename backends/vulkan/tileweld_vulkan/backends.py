@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -24,19 +26,17 @@ class VulkanDeviceInfo(DeviceInfo):
 
 class _VulkanBackend(Backend):
     version = "1"
-    #: Whether the runtime can switch on optional device features.
-    _features: bool
 
-    def devices(self) -> Sequence[DeviceInfo]:
+    def _describe(self, adapters: Sequence[Adapter], features: bool) -> Sequence[DeviceInfo]:
         return [
             VulkanDeviceInfo(
                 name=adapter.name,
                 driver=adapter.driver,
                 memory=adapter.memory,
-                capabilities=adapter.capabilities(self._features),
-                dialect=adapter.dialect(self._features),
+                capabilities=adapter.capabilities(features),
+                dialect=adapter.dialect(features),
             )
-            for adapter in _adapters()
+            for adapter in adapters
         ]
 
     def lower(self, blueprint: Blueprint, device: DeviceInfo) -> bytes:
@@ -49,7 +49,9 @@ class _VulkanBackend(Backend):
 class DirectBackend(_VulkanBackend):
     name = "vulkan-direct"
     priority = 30
-    _features = True
+
+    def devices(self) -> Sequence[DeviceInfo]:
+        return self._describe(_adapters(), features=True)
 
     def open(self, index: int) -> Runtime:
         adapter = _adapters()[index]
@@ -62,18 +64,22 @@ class DirectBackend(_VulkanBackend):
 class KomputeBackend(_VulkanBackend):
     name = "vulkan"
     priority = 10
-    _features = False
+
+    @cached_property
+    def _features(self) -> bool:
+        """Decided once, since a device must be opened with the features that its kernels were lowered for."""
+        from tileweld_vulkan.kompute.driver import PATCH_REVISION, patch_revision
+
+        return patch_revision(_import_kompute()) == PATCH_REVISION and os.environ.get("TILEWELD_VULKAN_FEATURES") != "0"
 
     def devices(self) -> Sequence[DeviceInfo]:
-        devices = super().devices()
-        _import_kompute()
-        return devices
+        return self._describe(_adapters(), self._features)
 
     def open(self, index: int) -> Runtime:
         adapter = _adapters()[index]
         from tileweld_vulkan.kompute import open_runtime
 
-        return open_runtime(_import_kompute(), adapter)
+        return open_runtime(_import_kompute(), adapter, self._features)
 
 
 def _adapters() -> Sequence[Adapter]:

@@ -48,7 +48,7 @@ class CommandBuffer:
             for number, dispatch in enumerate(dispatches)
             for slot, buffer in enumerate(dispatch.buffers)
         ]
-        ranges = ffi.new("VkDescriptorBufferInfo[]", [(b.buffer, b.offset, b.size) for _, _, b in bound])
+        ranges = ffi.new("VkDescriptorBufferInfo[]", [(b.block.buffer, b.offset, b.size) for _, _, b in bound])
         kind = vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET
         writes = [(kind, NULL, set, slot, 0, 1, _STORAGE, NULL, ranges + n) for n, (set, slot, _) in enumerate(bound)]
         vk.vkUpdateDescriptorSets(self._device, total, ffi.new("VkWriteDescriptorSet[]", writes), 0, NULL)
@@ -84,7 +84,7 @@ class CommandBuffer:
                     vk.vkCmdPipelineBarrier(handle, before, after, 0, 1, _BARRIERS[command], 0, NULL, 0, NULL)
                 case Copy(source, source_offset, target, target_offset, size):
                     region = (source.offset + source_offset, target.offset + target_offset, size)
-                    vk.vkCmdCopyBuffer(handle, source.buffer, target.buffer, 1, [region])
+                    vk.vkCmdCopyBuffer(handle, source.block.buffer, target.block.buffer, 1, [region])
                 case Timestamp():
                     vk.vkCmdWriteTimestamp(handle, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._queries, next(stamps))
         check(vk.vkEndCommandBuffer(handle), _ACTION)

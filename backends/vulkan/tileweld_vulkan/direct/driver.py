@@ -1,24 +1,25 @@
 """Opens a device with every optional feature that blueprints can use, and submits to its queue."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tileweld.plugin import Signature
 from tileweld_vulkan.adapters import Adapter
+from tileweld_vulkan.allocator import Allocator, Range
 from tileweld_vulkan.api import NULL, chain, check, create, ffi, struct, vk
 from tileweld_vulkan.commands import IN_FLIGHT, Command
 from tileweld_vulkan.direct.batch import CommandBuffer
-from tileweld_vulkan.direct.memory import Allocator, Range
+from tileweld_vulkan.direct.memory import DeviceBlock
 from tileweld_vulkan.direct.pipelines import Compiler, Pipeline
 
 
 class DirectDriver:
     def __init__(self, adapter: Adapter) -> None:
         action, family = f"opening {adapter.name}", adapter.queue_family
-        extensions, features = adapter.wanted()
+        _, extensions, features = adapter.request(features=True)
         names = [ffi.new("char[]", name.encode()) for name in extensions]
         priority = ffi.new("float*", 1)
-        # robustBufferAccess stays off: blueprints keep within their buffers, and it would check every access.
         self._device = device = create(
             "Device",
             adapter.handle,
@@ -34,7 +35,7 @@ class DirectDriver:
         queue = ffi.new("VkQueue*")
         vk.vkGetDeviceQueue(device, family, 0, queue)
         self._queue = queue[0]
-        self.allocator = Allocator(adapter, device)
+        self.allocator = Allocator(partial(DeviceBlock, adapter, device))
         self._compiler = Compiler(adapter, device)
         self._arena = create("CommandPool", device, action, queueFamilyIndex=family)
         self._fences = [ffi.new("VkFence*", create("Fence", device, action)) for _ in range(IN_FLIGHT)]

@@ -60,11 +60,7 @@ class Compiler:
             return Pipeline(device, handle[0], layout, self._contents(cache))
 
     def _stage(self, module: Any, subgroup_size: int) -> Any:
-        flags, pinned = 0, NULL
-        if subgroup_size and "computeFullSubgroups" in self._adapter.features:
-            flags = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
-        if subgroup_size and self._adapter.pins_subgroups:
-            pinned = struct("PipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=subgroup_size)
+        flags, pinned = self._adapter.pin_subgroups(subgroup_size)
         return struct(
             "PipelineShaderStageCreateInfo",
             pNext=pinned,

@@ -8,12 +8,22 @@ from typing import Any
 import numpy as np
 
 from tileweld.plugin import BackendUnavailable, Bytes, Signature
-from tileweld_vulkan.api import failure
+from tileweld_vulkan.adapters import Adapter
+from tileweld_vulkan.allocator import Allocator, Range
+from tileweld_vulkan.api import address, failure
 from tileweld_vulkan.commands import Barrier, Command, Copy, Dispatch, Timestamp
 from tileweld_vulkan.remedies import BUILD_KOMPUTE
 
+#: The `kp.tileweld_patch` of kompute.patch. Revision 1 has no optional features, and binds only whole tensors.
+PATCH_REVISION = 2
 #: Kompute's manager lists every object that it ever made, until it is told to drop the dead ones.
 _SWEEP_EVERY = 256
+
+
+def patch_revision(kp: ModuleType) -> int:
+    """0 without the patch, or with a later one, whose interface is unknown."""
+    revision = getattr(kp, "tileweld_patch", 0)
+    return revision if revision <= PATCH_REVISION else 0
 
 
 @contextmanager
@@ -71,6 +81,8 @@ class _Sequences:
         self._sequences: list[Any] = []
         # Kompute takes a timestamp after each operation, so an operation is all that lies between two timestamps.
         self._operations = [kp.OpCommands() for _ in range(max(self._stamps, 1))]
+        self._binds_ranges = patch_revision(kp) == PATCH_REVISION
+        self._bound: _Algorithm | None = None
         try:
             self._fill(commands)
         except BaseException:
@@ -78,17 +90,41 @@ class _Sequences:
             raise
 
     def _fill(self, commands: Sequence[Command]) -> None:
-        number = 0
+        parts: list[list[Command]] = [[]]
         for command in commands:
-            match command:
-                case Dispatch(pipeline, buffers, grid):
-                    self._operations[number].dispatch(pipeline.algorithm, [buffer.tensor for buffer in buffers], *grid)
-                case Barrier():
-                    self._operations[number].barrier(*command.value)
-                case Copy(source, source_offset, target, target_offset, size):
-                    self._operations[number].copy(source.tensor, source_offset, target.tensor, target_offset, size)
-                case Timestamp():
-                    number += 1
+            if isinstance(command, Timestamp):
+                parts.append([])
+            else:
+                parts[-1].append(command)
+        if self._binds_ranges and (first := next((each for each in commands if isinstance(each, Dispatch)), None)):
+            # Binding may cost the device time, which is then spent before the first timestamp.
+            self._bind(0, first.pipeline)
+        for number, part in enumerate(parts):
+            if self._binds_ranges and (dispatches := [each for each in part if isinstance(each, Dispatch)]):
+                buffers = sum(max(len(dispatch.buffers), 1) for dispatch in dispatches)
+                self._operations[number].reserve(dispatches[0].pipeline.algorithm, len(dispatches), buffers)
+            for command in part:
+                self._add(number, command)
+
+    def _bind(self, number: int, pipeline: _Algorithm) -> None:
+        if pipeline is not self._bound:
+            self._bound = pipeline
+            self._operations[number].bind(pipeline.algorithm)
+
+    def _add(self, number: int, command: Command) -> None:
+        match command:
+            case Dispatch(pipeline, buffers, grid) if self._binds_ranges:
+                self._bind(number, pipeline)
+                ranges = [(buffer.block.tensor, buffer.offset, buffer.size) for buffer in buffers]
+                self._operations[number].dispatch(pipeline.algorithm, ranges, *grid)
+            case Dispatch(pipeline, buffers, grid):
+                tensors = [buffer.block.tensor for buffer in buffers]
+                self._operations[number].dispatch(pipeline.algorithm, tensors, *grid)
+            case Barrier():
+                self._operations[number].barrier(*command.value)
+            case Copy(source, source_offset, target, target_offset, size):
+                read_at, write_at = source.offset + source_offset, target.offset + target_offset
+                self._operations[number].copy(source.block.tensor, read_at, target.block.tensor, write_at, size)
 
     def idle_sequence(self) -> Any:
         for sequence in self._sequences:
@@ -114,19 +150,23 @@ class _Sequences:
 
 
 class KomputeDriver:
-    def __init__(self, kp: ModuleType, manager: Any) -> None:
-        self._kp, self._manager = kp, manager
+    def __init__(self, kp: ModuleType, manager: Any, adapter: Adapter, features: bool) -> None:
+        self._kp, self._manager, self._adapter, self._features = kp, manager, adapter, features
         self._made = 0
         self._latest: Any = None
+        self._allocator = Allocator(self._tensor, shares=patch_revision(kp) == PATCH_REVISION)
         # An algorithm takes the number of its bindings from a list of tensors.
-        self._placeholder = self.allocate(16, host=False).tensor
+        self._placeholder = self._tensor(16, host=False).tensor
 
     def _count(self) -> None:
         self._made += 1
         if self._made % _SWEEP_EVERY == 0:
             self._manager.clear()
 
-    def allocate(self, size: int, host: bool) -> _Tensor:
+    def allocate(self, size: int, host: bool) -> Range:
+        return self._allocator.allocate(size, host)
+
+    def _tensor(self, size: int, host: bool) -> _Tensor:
         self._count()
         # Kompute's third kind of tensor, `device`, would pair every buffer with as much host memory.
         kind = self._kp.TensorTypes.host if host else self._kp.TensorTypes.storage
@@ -135,9 +175,11 @@ class KomputeDriver:
 
     def compile(self, code: bytes, signature: Signature, binary: bytes) -> _Algorithm:
         self._count()
+        flags, pinned = self._adapter.pin_subgroups(signature.subgroup_size if self._features else 0)
+        stage = (flags, address(pinned)) if patch_revision(self._kp) == PATCH_REVISION else ()
         with translated("compiling a kernel"):
             algorithm, tensors = self._manager.algorithm([], b""), [self._placeholder] * max(signature.buffers, 1)
-            return _Algorithm(algorithm, self._kp.OpCommands.compile(algorithm, tensors, code, binary))
+            return _Algorithm(algorithm, self._kp.OpCommands.compile(algorithm, tensors, code, binary, *stage))
 
     def encode(self, commands: Sequence[Command]) -> _Sequences:
         self._count()
@@ -163,4 +205,5 @@ class KomputeDriver:
                 self._latest.eval_await()
 
     def close(self) -> None:
+        self._allocator.close()
         self._manager.destroy()

@@ -1,0 +1,98 @@
+"""Buffers. Small ones share blocks, since a driver's allocations are slow and may be limited to 4,096."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import Any
+
+from tileweld.plugin import Bytes
+from tileweld_vulkan.api import OutOfMemory
+from tileweld_vulkan.commands import Memory
+
+_BLOCK = 16 << 20
+#: A larger buffer gets a block of its own, which goes back to the driver with it.
+_MAX_SHARED = _BLOCK // 4
+#: No device asks for more than this of a storage buffer's offset.
+_ALIGNMENT = 256
+
+
+class _Space:
+    """What is free in a shared block."""
+
+    def __init__(self) -> None:
+        #: The free ranges as (start, end), in order, no two of them adjacent.
+        self.free = [(0, _BLOCK)]
+
+    def take(self, size: int) -> int | None:
+        for number, (start, end) in enumerate(self.free):
+            if start + size <= end:
+                self.free[number : number + 1] = [(start + size, end)] if start + size < end else []
+                return start
+        return None
+
+    def give_back(self, start: int, end: int) -> None:
+        first = last = bisect_left(self.free, (start, end))
+        if first and self.free[first - 1][1] == start:
+            first -= 1
+            start = self.free[first][0]
+        if last < len(self.free) and self.free[last][0] == end:
+            end = self.free[last][1]
+            last += 1
+        self.free[first:last] = [(start, end)]
+
+    @property
+    def is_empty(self) -> bool:
+        return self.free == [(0, _BLOCK)]
+
+
+def _padded(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+class Range:
+    """A buffer, as the runtime sees it. One in host memory has its block to itself."""
+
+    def __init__(self, allocator: Allocator, block: Any, offset: int, size: int) -> None:
+        self._allocator = allocator
+        self.block, self.offset, self.size = block, offset, size
+
+    def view(self) -> Bytes:
+        return self.block.view()
+
+    def destroy(self) -> None:
+        self._allocator.release(self.block, self.offset, self.size)
+
+
+class Allocator:
+    """`make_block(size, host)` is one allocation by the driver."""
+
+    def __init__(self, make_block: Callable[[int, bool], Memory], shares: bool = True) -> None:
+        self._make_block, self._shares = make_block, shares
+        self._shared: dict[Memory, _Space] = {}
+
+    def allocate(self, size: int, host: bool) -> Range:
+        if self._shares and not host and size <= _MAX_SHARED:
+            for block, space in self._shared.items():
+                if (offset := space.take(_padded(size))) is not None:
+                    return Range(self, block, offset, size)
+            try:
+                self._shared[self._make_block(_BLOCK, host)] = _Space()
+            except OutOfMemory:
+                pass  # The buffer alone may still fit.
+            else:
+                return self.allocate(size, host)
+        return Range(self, self._make_block(size, host), 0, size)
+
+    def release(self, block: Memory, offset: int, size: int) -> None:
+        if space := self._shared.get(block):
+            space.give_back(offset, offset + _padded(size))
+            # One empty block is kept, so that a loop that makes and drops a buffer doesn't call the driver.
+            if not space.is_empty or sum(other.is_empty for other in self._shared.values()) == 1:
+                return
+            del self._shared[block]
+        block.destroy()
+
+    def close(self) -> None:
+        while self._shared:
+            self._shared.popitem()[0].destroy()
