@@ -54,12 +54,16 @@ def _graph(name: str) -> tw.Graph:
         y = tw.matmul_integer(a, b) if "int" in dtype else a @ b
         if rest[-1] == "gelu":
             y = tw.gelu(y + weights(n))
+        elif rest[-1] == "qkv":
+            for at in (1, 2):
+                g.output(f"y{at}", a @ (weights(k, n) * (at + 1)) + weights(n))
         elif rest[-1] == "add":
             y = y + weights(n) + g.input("addend", y.shape, dtype)
     elif kind == "attention":
         batch, heads, shared, length, width = sizes
         q, k, v = (g.input(x, (batch, heads if x == "q" else shared, length, width), dtype) for x in "qkv")
-        y = tw.attention(q, k, v, causal=rest[-1] == "causal")
+        mask = g.input("mask", (batch, 1, length, length), dtype) if rest[-1] == "mask" else None
+        y = tw.attention(q, k, v, mask, causal=rest[-1] == "causal")
     elif kind == "conv":
         batch, size, channels, outputs, window, stride = sizes
         groups = channels if rest[-1] == "depthwise" else 1
@@ -81,6 +85,10 @@ def _graph(name: str) -> tw.Graph:
     return g
 
 
+def plan(name: str, capabilities: Capabilities) -> fusion.Plan:
+    return fusion.plan(_graph(name).computation(), capabilities)
+
+
 def group(name: str, capabilities: Capabilities) -> fusion.Group:
-    """The case's last kernel. Only shapes matter: a sweep fills every buffer with random data."""
-    return fusion.plan(_graph(name).computation(), capabilities).groups[-1]
+    """The case's heaviest kernel. Only shapes matter: a sweep fills every buffer with random data."""
+    return max(plan(name, capabilities).groups, key=lambda each: each.body.flops)

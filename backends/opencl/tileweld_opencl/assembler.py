@@ -11,6 +11,7 @@ import ctypes
 import sys
 import threading
 import weakref
+from contextlib import suppress
 from ctypes import byref, c_int, c_size_t, c_void_p
 from typing import Any, cast
 
@@ -63,18 +64,20 @@ class Assembler:
         self._cuda: Any = None
         self._works: bool | None = None
 
-    def finish(self, binary: bytes) -> bytes:
-        if not binary.startswith(b"//"):
-            return binary
-        try:
-            with self._lock:
-                if self._works is None:
-                    self._works = False
+    def works(self) -> bool:
+        with self._lock:
+            if self._works is None:
+                self._works = False
+                with suppress(_Unusable, OSError, AttributeError, cl.Error):
                     self._cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
                     self._works = self._passes_probe()
-            return self._assemble(binary) if self._works else binary
-        except (_Unusable, OSError, AttributeError, cl.Error):
-            return binary
+            return self._works
+
+    def finish(self, binary: bytes) -> bytes:
+        with suppress(_Unusable):
+            if binary.startswith(b"//") and self.works():
+                return self._assemble(binary.rstrip(b"\0") + b"\0")
+        return binary
 
     def _assemble(self, ptx: bytes) -> bytes:
         cuda, state, code, size = self._cuda, c_void_p(), c_void_p(), c_size_t()

@@ -76,7 +76,9 @@ def describe(device: cl.Device) -> DeviceInfo:
                 capabilities, fragments=shapes, fragment_access=True, async_copy=True, unit_memory=memory
             )
         if generation == (9, 0):
-            capabilities = replace(capabilities, squad_memory=hopper.MEMORY)
+            # The assemblers of earlier drivers refuse a larger array.
+            memory = hopper.MEMORY if int(device.driver_version.split(".")[0]) >= 580 else device.local_mem_size
+            capabilities = replace(capabilities, squad_memory=memory)
     return OpenCLDeviceInfo(
         name=device.name.strip(),
         driver=driver,

@@ -25,19 +25,19 @@ DESCRIPTOR = """static inline ulong descriptor(uint memory, int panel, uint colu
 
 
 def reveal(ptx: bytes) -> bytes:
-    text = ptx.decode().rstrip("\0")
+    if HIDDEN not in (text := ptx.decode().rstrip("\0")):
+        return ptx
     residents = re.search(r"// (\.minnctapersm \d+)", text)
     text = re.sub(r"^\.target sm_90\b", ".target sm_90a", text, flags=re.MULTILINE)
     text = re.sub(r"^\.reqntid .*", rf"\g<0>\n{residents[1] if residents else ''}", text, flags=re.MULTILINE)
-    return re.sub(f"(exit; )?{HIDDEN}", "", text).encode()
+    return text.replace(HIDDEN, "").encode()
 
 
 def declarations(blueprint: ir.Blueprint, products: Sequence[ir.SquadProduct]) -> list[str]:
-    """The `exit` spares the first build from assembling a kernel that is never run."""
     totals = {total for product in products for total in product.totals}
     registers = (len(totals) + _SPARE) * blueprint.workgroup
     residents = max(1, min(_UNIT_MEMORY // (blueprint.shared_bytes + _RESERVED), _REGISTERS // registers))
-    lines = [f'asm volatile("exit; {HIDDEN}// .minnctapersm {residents}");']
+    lines = [f'asm volatile("// .minnctapersm {residents}");']
     for memory in blueprint.shared:
         name, size = memory.name, 4 * memory.type.lanes * memory.length
         text = f"{{.shared .align 1024 .b8 {name}[{size}]; mov.u32 %0, {name};}}"

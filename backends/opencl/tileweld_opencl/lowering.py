@@ -1,7 +1,6 @@
 """Blueprints to OpenCL C 1.2. A vector of bools is an int vector of 0 and -1, as OpenCL's comparisons make it."""
 
 import math
-import os
 from collections.abc import Mapping
 
 import tileweld.plugin as ir
@@ -126,7 +125,7 @@ class _Lowering:
                     self.lines += [indent + line for line in lines]
                 case ir.SquadWait(_, totals):
                     self.lines += [indent + line for line in hopper.wait(statement, [*map(_name, totals)])]
-                case ir.Barrier() if self.has_squads and not os.environ.get("NOFENCE"):
+                case ir.Barrier() if self.has_squads:
                     self.lines += [indent + hopper.FENCE, indent + self.statement(statement)]
                 case _:
                     self.lines.append(indent + self.statement(statement))

@@ -16,6 +16,7 @@ from tileweld.plugin import Bytes, DeviceError, Launch, Recording, Runtime, Sign
 from tileweld_opencl import hopper, linker
 from tileweld_opencl.assembler import Assembler
 from tileweld_opencl.dialects import dialect_of
+from tileweld_opencl.frontend import Frontend
 from tileweld_opencl.launches import Call, Launcher
 from tileweld_opencl.loader import create_context
 from tileweld_opencl.timing import Timer
@@ -60,6 +61,7 @@ class OpenCLRuntime(Runtime):
             self.queue = cl.CommandQueue(self.context)
         self.in_flight: deque[cl.Event] = deque()
         self._assembler = Assembler(self.context, device) if self.dialect.ptx else None
+        self._frontend = Frontend(lambda source: _binary_of(self._compile(source)))
 
     @cached_property
     def timer(self) -> Timer:
@@ -88,17 +90,21 @@ class OpenCLRuntime(Runtime):
         if binary:
             with suppress(cl.Error):
                 return self._load(binary)
+        if self._assembler and self._assembler.works():
+            with suppress(DeviceError, cl.Error):
+                if ptx := self._frontend.ptx(code.decode()):
+                    return self._load(self._assembler.finish(hopper.reveal(ptx)))
         with _reporting("compiling a kernel"):
-            program = _cl._Program(self.context, code.decode())
-            try:
-                program._build(b"-cl-std=CL1.2 -w", [self.device])
-            except cl.Error as error:
-                log = str(program.get_build_info(self.device, cl.program_build_info.LOG)).strip()
-                raise DeviceError(
-                    f"the OpenCL driver couldn't compile a kernel. Try another backend.\n{log}"
-                ) from error
-            if self._assembler and hopper.HIDDEN.encode() in code:
-                return self._load(self._assembler.finish(hopper.reveal(_binary_of(program))))
+            program = self._compile(code.decode())
+            return self._load(hopper.reveal(_binary_of(program))) if hopper.HIDDEN.encode() in code else program
+
+    def _compile(self, source: str) -> _cl._Program:
+        program = _cl._Program(self.context, source)
+        try:
+            program._build(b"-cl-std=CL1.2 -w", [self.device])
+        except cl.Error as error:
+            log = str(program.get_build_info(self.device, cl.program_build_info.LOG)).strip()
+            raise DeviceError(f"the OpenCL driver couldn't compile a kernel. Try another backend.\n{log}") from error
         return program
 
     def _load(self, binary: bytes) -> _cl._Program:

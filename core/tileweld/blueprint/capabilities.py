@@ -86,6 +86,11 @@ def largest_team(capabilities: Capabilities) -> int:
     return 1 << max(1, most).bit_length() - 1
 
 
+def has_matrix_units(capabilities: Capabilities) -> bool:
+    """Whether products are so fast that their launches and their writes are much of their time."""
+    return capabilities.kind == "gpu" and bool(capabilities.fragments)
+
+
 def most_sweeps(length: int, capabilities: Capabilities) -> float:
     """How often one kernel can surely loop over a row, within `max_iterations`."""
     return (capabilities.max_iterations or math.inf) / (-(-length // largest_team(capabilities)) + 1)

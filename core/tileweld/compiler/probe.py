@@ -40,14 +40,13 @@ def fitted(compiler: KernelCompiler, plan: Plan) -> Device:
     capabilities, shape = device.capabilities, fragment_shape(FLOAT16, device.capabilities)
     roots = (group.body.root for group in plan.groups)
     narrow = [x.op for x in roots if x and x.inputs and (plan.half or x.inputs[0].dtype.itemsize < 4)]
-    attends = any(isinstance(op, Attention) for op in narrow)
-    if capabilities.kind != "gpu" or not (attends or any(isinstance(op, Contraction) for op in narrow)):
+    if capabilities.kind != "gpu" or not any(isinstance(op, Attention | Contraction) for op in narrow):
         return device
     if min([plugins.interface(device._backend), *(version for _, version in plugins.rewrites)]) < 2:
         return device.with_capabilities(replace(capabilities, squad_memory=0))
     if capabilities.squad_memory and not _once(compiler, "squads", _squads_work):
         capabilities = replace(capabilities, squad_memory=0)
-    if attends and capabilities.fragment_access and shape and shape.m == shape.n == shape.k:
+    if capabilities.fragment_access and shape and shape.m == shape.n == shape.k:
         layout = _once(compiler, str(shape), functools.partial(_fragment_layout, shape))
         capabilities = replace(capabilities, fragment_layout=layout)
     return device if capabilities == device.capabilities else device.with_capabilities(capabilities)

@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from tileweld.blueprint.capabilities import Capabilities, most_sweeps
+from tileweld.blueprint.capabilities import Capabilities, has_matrix_units, most_sweeps
 from tileweld.fusion.deferral import CHEAP, cheaper_in_readers, cost
 from tileweld.fusion.reach import SOURCES, VIEWS, Reaches
 from tileweld.graph.primitives import (
@@ -109,7 +109,8 @@ def _are_independent(a: Cluster, b: Cluster) -> bool:
 def cluster(results: Sequence[Tensor], capabilities: Capabilities, fuse: bool) -> list[Cluster]:
     """Gives the clusters in an order in which they can run."""
     grouper = _Grouper(results, capabilities, fuse, set())
-    if fuse and (late := cheaper_in_readers(grouper.home, grouper.readers, grouper.reaches, set(results))):
+    defers = fuse and has_matrix_units(capabilities)
+    if defers and (late := cheaper_in_readers(grouper.home, grouper.readers, grouper.reaches, set(results))):
         grouper = _Grouper(results, capabilities, fuse, late)
     if fuse:
         grouper.merge_products()
@@ -302,14 +303,14 @@ class _Grouper:
         return price <= CHEAP // 2 and root.size * op.terms(*shapes) < _SMALL_ROOT
 
     def merge_products(self) -> None:
-        """Joins the products of the same rows, as for queries, keys and values. On a GPU, they fill it together."""
+        """Joins the products of the same rows, as for queries, keys and values, if each alone would idle the device."""
         latest: dict[Tensor, Tensor] = {}
         for each in self.in_order():
             if (rows := _weighted(root := each.root)) is None or root is None:
                 continue
             other = self.home[latest[rows]] if rows in latest else each
             if _streams(root) is None:
-                if self.capabilities.kind != "gpu" or not isinstance(root.inputs[1].op, Constant):
+                if not has_matrix_units(self.capabilities) or not isinstance(root.inputs[1].op, Constant):
                     continue
                 other = each if sum(isinstance(x.op, Root) for x in other.members) >= _MAX_PRODUCTS else other
             if other is not each and _are_independent(other, each) and not self.excess(other, each):

@@ -136,7 +136,7 @@ def hard_sigmoid(k: Writer, x: Expression, alpha: float, beta: float) -> Express
     return clip(k, x * alpha + beta, 0.0, 1.0)
 
 
-#: ln Φ(-t) for t from 0 to 6, highest power first: a minimax fit that puts Φ within 2^-24.
+#: ln Φ(-t) for t from 0 to 6, highest power first: a minimax fit that puts Φ within 2^-24. It falls from there.
 _LOG_TAIL = (
     -6.6538826e-07,
     1.13452825e-05,
@@ -151,11 +151,12 @@ _LOG_TAIL = (
 
 
 def gelu(k: Writer, x: Expression) -> Expression:
-    """relu(x) - |x| Φ(-|x|), which takes half the instructions that erf does."""
+    """One polynomial and one exponential, which is half of what erf takes."""
     size, logarithm = k.abs(x), _float(k, _LOG_TAIL[0])
     for coefficient in _LOG_TAIL[1:]:
         logarithm = k.fma(logarithm, size, coefficient)
-    return k.select(x < 0.0, _float(k, 0.0), x) - k.select(size > 6.0, _float(k, 0.0), size * k.exp(logarithm))
+    tail = k.exp(logarithm)
+    return k.select(x < -6.0, _float(k, 0.0), x * k.select(x < 0.0, tail, 1.0 - tail))
 
 
 def gelu_reference(x: Array) -> Array:

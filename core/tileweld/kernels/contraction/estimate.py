@@ -66,7 +66,7 @@ class Estimator:
                 rows * columns * (self.finishing / 100 + (self.read + self.written) / 24) / (1 + 0.5 * (together > 1))
             )
             fill = 1500 * (1 if schedule.groups else each / together)
-            return (each * (cycles * ceil_div(self.problem.k, step) + ending) + fill) / 1750
+            return (each * (cycles * ceil_div(self.problem.k, step) + ending) + fill) / 2300
         demands = zip(WEIGHTS[schedule.kind], self.demands(schedule), strict=True)
         return sum(sum(map(mul, weights, counts)) ** SHARPNESS for weights, counts in demands) ** (1 / SHARPNESS)
 

@@ -4,16 +4,19 @@ Workgroup memory is one array of 16-byte chunks. It holds the operands, and afte
 opaque fragments to the epilogue, which takes them in rows so that its loads and stores are whole vectors.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from tileweld.blueprint import ir
+from tileweld.blueprint import ir, squads
 from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape
 from tileweld.blueprint.expression import Expr
 from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.tile import Accumulator, add_outer_product
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body
+from tileweld.graph.dtypes import FLOAT16
+from tileweld.kernels.contraction.epilogue import Epilogue
 from tileweld.kernels.contraction.exchange import Exchange
 from tileweld.kernels.contraction.matrices import Matrix, Results, tile_origin, workgroup_counts
 from tileweld.kernels.contraction.problem import Problem, Side, problems_of
@@ -31,6 +34,19 @@ def is_transposed(side: Side) -> bool:
 def copies_asynchronously(problem: Problem, capabilities: Capabilities) -> bool:
     sides = (problem.lhs, problem.rhs)
     return capabilities.async_copy and all(s.is_copyable and (s.grain == "depth" or is_transposed(s)) for s in sides)
+
+
+def finishes_in_registers(problem: Problem, schedule: Schedule, capabilities: Capabilities) -> bool:
+    layout, like = capabilities.fragment_layout, squads.LAYOUT
+    known = layout is not None and (layout.lanes, set(layout.elements)) == (like.lanes, set(like.elements))
+    known &= problem.element == FLOAT16
+    return (
+        known
+        and schedule.slices == 1
+        and schedule.block[1] % 32 == 0
+        and problem.n % 4 == 0
+        and not os.environ.get("NOREG")
+    )
 
 
 def _panel_shape(side: Side, lines: int, step: int, stages: int) -> tuple[int, int, int]:
@@ -64,8 +80,16 @@ class _Panel:
     """One operand's part of workgroup memory."""
 
     def __init__(
-        self, matrix: Matrix, memory: ir.Shared, base: int, first: Index, lines: int, schedule: Schedule
+        self,
+        matrix: Matrix,
+        memory: ir.Shared,
+        base: int,
+        first: Index,
+        lines: int,
+        schedule: Schedule,
+        spread: bool = False,
     ) -> None:
+        self.spread = spread
         self.k, self.matrix, self.memory, self.base, self.first = matrix.tensors.k, matrix, memory, base, first
         self.step, self.transposed = schedule.tile[2], is_transposed(matrix.side)
         self.rows, self.chunks, self.pitch = _panel_shape(matrix.side, lines, self.step, schedule.stages)
@@ -85,6 +109,7 @@ class _Panel:
                     together = 8 // chunks
                     row = row // 8 * 8 + row % together * chunks + row // together % chunks
             line, depth = (chunk * self.per_chunk, row) if self.transposed else (row, chunk * self.per_chunk)
+            line = squads.spread(line) if self.spread else line
             yield self.first + line, step * self.step + depth, row * self.pitch + chunk + self.base, exists
 
     def start(self, step: Index) -> Callable[[Index], None]:
@@ -137,7 +162,9 @@ def _write_tile(
     (rows, columns, step), (height, width), slices = schedule.tile, schedule.block, schedule.slices
     batch, first_row, first_column = tile_origin(tensors, problem, number, rows, columns)
     lhs = _Panel(Matrix(tensors, problem.lhs, batch), memory, 0, first_row, rows, schedule)
-    rhs = _Panel(Matrix(tensors, problem.rhs, batch), memory, lhs.end, first_column, columns, schedule)
+    direct = finishes_in_registers(problem, schedule, capabilities)
+    spread = direct and not is_transposed(problem.rhs)
+    rhs = _Panel(Matrix(tensors, problem.rhs, batch), memory, lhs.end, first_column, columns, schedule, spread)
 
     part, y, x = unravel(k.local_id // k.subgroup_size, (slices, rows // height, columns // width))
     lhs_type, rhs_type, total_type = (ir.Fragment(shape, role) for role in ("lhs", "rhs", "accumulator"))
@@ -162,6 +189,25 @@ def _write_tile(
         # Unrolled, a gathered image's taps and borders are constants.
         unroll = problem.lhs.grain is None and problem.k <= 160
         run_through_registers(k, steps, schedule.stages, (lhs.start, rhs.start), multiply, unroll=unroll)
+
+    if direct and (layout := capabilities.fragment_layout):
+        numbers = [ir.Const(ir.I32, layout.elements.index(at)) for at in squads.LAYOUT.elements]
+        bands = [
+            [Expr(k, k.let("element", ir.F32, x.operand, at)) for x in line for at in numbers]
+            for line in accumulator.get()
+        ]
+        top = first_row + y * height + k.local_id % 32 // 4
+        epilogue = Epilogue(
+            Results(tensors, problem, batch, schedule.lanes),
+            top,
+            first_column + x * width,
+            shape.m,
+            len(bands),
+            width,
+            spread,
+        )
+        epilogue.start()
+        return epilogue.finish(bands)
 
     # A band of rows from each subgroup at a time, as many as there is room for.
     totals, together = accumulator.get(), bands_together(schedule, shape, memory.length)

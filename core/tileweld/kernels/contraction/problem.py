@@ -52,8 +52,6 @@ class Side:
         op = problem.op
         self.depth = problem.k if isinstance(op, SplitMatmul) else self.depth
         self.is_image = is_lhs and isinstance(op, Conv2d)
-        #: Whether neighbouring lines share elements, as an image's windows do.
-        self.overlaps = self.is_image and problem.k > problem.inner
         self.fill = op.fill if is_lhs and isinstance(op, Conv2d) else 0
         #: The widest vectors that no border passes through.
         self.depth_run = dividing_power(self.depth if layout else problem.inner, 16)

@@ -5,7 +5,6 @@ registers that they are in.
 """
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -17,6 +16,7 @@ from tileweld.blueprint.sampler import register_type
 from tileweld.blueprint.squads import LINE, ROWS, SQUAD
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body
+from tileweld.kernels.contraction.epilogue import Epilogue
 from tileweld.kernels.contraction.fragments import is_transposed
 from tileweld.kernels.contraction.matrices import Matrix, Results, tile_at, tile_count, tile_origin, workgroup_counts
 from tileweld.kernels.contraction.problem import Problem, Side, problems_of
@@ -26,8 +26,6 @@ from tileweld.kernels.schedule import Schedule, ceil_div
 
 #: A tile's batch, first row and first column.
 Origin = tuple[Index, Index, Index]
-#: Results whose addends an invocation has on their way from memory at a time.
-_IN_FLIGHT = 64
 
 
 def shared_bytes(schedule: Schedule) -> int:
@@ -74,9 +72,8 @@ class _Product:
             at = matrix.address(*spot, per_chunk, transposed)
             place = base + squads.place(k, line if side.is_lhs or transposed else squads.spread(line), chunk)
             target, source = k.value(place).operand, k.value(at.number).operand
-            once = {"": not side.overlaps, "0": False, "1": True}[os.environ.get("ONCE", "")]
             with k.when(exists):
-                k.emit(ir.Copy(self.memory, target, at.sampler.buffer, source, at.valid.operand, once))
+                k.emit(ir.Copy(self.memory, target, at.sampler.buffer, source, at.valid.operand, once=True))
 
     def _copy(self, origin: Origin, step: Index, number: Index) -> None:
         (batch, row, column), base = origin, self._stage(number)
@@ -121,24 +118,15 @@ class _Product:
                 self._copy(here, step + ahead, number)
         results = Results(self.tensors, self.problem, here[0], self.schedule.lanes)
         row, column = here[1] + self.top + squads.first_row(k), here[2] + self.left
-        runs = [
-            (row + at * ROWS + run.down, column + run.across, band, run)
-            for at, band in enumerate(sums)
-            for run in squads.runs(k, self.width, not self.transposed)
-        ]
-        ahead_of_stores = _IN_FLIGHT // runs[0][3].length // (1 + (self.height * self.width > 128 * SQUAD))
-        for row, column, _, run in runs[:ahead_of_stores]:
-            results.prefetch(row, column, run.length)
+        epilogue = Epilogue(results, row, column, ROWS, len(sums), self.width, not self.transposed)
+        epilogue.start()
         with stepping(steps - ahead, ahead) as (step, number):
             if self.groups < self.tiles:
                 following, exists = self._origin(turn + 1)
                 with k.when(exists):
                     self._copy(following, step, number)
         k.emit(ir.SquadWait(0, sum(bands, ())))
-        for at, (row, column, band, run) in enumerate(runs):
-            for later_row, later_column, *_ in runs[at + ahead_of_stores :][:1]:
-                results.prefetch(later_row, later_column, run.length)
-            results.store([(row, column, run.of([band[number].get() for number in run.totals]))])
+        epilogue.finish([[each.get() for each in band] for band in sums])
 
     def write(self) -> None:
         k, ahead = self.k, min(steps_ahead(self.schedule), self.steps)

@@ -1,0 +1,38 @@
+"""Finishes a block of sums from the registers that they are in, where those lie as a squad's do."""
+
+from collections.abc import Sequence
+
+from tileweld.blueprint import squads
+from tileweld.blueprint.expression import Expr
+from tileweld.blueprint.index import Index
+from tileweld.kernels.contraction.matrices import Results
+
+#: Results whose addends an invocation has on their way from memory at a time, and the sums that leave room for them.
+_IN_FLIGHT, _FEW_SUMS = 64, 128
+
+
+class Epilogue:
+    """For `count` bands, `pitch` rows apart, from this invocation's first `row` and its block's first `column`."""
+
+    def __init__(
+        self, results: Results, row: Index, column: Index, pitch: int, count: int, width: int, is_spread: bool
+    ) -> None:
+        self.results = results
+        self.runs = [
+            (row + band * pitch + run.down, column + run.across, band, run)
+            for band in range(count)
+            for run in squads.runs(results.tensors.k, width, is_spread)
+        ]
+        self.length = self.runs[0][3].length
+        self.ahead = _IN_FLIGHT // self.length // (1 if count * width // 2 <= _FEW_SUMS else 2)
+
+    def start(self) -> None:
+        """Starts the first loads."""
+        for row, column, *_ in self.runs[: self.ahead]:
+            self.results.prefetch(row, column, self.length)
+
+    def finish(self, bands: Sequence[Sequence[Expr]]) -> None:
+        for at, (row, column, band, run) in enumerate(self.runs):
+            for later_row, later_column, *_ in self.runs[at + self.ahead :][:1]:
+                self.results.prefetch(later_row, later_column, self.length)
+            self.results.store([(row, column, run.of([bands[band][number] for number in run.totals]))])
