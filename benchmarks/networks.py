@@ -1,43 +1,86 @@
-"""torchvision's classifiers with random weights, in the forms that the engines load."""
+"""The models with seeded random weights, the same in every process, and in the forms that the engines load."""
 
 import itertools
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import torch
-import torchvision
-from torch import nn
+from torch import Tensor, nn
 
-from benchmarks.context import Context, publishing
-from benchmarks.workloads import Network
+from benchmarks import architectures
+from benchmarks.workloads import Network, Operand
+
+#: The spread of a bias, and of a norm's gain around 1.
+_SPREAD = 0.1
 
 
-def create(network: Network) -> nn.Module:
-    """Makes a network whose logits depend on its input, and that float16 can follow.
+def create(network: Network, dtype: torch.dtype) -> nn.Module:
+    """Makes a model whose result depends on its input and on every layer, and that float16 can follow."""
+    model = (_calibrated(network) if network.portable else _filled(network, dtype)).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    # The rotary frequencies of a float16 checkpoint stay float32 too, so other buffers are left as they are.
+    return model.to(dtype) if network.portable else model
 
-    With torchvision's initial statistics, activations fade or grow with depth, and a check would pass almost anything.
+
+def _calibrated(network: Network) -> nn.Module:
+    """With torchvision's initial statistics, activations fade or grow with depth, and a check would pass anything.
+
     So the statistics are those of real activations. A positive shift keeps such a network from being chaotic.
     """
     torch.manual_seed(0)
-    model = torchvision.models.get_model(network.architecture, weights=None)
+    model = architectures.build(network)
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = 1.0
             nn.init.uniform_(module.weight, 0.4, 0.8)
             nn.init.uniform_(module.bias, 0.4, 1.2)
-    model.train()(torch.from_numpy(Network("", "", network.architecture, "float32", 8, 64).images()))
-    return model.eval()
+    with torch.no_grad():
+        model.train()(torch.from_numpy(replace(network, batch=8, size=64).images()))
+    return model
 
 
-def export(context: Context, network: Network) -> None:
-    """Writes the weights, and an ONNX file with a symbolic batch size."""
-    if (path := context.network_file(network, ".onnx")).exists():
-        return
-    model = create(network)
-    with publishing(context.network_file(network, ".weights")) as partial:
-        torch.save(model.state_dict(), partial)
-    with publishing(path) as partial:
-        # The TorchScript exporter takes a second where the newer one takes ten.
+def _filled(network: Network, dtype: torch.dtype) -> nn.Module:
+    """The libraries' own initializers take a minute for a billion weights, and leave biases and gains trivial."""
+    hook = nn.modules.module.register_module_parameter_registration_hook(
+        lambda module, name, parameter: nn.Parameter(parameter.to("meta"))
+    )
+    try:
+        model = architectures.build(network)
+    finally:
+        hook.remove()
+    for path, module in model.named_modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            weights = _weights(module, f"{path}.{name}", tuple(parameter.shape))
+            setattr(module, name, nn.Parameter(torch.from_numpy(weights).to(dtype)))
+    return model
+
+
+def _weights(module: nn.Module, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """In float16, so that the reference has the very same."""
+    if isinstance(module, nn.Embedding):
+        scale, mean = 1.0, 0.0
+    elif name.endswith(".weight") and len(shape) > 1:
+        scale, mean = math.prod(shape[1:]) ** -0.5, 0.0
+    else:
+        scale, mean = _SPREAD, 1.0 if name.endswith(".weight") else 0.5 if name.endswith(".layer_scale") else 0.0
+    values = Operand(shape, "float16", scale=scale).values(name)
+    return values + mean if mean else values
+
+
+def outputs(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def export(network: Network, path: Path) -> None:
+    """Writes an ONNX file, which appears whole or not at all."""
+    partial = path.with_name(f"{os.getpid()}-{path.name}")
+    if network.portable:
         torch.onnx.export(
-            model,
+            create(network, torch.float32),
             (torch.zeros(1, 3, network.size, network.size),),
             str(partial),
             input_names=["images"],
@@ -46,21 +89,17 @@ def export(context: Context, network: Network) -> None:
             opset_version=17,
             dynamo=False,
         )
+    else:
+        feeds = network.feeds()
+        model, example = create(network, getattr(torch, network.dtype)), tuple(map(torch.from_numpy, feeds.values()))
+        torch.onnx.export(model, example, str(partial), input_names=list(feeds))
+    partial.replace(path)
 
 
-def restore(context: Context, network: Network) -> nn.Module:
-    with torch.device("meta"):
-        model = torchvision.models.get_model(network.architecture, weights=None)
-    model.load_state_dict(torch.load(context.network_file(network, ".weights"), weights_only=True), assign=True)
-    return model.eval()
-
-
-def folded(context: Context, network: Network) -> nn.Module:
-    """With each batch norm folded into the convolution that is declared before it, as it is in both architectures."""
-    model = restore(context, network)
+def fold_batch_norms(model: nn.Module) -> nn.Module:
+    """Into the convolution that is declared before each, as it is in ResNet and MobileNet."""
     for parent in list(model.modules()):
-        children = list(parent.named_children())
-        for (name, conv), (following, norm) in itertools.pairwise(children):
+        for (name, conv), (following, norm) in itertools.pairwise(list(parent.named_children())):
             if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
                 setattr(parent, name, nn.utils.fuse_conv_bn_eval(conv, norm))
                 setattr(parent, following, nn.Identity())

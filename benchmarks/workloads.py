@@ -72,14 +72,51 @@ class Operator:
 
 @dataclass(frozen=True)
 class Network:
-    """A torchvision classifier, judged by the wall clock. `dtype` is its precision: images and logits are float32."""
+    """A model with random weights, judged by the wall clock."""
 
     group: str
     name: str
     architecture: str
     dtype: Literal["float16", "float32"]
     batch: int
+    #: An image's side, or a sequence's length.
     size: int
+    #: Whether the model is shallower and narrower than its namesake, to try the harness.
+    tiny: bool = False
+
+    @property
+    def portable(self) -> bool:
+        """Whether its file is float32 with a symbolic batch size, which every peer can load, whatever `dtype` is."""
+        return self.architecture in ("resnet50", "mobilenet_v2")
+
+    @property
+    def stem(self) -> str:
+        """The name of its files."""
+        return self.architecture if self.portable else self.name
+
+    def feeds(self) -> dict[str, np.ndarray]:
+        """The inputs, in the order in which the module takes them."""
+        match self.architecture:
+            case "bert" | "minilm":
+                lengths = np.linspace(self.size - 1, self.size * 3 // 4, self.batch).astype(int)
+                mask = np.arange(self.size) < lengths[:, np.newaxis]
+                return {"input_ids": self._tokens(self.size), "attention_mask": mask.astype(np.int64)}
+            case "llama-prompt":
+                return {"input_ids": self._tokens(self.size)}
+            case "llama-token":
+                layers, heads = (2, 1) if self.tiny else (16, 8)
+                past = Operand((self.batch, heads, self.size, 64), self.dtype)
+                names = [f"past_{part}_{layer}" for layer in range(layers) for part in ("key", "value")]
+                return {"input_ids": self._tokens(1)} | {name: past.values(name) for name in names}
+            case "whisper":
+                return {"features": Operand((self.batch, 80, self.size), self.dtype).values("features")}
+            case "attention":
+                operand = Operand((self.batch, 2 if self.tiny else 16, self.size, 64), self.dtype)
+                return {name: operand.values(name) for name in "qkv"}
+        return {"images": self.images().astype("float32" if self.portable else self.dtype, copy=False)}
+
+    def _tokens(self, length: int) -> np.ndarray:
+        return np.random.default_rng(0).integers(1, 500 if self.tiny else 30000, (self.batch, length))
 
     def images(self) -> np.ndarray:
         """NCHW. Each has its own contrast and tint, or pooling would leave all with much the same logits."""
@@ -218,17 +255,35 @@ def _all(tiny: bool) -> Iterator[Workload]:
         replace(each, name=each.name.rpartition("-")[0] + "-b32") for each in _minilm(size(32, 2), size(128, 8))
     )
 
-    side = size(224, 32)
-    for name, architecture in (("resnet50", "resnet50"), ("mobilenetv2", "mobilenet_v2")):
-        yield Network("models", f"{name}-f16-b1", architecture, "float16", 1, side)
-        yield Network("models", f"{name}-f16-b32", architecture, "float16", size(32, 2), side)
-        yield Network("models", f"{name}-f32-b1", architecture, "float32", 1, side)
+    side, many, tokens = size(224, 32), size(32, 2), size(128, 8)
+    for name, architecture, batch, extent in (
+        ("bert-1x128", "bert", 1, tokens),
+        ("bert-32x128", "bert", many, tokens),
+        ("bert-8x512", "bert", size(8, 2), size(512, 16)),
+        ("vit-b1", "vit", 1, side),
+        ("vit-b32", "vit", many, side),
+        ("whisper-encoder", "whisper", 1, size(3000, 24)),
+        ("decoder-prompt", "llama-prompt", 1, size(512, 8)),
+        ("decoder-token", "llama-token", 1, size(512, 8)),
+        ("attention", "attention", 2, size(4096, 32)),
+        ("convnext-b32", "convnext", many, side),
+        ("resnet50-f16-b1", "resnet50", 1, side),
+        ("resnet50-f16-b32", "resnet50", many, side),
+    ):
+        yield Network("models", name, architecture, "float16", batch, extent, tiny)
+
+    yield Network("classifiers", "resnet50-f32-b1", "resnet50", "float32", 1, side)
+    yield Network("classifiers", "mobilenetv2-f16-b1", "mobilenet_v2", "float16", 1, side)
+    yield Network("classifiers", "mobilenetv2-f16-b32", "mobilenet_v2", "float16", many, side)
+    yield Network("classifiers", "mobilenetv2-f32-b1", "mobilenet_v2", "float32", 1, side)
 
     yield Network("startup", "startup-resnet50-f16", "resnet50", "float16", 1, side)
     yield Network("startup", "startup-resnet50-f32", "resnet50", "float32", 1, side)
     yield Chain("compile", "compile-1000", size(1000, 10))
     yield Chain("compile", "compile-10000", size(10000, 100))
     yield replace(_chain(size(65536, 32)), group="cpu", name="cpu-chain")
+    yield Network("cpu", "cpu-resnet50", "resnet50", "float32", 1, side)
+    yield Network("cpu", "cpu-minilm", "minilm", "float32", 1, tokens, tiny)
 
 
 @cache
