@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable
 from dataclasses import asdict, fields
 from pathlib import Path
+from typing import Any
 
 import click
 
-from tileweld.cli import options
+from tileweld.cli import options, rivals
 from tileweld.cli.models import inputs_and_shapes, made_up, open_model
-from tileweld.cli.output import amount, counted, device_json, device_line, duration, say, say_json, table
+from tileweld.cli.output import amount, counted, device_json, device_line, duration, note, say, say_json, table
+from tileweld.cli.stopwatch import samples, ways_to_run
 from tileweld.executable import Memory
-from tileweld.frontends.onnx.types import carrier
+from tileweld.runtime import Device
+from tileweld.runtime.report import Row
+from tileweld.runtime.selection import devices
 
 
 @click.command()
@@ -23,6 +26,11 @@ from tileweld.frontends.onnx.types import carrier
 @options.tune
 @options.no_cache
 @click.option("--repeats", type=click.IntRange(min=1), default=10, show_default=True, help="Runs for each median.")
+@click.option(
+    "--compare/--no-compare",
+    default=None,
+    help="Time the device's other backends too, and say if one is faster. Default: on a GPU.",
+)
 def command(
     model: Path,
     inputs: tuple[str, ...],
@@ -36,12 +44,12 @@ def command(
     tune: str,
     no_cache: bool,
     repeats: int,
+    compare: bool | None,
 ) -> None:
     """Time an ONNX MODEL, kernel by kernel. Inputs that aren't given get seeded random values."""
     start = time.perf_counter()
-    loaded, chosen = open_model(
-        model, backend, device, precision=precision, fuse=not no_fuse, tune=tune, cache=not no_cache
-    )
+    how: dict[str, Any] = {"precision": precision, "fuse": not no_fuse, "cache": not no_cache}
+    loaded, chosen = open_model(model, backend, device, tune=tune, **how)
     given, others = inputs_and_shapes(loaded, inputs, shapes, dims)
     if loaded._runner is None:
         loaded.specialize(given, others)
@@ -52,28 +60,32 @@ def command(
     profiles = [program.profile(own, repeats=repeats) for program, own in stages]
     profile, seconds = [row for rows in profiles for row in rows], sum(rows.seconds for rows in profiles)
     memory = Memory(*(sum(getattr(program.memory, f.name) for program, _ in stages) for f in fields(Memory)))
-    # Without cuts, these are the times of the Program.
-    runs, feeds = stages[0] if loaded._runner is None else (loaded, feeds)
-    types = {name: carrier(loaded._open().inputs[name].dtype) for name in feeds}
-    resident = {name: chosen.upload(array, types[name]) for name, array in feeds.items()}
-
-    def on_device() -> None:
-        runs.run(resident, to_host=False)
-        chosen.synchronize()
-
-    times = {
-        "device_seconds": seconds,
-        "resident_seconds": _median(on_device, repeats),
-        "host_to_host_seconds": _median(lambda: runs.run(feeds), repeats),
-        "first_result_seconds": first,
-    }
+    ways = ways_to_run(loaded, chosen, feeds)
+    medians = {way: statistics.median(samples(work, repeats)) for way, work in ways.items()}
+    times = {"device_seconds": seconds, **medians, "first_result_seconds": first}
+    if not as_json:
+        _print(chosen, profile, times, memory)
+    found = []
+    if not chosen.software if compare is None else compare:
+        place = rivals.Place.of(chosen, devices(chosen.backend))
+        # The others need its memory, and must not have its context's help.
+        loaded.close()
+        chosen.close()
+        # Another backend may have all its kernels still to compile.
+        patience = 120 + 10 * first + 100 * sum(medians.values())
+        found = rivals.compare(rivals.Trial(model, how, feeds, place, patience), chosen.backend, times)
+    for line in rivals.advice(found, times):
+        note(line)
     if as_json:
         rows = [
             asdict(row) | {"bytes_per_second": row.bytes_per_second, "flops_per_second": row.flops_per_second}
             for row in profile
         ]
-        say_json({"device": device_json(chosen), **times, "memory": asdict(memory), "kernels": rows})
-        return
+        report = {"device": device_json(chosen), **times, "memory": asdict(memory), "kernels": rows}
+        say_json(report | {"other_backends": found})
+
+
+def _print(chosen: Device, profile: list[Row], times: dict[str, float], memory: Memory) -> None:
     say(device_line(chosen))
     total = sum(row.seconds for row in profile) or 1.0
     table(
@@ -91,18 +103,8 @@ def command(
         ],
     )
     say()
-    say(f"Device time of {counted(len(profile), 'kernel')}: {duration(seconds)}")
+    say(f"Device time of {counted(len(profile), 'kernel')}: {duration(times['device_seconds'])}")
     say(f"Wall clock, data on the device: {duration(times['resident_seconds'])}")
     say(f"Wall clock, host to host: {duration(times['host_to_host_seconds'])}")
-    say(f"File to first result: {duration(first)}")
+    say(f"File to first result: {duration(times['first_result_seconds'])}")
     say(f"Device memory: {amount(memory.total)}, of which weights take {amount(memory.weights)}")
-
-
-def _median(work: Callable[[], object], repeats: int) -> float:
-    work()
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
