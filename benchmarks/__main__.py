@@ -9,19 +9,20 @@ import shlex
 import signal
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import jobs, results, tables, workloads
+from benchmarks.conductor import Conductor
 from benchmarks.context import Context, Settings
 from benchmarks.engines import BACKENDS, PEERS
 
-_EPILOG = """The models need torch and torchvision. The other peers need ncnn and pnnx; onnxruntime and
-onnxruntime-ep-webgpu; and tinygrad. `python -m benchmarks.report FILE...` turns results into Markdown and a chart."""
-_DEFAULT_PEERS = "torch,numpy,onnxruntime"
+_EPILOG = """The models need torch, torchvision, transformers and onnxscript. The other peers need ncnn and pnnx;
+onnxruntime and onnxruntime-ep-webgpu; and tinygrad.
+`python -m benchmarks.report FILE...` turns results into Markdown and a chart."""
+_DEFAULT_PEERS = "torch,torch.compile,numpy,onnxruntime"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,18 +51,18 @@ def _parser() -> argparse.ArgumentParser:
     add("--kernels", action="store_true", help="print each kernel's time and schedule")
     add("--json", type=Path, metavar="FILE", help="save the results, as they come")
     add("--merge", action="append", default=[], type=Path, metavar="FILE", help="show an earlier run's rows too")
-    add("--seconds", type=float, default=0.03, help="to sample each figure for (default: %(default)s)")
+    add("--seconds", type=float, default=0.1, help="the unit of warm-up and sampling times (default: %(default)s)")
     add(
         "--limit",
         type=float,
         default=180,
         metavar="SECONDS",
-        help="for one row, but not its tuning (default: %(default)s)",
+        help="for each stage of a row, but not its tuning (default: %(default)s)",
     )
     add("--deadline", type=float, metavar="SECONDS", help="stop the run then, and print what it has")
     add("--jobs", type=int, default=os.cpu_count() or 1, help="processes that prepare at once (default: %(default)s)")
     add("--folder", type=Path, help="keep logs, references, models and kernels here, for later runs to reuse")
-    add("--idle-clock", action="store_true", help="let an NVIDIA GPU lower its clock, as it does under Vulkan alone")
+    add("--idle-clock", action="store_true", help=argparse.SUPPRESS)  # Nothing holds the clock up in any case.
     add("--tiny", action="store_true", help="scale the workloads down, to try the harness")
     return parser
 
@@ -110,45 +111,40 @@ def main(arguments: Sequence[str]) -> int:
             results.save(options.json, [*earlier, run])
     except (ValueError, OSError) as error:
         parser.error(str(error))
-    if any(each.name in ("srgan", "chain", "permute", "softmax") for each in chosen):
-        copy = workloads.workloads(options.tiny)["copy"]
-        chosen = chosen if copy in chosen else [copy, *chosen]
     start = time.monotonic()
-    clock_held = not options.idle_clock and jobs.hold_clock()
+
+    def say(text: str) -> None:
+        print(f"{time.monotonic() - start:5.1f} s  {text}", file=sys.stderr, flush=True)
 
     def record(row: results.Row) -> None:
         run.rows.append(replace(row, run=started))
         if options.json:
             results.save(options.json, [*earlier, run])
         tuned = "" if row.tune == "off" else f", tuned ({row.tune})"
-        print(f"{time.monotonic() - start:5.1f} s  {row.workload}, {row.engine}{tuned}: {row.status}", file=sys.stderr)
+        say(f"{row.workload}, {row.engine}{tuned}: {tables.brief(row)}")
 
     with tempfile.TemporaryDirectory(prefix="tileweld-bench-") as temporary:
         folder = (options.folder or Path(temporary)).resolve() / ("tiny" if options.tiny else "full")
         folder.mkdir(parents=True, exist_ok=True)
         context = Context(
-            Settings(
-                str(folder), options.tiny, options.seconds, options.limit, options.device, options.budget, clock_held
-            )
+            Settings(str(folder), options.tiny, options.seconds, options.limit, options.device, options.budget)
         )
-        pool = jobs.Pool(context, record)
-        timer = threading.Timer(options.deadline or threading.TIMEOUT_MAX, pool.stop)
-        timer.daemon = True
-        timer.start()
+        conductor = Conductor(context, options.jobs, options.deadline, record, say)
         # Workers have sessions of their own, so a signal that ends this process wouldn't reach them.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        with contextlib.suppress(KeyboardInterrupt):
-            names = _split(options.backend or BACKENDS) + peers
-            pool.run(jobs.plan(context, chosen, names, _split(options.tune)), options.jobs)
-        timer.cancel()
+        names = _split(options.backend or BACKENDS) + peers
+        try:
+            conductor.run(jobs.plan(context, chosen, names, _split(options.tune)))
+        except KeyboardInterrupt:
+            conductor.stopped = True
 
     _print(results.Results([*earlier, run]), options.kernels)
-    good, held = sum(row.status == "ok" for row in run.rows), sum(row.held for row in run.rows)
-    print(f"{'Stopped early. ' * pool.stopped}{good} of {len(run.rows)} rows checked and timed", end=" ")
-    print(f"in {time.monotonic() - start:.0f} s, {held:.0f} s of it on the device.")
+    good = sum(row.status == "ok" for row in run.rows)
+    print(f"{'Stopped early. ' * conductor.stopped}{good} of {len(run.rows)} rows checked and timed", end=" ")
+    print(f"in {time.monotonic() - start:.0f} s.")
     # A peer's fault costs only its rows.
     faults = [row for row in run.rows if row.status in ("wrong", "failed") and row.engine not in PEERS]
-    return 1 if faults or pool.stopped or not good else 0
+    return 1 if faults or conductor.stopped or not good else 0
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Decides whether a result is right. Nothing is timed until it is."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from benchmarks.workloads import Network, Operator
@@ -16,6 +18,19 @@ _CHUNK = 1 << 16
 
 class WrongResult(Exception):
     pass
+
+
+def check_all(
+    workload: Operator | Network, got: Sequence[np.ndarray], want: Sequence[np.ndarray], slack: float = 1
+) -> None:
+    """Each output is held to the bound by itself, so that a large one can't hide a small one's error."""
+    if len(got) != len(want):
+        raise WrongResult(f"there are {len(got)} outputs, not {len(want)}")
+    for number, pair in enumerate(zip(got, want, strict=True)):
+        try:
+            check(workload, *pair, slack)
+        except WrongResult as error:
+            raise WrongResult(f"output {number}: " * (len(want) > 1) + str(error)) from None
 
 
 def check(workload: Operator | Network, got: np.ndarray, want: np.ndarray, slack: float = 1) -> None:

@@ -34,18 +34,11 @@ def start_up(context: Context, device: tw.Device, network: Network) -> dict[str,
     "cold" and "warm" have the drivers' caches off. "shipped" is a warm start with them on but empty, as on a new
     machine that was given Tileweld's cache.
     """
-    want = context.reference(network)
-    with tempfile.TemporaryDirectory() as folder, context.turn():
+    (want,) = context.reference(network)
+    with tempfile.TemporaryDirectory() as folder:
         images, logits = Path(folder, "images.npy"), Path(folder, "logits.npy")
         np.save(images, network.images())
-        arguments = (
-            context.network_file(network, ".onnx"),
-            images,
-            logits,
-            device.backend,
-            device.index,
-            network.dtype,
-        )
+        arguments = (context.exported(network), images, logits, device.backend, device.index, network.dtype)
         environment = {name: value for name, value in os.environ.items() if name not in NO_DRIVER_CACHES}
         environment["TILEWELD_CACHE_DIR"] = str(Path(folder, "cache"))
         empty_caches = {name: tempfile.mkdtemp(dir=folder) for name in DRIVER_CACHE_FOLDERS}
@@ -75,13 +68,12 @@ def _chain(length: int) -> tw.Graph:
 def compile_time(context: Context, device: tw.Device, chain: Chain) -> dict[str, float]:
     """From graph to first result, since some drivers finish compiling only then."""
     graph, feeds = _chain(chain.length), {"x": Operand((64, 64), "float32").values("x")}
-    with context.turn():
-        # Imports and opening the device would pad the shorter chain's time, and flatter the ratio.
-        tw.compile(_chain(3), device=device, cache=False).run(feeds)
-        start = time.perf_counter()
-        with tw.compile(graph, device=device, cache=False) as program:
-            got = program.run(feeds)["y"]
-            seconds = time.perf_counter() - start
+    # Imports and opening the device would pad the shorter chain's time, and flatter the ratio.
+    tw.compile(_chain(3), device=device, cache=False).run(feeds)
+    start = time.perf_counter()
+    with tw.compile(graph, device=device, cache=False) as program:
+        got = program.run(feeds)["y"]
+        seconds = time.perf_counter() - start
     if not np.allclose(got, tw.reference(graph, feeds)["y"], rtol=1e-4, atol=1e-4):
         raise WrongResult("the result differs from the reference")
     return {"cold": seconds}

@@ -1,9 +1,8 @@
-"""What the processes of one run share: its settings, its folder, and the lock under which they use the device."""
+"""What the processes of one run share: its settings, its folder, and a lock on the device."""
 
 import fcntl
 import os
 import signal
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -37,13 +36,11 @@ class Settings:
     tiny: bool
     #: How long to sample each figure.
     seconds: float
-    #: For one workload on one engine, not counting waits for other processes.
+    #: For one stage of one row, not counting waits for other processes.
     limit: float
     device: str | None = None
     #: For tuning one workload; None for the mode's own.
     budget: float | None = None
-    #: Whether the parent keeps the GPU's clock up.
-    clock_held: bool = False
 
 
 class Unavailable(Exception):
@@ -72,47 +69,40 @@ class Context:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.folder = Path(settings.folder)
-        #: Seconds for which this process has held the lock, and has waited for it.
-        self.held = self.waited = 0.0
         self._holding = False
-        self._parent = os.getppid()
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Excludes every other process's timing and large transfers. The system frees the lock if its holder dies."""
+        """Keeps heavy work off the device while PyTorch chooses among kernels by timing them, as it compiles.
+
+        The system frees the lock if its holder dies.
+        """
         if self._holding:
             yield
             return
         with open(self.folder / "lock", "w") as lock:
-            asked = time.monotonic()
             with untimed():
                 fcntl.flock(lock, fcntl.LOCK_EX)
-            self._holding, start = True, time.monotonic()
-            self.waited += start - asked
+            self._holding = True
             try:
                 yield
             finally:
                 self._holding = False
-                self.held += time.monotonic() - start
 
     def reference_file(self, name: str) -> Path:
-        return self.folder / f"{name}.npy"
+        return self.folder / f"{name}.npz"
 
-    def failure_file(self, name: str) -> Path:
-        """Says why a workload has no reference."""
-        return self.folder / f"{name}.failed"
+    def network_file(self, network: Network) -> Path:
+        return self.folder / f"{network.stem}.onnx"
 
-    def network_file(self, network: Network, suffix: str) -> Path:
-        return self.folder / f"{network.architecture}{suffix}"
+    def exported(self, network: Network) -> Path:
+        if not (path := self.network_file(network)).exists():
+            raise Unavailable("the model wasn't exported")
+        return path
 
-    def reference(self, workload: Operator | Network) -> np.ndarray:
-        """Waits for the expected result. A network's files are there by then too."""
-        path, failure = self.reference_file(workload.name), self.failure_file(workload.name)
-        with untimed():
-            while not path.exists():
-                if failure.exists():
-                    raise Unavailable(f"no reference: {failure.read_text()}")
-                if os.getppid() != self._parent:
-                    raise SystemExit("the run was killed")
-                time.sleep(0.02)
-        return np.load(path, mmap_mode="r")
+    def reference(self, workload: Operator | Network) -> list[np.ndarray]:
+        """The expected outputs."""
+        if not (path := self.reference_file(workload.name)).exists():
+            raise Unavailable("there is no reference")
+        with np.load(path) as file:
+            return list(file.values())

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-import os
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,13 +17,9 @@ from benchmarks.workloads import Network, Operand
 _SPREAD = 0.1
 
 
-def create(network: Network, dtype: torch.dtype) -> nn.Module:
+def create(network: Network) -> nn.Module:
     """Makes a model whose result depends on its input and on every layer, and that float16 can follow."""
-    model = (_calibrated(network) if network.portable else _filled(network, dtype)).eval().requires_grad_(False)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)
-    # The rotary frequencies of a float16 checkpoint stay float32 too, so other buffers are left as they are.
-    return model.to(dtype) if network.portable else model
+    return (_calibrated(network) if network.portable else _filled(network)).eval().requires_grad_(False)
 
 
 def _calibrated(network: Network) -> nn.Module:
@@ -43,8 +39,11 @@ def _calibrated(network: Network) -> nn.Module:
     return model
 
 
-def _filled(network: Network, dtype: torch.dtype) -> nn.Module:
-    """The libraries' own initializers take a minute for a billion weights, and leave biases and gains trivial."""
+def _filled(network: Network) -> nn.Module:
+    """The libraries' own initializers are slow for a billion weights, and leave biases and gains trivial.
+
+    Buffers keep their values and types: rotary frequencies are float32 in a float16 checkpoint too.
+    """
     hook = nn.modules.module.register_module_parameter_registration_hook(
         lambda module, name, parameter: nn.Parameter(parameter.to("meta"))
     )
@@ -55,7 +54,7 @@ def _filled(network: Network, dtype: torch.dtype) -> nn.Module:
     for path, module in model.named_modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             weights = _weights(module, f"{path}.{name}", tuple(parameter.shape))
-            setattr(module, name, nn.Parameter(torch.from_numpy(weights).to(dtype)))
+            setattr(module, name, nn.Parameter(torch.from_numpy(weights).to(getattr(torch, network.stored))))
     return model
 
 
@@ -71,29 +70,22 @@ def _weights(module: nn.Module, name: str, shape: tuple[int, ...]) -> np.ndarray
     return values + mean if mean else values
 
 
-def outputs(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return result if isinstance(result, tuple) else (result,)
+def arrays(result: Tensor | tuple[Tensor, ...]) -> list[np.ndarray]:
+    return [each.float().cpu().numpy() for each in (result if isinstance(result, tuple) else (result,))]
 
 
-def export(network: Network, path: Path) -> None:
-    """Writes an ONNX file, which appears whole or not at all."""
-    partial = path.with_name(f"{os.getpid()}-{path.name}")
+def export(network: Network, model: nn.Module, path: Path) -> None:
+    """Writes an ONNX file, which appears last and whole, beside any file of weights."""
+    feeds, options = network.feeds(), {}
     if network.portable:
-        torch.onnx.export(
-            create(network, torch.float32),
-            (torch.zeros(1, 3, network.size, network.size),),
-            str(partial),
-            input_names=["images"],
-            output_names=["logits"],
-            dynamic_axes={"images": {0: "batch"}, "logits": {0: "batch"}},
-            opset_version=17,
-            dynamo=False,
-        )
-    else:
-        feeds = network.feeds()
-        model, example = create(network, getattr(torch, network.dtype)), tuple(map(torch.from_numpy, feeds.values()))
-        torch.onnx.export(model, example, str(partial), input_names=list(feeds))
-    partial.replace(path)
+        # The TorchScript exporter takes a second where the default one takes ten.
+        axes = {"images": {0: "batch"}, "logits": {0: "batch"}}
+        options = {"output_names": ["logits"], "dynamic_axes": axes, "opset_version": 17, "dynamo": False}
+    example = tuple(torch.from_numpy(x[:1] if network.portable else x) for x in feeds.values())
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        torch.onnx.export(model, example, str(Path(folder, path.name)), input_names=list(feeds), **options)
+        for file in sorted(Path(folder).iterdir(), key=lambda file: file.name == path.name):
+            file.replace(path.with_name(file.name))
 
 
 def fold_batch_norms(model: nn.Module) -> nn.Module:

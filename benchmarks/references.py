@@ -1,4 +1,4 @@
-"""Computes expected results in float64, once for all engines: with PyTorch if it is installed, or else in NumPy."""
+"""Computes expected results in higher precision, once for all engines: with PyTorch if installed, or else in NumPy."""
 
 from functools import cache
 from importlib.util import find_spec
@@ -11,18 +11,18 @@ from benchmarks.workloads import Network, Operator
 
 
 def write(context: Context, workload: Operator | Network) -> None:
+    """Exports a network too."""
     if isinstance(workload, Network):
         want = _network(context, workload)
     elif find_spec("torch"):
-        want = _operator(context, workload)
+        want = [_operator(context, workload)]
     else:
         import tileweld as tw
         from benchmarks.engines.backend import graph_of
 
-        with context.turn():
-            want = tw.reference(graph_of(workload, reference=True), workload.values(constant=False))["result"]
+        want = [tw.reference(graph_of(workload, reference=True), workload.values(constant=False))["result"]]
     with publishing(context.reference_file(workload.name)) as partial:
-        np.save(partial, want.astype(np.float32, copy=False) if want.dtype.kind == "f" else want)
+        np.savez(partial, *(x.astype(np.float32, copy=False) if x.dtype.kind == "f" else x for x in want))
 
 
 @cache
@@ -45,21 +45,25 @@ def _operator(context: Context, operator: Operator) -> np.ndarray:
             return (a.double() @ b.double()).int()
 
     device, arrays = _device(), operator.values(constant=False) | operator.values(constant=True)
+    tensors = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
     with context.turn():
-        tensors = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
         want = operator.formula(Exact, **{n: x.double() if x.is_floating_point() else x for n, x in tensors.items()})
         return (want.float() if want.is_floating_point() else want).contiguous().cpu().numpy()
 
 
-def _network(context: Context, network: Network) -> np.ndarray:
-    if not (find_spec("torch") and find_spec("torchvision")):
-        raise Unavailable("the models need `pip install torch torchvision`")
+def _network(context: Context, network: Network) -> list[np.ndarray]:
+    needed = ("torch", "torchvision") if network.portable else ("torch", "torchvision", "transformers", "onnxscript")
+    if not all(map(find_spec, needed)):
+        raise Unavailable(f"it needs `pip install {' '.join(needed)}`")
     import torch
 
     from benchmarks import networks
 
-    device = _device()
-    networks.export(context, network)
-    model, images = networks.restore(context, network), torch.from_numpy(network.images())
+    device, model = _device(), networks.create(network)
+    if not (path := context.network_file(network)).exists():
+        networks.export(network, model, path)
+    wide = torch.float32 if network.stored == "float16" else torch.float64
+    model = model.to(device).to(wide)
+    inputs = [torch.from_numpy(array).to(device) for array in network.feeds().values()]
     with context.turn():
-        return model.to(device).double()(images.to(device).double()).cpu().numpy()
+        return networks.arrays(model(*(x.to(wide) if x.is_floating_point() else x for x in inputs)))

@@ -5,13 +5,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks import results, tables
+from benchmarks import chart, results, tables
 
 
-def markdown(merged: results.Results, kernels: bool) -> Iterator[str]:
+def markdown(merged: results.Results, details: bool, kernels: bool) -> Iterator[str]:
     runs = [[run.started[:10], run.host, f"`{run.command}`"] for run in merged.runs]
-    shown = [tables.target_table(merged, complete=True), *tables.measurements(merged)]
-    shown += [tables.devices(merged), tables.Table("Runs", ["date", "host", "command"], runs, 3)]
+    shown = [table for table in tables.measurements(merged) if details or not table.detail]
+    shown += [tables.target_table(merged, complete=True), tables.devices(merged)]
+    shown += [tables.Table("Runs", ["date", "host", "command"], runs, 3)]
     yield from (table.markdown() for table in (*shown, *(tables.kernel_tables(merged) if kernels else ())))
     if problems := tables.problems(merged):
         yield "### Not measured\n\n" + "\n".join(f"- {line}" for line in problems)
@@ -20,15 +21,14 @@ def markdown(merged: results.Results, kernels: bool) -> Iterator[str]:
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="from `python -m benchmarks --json FILE`")
-    parser.add_argument("--chart", default="docs/performance.svg", help="a file, or 'none' (default: %(default)s)")
+    parser.add_argument("--chart", default="docs/performance.svg", help="an SVG file, or 'none' (default: %(default)s)")
+    parser.add_argument("--details", action="store_true", help="add the operators, classifiers, memory and tuning")
     parser.add_argument("--kernels", action="store_true", help="add each kernel's time and schedule")
     options = parser.parse_args(arguments)
     try:
         merged = results.Results(run for path in options.files for run in results.load(path))
-        print(*markdown(merged, options.kernels), sep="\n\n")
+        print(*markdown(merged, options.details, options.kernels), sep="\n\n")
         if options.chart != "none":
-            from benchmarks import chart
-
             chart.draw(merged, Path(options.chart))
     except (ValueError, OSError) as error:
         parser.error(str(error))

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from benchmarks.context import publishing
 
-FORMAT = 1
+FORMAT = 2
 #: Stands in for an engine, in the rows of the processes that compute expected results.
 REFERENCE = "reference"
 
@@ -27,8 +27,8 @@ class Row:
     version: str = ""
     cpu: bool = False
     #: device: device time. wall: per run of many, with data on the device. latency: one such run and a wait.
-    #: host: host array to host array. call: the host's share of a run. prepare: compiling, loading or tuning.
-    #: cold, warm: file to first result.
+    #: host: host array to host array. paused: the same, with a pause between runs. call: the host's share of a run.
+    #: prepare: compiling, loading or tuning. cold, warm: file to first result.
     seconds: dict[str, float] = field(default_factory=dict)
     #: An operator's operands and result.
     bytes: int = 0
@@ -36,8 +36,6 @@ class Row:
     #: Tileweld's `Program.memory`, and its kernels with their schedules and times.
     memory: dict[str, int] = field(default_factory=dict)
     kernels: list[dict[str, Any]] = field(default_factory=list)
-    #: For how long it kept other processes off the device.
-    held: float = 0.0
     #: The `started` of its run.
     run: str = ""
 

@@ -1,12 +1,14 @@
 """Results as tables, for a terminal or in Markdown."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import geometric_mean
 
 from benchmarks import targets
 from benchmarks.engines import BACKENDS, PEERS
 from benchmarks.results import REFERENCE, Results, Row
-from benchmarks.workloads import workloads
+from benchmarks.workloads import TITLES, Network, named, workloads
 
 _MODES = ("rapid", "normal", "exhaustive")
 
@@ -19,6 +21,8 @@ class Table:
     #: How many of the first columns hold words. The others are set right.
     words: int = 1
     note: str = ""
+    #: Whether a report leaves it out unless asked.
+    detail: bool = False
 
     def text(self) -> str:
         lines = [self.head, *self.rows]
@@ -38,6 +42,14 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
+def brief(row: Row) -> str:
+    """How a row went, for the run's progress."""
+    if row.status != "ok":
+        return f"{row.status}: {' '.join(row.message.split())[:160]}"
+    kinds = [kind for kind in ("wall", "device", "host", "paused", "cold") if kind in row.seconds]
+    return ", ".join(f"{kind} {number(row.seconds[kind] * 1e6)} µs" for kind in kinds)
+
+
 def _engines(results: Results, names: Sequence[str]) -> list[str]:
     present = {row.engine for row in results.rows if row.workload in names and row.status != "unavailable"}
     return [*(name for name in BACKENDS if name in present), *sorted(present - {*BACKENDS, REFERENCE}, key=_place)]
@@ -48,7 +60,7 @@ def _place(engine: str) -> int:
 
 
 def _names(*groups: str) -> list[str]:
-    return [name for name, workload in workloads().items() if workload.group in groups and name != "overhead"]
+    return [name for name in named(*groups) if name != "overhead"]
 
 
 def _cell(row: Row | None, show: Callable[[Row], str]) -> str:
@@ -70,20 +82,36 @@ def _grid(
     return Table(title, ["workload", *engines], [row for row in rows if any(row[1:])], note=note)
 
 
-def _operators(results: Results, title: str, groups: Sequence[str]) -> Table:
+def _models(results: Results) -> Table:
+    lines = [(title, name, _figure("wall", 1e6)) for name, title in TITLES.items()]
+    table = _grid(results, "Models in float16, data on the device: µs", lines)
+    best = {title: targets.compare(results, name, BACKENDS, "torch.compile", "wall") for name, title in TITLES.items()}
+    ratios = {title: figure.value for title, figure in best.items() if figure and math.isfinite(figure.value)}
+    rows = [[*line, f"{ratios[line[0]]:.2f}" if line[0] in ratios else ""] for line in table.rows]
+    if len(ratios) == len(TITLES):
+        means = [_mean(results, engine) for engine in table.head[1:]]
+        rows.append(["Geometric mean ÷ torch.compile", *means, f"{geometric_mean(ratios.values()):.2f}"])
+    return replace(table, head=["model", *table.head[1:], "best ÷ torch.compile"], rows=rows)
+
+
+def _mean(results: Results, engine: str) -> str:
+    figures = [targets.compare(results, name, [engine], "torch.compile", "wall") for name in TITLES]
+    complete = all(figure and math.isfinite(figure.value) for figure in figures)
+    return f"{geometric_mean(figure.value for figure in figures):.2f}" if complete else ""
+
+
+def _operators(results: Results, title: str, group: str) -> Table:
     def show(row: Row) -> str:
         device, wall = (number(row.seconds[name] * 1e6) for name in ("device", "wall"))
         return device if row.engine in PEERS else f"{device} ({wall})"
 
-    table = _grid(results, f"{title}: µs of device time (and of wall clock)", [(n, n, show) for n in _names(*groups)])
+    table = _grid(results, f"{title}: µs of device time (and of wall clock)", [(n, n, show) for n in _names(group)])
     rows = [[*line, _best_rate(results, line[0])] for line in table.rows]
     return Table(table.title, [*table.head, "best backend"], rows)
 
 
 def _best_rate(results: Results, name: str) -> str:
     rows = [row for backend in BACKENDS if (row := results.find(name, backend)) and row.status == "ok"]
-    if name == "copy" and (copy := results.find(name, "torch")) and copy.status == "ok" and not rows:
-        return f"torch: {number(copy.bytes / copy.seconds['device'] / 1e9)} GB/s"
     if not rows:
         return ""
     seconds = min(row.seconds["device"] for row in rows)
@@ -104,7 +132,8 @@ def _tuning(results: Results) -> Table:
     modes = [mode for mode in _MODES if any(row.tune == mode for row in results.rows)]
     lines = []
     for name, workload in workloads().items():
-        figure, scale, unit = ("wall", 1e3, "ms") if workload.group in ("models", "cpu") else ("device", 1e6, "µs")
+        whole = isinstance(workload, Network) or workload.group == "cpu"
+        figure, scale, unit = ("wall", 1e3, "ms") if whole else ("device", 1e6, "µs")
 
         def show(row: Row, figure: str = figure, scale: float = scale, unit: str = unit) -> str:
             text = f"{number(row.seconds[figure] * scale)} {unit}"
@@ -121,51 +150,60 @@ def _tuning(results: Results) -> Table:
 
 
 def measurements(results: Results) -> list[Table]:
-    models, ms = _names("models"), 1e3
+    def each(names: Sequence[str], show: Callable[[Row], str]) -> list[tuple[str, str, Callable[[Row], str]]]:
+        return [(name, name, show) for name in names]
+
+    networks, single = _names("models", "classifiers"), "resnet50-f16-b1"
+    loops = [("busy", single, _figure("host", 1e6)), ("33 ms between runs", single, _figure("paused", 1e6))]
+    on_cpu = [(name, name, _figure("wall" if name == "cpu-chain" else "host", 1e3)) for name in _names("cpu")]
     paths = (("submit a run", "call"), ("run and wait", "latency"), ("host to host", "host"))
     states = (("cold", "cold"), ("warm", "warm"), ("warm, driver's cache on but empty", "shipped"))
     slow = [(f"{name}, {label}", name, _figure(state, 1)) for name in _names("startup") for label, state in states]
     slow += [(name, name, _figure("cold", 1)) for name in _names("compile")]
-    tables = [
-        _operators(results, "Operators", ["operators", "gemm"]),
-        _operators(results, "Neighbouring shapes", ["neighbours"]),
-        _operators(results, "MiniLM's shapes", ["minilm"]),
-        _grid(results, "Models, data on the device: ms", [(name, name, _figure("wall", ms)) for name in models]),
-        _grid(results, "Models, host array to host array: ms", [(name, name, _figure("host", ms)) for name in models]),
-        _grid(results, "Device memory: MB of weights + the rest (largest live set)", [(n, n, _memory) for n in models]),
-        _grid(results, "A run of one tiny kernel: µs", [(label, "overhead", _figure(f, 1e6)) for label, f in paths]),
+    main = [
+        _models(results),
+        _operators(results, "Products", "gemm"),
+        _grid(results, "ResNet-50 in float16, batch 1, host array to host array: µs", loops),
         _grid(results, "Start-up and compile time: s", slow),
-        _grid(results, "On a CPU: ms", [(name, name, _figure("wall", ms)) for name in _names("cpu")]),
+        _grid(results, "On a CPU, in float32: ms", on_cpu),
+    ]
+    details = [
+        _operators(results, "Operators", "operators"),
+        _operators(results, "Neighbouring shapes", "neighbours"),
+        _operators(results, "MiniLM's shapes", "minilm"),
+        _grid(results, "Classifiers, data on the device: µs", each(_names("classifiers"), _figure("wall", 1e6))),
+        _grid(
+            results,
+            "Classifiers, host array to host array: µs",
+            each([name for name in networks if workloads()[name].from_host and name != single], _figure("host", 1e6)),
+        ),
+        _grid(results, "Device memory: MB of weights + the rest (largest live set)", each(networks, _memory)),
+        _grid(results, "A run of one tiny kernel: µs", [(label, "overhead", _figure(f, 1e6)) for label, f in paths]),
         _tuning(results),
     ]
-    return [_without_empty_columns(table) for table in tables if table.rows]
+    return [
+        _without_empty_columns(table) for table in (*main, *(replace(x, detail=True) for x in details)) if table.rows
+    ]
 
 
 def _without_empty_columns(table: Table) -> Table:
     head, *rows = zip(*(column for column in zip(table.head, *table.rows, strict=True) if any(column[1:])), strict=True)
-    return Table(table.title, head, rows, table.words, table.note)
+    return replace(table, head=head, rows=rows)
 
 
 def target_table(results: Results, complete: bool = False) -> Table:
     """`complete` keeps the targets that weren't measured."""
     lines = []
     for target in targets.TARGETS:
-        found = targets.outcomes(results, target)
-        if not found and not complete:
-            continue
-        cells = {outcome.backend: str(outcome) for outcome in found}
-        # The deepest mode comes last, and so it is the one shown.
-        tunable = target.tune == "off" and "memory" not in target.goal
-        tuned = {each.backend: each for mode in _MODES if tunable for each in targets.outcomes(results, target, mode)}
-        cells = {name: cell + (f" [{tuned[name]}]" if name in tuned else "") for name, cell in cells.items()}
-        goal = target.goal + (", on the best" if target.best else "")
-        lines.append([target.workload, goal, *(cells.get(b, "") for b in BACKENDS), targets.verdict(target, found)])
-    text = "".join(cell for line in lines for cell in line)
-    notes = ["Tuned figures are in brackets, and don't count."] * ("[" in text)
-    notes += ["† compares figures of different runs."] * ("†" in text)
-    if results.tiny or any(row.cpu and row.workload != "cpu-chain" for row in results.rows if row.engine in BACKENDS):
-        notes.append("The targets are for an H100 or H200 at full size, which these figures are not.")
-    return Table("Targets", ["workload", "target", *BACKENDS, "result"], lines, 2, " ".join(notes))
+        figure, verdict = target.judge(results)
+        if figure or complete:
+            backend = "the best" if len(target.backends) > 1 else target.backends[0]
+            lines.append([target.subject, backend, target.goal, figure, verdict])
+    notes = ["† compares figures of different runs."] * any("†" in line[3] for line in lines)
+    on_cpu = named("cpu")
+    if results.tiny or any(row.cpu and row.workload not in on_cpu for row in results.rows if row.engine in BACKENDS):
+        notes.append("The targets are for an H100 at full size, which these figures are not.")
+    return Table("Targets", ["workload", "backend", "target", "measured", "result"], lines, 3, " ".join(notes))
 
 
 def kernel_tables(results: Results) -> Iterator[Table]:

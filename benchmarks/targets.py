@@ -1,141 +1,108 @@
-"""The speeds that Tileweld aims for, and how near a set of results comes."""
+"""The speeds that Tileweld aims for, on an H100 with default schedules, and how near a set of results comes."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from statistics import geometric_mean
 
 from benchmarks.engines import BACKENDS
-from benchmarks.results import Results, Row
+from benchmarks.results import Results
+from benchmarks.workloads import named
 
-_RICH = ("vulkan-direct", "opencl")
-#: Gives a row's figure and the row that it was compared with, or None if that is missing.
-Measure = Callable[[Results, Row], tuple[float, Row] | None]
+
+@dataclass(frozen=True)
+class Figure:
+    #: Infinite if the result was wrong, or the run failed.
+    value: float
+    #: Whether it compares rows of different runs.
+    mixed: bool = False
+
+
+def compare(results: Results, workload: str, backends: Sequence[str], peer: str | None, kind: str) -> Figure | None:
+    """The best of the backends' times, as a multiple of the peer's if there is one. None if it wasn't measured."""
+    found = []
+    for row in filter(None, (results.find(workload, backend) for backend in backends)):
+        other = results.find(workload, peer, beside=row) if peer else None
+        if row.status in ("wrong", "failed"):
+            found.append(Figure(math.inf))
+        elif row.status == "ok" and peer is None:
+            found.append(Figure(row.seconds[kind]))
+        elif row.status == "ok" and other and other.status == "ok" and other.cpu == row.cpu:
+            found.append(Figure(row.seconds[kind] / other.seconds[kind], other.run != row.run))
+    return min(found, key=lambda figure: figure.value, default=None)
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.2f}×"
+
+
+def _share(ratio: float) -> str:
+    return f"{1 / ratio:.0%}"
 
 
 @dataclass(frozen=True)
 class Target:
-    workload: str
-    backends: Sequence[str]
+    subject: str
     goal: str
-    measure: Measure
+    workloads: Sequence[str]
+    #: The best of them counts, for each workload.
+    backends: Sequence[str]
+    peer: str | None
+    #: A key of `Row.seconds`.
+    kind: str
+    #: The most that the summary of the workloads' figures may be.
     bound: float
-    #: Formats the figure.
-    unit: str = "{:.2f}×"
-    at_most: bool = False
-    #: Whether one backend's hit is enough.
-    best: bool = False
-    tune: str = "off"
+    summary: Callable[[Iterable[float]], float] = max
+    show: Callable[[float], str] = _times
+
+    def judge(self, results: Results) -> tuple[str, str]:
+        """Gives the figure and the verdict."""
+        figures = (compare(results, name, self.backends, self.peer, self.kind) for name in self.workloads)
+        if not (found := list(filter(None, figures))):
+            return "", "not measured"
+        if any(math.isinf(figure.value) for figure in found):
+            return "failed", "miss"
+        value = self.summary([figure.value for figure in found])
+        verdict = "hit" if value <= self.bound else "miss"
+        if len(found) < len(self.workloads):
+            verdict += f" on {len(found)} of {len(self.workloads)}"
+        return self.show(value) + "†" * any(figure.mixed for figure in found), verdict
 
 
-@dataclass(frozen=True)
-class Outcome:
-    target: Target
-    backend: str
-    #: None if the result was wrong, or the run failed.
-    value: float | None
-    #: Whether it compares rows of different runs.
-    mixed: bool = False
-
-    @property
-    def hit(self) -> bool:
-        if self.value is None:
-            return False
-        return self.value <= self.target.bound if self.target.at_most else self.value >= self.target.bound
-
-    def __str__(self) -> str:
-        return "failed" if self.value is None else self.target.unit.format(self.value) + "†" * self.mixed
+def _models(goal: str, backends: Sequence[str], bound: float, summary: Callable[[Iterable[float]], float]) -> Target:
+    goal = f"{goal} ≤ {bound}× torch.compile's time"
+    return Target("the twelve models", goal, named("models"), backends, "torch.compile", "wall", bound, summary)
 
 
-def _comparable(row: Row, other: Row | None) -> Row | None:
-    return other if other and other.status == "ok" and other.cpu == row.cpu else None
+def _product(name: str, backend: str, share: float) -> Target:
+    return Target(name, f"≥ {share:.0%} of cuBLAS", [name], [backend], "torch", "device", 1 / share, show=_share)
 
 
-def copy_row(results: Results, row: Row) -> Row | None:
-    """PyTorch's copy on the same kind of device, or else the fastest of Tileweld's."""
-    copies = [_comparable(row, results.find("copy", name, beside=row)) for name in ("torch", *BACKENDS)]
-    return copies[0] or min(filter(None, copies), key=lambda copy: copy.seconds["device"], default=None)
+def _ratio(name: str, backend: str, peer: str, kind: str, bound: float, goal: str) -> Target:
+    return Target(name, goal, [name], [backend], peer, kind, bound)
 
 
-def _bandwidth(results: Results, row: Row) -> tuple[float, Row] | None:
-    if (copy := copy_row(results, row)) is None:
-        return None
-    return row.bytes / row.seconds["device"] / (copy.bytes / copy.seconds["device"]), copy
-
-
-def _against(peer: str, figure: str, power: int = 1) -> Measure:
-    """Speed as a multiple of a peer's, or with a power of -1, time."""
-
-    def measure(results: Results, row: Row) -> tuple[float, Row] | None:
-        other = _comparable(row, results.find(row.workload, peer, beside=row))
-        return other and ((other.seconds[figure] / row.seconds[figure]) ** power, other)
-
-    return measure
-
-
-def _own(figure: str, scale: float = 1) -> Measure:
-    return lambda _, row: (row.seconds[figure] * scale, row)
-
-
-def _memory(_: Results, row: Row) -> tuple[float, Row]:
-    return (row.memory["total"] - row.memory["weights"]) / row.memory["largest_live_set"], row
-
-
-def _growth(results: Results, row: Row) -> tuple[float, Row] | None:
-    short = _comparable(row, results.find("compile-1000", row.engine, beside=row))
-    return short and (row.seconds["cold"] / short.seconds["cold"], short)
-
-
-def _targets() -> Iterator[Target]:
-    for name in ("srgan", "chain", "permute", "softmax"):
-        yield Target(name, BACKENDS, "≥ 80% of copy bandwidth", _bandwidth, 0.8, "{:.1%}")
-    for name in ("conv1x1", "depthwise"):
-        yield Target(name, _RICH, "faster than torch.compile", _against("torch.compile", "device"), 1)
-    goal = "≤ 1.25× PyTorch's time"
-    yield Target("conv3x3", BACKENDS, goal, _against("torch", "device", -1), 1.25, at_most=True, best=True)
-    for name, backends, share in (
-        ("gemm-f32", BACKENDS, 0.75),
-        ("gemm-f16", _RICH, 0.35),
-        ("gemm-i8", _RICH, 0.4),
-        ("gemm-f32", _RICH[:1], 0.65),
-        ("gemm-f16", _RICH[:1], 0.25),
-    ):
-        yield Target(name, backends, f"≥ {share:.0%} of cuBLAS", _against("torch", "device"), share, "{:.1%}")
-    for name in ("resnet50-f16-b1", "resnet50-f16-b32", "mobilenetv2-f16-b1", "mobilenetv2-f16-b32"):
-        yield Target(name, BACKENDS, goal, _against("torch", "wall", -1), 1.25, at_most=True, best=True)
-    for name in ("resnet50-f16-b1", "mobilenetv2-f16-b1"):
-        for backend, factor in zip(BACKENDS, (3, 2, 1), strict=True):
-            yield Target(name, [backend], f"host to host ≥ {factor}× ncnn's speed", _against("ncnn", "host"), factor)
-    yield Target("cpu-chain", ["opencl"], "≥ 2× NumPy's speed", _against("numpy", "wall"), 2)
-    for name in ("resnet50-f16-b1", "resnet50-f16-b32"):
-        yield Target(name, BACKENDS, "memory ≤ weights + 1.3× live set", _memory, 1.3, at_most=True)
-    yield Target("overhead", _RICH, "≤ 30 µs to submit a run", _own("call", 1e6), 30, "{:.1f} µs", True)
-    for name in ("startup-resnet50-f16", "startup-resnet50-f32"):
-        yield Target(name, _RICH, "cold start ≤ 8 s", _own("cold"), 8, "{:.2f} s", True)
-        yield Target(name, _RICH, "warm start ≤ 1.5 s", _own("warm"), 1.5, "{:.2f} s", True)
-    yield Target("resnet50-f16-b1", _RICH, "rapid tuning ≤ 60 s", _own("prepare"), 60, "{:.0f} s", True, tune="rapid")
-    yield Target("compile-10000", BACKENDS, "≤ 12× the time of 1,000", _growth, 12, "{:.1f}×", True)
-
-
-TARGETS = tuple(_targets())
-
-
-def outcomes(results: Results, target: Target, tune: str | None = None) -> list[Outcome]:
-    """One for each of the target's backends that has been measured, along with whatever it is compared with."""
-    found = []
-    for backend in target.backends:
-        row = results.find(target.workload, backend, tune or target.tune)
-        if row is None or row.status == "unavailable":
-            continue
-        if row.status != "ok":
-            found.append(Outcome(target, backend, None))
-        elif measured := target.measure(results, row):
-            found.append(Outcome(target, backend, measured[0], measured[1].run != row.run))
-    return found
-
-
-def verdict(target: Target, found: Sequence[Outcome]) -> str:
-    hits = [outcome.hit for outcome in found]
-    if target.best and any(hits):
-        return "hit"
-    if not all(hits):
-        return "miss"
-    return "hit" if len(found) == len(target.backends) else "hit so far" if found else "not measured"
+TARGETS = (
+    _models("geometric mean", BACKENDS, 0.9, geometric_mean),
+    _models("every row", BACKENDS, 1.25, max),
+    _models("geometric mean", ["vulkan-direct"], 1.25, geometric_mean),
+    _product("gemm-f16", "opencl", 0.85),
+    *(_product(name, "opencl", 0.75) for name in named("gemm") if name.startswith("layer-")),
+    _product("gemm-f16", "vulkan-direct", 0.55),
+    *(
+        _ratio(name, "vulkan", "vulkan-direct", kind, 1.15, "≤ 1.15× vulkan-direct's time")
+        for name, kind in (("resnet50-f16-b32", "wall"), ("gemm-f16", "device"), ("gemm-i8", "device"))
+    ),
+    *(
+        _ratio("resnet50-f16-b1", backend, "torch", "paused", 1, "faster than PyTorch, 33 ms between runs")
+        for backend in ("vulkan-direct", "opencl")
+    ),
+    *(
+        Target(name, "cold start ≤ 4 s", [name], ["opencl"], None, "cold", 4, show="{:.1f} s".format)
+        for name in named("startup")
+    ),
+    *(
+        _ratio(name, "opencl", "onnxruntime", "host", 1, "≤ ONNX Runtime's time")
+        for name in ("cpu-resnet50", "cpu-minilm")
+    ),
+)

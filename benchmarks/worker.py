@@ -1,4 +1,7 @@
-"""One engine's process. It writes a line of JSON for each workload, and dies if one exceeds the time limit."""
+"""One job's process. It prepares its rows, checks them, and times them, and sleeps between stages until it is woken.
+
+It writes lines of JSON to a pipe, and dies if one stage of one row exceeds the time limit.
+"""
 
 import faulthandler
 import gc
@@ -8,70 +11,63 @@ import signal
 import sys
 import time
 import traceback
-from contextlib import ExitStack
+from collections.abc import Generator
 from dataclasses import asdict
 from functools import cache
 from typing import Any
 
 from benchmarks import compiling, references
-from benchmarks.checking import WrongResult, check
+from benchmarks.checking import WrongResult, check_all
 from benchmarks.context import Context, Settings, Unavailable
-from benchmarks.engines import PEERS, Engine, backend, open_peer
+from benchmarks.engines import PEERS, Engine, open_peer
 from benchmarks.results import REFERENCE, Row
-from benchmarks.workloads import Chain, Network, Operator, Workload, workloads
+from benchmarks.workloads import Chain, Operator, Workload, workloads
 
 
 @cache
 def _engine(name: str, tune: str, on_cpu: bool, context: Context) -> Engine:
     if name in PEERS:
         return open_peer(name, context)
+    from benchmarks.engines import backend
+
     return backend.Engine(backend.find_device(name, context.settings.device, on_cpu), tune, context)
 
 
-def _check_and_time(context: Context, engine: Engine, workload: Operator | Network, slack: float) -> dict[str, Any]:
-    # The lock is never held while waiting for a reference, since computing one needs it.
-    if isinstance(workload, Network) or engine.cpu:
-        context.reference(workload)
-    with ExitStack() as stack:
-        if engine.cpu:
-            stack.enter_context(context.turn())  # Compiling would take cores from another process's kernels.
-        start = time.perf_counter() - context.waited
-        resources = stack.enter_context(ExitStack())
-        prepared = resources.enter_context(engine.prepare(workload))
-        seconds = {"prepare": time.perf_counter() - context.waited - start}
+def _stages(context: Context, name: str, tune: str, workload: Workload, fields: dict[str, Any]) -> Generator[None]:
+    """Yields between stages, and fills in a Row's fields."""
+    if name == REFERENCE:
+        references.write(context, workload)
+        return
+    engine = _engine(name, tune, workload.group == "cpu", context)
+    fields |= {"device": engine.device, "version": engine.version, "cpu": engine.cpu}
+    if isinstance(workload, Chain) or workload.group == "startup":
+        yield from (None, None)
+        measure = compiling.compile_time if isinstance(workload, Chain) else compiling.start_up
+        fields["seconds"] = measure(context, engine.target, workload)
+        return
+    start = time.perf_counter()
+    with engine.prepare(workload) as prepared:
+        seconds = {"prepare": time.perf_counter() - start}
+        yield
         want = context.reference(workload)
-        with context.turn():
-            got = prepared.result()
-        check(workload, got, want, slack)
-        with context.turn():
-            gc.disable()
-            stack.callback(gc.enable)
-            seconds |= prepared.measure(context.settings.seconds)
-            fields = {"seconds": seconds, **prepared.details}
-            # Freeing device memory can stall the device, so that too is done in turn.
-            del prepared
-            resources.close()
-    if isinstance(workload, Operator):
-        fields |= {"bytes": got.nbytes + sum(x.nbytes for x in workload.operands.values()), "flops": workload.flops}
-    return fields
+        for got in prepared.results():
+            check_all(workload, got, want, PEERS[name].slack if name in PEERS else 1)
+        if isinstance(workload, Operator):
+            size = got[0].nbytes + sum(each.nbytes for each in workload.operands.values())
+            fields |= {"bytes": size, "flops": workload.flops}
+        del got, want
+        yield
+        gc.disable()
+        try:
+            fields |= {"seconds": seconds | prepared.measure(context.settings.seconds), **prepared.details}
+        finally:
+            gc.enable()
 
 
-def _row(context: Context, name: str, tune: str, workload: Workload) -> Row:
+def _row(context: Context, name: str, tune: str, workload: Workload) -> Generator[None, None, Row]:
     fields: dict[str, Any] = {}
-    held = context.held
     try:
-        if name == REFERENCE:
-            assert not isinstance(workload, Chain)
-            references.write(context, workload)
-        else:
-            engine = _engine(name, tune, workload.group == "cpu", context)
-            fields = {"device": engine.device, "version": engine.version, "cpu": engine.cpu}
-            if isinstance(workload, Chain) or workload.group == "startup":
-                device = backend.find_device(name, context.settings.device)
-                measure = compiling.compile_time if isinstance(workload, Chain) else compiling.start_up
-                fields["seconds"] = measure(context, device, workload)
-            else:
-                fields |= _check_and_time(context, engine, workload, PEERS[name].slack if name in PEERS else 1)
+        yield from _stages(context, name, tune, workload, fields)
     except Unavailable as error:
         fields |= {"status": "unavailable", "message": str(error)}
     except WrongResult as error:
@@ -81,7 +77,31 @@ def _row(context: Context, name: str, tune: str, workload: Workload) -> Row:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{os.path.basename(frame.filename)}:{frame.lineno}"
         fields |= {"status": "failed", "message": f"{type(error).__name__} at {place}: {error}"}
-    return Row(workload.name, name, tune, held=context.held - held, **fields)
+    return Row(workload.name, name, tune, **fields)
+
+
+def _work(job: dict[str, Any], rows: dict[str, Generator[None, None, Row]], limit: float) -> None:
+    def send(message: object) -> None:
+        with open(job["pipe"], "w", closefd=False) as pipe:
+            print(json.dumps(message), file=pipe)
+
+    while True:
+        for name in list(rows):
+            send({"at": name})
+            signal.setitimer(signal.ITIMER_REAL, limit)
+            try:
+                next(rows[name])
+            except StopIteration as end:
+                del rows[name]
+                send({"row": asdict(end.value)})
+                if end.value.status == "failed" and not job["persist"]:
+                    return  # The device's state is in doubt, so the rest get a new process.
+        if not rows:
+            return
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        send("waiting")
+        if not sys.stdin.readline():
+            return  # The run was killed.
 
 
 def main() -> None:
@@ -91,16 +111,12 @@ def main() -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGALRM, chain=True)
     os.set_inheritable(job["pipe"], False)
-    with open(job["pipe"], "w") as pipe:
-        for name in job["workloads"]:
-            signal.setitimer(signal.ITIMER_REAL, context.settings.limit)
-            row = _row(context, job["engine"], job["tune"], workloads(context.settings.tiny)[name])
-            print(json.dumps(asdict(row)), file=pipe, flush=True)
-            if row.status == "failed" and not job["persist"]:
-                break  # The device's state is in doubt, so the rest get a new process.
-        # Some drivers take seconds to unload, or crash in doing so.
-        sys.stdout.flush()
-        os._exit(0)
+    known = workloads(context.settings.tiny)
+    rows = {name: _row(context, job["engine"], job["tune"], known[name]) for name in job["workloads"]}
+    _work(job, rows, context.settings.limit)
+    # Some drivers take seconds to unload, or crash in doing so.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,21 @@ import numpy as np
 
 #: These take minutes, or the whole machine, so they run only when they are named.
 SLOW_GROUPS = ("startup", "compile", "cpu")
+#: The group `models`, as readers know them.
+TITLES = {
+    "bert-1x128": "BERT-base, 1×128 tokens",
+    "bert-32x128": "BERT-base, 32×128",
+    "bert-8x512": "BERT-base, 8×512",
+    "vit-b1": "ViT-B/16, batch 1",
+    "vit-b32": "ViT-B/16, batch 32",
+    "whisper-encoder": "Whisper-small's encoder",
+    "decoder-prompt": "1B decoder, a prompt of 512",
+    "decoder-token": "1B decoder, one token after 512",
+    "attention": "Attention, 2×16×4096×64",
+    "convnext-b32": "ConvNeXt-T, batch 32",
+    "resnet50-f16-b1": "ResNet-50, batch 1",
+    "resnet50-f16-b32": "ResNet-50, batch 32",
+}
 #: A prime, so that no row, channel or tile repeats another.
 _NOISE = 1_048_573
 
@@ -83,11 +98,23 @@ class Network:
     size: int
     #: Whether the model is shallower and narrower than its namesake, to try the harness.
     tiny: bool = False
+    #: Whether it is also timed with a pause between runs.
+    paused: bool = False
 
     @property
     def portable(self) -> bool:
         """Whether its file is float32 with a symbolic batch size, which every peer can load, whatever `dtype` is."""
         return self.architecture in ("resnet50", "mobilenet_v2")
+
+    @property
+    def stored(self) -> str:
+        """The type of its file's weights and floating-point inputs."""
+        return "float32" if self.portable else self.dtype
+
+    @property
+    def from_host(self) -> bool:
+        """Whether it is also timed from host array to host array."""
+        return self.portable or self.group == "cpu"
 
     @property
     def stem(self) -> str:
@@ -113,7 +140,7 @@ class Network:
             case "attention":
                 operand = Operand((self.batch, 2 if self.tiny else 16, self.size, 64), self.dtype)
                 return {name: operand.values(name) for name in "qkv"}
-        return {"images": self.images().astype("float32" if self.portable else self.dtype, copy=False)}
+        return {"images": self.images().astype(self.stored, copy=False)}
 
     def _tokens(self, length: int) -> np.ndarray:
         return np.random.default_rng(0).integers(1, 500 if self.tiny else 30000, (self.batch, length))
@@ -197,6 +224,13 @@ def _gemm(name: str, dtype: str, size: int, constant: bool) -> Operator:
     return Operator("gemm", name, operands, formula, 2 * size**3)
 
 
+def _layer(m: int, n: int, k: int, tiny: bool) -> Operator:
+    """A transformer's product with its weights."""
+    name, (m, n, k) = f"layer-{m}x{n}x{k}", (size // 64 if tiny else size for size in (m, n, k))
+    operands = {"a": Operand((m, k), "float16"), "b": Operand((k, n), "float16", True, k**-0.5)}
+    return Operator("gemm", name, operands, lambda ops, a, b: a @ b, 2 * m * n * k)
+
+
 def _minilm(batch: int, length: int) -> Iterator[Operator]:
     """One encoder layer of all-MiniLM-L6-v2: 12 heads of 32, and a hidden layer of 1,536."""
     tokens, suffix = batch * length, f"b{batch}"
@@ -237,6 +271,7 @@ def _all(tiny: bool) -> Iterator[Workload]:
     for short, dtype in (("f32", "float32"), ("f16", "float16"), ("i8", "int8")):
         yield _gemm(f"gemm-{short}", dtype, size(4096, 64), False)
         yield _gemm(f"gemm-{short}-const", dtype, size(4096, 64), True)
+    yield from (_layer(*shape, tiny) for shape in ((6400, 3072, 768), (6400, 768, 3072), (512, 2048, 8192)))
 
     # Each is named for the operator that it is a neighbour of, and for what differs: side, channels or outputs.
     yield _conv("neighbours", "conv1x1-s57", image(57, 64), 256, 1)
@@ -270,7 +305,7 @@ def _all(tiny: bool) -> Iterator[Workload]:
         ("resnet50-f16-b1", "resnet50", 1, side),
         ("resnet50-f16-b32", "resnet50", many, side),
     ):
-        yield Network("models", name, architecture, "float16", batch, extent, tiny)
+        yield Network("models", name, architecture, "float16", batch, extent, tiny, name == "resnet50-f16-b1")
 
     yield Network("classifiers", "resnet50-f32-b1", "resnet50", "float32", 1, side)
     yield Network("classifiers", "mobilenetv2-f16-b1", "mobilenet_v2", "float16", 1, side)
@@ -289,6 +324,10 @@ def _all(tiny: bool) -> Iterator[Workload]:
 @cache
 def workloads(tiny: bool = False) -> dict[str, Workload]:
     return {workload.name: workload for workload in _all(tiny)}
+
+
+def named(*groups: str) -> list[str]:
+    return [name for name, workload in workloads().items() if workload.group in groups]
 
 
 def select(patterns: Sequence[str], tiny: bool) -> list[Workload]:

@@ -1,11 +1,13 @@
 """The benchmark harness on tiny sizes: that it checks, survives and reports. Nothing here depends on a speed."""
 
+import itertools
 import json
 import os
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import onnx
@@ -15,8 +17,9 @@ from onnx import helper, numpy_helper
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
 
-from benchmarks import results, tables, targets, workloads  # noqa: E402
-from benchmarks.checking import WrongResult, check  # noqa: E402
+from benchmarks import conductor, jobs, results, tables, targets, timing, workloads  # noqa: E402
+from benchmarks.checking import WrongResult, check, check_all  # noqa: E402
+from benchmarks.context import Context, Settings  # noqa: E402
 from benchmarks.results import Results, Row, Run  # noqa: E402
 
 TINY = workloads.workloads(tiny=True)
@@ -41,21 +44,23 @@ def folder(tmp_path):
 
 
 def test_operators_are_checked_timed_and_reported(folder):
-    names = "operators,gemm-i8,gemm-f16-const,scores-b1,layernorm-b1"
+    names = "operators,gemm-i8,gemm-f16-const,layer-512x2048x8192,scores-b1,layernorm-b1"
     done, rows = bench(folder, "-k", names, "--backend", "vulkan-direct", "--peers", "none", "--kernels")
     assert done.returncode == 0, done.stdout
     assert {name for name, _, _ in rows} == {each.name for each in workloads.select(names.split(","), True)}
     assert all(row.status == "ok" and row.seconds["wall"] > 0 and row.kernels for row in rows.values())
     assert rows["chain", "vulkan-direct", "off"].bytes == 4 * (3 * 32 * 256 + 256)
-    assert "80% of copy bandwidth" in done.stdout
 
-    report = python("benchmarks.report", folder / "results.json", "--chart", folder / "chart.svg")
-    assert "| srgan | ≥ 80% of copy bandwidth |" in report.stdout, report.stderr
-    assert "<svg" in (folder / "chart.svg").read_text()
+    brief, full = (
+        python("benchmarks.report", folder / "results.json", "--chart", "none", *more).stdout
+        for more in ((), ("--details",))
+    )
+    assert "| layer-512x2048x8192 | opencl | ≥ 75% of cuBLAS |  | not measured |" in brief
+    assert "| gemm-i8 |" in brief and "| srgan |" not in brief and "| srgan |" in full
 
 
-def test_a_model_runs_starts_up_and_tunes(folder):
-    """A small network stands in for torchvision's, so that this needs no PyTorch."""
+def stand_in(folder, *names):
+    """A small network stands in for torchvision's ResNet-50, so that these tests need no PyTorch."""
     weights = np.random.default_rng(0).standard_normal((8, 3, 1, 1)).astype(np.float32)
     steps = [("Conv", ["images", "w"], ["a"]), ("Relu", ["a"], ["b"]), ("GlobalAveragePool", ["b"], ["logits"])]
     ports = [
@@ -65,32 +70,92 @@ def test_a_model_runs_starts_up_and_tunes(folder):
     nodes = [helper.make_node(*step) for step in steps]
     graph = helper.make_graph(nodes, "small", *ports, [numpy_helper.from_array(weights, "w")])
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), folder / "tiny/resnet50.onnx")
-    names = ("resnet50-f16-b1", "startup-resnet50-f16")
     for name in names:
         features = np.einsum("nchw,oc->nohw", TINY[name].images().astype(np.float64), weights[:, :, 0, 0])
-        np.save(folder / f"tiny/{name}.npy", np.maximum(features, 0).mean((2, 3), keepdims=True))
+        np.savez(folder / f"tiny/{name}.npz", np.maximum(features, 0).mean((2, 3), keepdims=True))
 
-    options = ("--backend", "vulkan-direct", "--peers", "none", "--tune", "rapid", "--budget", 0.5)
+
+def test_a_model_runs_starts_up_and_tunes(folder):
+    names = ("resnet50-f16-b1", "startup-resnet50-f16")
+    stand_in(folder, *names)
+    options = ("--backend", "vulkan-direct", "--peers", "none", "--tune", "rapid", "--budget", 0.5, "--idle-clock")
     done, rows = bench(folder, "-k", ",".join([*names, "compile"]), *options)
     assert done.returncode == 0, done.stdout
     for mode in ("off", "rapid"):
-        assert {"wall", "host", "prepare"} <= rows["resnet50-f16-b1", "vulkan-direct", mode].seconds.keys()
-    for goal in ("memory ≤", "cold start", "warm start", "on but empty", "rapid tuning", "the time of 1,000"):
-        assert goal in done.stdout
+        assert {"wall", "host", "paused", "prepare"} <= rows["resnet50-f16-b1", "vulkan-direct", mode].seconds.keys()
+    for label in ("33 ms between runs", "largest live set", ", cold", "on but empty", "Tuning", "compile-10000"):
+        assert label in done.stdout
 
 
-def test_cpu_peers_compute_the_same_chain(folder):
-    done, rows = bench(folder, "-k", "cpu")
-    assert {engine: row.status for (_, engine, _), row in rows.items()} == dict.fromkeys(
-        ("opencl", "numpy", "onnxruntime"), "ok"
-    ), done.stdout
+def test_cpu_peers_compute_the_same(folder):
+    stand_in(folder, "cpu-resnet50")
+    done, rows = bench(folder, "-k", "cpu-chain,cpu-resnet50")
+    want = [("cpu-chain", "numpy"), *itertools.product(("cpu-chain", "cpu-resnet50"), ("opencl", "onnxruntime"))]
+    assert {key[:2]: row.status for key, row in rows.items()} == dict.fromkeys(want, "ok"), done.stdout
+    assert "≤ ONNX Runtime's time" in done.stdout
+
+
+def test_a_row_is_timed_while_only_its_own_engine_has_processes_and_they_sleep(folder, monkeypatch):
+    started, seen = [], {}
+
+    class Watched(conductor.Process):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            started.append(self)
+
+    def record(row):
+        alive = [
+            each
+            for each in started
+            if each._child.poll() is None and not (each.job.engine == row.engine and each._at == row.workload)
+        ]
+        seen[row.workload, row.engine, row.status] = {(each.job.engine, each.waiting) for each in alive}
+
+    monkeypatch.setattr(conductor, "Process", Watched)
+    stand_in(folder, "resnet50-f16-b1")
+    context = Context(Settings(str(folder / "tiny"), True, 0.001, 120))
+    names, engines = ("resnet50-f16-b1", "overhead"), ("opencl", "vulkan-direct")
+    planned = jobs.plan(context, [TINY[name] for name in names], engines, ())
+    conductor.Conductor(context, 2, None, record, print).run(planned)
+    want = {("overhead", engine, "ok"): {(engine, True)} for engine in engines}
+    assert seen == want | {("resnet50-f16-b1", engine, "ok"): set() for engine in engines}
+
+
+def test_the_deadline_ends_a_run_that_hangs(folder):
+    os.mkfifo(folder / "tiny/overhead.npz")
+    done, rows = bench(folder, "-k", "overhead", "--backend", "vulkan-direct", "--peers", "none", "--deadline", 4)
+    assert done.returncode == 1 and "over the limit" not in done.stdout
+    assert "Stopped early" in done.stdout or "not ready in time" in done.stdout
+    assert all(row.status != "ok" for row in rows.values())
+
+
+def test_a_pause_comes_before_each_run_and_is_not_timed(monkeypatch):
+    now, pauses = [0.0], []
+
+    def spend(seconds):
+        now[0] += seconds
+
+    monkeypatch.setattr(timing, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(timing, "sleep", lambda seconds: (pauses.append(seconds), spend(seconds)))
+    assert timing.from_host(lambda _: spend(0.002), 0.1, paused=True) == pytest.approx({"host": 0.002, "paused": 0.002})
+    assert set(pauses) == {0.033} and len(pauses) >= 4.5 / 0.035
+
+
+def test_the_warm_up_lasts_until_the_clock_has_risen(monkeypatch):
+    now = [0.0]
+
+    def call(_):
+        now[0] += 0.001 * max(1, 4 - 3 * now[0])  # It reaches full speed after a second.
+
+    monkeypatch.setattr(timing, "perf_counter", lambda: now[0])
+    assert timing.settled(call, lambda: None, 0.1) == pytest.approx(0.001)
 
 
 def test_a_wrong_result_or_a_hang_costs_only_its_row(folder):
     want = np.maximum(TINY["overhead"].values(constant=False)["x"], 0)
     want[200] += 0.01
-    np.save(folder / "tiny/overhead.npy", want)
-    os.mkfifo(folder / "tiny/gemm-f32.npy")  # Opening it blocks for ever.
+    np.savez(folder / "tiny/overhead.npz", want)
+    os.mkfifo(folder / "tiny/gemm-f32.npz")  # Opening it blocks for ever.
     options = ("--backend", "vulkan-direct", "--peers", "none", "--limit", 10)
     done, rows = bench(folder, "-k", "overhead,gemm-f32,gemm-i8", *options)
     wrong, hung, good = (rows[name, "vulkan-direct", "off"] for name in ("overhead", "gemm-f32", "gemm-i8"))
@@ -116,44 +181,57 @@ def test_the_check_draws_the_line(name, want, right, wrong):
         check(TINY[name], np.array(wrong), np.array(want))
 
 
+def test_each_output_is_checked_by_itself():
+    large, small = np.full(1000, 100.0), np.ones(2)
+    check_all(TINY["decoder-token"], [large, small], [large, small])
+    for got, said in (([large, 2 * small], "output 1"), ([large], "1 outputs, not 2")):
+        with pytest.raises(WrongResult, match=said):
+            check_all(TINY["decoder-token"], got, [large, small])
+
+
 def run_of(started, *rows):
     return Run(started, "", "", False, [replace(row, run=started) for row in rows])
 
 
-def judge(merged, workload):
-    target = next(target for target in targets.TARGETS if target.workload == workload)
-    found = targets.outcomes(merged, target)
-    return [str(outcome) for outcome in found], targets.verdict(target, found)
+def timed(workload, engine, seconds):
+    return Row(workload, engine, device="A <GPU>", seconds={"device": seconds, "wall": seconds})
+
+
+def judge(merged, subject):
+    return [target.judge(merged) for target in targets.TARGETS if target.subject == subject]
 
 
 def test_targets_compare_rows_of_one_run_where_they_can():
-    def row(workload, engine, seconds, size=0):
-        return Row(workload, engine, seconds={"device": seconds, "wall": seconds}, bytes=size)
-
-    first = run_of(
-        "1",
-        row("copy", "torch", 1, 1000),
-        row("chain", "vulkan-direct", 1, 900),
-        row("chain", "opencl", 2, 900),
-        row("conv3x3", "torch", 10),
-        row("conv3x3", "opencl", 12),
-        row("gemm-f16", "opencl", 2),
-    )
+    first = run_of("1", timed("gemm-f16", "torch", 9), timed("gemm-f16", "opencl", 10), timed("gemm-i8", "vulkan", 1))
     second = run_of(
         "2",
-        row("conv3x3", "torch", 5),
-        row("conv3x3", "vulkan", 50),
-        row("gemm-f16", "torch", 1),
-        Row("chain", "opencl", status="unavailable"),
-        Row("srgan", "opencl", status="wrong"),
+        timed("gemm-f16", "torch", 5),
+        timed("gemm-f16", "vulkan-direct", 10),
+        timed("gemm-i8", "vulkan-direct", 1),
+        Row("gemm-f16", "opencl", status="unavailable"),
+        Row("gemm-f16", "vulkan", status="wrong"),
     )
     merged = Results([second, first])
-    assert judge(merged, "chain") == (["90.0%", "45.0%"], "miss")
-    assert judge(merged, "conv3x3") == (["1.20×", "10.00×"], "hit")
-    assert judge(merged, "gemm-f16") == (["50.0%†"], "hit so far")
-    assert judge(merged, "srgan") == (["failed"], "miss")
-    assert judge(merged, "softmax") == ([], "not measured")
+    assert judge(merged, "gemm-f16") == [("90%", "hit"), ("50%", "miss"), ("failed", "miss")]
+    assert judge(merged, "gemm-i8") == [("1.00×†", "hit")]
+    assert judge(merged, "cpu-minilm") == [("", "not measured")]
     assert "WRONG" in tables.measurements(merged)[0].text()
+
+
+def test_the_models_are_summarized_and_drawn(tmp_path):
+    names = workloads.named("models")
+    rows = [timed(name, "torch.compile", 2) for name in names]
+    rows += [timed(name, "vulkan-direct", 8 if at % 2 else 2) for at, name in enumerate(names)]
+    rows += [timed(name, "opencl", 0.5 if at % 2 else 4) for at, name in enumerate(names)]
+    merged = Results([run_of("1", *rows)])
+    assert judge(merged, "the twelve models") == [("0.50×", "hit"), ("1.00×", "hit"), ("2.00×", "miss")]
+    assert judge(Results([run_of("1", *rows[1:])]), "the twelve models")[1] == ("1.00×", "hit on 11 of 12")
+
+    results.save(tmp_path / "a.json", merged.runs)
+    report = python("benchmarks.report", tmp_path / "a.json", "--chart", tmp_path / "chart.svg")
+    assert "| Geometric mean ÷ torch.compile | 2.00 | 0.71 | 1.00 | 0.50 |" in report.stdout, report.stderr
+    words = [text.strip() for text in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext() if text.strip()]
+    assert set(workloads.TITLES.values()) <= set(words) and words[-3:] == ["Geometric mean", "0.71", "2.00"]
 
 
 def test_slow_groups_run_only_when_named():
@@ -161,9 +239,10 @@ def test_slow_groups_run_only_when_named():
         return {each.group for each in workloads.select(patterns, False)}
 
     assert groups().isdisjoint(workloads.SLOW_GROUPS)
-    assert groups("resnet50") == {"models"}
+    assert groups("resnet50") == {"models", "classifiers"}
     assert groups("all") >= set(workloads.SLOW_GROUPS)
-    assert {target.workload for target in targets.TARGETS} <= workloads.workloads().keys()
+    assert {name for target in targets.TARGETS for name in target.workloads} <= workloads.workloads().keys()
+    assert list(workloads.TITLES) == workloads.named("models")
 
 
 def test_another_format_is_refused(tmp_path):

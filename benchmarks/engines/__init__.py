@@ -1,7 +1,7 @@
 """The things that are timed: Tileweld's backends and their peers. Only a worker imports an engine's module."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -16,29 +16,34 @@ BACKENDS = ("vulkan-direct", "opencl", "vulkan")
 
 @dataclass(frozen=True)
 class Peer:
-    title: str
     module: str
     groups: tuple[str, ...]
     #: Widens the check of a network's result.
     slack: float = 1
+    #: Whether it loads a network's ONNX file, or builds the network by itself.
+    reads_onnx: bool = True
+    #: Whether it keeps what it compiles on disk.
+    caches: bool = False
 
 
+_NETWORKS = ("models", "classifiers")
 PEERS = {
-    "torch": Peer("PyTorch", "pytorch", ("operators", "gemm", "neighbours", "minilm", "models")),
-    "torch.compile": Peer("torch.compile", "pytorch", ("operators", "neighbours", "models")),
-    "ncnn": Peer("ncnn Vulkan", "ncnn_vulkan", ("models",), slack=10),
-    "webgpu": Peer("ORT WebGPU", "onnx_runtime", ("models",), slack=10),
-    "tinygrad": Peer("tinygrad OpenCL", "tinygrad_opencl", ("models",), slack=10),
-    "numpy": Peer("NumPy", "plain_numpy", ("cpu",)),
-    "onnxruntime": Peer("ONNX Runtime CPU", "onnx_runtime", ("cpu",)),
+    "torch": Peer("pytorch", ("operators", "gemm", "neighbours", "minilm", *_NETWORKS), reads_onnx=False),
+    "torch.compile": Peer("pytorch", ("operators", "neighbours", *_NETWORKS), reads_onnx=False, caches=True),
+    "ncnn": Peer("ncnn_vulkan", _NETWORKS, slack=10, reads_onnx=False),
+    "webgpu": Peer("onnx_runtime", _NETWORKS, slack=10),
+    "tinygrad": Peer("tinygrad_opencl", _NETWORKS, slack=10, caches=True),
+    "numpy": Peer("plain_numpy", ("cpu",)),
+    "onnxruntime": Peer("onnx_runtime", ("cpu",)),
 }
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """A workload that is ready to run. The worker holds the lock while it calls either function."""
+    """A workload that is ready to run."""
 
-    result: Callable[[], np.ndarray]
+    #: Gives the outputs of each way of running it that `measure` times.
+    results: Callable[[], Iterable[Sequence[np.ndarray]]]
     #: Takes the seconds to spend on each figure, and gives `Row.seconds`.
     measure: Callable[[float], dict[str, float]]
     #: More fields of the Row. `measure` may add to them.
@@ -56,6 +61,10 @@ class Engine(Protocol):
 def runs(engine: str, workload: Workload) -> bool:
     if engine not in PEERS:
         return workload.group != "cpu" or engine == "opencl"
+    if engine in ("ncnn", "webgpu", "tinygrad") and isinstance(workload, Network) and not workload.portable:
+        return False
+    if engine == "numpy" and isinstance(workload, Network):
+        return False
     if engine == "ncnn" and isinstance(workload, Network) and workload.batch > 1:
         return False  # It takes one image at a time.
     if engine == "tinygrad" and isinstance(workload, Network) and workload.dtype == "float16":

@@ -1,6 +1,5 @@
 """One of Tileweld's backends."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -54,66 +53,76 @@ class Engine:
         self.target, self._tune, self._context = device, tune, context
         self.device, self.cpu = device.name, device.software
         self.version = f"Tileweld {tw.__version__}, driver {device.driver.partition(' (')[0]}"
-        if context.settings.clock_held:
-            # Or `profile` would load the device for 0.15 s a row, to raise a clock that is already up.
-            device._session().clock_raised = math.inf
 
     def _compile(self, graph: tw.Graph, precision: str | None) -> tw.Program:
         if self._tune == "off":
             return tw.compile(graph, device=self.target, precision=precision)
         # With no store, each mode starts from the default schedules, and leaves nothing for other rows to find.
         tuner = Tuner(self._tune, None, self._context.settings.budget)
-        with self._context.turn(), untimed():
+        with untimed():
             return driver.compile(graph, device=self.target, precision=precision, cache=False, scheduler=tuner)
 
     @contextmanager
     def prepare(self, workload: Operator | Network) -> Iterator[Prepared]:
         if isinstance(workload, Operator):
-            feeds = workload.values(constant=False)
-            sets = timing.input_sets(workload.input_bytes)
             with self._compile(graph_of(workload), None) as program:
-                yield self._prepared(program, feeds, sets, workload.name == "overhead")
+                feeds, count = workload.values(constant=False), timing.input_sets(workload.input_bytes)
+                yield self._prepared(workload, program, feeds, ["result"], count)
             return
-        feeds, path = {"images": workload.images()}, self._context.network_file(workload, ".onnx")
-        with tw.load(path, device=self.target, precision=workload.dtype) as model:
+        feeds, precision = workload.feeds(), None if workload.stored == workload.dtype else workload.dtype
+        with tw.load(self._context.exported(workload), device=self.target, precision=precision) as model:
             tuned = self._tune != "off"
-            with self._compile(model.graph(feeds), workload.dtype) if tuned else model.specialize(feeds) as program:
-                yield self._prepared(program, feeds, timing.NETWORK_SETS, from_host=True, network=True)
+            with self._compile(model.graph(feeds), precision) if tuned else model.specialize(feeds) as program:
+                yield self._prepared(workload, program, feeds, list(model.outputs), timing.NETWORK_SETS)
 
     def _prepared(
-        self, program: tw.Program, feeds: dict[str, np.ndarray], count: int, from_host: bool, network: bool = False
+        self,
+        workload: Operator | Network,
+        program: tw.Program,
+        feeds: dict[str, np.ndarray],
+        outputs: list[str],
+        count: int,
     ) -> Prepared:
-        device = self.target
+        device, network = self.target, isinstance(workload, Network)
+        from_host = workload.from_host if network else workload.name == "overhead"
         sets: list[dict[str, tw.DeviceArray]] = []
-        details: dict[str, Any] = {"memory": asdict(program.memory) | {"total": program.memory.total}}
+        details: dict[str, Any] = {}
+
+        def upload() -> None:
+            sets.append({name: device.upload(array) for name, array in feeds.items()})
 
         def run(number: int) -> dict[str, tw.DeviceArray]:
             return program.run(sets[number % count], to_host=False)
 
-        def result() -> np.ndarray:
-            sets.extend({name: device.upload(array) for name, array in feeds.items()} for _ in range(count))
-            for number in range(count):
-                run(number)  # Each set has its own recording, which no timed run should have to make.
-            (output,) = run(0).values()
-            if not from_host:
-                return output.numpy()
-            (direct,) = program.run(feeds).values()
-            # Both paths are timed, so both are checked: where they differ, the NaN fails.
-            return np.where(direct == output.numpy(), direct, np.nan)
+        def results() -> list[list[np.ndarray]]:
+            upload()
+            resident = run(0)
+            got = [resident[name].numpy() for name in outputs]
+            if from_host:
+                direct = program.run(feeds)
+                # Both paths are timed, so both are checked: where they differ, the NaN fails.
+                got = [np.where(direct[name] == x, x, np.nan) for name, x in zip(outputs, got, strict=True)]
+            return [got]
 
         def measure(seconds: float) -> dict[str, float]:
+            while len(sets) < count:
+                upload()
+            for number in range(count):
+                run(number)  # Each set has its own recording, which no timed run should have to make.
             profiles: list[tw.Profile] = []
 
             def sample(number: int) -> float:
                 profiles.append(program.profile(sets[number % count], repeats=1))
                 return profiles[-1].seconds
 
-            figures = {"device": timing.median(sample, seconds)}
-            figures["wall"] = timing.pipelined(run, device.synchronize, 2 * seconds if network else seconds)
-            if from_host:
+            figures = {"wall": timing.settled(run, device.synchronize, seconds if network else seconds / 2)}
+            figures["device"] = timing.median(sample, seconds)
+            if workload.name == "overhead":
                 figures["latency"] = timing.blocking(lambda n: (run(n), device.synchronize()), seconds)
                 figures["call"] = timing.submission(run, device.synchronize, seconds / 2)
-                figures["host"] = timing.blocking(lambda _: program.run(feeds), timing.HOST_FACTOR * seconds)
+            if from_host:
+                figures |= timing.from_host(lambda _: program.run(feeds), seconds, network and workload.paused)
+            details["memory"] = asdict(program.memory) | {"total": program.memory.total}
             details["kernels"] = [
                 {
                     "name": kernel.name,
@@ -126,4 +135,4 @@ class Engine:
             ]
             return figures
 
-        return Prepared(result, measure, details)
+        return Prepared(results, measure, details)

@@ -29,7 +29,6 @@ class Engine:
         if not ncnn.get_gpu_count():
             raise Unavailable("ncnn found no Vulkan device")
         info = ncnn.get_gpu_info(ncnn.get_default_gpu_index())
-        self._context = context
         self.device, self.version, self.cpu = info.device_name(), f"ncnn {ncnn.__version__}", info.type() == _CPU
         torch.set_num_threads(2)
 
@@ -41,7 +40,7 @@ class Engine:
             if not half:
                 net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
             with tempfile.TemporaryDirectory() as folder:
-                model, stem = networks.restore(self._context, network), Path(folder, "model")
+                model, stem = networks.create(network), Path(folder, "model")
                 pnnx.export(model, f"{stem}.pt", (torch.from_numpy(images),), check_trace=False, fp16=half)
                 _succeed(net.load_param(f"{stem}.ncnn.param"), "load_param")
                 _succeed(net.load_model(f"{stem}.ncnn.bin"), "load_model")
@@ -55,4 +54,4 @@ class Engine:
                     _succeed(status, "extract")
                     return np.array(logits)[np.newaxis]
 
-            yield Prepared(run, lambda seconds: {"host": timing.blocking(run, timing.HOST_FACTOR * seconds)})
+            yield Prepared(lambda: [[run()]], lambda seconds: timing.from_host(run, seconds))

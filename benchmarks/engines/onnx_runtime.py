@@ -1,4 +1,4 @@
-"""ONNX Runtime with its default options, from host array to host array: networks on WebGPU, operators on the CPU."""
+"""ONNX Runtime with its default options, from host array to host array: on WebGPU, or on the CPU."""
 
 from __future__ import annotations
 
@@ -87,16 +87,17 @@ class Engine:
             self.version += f", WebGPU provider {version('onnxruntime-ep-webgpu')}"
 
     def _session(self, network: Network) -> ort.InferenceSession:
+        options, path = ort.SessionOptions(), self._context.exported(network)
+        options.add_free_dimension_override_by_name("batch", network.batch)
+        if self._adapter is None:
+            return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         from onnxruntime.transformers.float16 import convert_float_to_float16
 
-        model = onnx.load(self._context.network_file(network, ".onnx"))
+        model = onnx.load(path)
         if network.dtype == "float16":
             model = convert_float_to_float16(model, keep_io_types=True)
-        options = ort.SessionOptions()
-        options.add_free_dimension_override_by_name("batch", network.batch)
         options.add_provider_for_devices([self._adapter], {})
-        with self._context.turn():  # It uploads the weights, and may transpose them on the device.
-            session = ort.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
+        session = ort.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
         if session.get_providers()[0] != self._adapter.ep_name:
             raise Unavailable("the session fell back to the CPU")
         return session
@@ -104,13 +105,13 @@ class Engine:
     @contextmanager
     def prepare(self, workload: Operator | Network) -> Iterator[Prepared]:
         if isinstance(workload, Network):
-            session, sets, figure = self._session(workload), [{"images": workload.images()}], "host"
+            session, sets, figure = self._session(workload), [workload.feeds()], "host"
         else:
             session = ort.InferenceSession(_model_of(workload).SerializeToString(), providers=["CPUExecutionProvider"])
             sets = [workload.values(constant=False) for _ in range(timing.input_sets(workload.input_bytes))]
             figure = "wall"
 
-        def run(number: int = 0) -> np.ndarray:
-            return session.run(None, sets[number % len(sets)])[0]
+        def run(number: int = 0) -> list[np.ndarray]:
+            return session.run(None, sets[number % len(sets)])
 
-        yield Prepared(run, lambda seconds: {figure: timing.blocking(run, timing.HOST_FACTOR * seconds)})
+        yield Prepared(lambda: [run()], lambda seconds: {figure: timing.from_host(run, seconds)["host"]})

@@ -33,4 +33,4 @@ class Engine:
         def run(number: int = 0) -> np.ndarray:
             return operator.apply(_Ops, sets[number % count])
 
-        yield Prepared(run, lambda seconds: {"wall": timing.blocking(run, seconds)})
+        yield Prepared(lambda: [[run()]], lambda seconds: {"wall": timing.blocking(run, seconds)})

@@ -68,7 +68,7 @@ def _capture(function: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
     with torch.cuda.stream(stream):
         function()  # Libraries allocate their workspaces for each stream, which a capture forbids.
         stream.synchronize()
-        graph.capture_begin()
+        graph.capture_begin(capture_error_mode="relaxed")  # A library may still set itself up for a new kernel.
         try:
             output = function()
         finally:
@@ -88,7 +88,7 @@ def _device_seconds(launch: Callable[[], None]) -> float:
 
 
 def _autotune_in_turns(context: Context) -> None:
-    """Inductor times its candidate kernels in the middle of a compile, which is otherwise done without the lock."""
+    """Inductor times its candidate kernels in the middle of a compile, while other processes use the device too."""
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
     original = CachingAutotuner.benchmark_all_configs
@@ -110,21 +110,23 @@ class Engine:
         torch.backends.cudnn.benchmark = True
         if self._compiled:
             _autotune_in_turns(context)
+            # A process's operators share one function's code, which Dynamo would stop compiling after eight.
+            torch._dynamo.config.cache_size_limit = 256
 
     @contextmanager
     def prepare(self, workload: Operator | Network) -> Iterator[Prepared]:
         yield self._operator(workload) if isinstance(workload, Operator) else self._network(workload)
 
-    def _compile(self, function: Callable[[Any], Tensor], example: Any) -> Callable[[Any], Tensor]:
-        if not self._compiled:
-            return function
-        with self._context.turn():
-            function(example)  # cuDNN times its algorithms now, and remembers its choice.
-            self._wait()
-        torch.compiler.reset()
-        compiled = torch.compile(function, dynamic=False, fullgraph=True)
-        compiled(example)
-        return compiled
+    def _compile(self, function: Callable[..., Any], example: Sequence[Any], convolves: bool) -> Callable[..., Any]:
+        if convolves:
+            with self._context.turn():
+                function(*example)  # cuDNN times its algorithms now, and remembers its choice.
+                self._wait()
+        if self._compiled:
+            function = torch.compile(function, dynamic=False)
+        function(*example)
+        self._wait()
+        return function
 
     def _wait(self) -> None:
         if not self.cpu:
@@ -133,13 +135,15 @@ class Engine:
     def _operator(self, operator: Operator) -> Prepared:
         inputs = operator.values(constant=False)
         arrays = inputs | operator.values(constant=True)
-        with self._context.turn():
-            first = {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()}
-            if operator.dtype == "int8":
-                first["b"] = first["b"].T.contiguous().T  # cuBLAS has fast int8 kernels only for this layout.
-        function = self._compile(lambda operands: operator.apply(Ops, operands), first)
+        layouts = [{name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()}]
+        if operator.group == "gemm":
+            turned = layouts[0] | {"b": layouts[0]["b"].T.contiguous().T}
+            # cuBLAS has fast int8 kernels only for a column-major right operand.
+            layouts = [turned] if operator.dtype == "int8" else [*layouts, turned]
+        convolves = "w" in arrays and arrays["w"].ndim == 4
+        function = self._compile(lambda operands: operator.apply(Ops, operands), layouts[:1], convolves)
 
-        def measure(seconds: float) -> dict[str, float]:
+        def measure_layout(first: dict[str, Tensor], seconds: float) -> dict[str, float]:
             count = timing.input_sets(operator.input_bytes)
             sets = [first] + [first | {name: first[name].clone() for name in inputs} for _ in range(count - 1)]
             if self.cpu:
@@ -151,50 +155,57 @@ class Engine:
                     function(sets[number % count])
 
             graph, _ = _capture(rotate)
+            wall = timing.settled(lambda _: graph.replay(), self._wait, seconds / 2)
             # A graph's copy node may go to a slower engine than a plain copy does, which would lower the bar.
             ways = (graph.replay, rotate) if operator.name == "copy" else (graph.replay,)
             device = min(timing.median(lambda _, way=way: _device_seconds(way), seconds) for way in ways)
-            return {
-                "device": device / launches,
-                "wall": timing.pipelined(lambda _: graph.replay(), self._wait, seconds) / launches,
-            }
+            return {"device": device / launches, "wall": wall / launches}
 
-        return Prepared(lambda: function(first).cpu().numpy(), measure)
+        def measure(seconds: float) -> dict[str, float]:
+            return min((measure_layout(each, seconds) for each in layouts), key=lambda figures: figures["device"])
+
+        return Prepared(lambda: ([function(each).cpu().numpy()] for each in layouts), measure)
 
     def _network(self, network: Network) -> Prepared:
-        from benchmarks.networks import folded
+        from benchmarks import networks
 
-        images, dtype = network.images(), getattr(torch, network.dtype)
-        model = folded(self._context, network)
-        with self._context.turn():
-            model = model.to(self._device, dtype, memory_format=torch.channels_last)
-            first = torch.from_numpy(images).to(self._device, dtype, memory_format=torch.channels_last)
-        function = self._compile(model, first)
-        graphs: list[tuple[torch.cuda.CUDAGraph, Tensor]] = []
+        feeds, dtype = network.feeds(), getattr(torch, network.dtype)
+        model = networks.create(network)
+        if network.portable:
+            model = networks.fold_batch_norms(model).to(dtype)
+        model = model.to(self._device, memory_format=torch.channels_last)
+        first = [
+            torch.from_numpy(array).to(self._device, dtype, memory_format=torch.channels_last)
+            if name == "images"
+            else torch.from_numpy(array).to(self._device)
+            for name, array in feeds.items()
+        ]
+        convolves = any(isinstance(module, torch.nn.Conv1d | torch.nn.Conv2d) for module in model.modules())
+        function = self._compile(model, first, convolves)
+        graphs: list[tuple[torch.cuda.CUDAGraph, Any]] = []
         sets = [first]
 
-        def run(number: int) -> Tensor:
+        def run(number: int) -> Any:
             if self.cpu:
-                return function(first)
+                return function(*first)
             graph, output = graphs[number % len(graphs)]
             graph.replay()
             return output
 
-        def from_host(_: int) -> np.ndarray:
-            first.copy_(torch.from_numpy(images).to(self._device))
-            return run(0).float().cpu().numpy()
+        def from_host(_: int) -> list[np.ndarray]:
+            for tensor, array in zip(first, feeds.values(), strict=True):
+                tensor.copy_(torch.from_numpy(array).to(self._device))
+            return networks.arrays(run(0))
 
-        def result() -> np.ndarray:
+        def results() -> list[list[np.ndarray]]:
             if not self.cpu:
-                sets.extend(first.clone() for _ in range(timing.NETWORK_SETS - 1))
-                graphs.extend(_capture(lambda x=x: function(x)) for x in sets)
-            return from_host(0)
+                sets.extend([each.clone() for each in first] for _ in range(timing.NETWORK_SETS - 1))
+                with self._context.turn():
+                    graphs.extend(_capture(lambda inputs=inputs: function(*inputs)) for inputs in sets)
+            return [from_host(0)]
 
         def measure(seconds: float) -> dict[str, float]:
-            return {
-                "wall": timing.pipelined(run, self._wait, 2 * seconds),
-                "latency": timing.blocking(lambda n: (run(n), self._wait()), seconds),
-                "host": timing.blocking(from_host, timing.HOST_FACTOR * seconds),
-            }
+            figures = {"wall": timing.settled(run, self._wait, seconds)}
+            return figures | (timing.from_host(from_host, seconds, network.paused) if network.from_host else {})
 
-        return Prepared(result, measure)
+        return Prepared(results, measure)

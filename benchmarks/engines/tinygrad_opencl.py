@@ -56,7 +56,7 @@ class Engine:
 
     @contextmanager
     def prepare(self, network: Network) -> Iterator[Prepared]:
-        runner = OnnxRunner(self._context.network_file(network, ".onnx"))
+        runner = OnnxRunner(self._context.exported(network))
         forward = TinyJit(lambda images: runner({"images": images})["logits"].realize())
         sets = [Tensor(network.images()).realize() for _ in range(timing.NETWORK_SETS)]
 
@@ -68,6 +68,6 @@ class Engine:
         run(1).numpy()
 
         def measure(seconds: float) -> dict[str, float]:
-            return {"wall": timing.pipelined(run, self._device.synchronize, 2 * seconds)}
+            return {"wall": timing.settled(run, self._device.synchronize, seconds)}
 
-        yield Prepared(lambda: run(2).numpy(), measure)
+        yield Prepared(lambda: [[run(2).numpy()]], measure)
