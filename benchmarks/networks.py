@@ -15,6 +15,9 @@ from benchmarks.workloads import Network, Operand
 
 #: The spread of a bias, and of a norm's gain around 1.
 _SPREAD = 0.1
+#: Factors on some weights, by their names' ends. Attention that averages widely and strongly makes all tokens alike
+#: within a few layers, and wrong scores in later ones wouldn't show. Much sharper, it would amplify float16's rounding.
+_GAINS = {"q_proj.weight": 2.0, "query.weight": 3.0, "value.weight": 0.6, "output.dense.weight": 0.6}
 
 
 def create(network: Network) -> nn.Module:
@@ -64,6 +67,7 @@ def _weights(module: nn.Module, name: str, shape: tuple[int, ...]) -> np.ndarray
         scale, mean = 1.0, 0.0
     elif name.endswith(".weight") and len(shape) > 1:
         scale, mean = math.prod(shape[1:]) ** -0.5, 0.0
+        scale *= math.prod(gain for end, gain in _GAINS.items() if name.endswith(end))
     else:
         scale, mean = _SPREAD, 1.0 if name.endswith(".weight") else 0.5 if name.endswith(".layer_scale") else 0.0
     values = Operand(shape, "float16", scale=scale).values(name)
