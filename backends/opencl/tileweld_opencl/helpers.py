@@ -95,6 +95,25 @@ def _mma(name: str, scalar: str, instruction: str) -> str:
     return _function(f"{scalar}8", f"{name}(uint4 a, uint4 b, {scalar}8 c)", *lines, result)
 
 
+def _copy(name: str, caching: str) -> str:
+    """cg bypasses L1. Where many workgroups then queue for the same few lines, it is up to five times as slow as ca."""
+    return _function(
+        "void",
+        f"{name}(local uint4 *target, global const uint4 *source, bool valid)",
+        f'asm volatile("cp.async.{caching}.shared.global [%0], [%1], 16, %2;"',
+        '  :: "r"((uint)(size_t)target), "l"((ulong)source), "r"(valid ? 16 : 0) : "memory");',
+    )
+
+
+def _exp(type_: Type) -> str:
+    """Two instructions for each lane, where the built-in takes eight."""
+    name, lanes = c_type(type_), [f"r{at}" for at in range(type_.lanes)]
+    parts = [f"power.s{at}" for at in range(type_.lanes)] if type_.lanes > 1 else ["power"]
+    lines = [f'asm("ex2.approx.ftz.f32 %0, %1;" : "=f"({r}) : "f"({x}));' for r, x in zip(lanes, parts, strict=True)]
+    start = f"const {name} power = a * M_LOG2E_F;", f"float {', '.join(lanes)};"
+    return _function(name, f"exp_{name}({name} a)", *start, *lines, f"return ({name})({', '.join(lanes)});")
+
+
 _THREE_WORDS = '"r"(a), "r"(b), "r"(c)'
 
 #: NVIDIA's OpenCL exposes none of these as extensions, but its compiler takes inline PTX.
@@ -127,6 +146,7 @@ PTX = PORTABLE | {
         " volatile",
     ),
     "quick_exp2": _assembly("float", "quick_exp2(float a)", "ex2.approx.ftz.f32 %0, %1;", "f", '"f"(a)'),
+    **{f"exp_{c_type(type_)}": _exp(type_) for type_ in (Type("f32", lanes) for lanes in (1, 2, 4))},
     "load_lhs": _load_fragment("load_lhs", "lane & 15", "lane >> 4"),
     "load_rhs": _load_fragment("load_rhs", "(lane & 7) + (lane >> 4) * 8", "lane >> 3 & 1"),
     "load_rhs_transposed": _load_fragment("load_rhs_transposed", "lane & 15", "lane >> 4", ".trans"),
@@ -143,13 +163,8 @@ PTX = PORTABLE | {
         "upper[4] = c.s45;",
         "lower[4] = c.s67;",
     ),
-    # With .cg, which bypasses L1, every workgroup queues for the same few lines of weights: up to five times as slow.
-    "copy_async": _function(
-        "void",
-        "copy_async(local uint4 *target, global const uint4 *source, bool valid)",
-        'asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;"',
-        '  :: "r"((uint)(size_t)target), "l"((ulong)source), "r"(valid ? 16 : 0) : "memory");',
-    ),
+    "copy_async": _copy("copy_async", "ca"),
+    "copy_once": _copy("copy_once", "cg"),
 }
 
 #: From compute capability 8.0 on, as the matrix instructions are.

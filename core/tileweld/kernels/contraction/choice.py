@@ -1,15 +1,18 @@
 """Lists the schedules that fit a contraction and a device, in the order of their estimated time."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape, largest_team
+from tileweld.blueprint.squads import LINE, ROWS, SQUAD
 from tileweld.fusion.body import Body
 from tileweld.graph.dtypes import FLOAT16
 from tileweld.graph.primitives import Contraction
-from tileweld.kernels.contraction import direct, fragments, tiled
+from tileweld.kernels.contraction import direct, fragments, squads, tiled
 from tileweld.kernels.contraction.estimate import Estimator
-from tileweld.kernels.contraction.problem import Problem, weights_layout
+from tileweld.kernels.contraction.matrices import tile_count
+from tileweld.kernels.contraction.problem import Problem, problems_of, weights_layout
 from tileweld.kernels.family import Family
 from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, dividing_power, powers
 from tileweld.kernels.vectors import preferred_workgroup
@@ -22,13 +25,16 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
         return
     method = problem.method
     staged = []
-    alone = sum(isinstance(step.op, Contraction) for step in body.members) == 1
+    problems = problems_of(body, capabilities)
+    alone = len(problems) == 1 or (len(problems) == len(body.branches) and problem.m > 4)
     if capabilities.kind == "gpu" and problem.m <= 4 and (problem.rhs.packing or not alone):
         yield from _streaming(problem, capabilities)
     if method == "gemm" or (method == "auto" and capabilities.kind == "gpu" and alone):
         shape = fragment_shape(problem.element, capabilities)
         staged = list(_on_matrix_units(problem, capabilities, shape)) if shape else []
         staged = staged or list(_tiled(problem, capabilities))
+        if capabilities.squad_memory and all(fragments.copies_asynchronously(x, capabilities) for x in problems):
+            staged += _for_squads(problems, capabilities)
     if method == "gemm" and staged:
         candidates = staged
     elif capabilities.kind == "cpu":
@@ -199,9 +205,36 @@ def _on_matrix_units(problem: Problem, capabilities: Capabilities, shape: Fragme
                         yield schedule
 
 
+def _for_squads(problems: Sequence[Problem], capabilities: Capabilities) -> Iterator[Schedule]:
+    problem = max(problems, key=lambda each: each.n)
+    step, transposed = 16 * LINE // problem.element.itemsize, fragments.is_transposed(problem.rhs)
+    lanes = (4 if capabilities.subgroup_size else 2) if transposed else 8
+    lanes = min(lanes, 16 // max(dtype.itemsize for dtype in problem.body.write_types))
+    widths = _covering(tuple(range(64 if transposed else 32, 257, 64 if transposed else 32)), problem.n)
+    for (height, down, across), width in itertools.product(((64, 1, 1), (64, 2, 1), (128, 2, 1), (64, 1, 2)), widths):
+        rows, columns, workgroup = height * down, width * across, down * across * SQUAD
+        if rows >= 2 * max(problem.m, ROWS) or height * width > 192 * SQUAD or workgroup > capabilities.max_workgroup:
+            continue
+        if across > 1 and (width not in (64, 128) or width >= problem.n):
+            continue
+        tiles = sum(tile_count(each, rows, columns) for each in problems)
+        for stages in (2, 3, 4, 6, 8):
+            tile = (rows, columns, step)
+            schedule = Schedule(
+                kind="squads", workgroup=workgroup, lanes=lanes, block=(height, width), tile=tile, stages=stages
+            )
+            ahead = squads.steps_ahead(schedule)
+            if squads.shared_bytes(schedule) > capabilities.squad_memory or (ahead - 1) * step >= problem.k:
+                break
+            yield schedule
+            groups = capabilities.compute_units * squads.residents(schedule, capabilities)
+            if tiles > groups and not problem.body.varies:
+                yield replace(schedule, groups=groups)
+
+
 FAMILY = Family(
     lambda root: root is not None and isinstance(root.op, Contraction),
     schedules,
-    {"direct": direct.write, "tiled": tiled.write, "fragments": fragments.write},
+    {"direct": direct.write, "tiled": tiled.write, "fragments": fragments.write, "squads": squads.write},
     weights_layout,
 )
