@@ -12,7 +12,7 @@ from benchmarks.workloads import TITLES
 
 _COLOURS = {"opencl": "#0072b2", "vulkan-direct": "#e69f00"}
 #: In pixels: the labels' column, the longest bar, the heading, a row and a bar.
-_LEFT, _SPAN, _TOP, _ROW, _BAR = 200, 440, 74, 28, 11
+_LEFT, _SPAN, _TOP, _ROW, _BAR = 220, 440, 74, 28, 11
 
 
 def _ratios(results: Results) -> dict[str, dict[str, float]]:
