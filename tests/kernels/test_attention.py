@@ -53,7 +53,7 @@ def as_gpu(backend):
         ("vulkan-direct", "gpu", "float16", (6, 2, 1, 601, 16, 24), {"streamed"}),
         ("vulkan-direct", "gpu", "float32", (2, 2, 37, 37, 10, 7), {"streamed"}),
         ("opencl", "gpu", "float32", (3, 1, 2, 530, 6, 6), {"streamed"}),
-        ("opencl", "native", "float32", (2, 1, 19, 23, 8, 5), {"streamed"}),
+        ("opencl", "native", "float32", (2, 1, 19, 23, 8, 5), {"buffered", "streamed"}),
     ],
 )
 @pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.full)])

@@ -8,7 +8,7 @@ from tileweld.blueprint.squads import ROWS, SQUAD
 from tileweld.fusion.body import Body
 from tileweld.graph.dtypes import FLOAT16
 from tileweld.graph.primitives import Attention
-from tileweld.kernels.attention import fragments, squads, streamed
+from tileweld.kernels.attention import buffered, fragments, squads, streamed
 from tileweld.kernels.attention.problem import Problem
 from tileweld.kernels.family import Family
 from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, floor_power
@@ -29,6 +29,8 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
         yield from _on_matrix_units(problem, capabilities, shape)
     if gpu and problem.op.parts == 1:
         yield from _staged(problem, capabilities)
+    if not gpu:
+        yield from buffered.schedules(problem, capabilities)
     # A driver for the CPU fills its vectors with invocations, or else the kernel does with queries.
     together = 4 if problem.depth + problem.width <= 128 else 2
     workgroup = min(4 * capabilities.lockstep, ceil_power(problem.rows), most) if capabilities.lockstep > 1 else 1
@@ -94,5 +96,5 @@ def _on_matrix_units(problem: Problem, capabilities: Capabilities, shape: Fragme
 FAMILY = Family(
     lambda root: root is not None and isinstance(root.op, Attention),
     schedules,
-    {"streamed": streamed.write, "fragments": fragments.write, "squads": squads.write},
+    {"streamed": streamed.write, "fragments": fragments.write, "squads": squads.write, "buffered": buffered.write},
 )

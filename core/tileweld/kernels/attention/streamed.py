@@ -61,7 +61,7 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
             seen = vector([tile.sees(row, first + key) for row in rows])
             scores.append(k.select(seen, tile.changed(product, rows, first + key), -math.inf))
         new = functools.reduce(lambda a, b: k.select(b > a, b, a), scores, old := peak.get())
-        fade, *weights = _weights(k, new, old, *scores)
+        fade, *weights = weights_of(k, new, old, *scores)
         peak.set(new)
         total.set(sum(weights, total.get() * fade))
         totals = [each.get() * fade for each in sums]
@@ -101,7 +101,7 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     top, totals = peak.get(), [total.get(), *(each.get() for each in sums)]
     if slices > 1:
         (top,) = k.all_reduce("max", [top], slices, team)
-        (fade,) = _weights(k, top, peak.get())
+        (fade,) = weights_of(k, top, peak.get())
         totals = k.all_reduce("add", [each * fade for each in totals], slices, team)
     weight, *results = totals
     results = [tile.normalized(each, weight) for each in results] if parts == 1 else results
@@ -123,7 +123,7 @@ def _dot(k: Writer, query: list[Expr], key: list[Expr]) -> Expr:
     return total
 
 
-def _weights(k: Writer, peak: Expr, *scores: Expr) -> list[Expr]:
+def weights_of(k: Writer, peak: Expr, *scores: Expr) -> list[Expr]:
     """Until a row has seen a key, its peak is -inf, and so are its scores."""
     shift = k.select(peak.eq(-math.inf), 0, peak)
     return [k.exp(score - shift) for score in scores]

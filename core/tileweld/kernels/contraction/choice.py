@@ -7,9 +7,8 @@ from dataclasses import replace
 from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape, largest_team
 from tileweld.blueprint.squads import LINE, ROWS, SQUAD
 from tileweld.fusion.body import Body
-from tileweld.graph.dtypes import FLOAT16
 from tileweld.graph.primitives import Contraction
-from tileweld.kernels.contraction import direct, fragments, squads, tiled
+from tileweld.kernels.contraction import cpu, direct, fragments, squads, tiled
 from tileweld.kernels.contraction.estimate import Estimator
 from tileweld.kernels.contraction.matrices import tile_count
 from tileweld.kernels.contraction.problem import Problem, problems_of, weights_layout
@@ -38,7 +37,7 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
     if method == "gemm" and staged:
         candidates = staged
     elif capabilities.kind == "cpu":
-        yield from _for_cpu(problem, capabilities)
+        yield from (_in_blocks(problem, capabilities, block, 1) for block in cpu.blocks(problem, capabilities))
         return
     else:
         candidates = staged + list(_direct(problem, capabilities, narrow_only=bool(staged)))
@@ -70,19 +69,6 @@ def _in_blocks(problem: Problem, capabilities: Capabilities, block: tuple[int, i
         workgroup = max(workgroup, min(8 * slices, _most_slices(capabilities)))
     lanes = dividing_power(columns, max(4, capabilities.vector_width))
     return Schedule(kind="direct", workgroup=workgroup, lanes=lanes, block=block, slices=slices)
-
-
-def _for_cpu(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
-    """Two vectors of columns by as many rows as the registers hold."""
-    width = max(4, capabilities.vector_width)
-    columns, heights = min(2 * width, ceil_power(problem.n)), (8, 4, 6, 2) if width == 16 else (4, 6, 2, 8)
-    if problem.element == FLOAT16 or FLOAT16 in problem.body.write_types:
-        # Float16 that is converted element by element is a lot of code, and would take seconds to compile.
-        columns, heights = min(columns, 8 * dividing_power(problem.n, 16)), (4, 6, 2, 8)
-    # A driver that vectorizes across invocations gains from a vector load; otherwise a scalar is broadcast from memory.
-    step = dividing_power(problem.inner, 4) if capabilities.lockstep > 1 or problem.element.itemsize < 4 else 1
-    for rows, across in itertools.product(heights, (columns, columns // 2 or 1)):
-        yield _in_blocks(problem, capabilities, (min(rows, problem.m), across, step), 1)
 
 
 def _streaming(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:

@@ -1,11 +1,11 @@
-"""The contraction without workgroup memory: each invocation sums a block of results straight from the buffers.
+"""The contraction without shared tiles: each invocation sums a block of results straight from the buffers.
 
 It suits CPUs, whose caches do the tiling, and products with very few rows or columns, where nothing is shared anyway.
 For those, `slices` neighbouring invocations split the depth, which makes their loads contiguous.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from tileweld.blueprint.capabilities import Capabilities
@@ -17,6 +17,7 @@ from tileweld.blueprint.tile import Accumulator, Tile, add_outer_product
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body
 from tileweld.graph.primitives import Root
+from tileweld.kernels.contraction import borders
 from tileweld.kernels.contraction.matrices import Matrix, Results, dot4, skip_unless_needed
 from tileweld.kernels.contraction.problem import Problem
 from tileweld.kernels.evaluate import Tensors
@@ -38,6 +39,14 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
 
 def _grid(problem: Problem, schedule: Schedule) -> tuple[int, int, int]:
     return problem.batch, ceil_div(problem.m, schedule.block[0]), ceil_div(problem.n, schedule.block[1])
+
+
+def _taps(lhs: Matrix, stride: int) -> Iterator[borders.Run]:
+    """With a loop for the taps and one for the channels, an image's addresses and borders are found once a tap."""
+    problem = lhs.side.problem
+    inner = problem.inner if problem.inner % stride == 0 else problem.k
+    with lhs.tensors.k.loop(problem.k // inner) as tap:
+        yield borders.Run(lhs, tap * inner, inner)
 
 
 def _write_section(
@@ -65,9 +74,9 @@ def _write_section(
     packed = capabilities.dot4 and problem.element.itemsize == 1 and step % 4 == 0 and problem.rhs.grain != "line"
     width = dividing_power(step, 16)
 
-    def along_depth(matrix: Matrix, line: Index, depth: Index) -> list[Expr]:
+    def along_depth(matrix: Matrix | borders.Copy, line: Index, depth: Index) -> list[Expr]:
         starts = [depth + at for at in range(0, step, width)]
-        if packed:
+        if packed and isinstance(matrix, Matrix):
             return [word for start in starts for word in matrix.start_words(line, start, width // 4)().split()]
         return [lane for start in starts for lane in matrix.values(line, start, width).split()]
 
@@ -81,16 +90,14 @@ def _write_section(
             return [[rhs.values(first, depth + at, lanes, across=True) for first in firsts] for at in range(step)]
         return turned([along_depth(rhs, column + at, depth) for at in range(columns)])
 
-    def add_step(totals: Tile, depth: Index) -> Tile:
-        left = [along_depth(lhs, row + at, depth) for at in range(rows)]
+    def add_step(totals: Tile, left: Tile, depth: Index) -> Tile:
         rights = [by_depth(Matrix(tensors, each.rhs, batch), depth) for each in problems]
         for a, *b in zip(zip(*left, strict=True), *rights, strict=True):
             totals = add_outer_product(totals, a, [*chain(*b)], dot4(problem) if packed else k.fma)
         return totals
 
-    def add_codes(totals: Tile, depth: Index) -> Tile:
+    def add_codes(totals: Tile, left: Tile, depth: Index) -> Tile:
         """A step's weights share their scale, so it multiplies their sum."""
-        left = [along_depth(lhs, row + at, depth) for at in range(rows)]
         matrices = [Matrix(tensors, each.rhs, batch) for each in problems]
         lines = [each.codes(column + at, depth, step) for each in matrices for at in range(columns)]
         *codes, scales = turned([[*codes, scale] for codes, scale in lines])
@@ -103,16 +110,16 @@ def _write_section(
     add = add_codes if in_blocks and step % 8 == 0 else add_step
     zero = k.constant(0, register_type(problem.root.dtype), lanes)
     accumulator = Accumulator(k, rows, len(problems) * columns // lanes, zero)
-    # With a loop for the taps and one for the channels, an image's addresses and borders are found once for each tap.
-    inner = problem.inner if problem.inner % (step * slices) == 0 else problem.k
-    turns = ceil_div(inner, step * slices)
-    unroll = 1 if capabilities.kind == "cpu" else dividing_power(turns, 256 // (rows * columns * step) or 1)
-    unroll = min(unroll, 4)
-    with k.loop(problem.k // inner) as tap, k.loop(turns // unroll) as turn:
-        totals = accumulator.get()
-        for at in range(unroll):
-            totals = add(totals, tap * inner + ((turn * unroll + at) * slices + part) * step)
-        accumulator.set(totals)
+    own_rows = [row + at for at in range(rows)]
+    for run in borders.runs(lhs, own_rows, step, capabilities) or _taps(lhs, step * slices):
+        turns = ceil_div(run.length, step * slices)
+        unroll = 1 if capabilities.kind == "cpu" else min(4, dividing_power(turns, 256 // (rows * columns * step) or 1))
+        with k.loop(turns // unroll, run.unrolled) as turn:
+            totals = accumulator.get()
+            for at in range(unroll):
+                depth = run.first + ((turn * unroll + at) * slices + part) * step
+                totals = add(totals, [along_depth(run.source, each, depth) for each in own_rows], depth)
+            accumulator.set(totals)
 
     lines = [[lane for total in line for lane in total.split()] for line in accumulator.get()]
     #: By product, and then by row.
