@@ -1,5 +1,7 @@
 """One-kernel graphs, named by their shapes: `conv:float16:32:56:64:256:1:1:add` or `matmul:int8:512:512:512`."""
 
+import random
+
 import numpy as np
 
 import tileweld as tw
@@ -29,9 +31,49 @@ def _mobilenet_v2() -> list[str]:
     return [*layers[:-1], "7:320:1280:1:1:"]
 
 
+def _drawn(seed: int) -> str:
+    """A product or a convolution of any size that a model might have. It takes a large GPU at most 0.2 ms."""
+    draw = random.Random(seed)
+
+    def size(least: int, most: int, *units: int) -> int:
+        unit = draw.choice(units or (1,))
+        return max(1, round(least * (most / least) ** draw.random() / unit)) * unit
+
+    dtype = draw.choices(["float16", "float32", "int8"], (7, 2, 1))[0]
+    kind = draw.choices(["dense", "conv", "matmul", "few"], (9, 8, 1, 2) if dtype != "int8" else (3, 0, 1, 0))[0]
+    while True:
+        if kind == "conv":
+            batch, side, window, stride = (
+                size(1, 64),
+                size(6, 128),
+                draw.choice((1, 1, 3, 3)),
+                draw.choice((1, 1, 1, 2)),
+            )
+            channels, outputs = (size(16, 1536, 8, 32, 64) for _ in range(2))
+            channels = 3 if side > 64 and window == 3 and draw.random() < 0.5 else channels
+            m, n, k = batch * (side // stride) ** 2, outputs, channels * window**2
+            name = f"conv:{dtype}:{batch}:{side}:{channels}:{outputs}:{window}:{stride}:{draw.choice(('', 'add'))}"
+        else:
+            m, n, k = size(12, 40000), size(64, 8192, 8, 64, 128), size(64, 8192, 16, 64, 128)
+            m, n = (m, n) if kind != "few" else draw.choice(((size(1, 8), n), (size(1, 8), n), (m, size(1, 8))))
+            ending = "" if dtype == "int8" else draw.choice(("", "add", "gelu", "qkv"))
+            name = f"{'matmul' if kind == 'matmul' else 'dense'}:{dtype}:{m}:{n}:{k}:{ending}"
+        if (1e5 if kind == "few" else 2e7) < m * n * k < (3e9 if dtype == "float32" else 2e10) and m * max(n, k) < 4e7:
+            return name
+
+
 def expand(name: str) -> list[str]:
-    """`resnet50:float16:32` and `mobilenet_v2:float16:1` stand for their layers, `minilm:float32:128` for its own."""
+    """`resnet50:float16:32` and `mobilenet_v2:float16:1` stand for their layers, `minilm:float32:128` for its own.
+
+    `random:0:100` stands for a hundred shapes that are drawn from the seeds 0 to 99.
+    """
     kind, dtype, *rest = name.split(":")
+    if kind == "random":
+        return [_drawn(seed) for seed in range(int(dtype), int(rest[0]))]
+    if kind == "transformer":
+        tokens, width = map(int, rest)
+        layers = ((width, width, "qkv"), (width, width, "add"), (4 * width, width, "gelu"), (width, 4 * width, "add"))
+        return [f"dense:{dtype}:{tokens}:{n}:{k}:{ending}" for n, k, ending in layers]
     if kind == "minilm":
         return [f"dense:{dtype}:{rest[0]}:{n}:{k}" for n, k in ((384, 384), (1536, 384), (384, 1536))]
     if kind in ("resnet50", "mobilenet_v2"):

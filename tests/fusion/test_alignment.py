@@ -30,7 +30,7 @@ def kernel_names(shape, outputs, window, dtype="float16", capabilities=LARGE, co
         ((8, 30, 30, 126), 128, 3, {}, False),
         ((1, 9, 9, 127), 128, 3, {}, False),
         ((64, 30, 30, 127), 64, 1, {}, False),
-        ((8, 224, 224, 3), 16, 3, {}, False),
+        ((8, 224, 224, 3), 64, 7, {}, False),
         ((8, 30, 30, 381), 384, 3, {"groups": 3}, False),
         ((8, 30, 30, 127), 128, 3, {"constant": False}, False),
         ((8, 30, 30, 127), 128, 3, {"fuse": False}, False),

@@ -13,7 +13,7 @@ import pyopencl as cl
 from pyopencl import _cl
 
 from tileweld.plugin import Bytes, DeviceError, Launch, Recording, Runtime, Signature, Timing, Transfer
-from tileweld_opencl import hopper, linker
+from tileweld_opencl import hopper, linker, slabs
 from tileweld_opencl.assembler import Assembler
 from tileweld_opencl.dialects import dialect_of
 from tileweld_opencl.frontend import Frontend
@@ -22,8 +22,6 @@ from tileweld_opencl.loader import create_context
 from tileweld_opencl.timing import Timer
 
 _RUNS_IN_FLIGHT = 8
-#: NVIDIA's driver takes a microsecond of every launch for each allocation that it binds, so small buffers share some.
-_SMALL_BUFFER, _SLAB = 16 << 10, 512 << 10
 _OUT_OF_MEMORY = {
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_HOST_MEMORY,
@@ -54,12 +52,11 @@ class OpenCLRuntime(Runtime):
         self.device, self.dialect = device, dialect_of(device)
         self.parallel_builds = self.dialect.parallel_builds
         self.needs_linker = not self.dialect.gpu and linker.is_needed(Path(cl.__file__).parent)
-        self._slab: cl.Buffer | None = None
-        self._slab_used = 0
         with _reporting("opening the device"):
             self.context = create_context(device)
             self.queue = cl.CommandQueue(self.context)
         self.in_flight: deque[cl.Event] = deque()
+        self._slabs = slabs.Slabs(self.context, device.mem_base_addr_align // 8) if self.dialect.ptx else None
         self._assembler = Assembler(self.context, device) if self.dialect.ptx else None
         self._frontend = Frontend(lambda source: _binary_of(self._compile(source)))
 
@@ -67,23 +64,21 @@ class OpenCLRuntime(Runtime):
     def timer(self) -> Timer:
         return Timer(self.context, self.device, head_start=self.dialect.gpu)
 
-    def allocate(self, size: int) -> cl.Buffer:
+    def allocate(self, size: int) -> slabs.Buffer:
         with _reporting(f"allocating {size:,} bytes"):
-            if size > _SMALL_BUFFER or not self.dialect.ptx:
-                return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
-            if self._slab is None or self._slab_used + size > _SLAB:
-                self._slab, self._slab_used = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, _SLAB), 0
-            start, alignment = self._slab_used, self.device.mem_base_addr_align // 8
-            self._slab_used += -(-size // alignment) * alignment
-            return self._slab.get_sub_region(start, size)
+            if self._slabs and size <= slabs.LARGEST:
+                return self._slabs.allocate(size)
+            if self._slabs:
+                self._slabs.sweep()
+            return slabs.Buffer(cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size))
 
-    def write(self, buffer: cl.Buffer, data: Bytes) -> None:
+    def write(self, buffer: slabs.Buffer, data: Bytes) -> None:
         with _reporting("copying to the device"):
-            _cl._enqueue_write_buffer(self.queue, buffer, data, is_blocking=True)
+            _cl._enqueue_write_buffer(self.queue, buffer.memory, data, is_blocking=True)
 
-    def read(self, buffer: cl.Buffer, out: Bytes) -> None:
+    def read(self, buffer: slabs.Buffer, out: Bytes) -> None:
         with _reporting("copying from the device"):
-            _cl._enqueue_read_buffer(self.queue, buffer, out, is_blocking=True)
+            _cl._enqueue_read_buffer(self.queue, buffer.memory, out, is_blocking=True)
 
     def build(self, code: bytes, signature: Signature, binary: bytes | None) -> _cl._Program:
         # The bare program class: pyopencl's wrapper has a disk cache of its own, and warns of any compiler output.
@@ -130,6 +125,8 @@ class OpenCLRuntime(Runtime):
         with _reporting("waiting for the device"):
             self.in_flight.clear()
             self.queue.finish()
+        if self._slabs:
+            self._slabs.sweep()
 
     def close(self) -> None:
         self.synchronize()
@@ -152,7 +149,7 @@ class _Recording(Recording):
         for launch in launches:
             (kernel,) = launch.kernel.all_kernels()
             for slot, buffer in enumerate(launch.buffers):
-                kernel.set_arg(slot, buffer)
+                kernel.set_arg(slot, buffer.memory)
             workgroup, (columns, rows) = launch.signature.workgroup, launch.signature.grid
             self.calls.append(Call(kernel, (columns * workgroup, rows), (workgroup, 1)))
         self._launch = Launcher(runtime.queue, self.calls)
@@ -174,10 +171,10 @@ class _Recording(Recording):
         runtime, queue = self.runtime, self.runtime.queue
         try:
             for upload, source in zip(self.uploads, sources, strict=True):
-                _cl._enqueue_write_buffer(queue, upload.buffer, source, is_blocking=True)
+                _cl._enqueue_write_buffer(queue, upload.buffer.memory, source, is_blocking=True)
             last = self._launch()
             for download, target in zip(self.downloads, targets, strict=True):
-                _cl._enqueue_read_buffer(queue, download.buffer, target, is_blocking=True)
+                _cl._enqueue_read_buffer(queue, download.buffer.memory, target, is_blocking=True)
             if last is not None and not targets:
                 queue.flush()
                 runtime.in_flight.append(last)

@@ -1,11 +1,8 @@
-"""Decides when a contraction is faster on a copy of its left operand, with rows padded to whole vectors.
+"""Decides how to reshape a contraction's operands for matrix units: rows of whole vectors, and enough tiles.
 
 A row that isn't whole words, such as 127 float16 values, is loaded an element at a time. That leaves matrix units
 waiting two thirds of the time.
 """
-
-import math
-import os
 
 from tileweld.blueprint.capabilities import Capabilities, fragment_shape
 from tileweld.graph.dtypes import FLOAT16, FLOAT32
@@ -16,8 +13,8 @@ from tileweld.graph.tensor import Tensor
 #: The copy costs a pass over memory, and a launch. So many products must come of each element, and in all.
 _MIN_REUSE = 256
 _MIN_PRODUCTS = 10**8
-#: The least depth that is worth writing a partial sum for.
-_MIN_PART = 512
+#: The side of a tile that keeps matrix units busy, and the least depth that is worth writing a partial sum for.
+_TILE, _MIN_PART = 128, 512
 
 
 def depth_padding(
@@ -25,7 +22,7 @@ def depth_padding(
 ) -> int:
     """How many zeros to add to each row of `x`."""
     element, depth = FLOAT16 if half and x.dtype == FLOAT32 else x.dtype, x.shape[-1]
-    if capabilities.kind != "gpu" or fragment_shape(element, capabilities) is None or not op.is_dense:
+    if not _on_matrix_units(x, capabilities, half) or not op.is_dense:
         return 0
     extra = -depth % (16 // element.itemsize)
     if depth * element.itemsize % 4 == 0 or extra > depth // 2:
@@ -36,39 +33,29 @@ def depth_padding(
     return extra if pays and largest <= min(capabilities.max_buffer_bytes, 2**30) else 0
 
 
-def unfolds(op: Contraction, x: Tensor, weights: Tensor, results: int, capabilities: Capabilities, half: bool) -> bool:
-    """Whether a convolution of very few channels should read a copy that has each row of a window as one pixel."""
-    element = FLOAT16 if half and x.dtype == FLOAT32 else x.dtype
-    if os.environ.get("NOUNFOLD"):
+def joins_pixels(op: Contraction, x: Tensor, weights: Tensor, capabilities: Capabilities, half: bool) -> bool:
+    """Whether a convolution that cuts an image into patches should read each row of a patch as one pixel."""
+    if not (_on_matrix_units(x, capabilities, half) and isinstance(op, Conv2d) and op.is_dense) or needed(x.shape):
         return False
-    if capabilities.kind != "gpu" or fragment_shape(element, capabilities) is None or needed(x.shape):
-        return False
-    if not (isinstance(op, Conv2d) and op.is_dense and isinstance(weights.op, Constant)):
-        return False
-    channels, taps = x.shape[3], weights.shape[2]
-    copied = math.prod(x.shape[:2]) * -(-x.shape[2] // op.stride[1]) * -(-channels * taps // 8) * 8
-    fits = 2 * copied * x.dtype.itemsize <= min(capabilities.max_buffer_bytes, 2**30)
-    products = results * op.terms(x.shape, weights.shape)
-    return channels < 8 <= channels * taps and fits and products >= max(_MIN_PRODUCTS, _MIN_REUSE // 4 * copied)
+    (outputs, _, taps, channels), sides = weights.shape, op.padding[1::2]
+    abut = (op.stride[1], op.dilation[1], x.shape[2] % taps, sides) == (taps, 1, 0, (0, 0))
+    pays = outputs >= _MIN_REUSE and outputs * x.size >= _MIN_PRODUCTS
+    return abut and pays and channels < 8 and channels * taps % 8 == 0 and isinstance(weights.op, Constant)
 
 
 def depth_parts(op: Contraction, x: Tensor, weights: Tensor, capabilities: Capabilities, half: bool) -> int:
     """Among how many workgroups to split each sum, where tiles that suit matrix units would leave the device idle."""
-    element = FLOAT16 if half and x.dtype == FLOAT32 else x.dtype
-    if (
-        os.environ.get("NOSPLIT")
-        or capabilities.kind != "gpu"
-        or fragment_shape(element, capabilities) is None
-        or op != Matmul()
-    ):
+    if not _on_matrix_units(x, capabilities, half) or op != Matmul() or not isinstance(weights.op, Constant):
         return 1
     depth, columns = weights.shape[-2:]
-    rows = x.size // depth
-    if not isinstance(weights.op, Constant) or weights.size != depth * columns or rows < 16:
-        return 1
-    tiles, parts = -(-rows // 128) * -(-columns // int(os.environ.get("SPLITN", 128))), 1
-    while 2 * parts * tiles <= capabilities.compute_units and depth % (128 * parts) == 0 and parts < 8:
-        if depth < _MIN_PART * 2 * parts or depth < 2 * columns:
-            break
-        parts *= 2
+    rows, parts = x.size // depth, 1
+    if weights.size == depth * columns and rows >= _TILE // 8 and depth >= 2 * columns:
+        most = min(capabilities.compute_units // (-(-rows // _TILE) * -(-columns // _TILE)), depth // _MIN_PART, 8)
+        while 2 * parts <= most and depth % (2 * parts * _TILE) == 0:
+            parts *= 2
     return parts
+
+
+def _on_matrix_units(x: Tensor, capabilities: Capabilities, half: bool) -> bool:
+    element = FLOAT16 if half and x.dtype == FLOAT32 else x.dtype
+    return capabilities.kind == "gpu" and fragment_shape(element, capabilities) is not None

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tileweld.blueprint.capabilities import Capabilities, most_sweeps
-from tileweld.fusion.alignment import depth_padding, depth_parts, unfolds
+from tileweld.fusion.alignment import depth_padding, depth_parts, joins_pixels
 from tileweld.fusion.magnitudes import LEAST, fits
 from tileweld.fusion.reach import AFFINE_VIEWS, SOURCES, VIEWS, Reaches
 from tileweld.fusion.tables import Tables
@@ -38,7 +38,7 @@ from tileweld.graph.primitives import (
     Unpack,
 )
 from tileweld.graph.primitives.roots import Access
-from tileweld.graph.tensor import Array, Computation, Op, Origin, Tensor, ancestors, derive
+from tileweld.graph.tensor import Computation, Op, Origin, Tensor, ancestors, derive
 
 #: Bounds on the code that one read through views may become.
 _MAX_VIEW_DEPTH = 24
@@ -145,8 +145,8 @@ class _Preparer:
 
     def _contraction(self, op: Any, x: Tensor, weights: Tensor, result: Tensor) -> Tensor:
         """`op` is a `Contraction`. Weights that no buffer holds become several products, side by side."""
-        if self.fuse and unfolds(op, x, weights, result.size, self.capabilities, self.half):
-            op, x, weights = self._unfolded(op, x, weights, result.shape[2])
+        if self.fuse and joins_pixels(op, x, weights, self.capabilities, self.half):
+            op, x, weights = self._with_joined_pixels(op, x, weights)
         origin, parts = result.origin, [weights]
         if op.is_dense and op.depth_axis == -2 and (table := self.tables.transposed_in(weights)) is not None:
             turned = (self.apply(Permute((1, 0)), [part], origin) for part in self.tables.parts(table, 0))
@@ -175,30 +175,13 @@ class _Preparer:
         terms = (self.apply(Slice(at, (1,) * x.ndim, (*x.shape[:-1], columns)), [sums], origin) for at in starts)
         return functools.reduce(lambda *pair: self.apply(Elementwise("add"), pair, origin), terms)
 
-    def _unfolded(self, op: Conv2d, x: Tensor, weights: Tensor, width: int) -> tuple[Conv2d, Tensor, Tensor]:
-        """The same convolution with a window one pixel wide, and channels that are whole vectors."""
+    def _with_joined_pixels(self, op: Conv2d, x: Tensor, weights: Tensor) -> tuple[Conv2d, Tensor, Tensor]:
+        """The same convolution, with a window one pixel wide."""
         assert isinstance(weights.op, Constant)
-        origin, (top, left, bottom, right), (outputs, height, taps, channels) = (
-            Origin("unfold"),
-            op.padding,
-            weights.shape,
-        )
-        extra = -taps * channels % (16 // min(x.dtype.itemsize, 2))
-
-        def then(next_op: Op, *inputs: Tensor | Array) -> Tensor:
-            tensors = (each if isinstance(each, Tensor) else derive(Constant(each), [], origin) for each in inputs)
-            return self.apply(next_op, list(tensors), origin)
-
-        if left or right:
-            x = then(Pad((0, 0, left, 0), (0, 0, right, 0)), x, np.array(op.fill, x.dtype))
-        if (taps, op.dilation[1], x.shape[2]) != (op.stride[1], 1, width * taps):
-            places = np.arange(width)[:, None] * op.stride[1] + np.arange(taps) * op.dilation[1]
-            x = then(Gather(2), x, places.astype(INT32))
-        x = then(Reshape((*x.shape[:2], width, taps * channels)), x)
-        x = then(Pad((0,) * 4, (0, 0, 0, extra)), x, np.zeros((), x.dtype)) if extra else x
-        values = np.pad(weights.op.value.reshape(outputs, height, 1, -1), [(0, 0)] * 3 + [(0, extra)])
-        op = replace(op, stride=(op.stride[0], 1), padding=(top, 0, bottom, 0), dilation=(op.dilation[0], 1))
-        return op, self.stored(x), derive(replace(weights.op, value=values), [], weights.origin, weights.name)
+        values = weights.op.value.reshape(*weights.shape[:2], 1, -1)
+        x = self.apply(Reshape((*x.shape[:2], x.shape[2] // op.stride[1], values.shape[3])), [x], Origin("patches"))
+        weights = derive(replace(weights.op, value=values), [], weights.origin, weights.name)
+        return replace(op, stride=(op.stride[0], 1)), self.stored(x) if self.reaches[x].same is None else x, weights
 
     def _joined(self, op: Concat, inputs: list[Tensor], origin: Origin) -> Tensor:
         while len(inputs) > (width := min(self.max_reads, _MAX_VIEW_LOADS // 2)):

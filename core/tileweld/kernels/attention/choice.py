@@ -67,8 +67,11 @@ def _staged(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
 def _for_squads(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
     if problem.rows <= ROWS // 2 or problem.width > 256:
         return
-    idle = problem.matrices * ceil_div(problem.rows, 2 * ROWS) < capabilities.compute_units or problem.rows <= ROWS
-    for count, span, stages in itertools.product((1, 2) if idle else (2, 1), (64, 128, 32), (2, 3)):
+    # Several squads on a compute unit cover each other's softmax, so a busy device wants few registers for each.
+    busy = problem.matrices * ceil_div(problem.rows, ROWS) > 2 * capabilities.compute_units
+    wide = problem.depth + problem.width > 2 * ROWS
+    spans = (32, 64, 128) if busy and (wide or problem.keys <= 4 * ROWS) else (64, 32, 128) if wide else (128, 64, 32)
+    for count, span, stages in itertools.product((1, 2), sorted(spans, key=lambda n: n >= 2 * problem.keys), (2, 3)):
         schedule = Schedule(kind="squads", workgroup=count * SQUAD, tile=(count * ROWS, span), stages=stages)
         fits = squads.shared_bytes(problem, schedule) <= capabilities.squad_memory
         if fits and span + problem.width <= 320 and schedule.workgroup <= capabilities.max_workgroup:
@@ -85,10 +88,13 @@ def _on_matrix_units(problem: Problem, capabilities: Capabilities, shape: Fragme
         fits = 16 * fragments.shared_chunks(problem, tile, shape) <= capabilities.workgroup_memory
         if fits and held + fetched <= 1.5 * _REGISTERS and workgroup <= capabilities.max_workgroup:
             # Tall tiles load each key less often, but must leave none of the device idle, nor themselves half empty.
-            idle = problem.matrices * ceil_div(problem.rows, tile[0]) < bands * capabilities.compute_units
+            waves = problem.matrices * ceil_div(problem.rows, tile[0]) / capabilities.compute_units
             empty = (tile[0] >= 2 * problem.rows and subgroups > 1) + (tile[1] >= 2 * problem.keys)
-            short = problem.keys <= 16 * shape.n
-            rank = empty, bands > 1 and (idle or short), subgroups > 4 and (idle or short or bands > 1)
+            plenty = waves >= 4 and problem.keys > 16 * shape.n
+            wide = problem.depth + problem.width > _REGISTERS
+            # Short spans leave registers for more workgroups, where there are more.
+            best_span = 4 if bands > 1 or wide or waves < 2 else 2
+            rank = empty, subgroups != (8 if wide and plenty else 4), (bands > 1) != plenty, span != best_span
             found.append((rank, Schedule(kind="fragments", workgroup=workgroup, block=(height,), tile=tile)))
     yield from (schedule for _, schedule in sorted(found, key=lambda pair: pair[0]))
 
