@@ -1,88 +1,105 @@
-"""Fits the contraction estimate to sweeps, and rewrites its weights: `python -m benchmarks.schedules.fit FILE...`."""
+"""Fits the contraction's costs to sweeps, and rewrites them: `python -m benchmarks.schedules.fit FILE...`.
+
+It fits three in four of the `random` shapes. The rest, and all layers of named models, only measure the regret.
+"""
 
 import json
+import re
 import sys
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 
 from benchmarks.schedules import cases
+from tileweld.blueprint.capabilities import FragmentLayout
+from tileweld.graph.primitives import Contraction
 from tileweld.kernels import Schedule
-from tileweld.kernels.contraction import weights
-from tileweld.kernels.contraction.estimate import SHARPNESS, Demands, Estimator
-from tileweld.kernels.contraction.problem import Problem
+from tileweld.kernels.contraction import costs, estimate
+from tileweld.kernels.contraction.problem import problems_of
 from tileweld.plugin import Capabilities, FragmentShape
 
-#: Microseconds that any kernel takes, which the estimate leaves out.
-_LAUNCH = 2.5
-#: For each case, backend and device: schedules, with their demands and measured microseconds.
-Measurements = dict[tuple[str, str, str], list[tuple[Schedule, Demands, float]]]
+#: Microseconds that any kernel takes, which the estimate leaves out, and an H100's cycles in one.
+_LAUNCH, _CLOCK = 2.5, 1755
+NAMES = [name for name in vars(costs) if name.isupper()]
+
+
+class Case(NamedTuple):
+    name: str
+    backend: str
+    #: By schedule, by resource and by name.
+    counts: np.ndarray
+    microseconds: np.ndarray
 
 
 def _capabilities(data: dict[str, Any]) -> Capabilities:
-    shapes = tuple(FragmentShape(*shape) for shape in data["fragments"])
-    return Capabilities(**data | {"fragments": shapes, "functions": frozenset(data["functions"])})
+    shapes, layout = tuple(FragmentShape(*shape) for shape in data["fragments"]), data["fragment_layout"]
+    layout = layout and FragmentLayout(*(tuple(map(tuple, part)) for part in layout))
+    return Capabilities(
+        **data | {"fragments": shapes, "fragment_layout": layout, "functions": frozenset(data["functions"])}
+    )
 
 
-def load(files: list[str]) -> Measurements:
-    measurements, estimators = defaultdict(list), {}
+def load(files: Sequence[str]) -> list[Case]:
+    rows, found = defaultdict(list), []
     for row in (json.loads(line) for file in files for line in Path(file).read_text().splitlines()):
-        schedule, key = Schedule.from_json(row["schedule"]), (row["case"], row["backend"], row.get("device", ""))
-        if schedule.kind in weights.WEIGHTS:
-            if key not in estimators:
-                capabilities = _capabilities(row["capabilities"])
-                problem = Problem(cases.group(row["case"], capabilities).body, capabilities)
-                estimators[key] = Estimator(problem, capabilities)
-            measurements[key].append((schedule, estimators[key].demands(schedule), row["us"]))
-    return measurements
+        rows[row["case"], row["backend"], row["device"]].append(row)
+    for (name, backend, _), some in rows.items():
+        body = cases.group(name, capabilities := _capabilities(some[0]["capabilities"])).body
+        if body.root and isinstance(body.root.op, Contraction) and some[0]["schedule"]["kind"] != "window":
+            estimator = estimate.Estimator(problems_of(body, capabilities), capabilities)
+            demands = (estimator.demands(Schedule.from_json(row["schedule"])) for row in some)
+            counts = np.array([[[part.get(each, 0) for each in NAMES] for part in parts] for parts in demands])
+            found.append(Case(name, backend, counts, np.array([row["us"] for row in some])))
+    return found
 
 
-def fit(measurements: Measurements) -> dict[str, tuple[tuple[float, ...], ...]]:
+def predicted(counts: np.ndarray, cycles: np.ndarray) -> np.ndarray:
+    return _LAUNCH + np.linalg.norm(counts @ cycles, estimate.SHARPNESS, axis=1) / _CLOCK
+
+
+def fit(chosen: Sequence[Case]) -> np.ndarray:
     """Least squares on logarithms. Errors common to a case count little, and so do schedules that are far too slow."""
-    groups = [(kind, at, part) for kind, parts in weights.WEIGHTS.items() for at, part in enumerate(parts)]
-    ends = np.cumsum([len(part) for *_, part in groups])
-    rows = [(case, *row) for case, some in enumerate(measurements.values()) for row in some]
-    counts = np.zeros((len(rows), ends[-1]))
-    for number, (_, schedule, demands, _) in enumerate(rows):
-        for (kind, at, part), end in zip(groups, ends, strict=True):
-            if kind == schedule.kind:
-                counts[number, end - len(part) : end] = demands[at]
-    case, measured = np.array([row[0] for row in rows]), np.log([row[3] for row in rows])
-    best = np.log([min(us for *_, us in some) for some in measurements.values()])
-    importance = np.exp(best[case] - measured)
-    start = np.log(np.concatenate([part for *_, part in groups]))
-
-    def estimates(logarithms: np.ndarray) -> np.ndarray:
-        sums = np.add.reduceat(counts * np.exp(logarithms), np.r_[0, ends[:-1]], axis=1)
-        return np.log(_LAUNCH + (sums**SHARPNESS).sum(1) ** (1 / SHARPNESS))
+    counts, measured = np.concatenate([x.counts for x in chosen]), np.concatenate([x.microseconds for x in chosen])
+    case = np.repeat(np.arange(len(chosen)), [len(x.counts) for x in chosen])
+    importance = (np.array([x.microseconds.min() for x in chosen])[case] / measured) ** 2
+    start = np.log([getattr(costs, name) for name in NAMES])
 
     def residuals(logarithms: np.ndarray) -> np.ndarray:
-        errors = estimates(logarithms) - measured
+        errors = np.log(predicted(counts, np.exp(logarithms)) / measured)
         common = np.bincount(case, errors * importance) / np.bincount(case, importance)
         return np.concatenate([(errors - 0.8 * common[case]) * importance, 0.03 * (logarithms - start)])
 
-    fitted = least_squares(residuals, start, loss="soft_l1", f_scale=0.1, max_nfev=60).x
-    estimated = estimates(fitted)
-    losses = [np.exp(measured[case == at][estimated[case == at].argmin()] - low) for at, low in enumerate(best)]
-    print(f"The first choice takes {np.mean(losses):.3f} times the best measured, on average. The worst:")
-    for loss, key in sorted(zip(losses, measurements, strict=True), reverse=True)[:12]:
-        print(f"  {loss:.2f} {' '.join(key)}")
-    result = defaultdict(tuple)
-    for (kind, _, part), end in zip(groups, ends, strict=True):
-        result[kind] += (tuple(float(f"{value:.2g}") for value in np.exp(fitted[end - len(part) : end])),)
-    return dict(result)
+    return np.exp(least_squares(residuals, start, loss="soft_l1", f_scale=0.1, max_nfev=60).x)
+
+
+def regret(case: Case, cycles: np.ndarray) -> float:
+    """The time of the first choice, against the best that was measured."""
+    return float(case.microseconds[predicted(case.counts, cycles).argmin()] / case.microseconds.min())
+
+
+def parts(everything: Sequence[Case]) -> dict[str, list[Case]]:
+    drawn = {name: "left out" if at % 4 == 3 else "fitted" for at, name in enumerate(cases.expand("random:0:2000"))}
+    return {
+        part: [x for x in everything if drawn.get(x.name, "models") == part]
+        for part in ("fitted", "left out", "models")
+    }
 
 
 def main() -> None:
-    path = Path(weights.__file__)
-    head = path.read_text().partition(" = {")[0]
-    lines = [f"{head} = {{"]
-    for kind, parts in fit(load(sys.argv[1:])).items():
-        lines += [f'    "{kind}": (', *(f"        {part}," for part in parts), "    ),"]
-    path.write_text("\n".join([*lines, "}\n"]))
+    divided, path = parts(load(sys.argv[1:])), Path(costs.__file__)
+    cycles, text = np.array([float(f"{each:.2g}") for each in fit(divided["fitted"])]), path.read_text()
+    for title, some in divided.items():
+        for backend in sorted({x.backend for x in some}):
+            losses = sorted((regret(x, cycles), x.name) for x in some if x.backend == backend)
+            mean, (worst, name) = np.mean([loss for loss, _ in losses]), losses[-1]
+            print(f"{title}, {backend}: {len(losses)} shapes, regret {mean:.3f} on average, {worst:.2f} for {name}")
+    for name, value in zip(NAMES, cycles, strict=True):
+        text = re.sub(f"(?m)^{name} = .*", f"{name} = {value}", text)
+    path.write_text(text)
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def _buffers(device: Device, group: Group) -> list[tuple[Any, ...]]:
         size = tensor.size * dtype.itemsize
         if slot < len(group.reads):
             size = kernels.layout(body, device.capabilities, slot).nbytes(tensor.shape)
-        data = np.resize(_noise(dtype), padded(size))
+        data = np.tile(_noise(dtype), -(-padded(size) // _noise(dtype).size))[: padded(size)]
         with _turn():
             copies = 2 if data.size > 24 << 20 else _LAUNCHES if tensor.constant else 1
             buffers.append([runtime.allocate(data.size) for _ in range(copies)])

@@ -28,6 +28,11 @@ def turned(x):
     return tw.permute(x, (1, 0))
 
 
+def scaled_both_ways(x, y):
+    squares = y * y
+    return x * tw.rsqrt(tw.mean(squares, 0, keepdims=True) + tw.mean(squares, 1, keepdims=True) + 1e-6)
+
+
 def rms(x):
     return x * tw.rsqrt(tw.mean(x * x, 1, keepdims=True) + 1e-6)
 
@@ -35,7 +40,7 @@ def rms(x):
 @pytest.mark.parametrize(
     ("build", "reason", "halves"),
     [
-        (lambda x, g: rms(dense(x)), "a square", 2),
+        (lambda x, g: scaled_both_ways(x, dense(x)), "a square", 2),
         (lambda x, g: tw.sin(turned(dense(dense(x)))), "an angle", 1),
         (lambda x, g: tw.sin(turned(dense(tw.tanh(dense(x)) * 100))), "an angle", 2),
         (lambda x, g: tw.softmax(dense(x) + g.input("mask", (64, 64))) * x, "a mask", 2),

@@ -112,6 +112,14 @@ def test_squads_that_fail_their_probe_are_left_alone(with_squads, monkeypatch):
     monkeypatch.setattr(device._session(), "probed", {})
     graph.output("y", graph.input("a", a.shape, "float16") @ graph.constant(a.astype(np.float16)))
     seen = []
-    with driver.compile(graph, device, scheduler=lambda plan, device: seen.append(device) or [None]) as program:
+
+    def scheduler(plan, device):
+        seen.append(device)
+        return [
+            next((x for x in kernels.schedules(plan.groups[0].body, device.capabilities) if x.kind == "squads"), None)
+        ]
+
+    with driver.compile(graph, device, scheduler=scheduler) as program:
+        assert program.kernels[0].schedule.kind != "squads"
         assert np.array_equal(program.run({"a": a.astype(np.float16)})["y"], a @ a)
-    assert device.capabilities.squad_memory and not seen[0].capabilities.squad_memory
+    assert device.capabilities.squad_memory and not seen[-1].capabilities.squad_memory

@@ -1,17 +1,20 @@
 """Every piece of inline PTX assembles, for every generation of NVIDIA's GPUs that gets it."""
 
-from dataclasses import replace
+import re
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import tileweld as tw
-from support.ptx import assemble, device_info
+from support.ptx import assemble, compile_source, device_info
 from tileweld import fusion, kernels
-from tileweld.blueprint.squads import LAYOUT
 from tileweld.compiler.codegen import blueprint_of
 from tileweld.compiler.probe import squad_trial
 from tileweld.conformance.levels.schedules import most_varied
+from tileweld_opencl import frontend, hopper
 from tileweld_opencl.lowering import lower
 
 pytestmark = pytest.mark.tools
@@ -31,14 +34,14 @@ def graphs():
     graph = tw.Graph()
     graph.output("y", tw.attention(*(graph.input(name, (1, 2, 300, 80), "float16") for name in "qkv"), causal=True))
     yield graph
-    (graph := tw.Graph()).output("y", tw.softmax(graph.input("x", (50, 700), "float16")))
-    yield graph
+    for length in (700, 702, 701):
+        (graph := tw.Graph()).output("y", tw.softmax(graph.input("x", (50, length), "float16")))
+        yield graph
 
 
 def sources(info, others):
     """For each graph, the first schedule of each kind, and some `others` that differ most."""
     capabilities = info.capabilities
-    capabilities = replace(capabilities, fragment_layout=LAYOUT if capabilities.fragment_access else None)
     for graph in graphs():
         for group in fusion.plan(graph.computation(), capabilities).groups:
             offered = kernels.schedules(group.body, capabilities)
@@ -50,21 +53,50 @@ def sources(info, others):
         yield lower(squad_trial(capabilities.squad_memory)[0], info.dialect)
 
 
+def check(some, generation, folder):
+    """As the runtime builds them: together, and then one by one."""
+    together = compile_source(frontend.joined(some), generation).decode()
+    for source, ptx in zip(some, frontend.split(together, len(some)), strict=True):
+        report = assemble(hopper.reveal(ptx.encode()), folder)
+        assert "Performance Loss" not in report and "warning" not in report, report
+        assert report.count("Compiling entry") == 1 and re.search(r"void tw(\w+)", source)[1] in report
+        assert "exit;" not in ptx and ("wgmma" in source) == ("sm_90a" in report)
+
+
 def test_every_helper_assembles(tmp_path):
-    unused = {}
+    helpers, used = {}, ""
     for generation in ((7, 5), (9, 0)):
         info = device_info(generation)
-        unused = {text: name for name, text in info.dialect.helpers.items() if "asm" in text} | unused
-        for source in sources(info, 0):
-            report = assemble(source.encode(), generation, tmp_path)
-            assert "Performance Loss" not in report and "warning" not in report, report
-            unused = {text: "" if text in source else name for text, name in unused.items()}
-    assert not any(unused.values())
+        helpers |= {text: name for name, text in info.dialect.helpers.items() if "asm" in text}
+        check(some := list(sources(info, 0)), generation, tmp_path)
+        used += "".join(some)
+    assert [name for text, name in helpers.items() if text not in used] == []
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("generation", [(8, 0), (8, 9), (9, 0), (12, 0)])
 def test_varied_schedules_assemble(generation, tmp_path):
-    for source in sources(device_info(generation), 6 if generation == (9, 0) else 0):
-        report = assemble(source.encode(), generation, tmp_path)
-        assert "Performance Loss" not in report and "warning" not in report, report
+    check(list(sources(device_info(generation), 6 if generation == (9, 0) else 0)), generation, tmp_path)
+
+
+def test_a_source_that_fails_lets_the_others_go():
+    entered, leave = threading.Event(), threading.Event()
+
+    def compile_slowly(source):
+        entered.set()
+        leave.wait()
+        if "wrong" in source:
+            raise tw.DeviceError("no")
+        return compile_source(source, (8, 0))
+
+    front = frontend.Frontend(compile_slowly)
+    kernels = [f"kernel\nvoid tw_{name}(global int *a) {{\n  *a = {name};\n}}\n" for name in ("1", "2", "wrong")]
+    with ThreadPoolExecutor(3) as pool:
+        first = pool.submit(front.ptx, kernels[0])
+        entered.wait()
+        others = [pool.submit(front.ptx, each) for each in kernels[1:]]
+        while len(front._waiting) < 2:
+            time.sleep(0.01)
+        leave.set()
+    assert b".entry tw0_1(" in first.result()
+    assert sorted(str(each.exception() or each.result()) for each in others) == ["None", "no"]

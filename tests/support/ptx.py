@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import pyopencl as cl
 
-from tileweld_opencl import hopper
 from tileweld_opencl.devices import describe
 
 
@@ -41,21 +40,21 @@ def _run(*command, given):
     return done
 
 
-def assemble(source, generation, folder):
-    """Gives what ptxas says of the kernel that would run. The machine code is `folder` / "kernel.cubin"."""
+def compile_source(source, generation):
+    """To PTX, with the head, the workgroup sizes and the tail that the driver writes."""
     clang = max(Path("/usr/bin").glob("clang-[0-9]*"))
     options = ["-x", "cl", "-cl-std=CL1.2", "-Dasm=__asm__", "-target", "nvptx64-nvidia-nvcl", "-march=sm_60", "-O3"]
     options += ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", "/usr/lib/clc/nvptx64--nvidiacl.bc"]
-    ptx = _run(clang, *options, "-S", "-o", "-", "-", given=source).stdout.decode()
-    # As the driver writes them.
-    target, workgroup = "sm_{}{}".format(*generation), re.search(rb"reqd_work_group_size\((.*?)\)", source)[1].decode()
-    ptx = re.sub(r"(?m)^\.version .*\n\.target .*", f".version 9.0\n.target {target}", ptx)
-    ptx = re.sub(r"(\.entry [^)]*\))[^{]*", rf"\1\n.reqntid {workgroup}\n", ptx)
+    ptx = _run(clang, *options, "-S", "-o", "-", "-", given=source.encode()).stdout.decode()
+    ptx = re.sub(r"(?m)^\.version .*\n\.target .*", ".version 9.0\n.target sm_{}{}".format(*generation), ptx)
+    for workgroup, name in re.findall(r"reqd_work_group_size\((.*?)\).*\nvoid (\w+)", source):
+        ptx = re.sub(rf"(\.entry {name}\([^)]*\))[^{{]*", rf"\1\n.reqntid {workgroup}\n", ptx)
+    return f"{ptx}\n.metadata_section {{\n}}\n\0".encode()
+
+
+def assemble(ptx, folder):
+    """Gives what ptxas says. The machine code is `folder` / "kernel.cubin"."""
     ptxas = distribution("nvidia-cuda-nvcc").locate_file("nvidia/cu13/bin/ptxas")
-    passes = [(target, ptx.encode())]
-    if hopper.HIDDEN in ptx:
-        passes.append((f"{target}a", hopper.reveal(ptx.encode())))
-    for target, text in passes:
-        (path := folder / "kernel.ptx").write_bytes(text)
-        report = _run(ptxas, "-v", f"-arch={target}", path, "-o", path.with_suffix(".cubin"), given=b"").stderr
-    return report.decode()
+    (path := folder / "kernel.ptx").write_bytes(ptx)
+    target = re.search(rb"\.target (\w+)", ptx)[1].decode()
+    return _run(ptxas, "-v", f"-arch={target}", path, "-o", path.with_suffix(".cubin"), given=b"").stderr.decode()

@@ -78,10 +78,10 @@ def test_kernels_that_need_the_features_conform(device, case):
 def test_kompute_passes_the_subgroup_size_to_the_driver(validation, monkeypatch):
     """A driver whose subgroups have one size runs the same either way, so the layer is given faults to see."""
     rig = Rig("vulkan")
-    size, pin = rig.capabilities.subgroup_size, rig.runtime.adapter.pin_subgroups
+    size, pin = rig.capabilities.subgroup_size, rig.runtime.adapter.stage
     flags, pinned = pin(size)
     assert flags == vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT and pinned != ffi.NULL
-    monkeypatch.setattr(rig.runtime.adapter, "pin_subgroups", lambda size: pin(64 * size))
+    monkeypatch.setattr(rig.runtime.adapter, "stage", lambda size: pin(64 * size))
     rig.build(replace(add_constant(64), subgroup_size=size))
     complaints = validation.take()
     assert "requiredSubgroupSize" in complaints and "REQUIRE_FULL_SUBGROUPS" in complaints

@@ -64,7 +64,7 @@ class Assembler:
         self._cuda: Any = None
         self._works: bool | None = None
 
-    def works(self) -> bool:
+    def _is_usable(self) -> bool:
         with self._lock:
             if self._works is None:
                 self._works = False
@@ -75,7 +75,7 @@ class Assembler:
 
     def finish(self, binary: bytes) -> bytes:
         with suppress(_Unusable):
-            if binary.startswith(b"//") and self.works():
+            if binary.startswith(b"//") and self._is_usable():
                 return self._assemble(binary.rstrip(b"\0") + b"\0")
         return binary
 

@@ -5,13 +5,24 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tileweld.plugin import OPTIONAL_FUNCTIONS, BackendUnavailable, Capabilities, DeviceInfo, FragmentShape
+from tileweld.plugin import (
+    OPTIONAL_FUNCTIONS,
+    BackendUnavailable,
+    Capabilities,
+    DeviceInfo,
+    FragmentLayout,
+    FragmentShape,
+)
 from tileweld_opencl import hopper
 from tileweld_opencl.dialects import OpenCLDeviceInfo, dialect_of
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
+#: As the PTX manual gives it for `mma.m16n8k16`, twice side by side.
+_LAYOUT = FragmentLayout(
+    ((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)), ((0, 0), (0, 1), (8, 0), (8, 1), (0, 8), (0, 9), (8, 8), (8, 9))
+)
 _INSTALL_DRIVER = (
     "Install your GPU vendor's OpenCL driver, or one for the CPU: `pip install 'pyopencl[pocl]'` or "
     "`apt install pocl-opencl-icd`."
@@ -73,7 +84,12 @@ def describe(device: cl.Device) -> DeviceInfo:
             # CUDA's programming guide gives each generation's shared memory; OpenCL has no query for it.
             memory = {(8, 0): 164, (8, 7): 164, (9, 0): 228, (10, 0): 228}.get(generation, 100) * 1024
             capabilities = replace(
-                capabilities, fragments=shapes, fragment_access=True, async_copy=True, unit_memory=memory
+                capabilities,
+                fragments=shapes,
+                fragment_access=True,
+                fragment_layout=_LAYOUT,
+                async_copy=True,
+                unit_memory=memory,
             )
         if generation == (9, 0):
             # The assemblers of earlier drivers refuse a larger array.

@@ -10,8 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-_ENTRY = re.compile(r"(?ms)^(?:\.visible )?\.entry (\w+)\(.*?^}$")
-_METADATA = re.compile(r"(?ms)^\.metadata_section\b.*")
+_ENTRY = re.compile(r"\n(?=(?:\.visible )?\.entry )")
 _EXIT = "exit; // for now"
 
 
@@ -28,13 +27,13 @@ def joined(sources: Sequence[str]) -> str:
 
 def split(ptx: str, count: int) -> list[str]:
     """Gives each kernel of `joined` sources with all that they share, as it would be without its `exit`."""
-    ptx = _METADATA.sub("", ptx.rstrip("\0")).replace(_EXIT, "")
-
-    def only(prefix: str) -> str:
-        text = _ENTRY.sub(lambda entry: entry[0] if entry[1].startswith(prefix) else "", ptx)
-        return text.replace(prefix, "tw_")
-
-    return [only(f"tw{number}_") for number in range(count)]
+    shared, *parts = _ENTRY.split(ptx.rstrip("\0").partition("\n.metadata_section")[0].replace(_EXIT, ""))
+    entries = {}
+    for part in parts:
+        entry, _, after = part.partition("\n}\n")
+        prefix = entry[entry.index(" tw") + 1 : entry.index("_") + 1]
+        entries[prefix], shared = entry.removesuffix("\n}"), f"{shared}\n{after}"
+    return [f"{shared}\n{entries[f'tw{number}_']}\n}}\n" for number in range(count)]
 
 
 class Frontend:

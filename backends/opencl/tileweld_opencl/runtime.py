@@ -85,8 +85,9 @@ class OpenCLRuntime(Runtime):
         if binary:
             with suppress(cl.Error):
                 return self._load(binary)
-        if self._assembler and self._assembler.works():
-            with suppress(DeviceError, cl.Error):
+        if self._assembler:
+            # A kernel that fails here is built again alone, for the sake of its error.
+            with suppress(DeviceError, cl.Error, LookupError, ValueError):
                 if ptx := self._frontend.ptx(code.decode()):
                     return self._load(self._assembler.finish(hopper.reveal(ptx)))
         with _reporting("compiling a kernel"):

@@ -29,6 +29,7 @@ _FEATURES = {
     "VK_EXT_subgroup_size_control": ("SubgroupSizeControlFeatures", ["subgroupSizeControl", "computeFullSubgroups"]),
     "VK_KHR_vulkan_memory_model": ("VulkanMemoryModelFeatures", _MEMORY_MODEL),
     "VK_KHR_cooperative_matrix": ("CooperativeMatrixFeaturesKHR", ["cooperativeMatrix"]),
+    "VK_EXT_pipeline_robustness": ("PipelineRobustnessFeaturesEXT", ["pipelineRobustness"]),
 }
 
 #: llvmpipe gives an invocation this many passes through loops in all, and then silently leaves every loop.
@@ -143,8 +144,8 @@ class Adapter:
                 structs.append(struct(f"PhysicalDevice{name}", **present))
         return Request(_VULKAN_1_3, extensions, structs)
 
-    def pin_subgroups(self, size: int) -> tuple[int, Any]:
-        """The flags and the `pNext` of a shader stage that needs full subgroups of this size, unless that is 0.
+    def stage(self, size: int) -> tuple[int, Any]:
+        """The flags and the `pNext` of a shader stage, which needs full subgroups of this size unless that is 0.
 
         The device must have been opened with its features.
         """
@@ -153,6 +154,10 @@ class Adapter:
             flags = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
         if size and self._pins_subgroups:
             pinned = struct("PipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=size)
+        if "pipelineRobustness" in self.features:
+            # Without being told this too, NVIDIA's driver checks each access, in seven instructions.
+            unchecked = vk.VK_PIPELINE_ROBUSTNESS_BUFFER_BEHAVIOR_DISABLED_EXT
+            pinned = struct("PipelineRobustnessCreateInfoEXT", pNext=pinned, storageBuffers=unchecked)
         return flags, pinned
 
     @property

@@ -69,7 +69,7 @@ class Capabilities:
     fragments: tuple[FragmentShape, ...] = ()
     #: `element`, `fragment`, `exp2` and `greater`, with which attention keeps its scores in registers.
     fragment_access: bool = False
-    #: A backend leaves this to the core, which finds it out with a kernel.
+    #: Unless a backend knows this, the core finds it out with a kernel.
     fragment_layout: FragmentLayout | None = None
     #: `Copy`, `CopyCommit` and `CopyWait`.
     async_copy: bool = False

@@ -10,7 +10,7 @@ from tileweld.compiler import observations
 from tileweld.compiler.assembly import Scheduler, assemble
 from tileweld.compiler.codegen import KernelCompiler
 from tileweld.compiler.observations import Observations
-from tileweld.compiler.probe import fitted
+from tileweld.compiler.probe import fitted, squads_fail
 from tileweld.compiler.tuning.search import Tuner
 from tileweld.compiler.tuning.store import TuningStore
 from tileweld.errors import DeviceError, LimitError
@@ -40,10 +40,17 @@ def compile(
         with KernelCompiler(device, cache) as compiler:
             compiler.submit(compiler.session.open)
             plan = fusion.plan(computation, device.capabilities, precision=precision, fuse=fuse)
-            compiler.device = fitted(compiler, plan)
-            compilation = Compilation(plan, compiler.device, cache)
-            loaded = assemble(replace(compilation.plan, constants=plan.constants), compiler, scheduler)
-            return Program(device, compiler.session, loaded, compilation)
+            while True:
+                compiler.device = fitted(compiler, plan)
+                compilation = Compilation(plan, compiler.device, cache)
+                try:
+                    loaded = assemble(replace(compilation.plan, constants=plan.constants), compiler, scheduler)
+                except DeviceError:
+                    if not squads_fail(compiler):
+                        raise
+                else:
+                    if all(kernel.schedule.kind != "squads" for kernel in loaded.kernels) or not squads_fail(compiler):
+                        return Program(device, compiler.session, loaded, compilation)
     except MemoryError as error:
         raise DeviceError("The host ran out of memory while compiling. Free some, or use a smaller graph") from error
 

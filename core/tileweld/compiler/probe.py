@@ -35,21 +35,25 @@ _POWERS = ((-math.inf, 0.0), (-3e38, 0.0), (math.nan, math.nan), (0.0, 1.0))
 
 
 def fitted(compiler: KernelCompiler, plan: Plan) -> Device:
-    """The device as the probes show it to be. Only those run that matter to the plan."""
+    """The device as far as it is known, with its `fragment_layout` if the plan can use that."""
     device, plugins = compiler.device, registry()
     capabilities, shape = device.capabilities, fragment_shape(FLOAT16, device.capabilities)
-    roots = (group.body.root for group in plan.groups)
-    narrow = [x.op for x in roots if x and x.inputs and (plan.half or x.inputs[0].dtype.itemsize < 4)]
-    if capabilities.kind != "gpu" or not any(isinstance(op, Attention | Contraction) for op in narrow):
+    roots = (x for group in plan.groups if (x := group.body.root) and isinstance(x.op, Attention | Contraction))
+    if capabilities.kind != "gpu" or not any(plan.half or x.inputs[0].dtype.itemsize < 4 for x in roots):
         return device
     if min([plugins.interface(device._backend), *(version for _, version in plugins.rewrites)]) < 2:
-        return device.with_capabilities(replace(capabilities, squad_memory=0))
-    if capabilities.squad_memory and not _once(compiler, "squads", _squads_work):
+        return device.with_capabilities(replace(capabilities, squad_memory=0, fragment_layout=None))
+    if not compiler.session.probed.get("squads", True):
         capabilities = replace(capabilities, squad_memory=0)
-    if capabilities.fragment_access and shape and shape.m == shape.n == shape.k:
+    if capabilities.fragment_access and not capabilities.fragment_layout and shape and shape.m == shape.n == shape.k:
         layout = _once(compiler, str(shape), functools.partial(_fragment_layout, shape))
         capabilities = replace(capabilities, fragment_layout=layout)
     return device if capabilities == device.capabilities else device.with_capabilities(capabilities)
+
+
+def squads_fail(compiler: KernelCompiler) -> bool:
+    """Asked once kernels with squads are written, so that writing them needn't wait for the device to open."""
+    return bool(compiler.device.capabilities.squad_memory) and not _once(compiler, "squads", _squads_work)
 
 
 def _once(compiler: KernelCompiler, name: str, probe: Callable[[KernelCompiler], Any]) -> Any:

@@ -134,6 +134,11 @@ class Body:
         return next((step for step in self.members if isinstance(step.op, Root)), None)
 
     @cached_property
+    def statistics(self) -> tuple[Step, ...]:
+        """The reductions of a norm that a product of one row computes for itself."""
+        return tuple(step for step in self.steps if isinstance(step.op, Reduce) and not step.member)
+
+    @cached_property
     def sections(self) -> tuple[tuple[Step, ...], ...]:
         """The members, apart by size. Only products of the same rows have more than one section to a kernel."""
         sizes = dict.fromkeys(step.size for step in self.members)

@@ -14,8 +14,8 @@ CHEAP = 8
 _COSTLY_KINDS = {"pow", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid", "elu", "softplus", "swish", "gelu"}
 
 
-def cost(tensors: Iterable[Tensor]) -> int:
-    return sum(CHEAP if isinstance(t.op, Elementwise) and t.op.kind in _COSTLY_KINDS else 1 for t in tensors)
+def cost(ops: Iterable[object]) -> int:
+    return sum(CHEAP if isinstance(op, Elementwise) and op.kind in _COSTLY_KINDS else 1 for op in ops)
 
 
 def _nbytes(tensors: Iterable[Tensor]) -> int:
@@ -48,7 +48,7 @@ def cheaper_in_readers(
             if x is last or readers[x] <= moved
         ]:
             moved.add(step := max(movable, key=lambda x: x.serial))
-            if cost(moved) >= CHEAP:
+            if cost(x.op for x in moved) >= CHEAP:
                 break
             sources = sources - {step} | set(reaches.sources(step.inputs))
             written = (x for x in sources if home.get(x) == own and x not in results and read_in(x) == {own})

@@ -8,6 +8,7 @@ are merged.
 from __future__ import annotations
 
 import math
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -38,6 +39,8 @@ _MAX_INLINED_WEIGHT = 48
 #: Terms below which a launch costs more than a root that computes its own operands.
 _SMALL_ROOT = 2**24
 _FEW_ROWS = 4
+#: The longest row whose norm a product computes.
+_FOLDED_ROW = 2**14
 #: Products of many rows in one kernel. Each has code of its own.
 _MAX_PRODUCTS = 3
 
@@ -116,6 +119,8 @@ def cluster(results: Sequence[Tensor], capabilities: Capabilities, fuse: bool) -
         grouper.merge_products()
     for each in grouper.in_order():
         grouper.try_inlining(each)
+    for each in grouper.in_order() if defers and not os.environ.get("NOFOLD") else ():
+        grouper.try_folding(each)
     if fuse:
         grouper.merge_siblings()
     return grouper.in_order()
@@ -271,7 +276,7 @@ class _Grouper:
         readers = {reader for tensor in producer.writes for reader in self.readers[tensor]} - producer.members
         if not self.fuse and len({tensor.origin for tensor in readers | producer.members}) > 1:
             return
-        uses, price = Counter[Tensor](), cost(producer.members | producer.inlined)
+        uses, price = Counter[Tensor](), cost(x.op for x in producer.members | producer.inlined)
         for reader in readers:
             for operand in reader.inputs:
                 loads = sum(self.reaches[operand].sources[tensor] for tensor in producer.writes)
@@ -287,9 +292,26 @@ class _Grouper:
         if weight + len(user.inlined) > _MAX_INLINED_WEIGHT:
             return
         if not self.excess(producer, user, user.weight + weight):
-            producer.inlined |= producer.members
-            producer.members, producer.weight = set(), weight
-            self.merge(user, producer)
+            self.inline(producer, user, weight)
+
+    def inline(self, producer: Cluster, user: Cluster, weight: int) -> None:
+        producer.inlined |= producer.members
+        producer.members, producer.weight = set(), weight
+        self.merge(user, producer)
+
+    def try_folding(self, norm: Cluster) -> None:
+        """Has the products of one row normalize it themselves. Every team does so, which costs less than a launch."""
+        if norm.rows is None or len(norm.users) != 1 or len(norm.writes) != 1 or norm.writes & self.results:
+            return
+        (user,), (result,) = norm.users, norm.writes
+        row = _streams(user.root)
+        if row is None or row.size != row.shape[-1] or norm.rows != ((row.size,), ()) or result.size != row.size:
+            return
+        only_multiplied = all(_streams(reader) is row for reader in self.readers[result] - norm.members)
+        sums = all(x.op.kind == "sum" for x in norm.members if isinstance(x.op, Reduce))
+        cheap = row.size <= _FOLDED_ROW and not self.capabilities.max_iterations
+        if only_multiplied and sums and cheap and self.reaches[row].same is result and not self.excess(user, norm):
+            self.inline(norm, user, norm.weight)
 
     def takes_prologue(self, root: Tensor, operand: Tensor, producer: Cluster, price: int) -> bool:
         op, shapes = root.op, [each.shape for each in root.inputs]

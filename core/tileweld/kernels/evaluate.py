@@ -21,6 +21,7 @@ from tileweld.graph.primitives import (
     Masked,
     Pad,
     Ramp,
+    Reduce,
     Root,
     Stored,
     Unpack,
@@ -50,6 +51,8 @@ class Tensors:
         self.guards = Guards(k, body.guards)
         #: What a `Point` computes.
         self.members = body.members
+        #: The values of the body's `statistics`, once a kernel has found them.
+        self.statistics: dict[Step, Expr] = {}
 
     def sections(self, parts: Sequence[Sequence[Step]], counts: Sequence[int]) -> Iterator[tuple[Tensors, Index]]:
         """Gives each part of the members its count of workgroups. Inside those, yields its buffers and which it is."""
@@ -106,6 +109,8 @@ class Evaluator:
                 return self._concat(step, place, axis)
             case Gather(axis):
                 return self._gather(step, place, axis)
+            case Reduce():
+                return self.tensors.statistics[step]
             case Unpack():
                 code, scale = self.unpacked(step, place)
                 return code * scale

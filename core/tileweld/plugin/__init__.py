@@ -1,6 +1,6 @@
 """All that a plugin may import. docs/plugins.md is the guide, and docs/blueprint.md the reference."""
 
-from tileweld.blueprint.capabilities import OPTIONAL_FUNCTIONS, Capabilities, FragmentShape
+from tileweld.blueprint.capabilities import OPTIONAL_FUNCTIONS, Capabilities, FragmentLayout, FragmentShape
 from tileweld.blueprint.ir import (
     BOOL,
     F32,
@@ -70,6 +70,7 @@ __all__ = [
     "DeviceInfo",
     "For",
     "Fragment",
+    "FragmentLayout",
     "FragmentLoad",
     "FragmentShape",
     "FragmentStore",

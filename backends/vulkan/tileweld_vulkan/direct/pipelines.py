@@ -60,7 +60,7 @@ class Compiler:
             return Pipeline(device, handle[0], layout, self._contents(cache))
 
     def _stage(self, module: Any, subgroup_size: int) -> Any:
-        flags, pinned = self._adapter.pin_subgroups(subgroup_size)
+        flags, pinned = self._adapter.stage(subgroup_size)
         return struct(
             "PipelineShaderStageCreateInfo",
             pNext=pinned,

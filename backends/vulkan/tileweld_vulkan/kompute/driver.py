@@ -10,7 +10,7 @@ import numpy as np
 from tileweld.plugin import BackendUnavailable, Bytes, Signature
 from tileweld_vulkan.adapters import Adapter
 from tileweld_vulkan.allocator import Allocator, Range
-from tileweld_vulkan.api import address, failure
+from tileweld_vulkan.api import NULL, address, failure
 from tileweld_vulkan.commands import Barrier, Command, Copy, Dispatch, Timestamp
 from tileweld_vulkan.remedies import BUILD_KOMPUTE
 
@@ -175,7 +175,7 @@ class KomputeDriver:
 
     def compile(self, code: bytes, signature: Signature, binary: bytes) -> _Algorithm:
         self._count()
-        flags, pinned = self._adapter.pin_subgroups(signature.subgroup_size if self._features else 0)
+        flags, pinned = self._adapter.stage(signature.subgroup_size) if self._features else (0, NULL)
         stage = (flags, address(pinned)) if patch_revision(self._kp) == PATCH_REVISION else ()
         with translated("compiling a kernel"):
             algorithm, tensors = self._manager.algorithm([], b""), [self._placeholder] * max(signature.buffers, 1)

@@ -1,10 +1,11 @@
 """Lists the schedules that fit a contraction and a device, in the order of their estimated time."""
 
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape, largest_team
+from tileweld.blueprint.capabilities import ELEMENTS, Capabilities, FragmentShape, fragment_shape, largest_team
 from tileweld.blueprint.squads import LINE, ROWS, SQUAD
 from tileweld.fusion.body import Body
 from tileweld.graph.primitives import Contraction
@@ -26,13 +27,21 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
     staged = []
     problems = problems_of(body, capabilities)
     alone = len(problems) == 1 or (len(problems) == len(body.branches) and problem.m > 4)
+    if body.statistics:
+        yield from _streaming(problem, capabilities)
+        return
     if capabilities.kind == "gpu" and problem.m <= 4 and (problem.rhs.packing or not alone):
         yield from _streaming(problem, capabilities)
     if method == "gemm" or (method == "auto" and capabilities.kind == "gpu" and alone):
         shape = fragment_shape(problem.element, capabilities)
         staged = list(_on_matrix_units(problem, capabilities, shape)) if shape else []
         staged = staged or list(_tiled(problem, capabilities))
-        if capabilities.squad_memory and all(fragments.copies_asynchronously(x, capabilities) for x in problems):
+        narrow = problem.element.name in ELEMENTS
+        if (
+            narrow
+            and capabilities.squad_memory
+            and all(fragments.copies_asynchronously(x, capabilities) for x in problems)
+        ):
             staged += _for_squads(problems, capabilities)
     if method == "gemm" and staged:
         candidates = staged
@@ -43,7 +52,7 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
         candidates = staged + list(_direct(problem, capabilities, narrow_only=bool(staged)))
     if limit := capabilities.max_iterations:
         candidates = [each for each in candidates if _iterations(problem, each) <= limit] or candidates
-    yield from sorted(candidates, key=Estimator(problem, capabilities).microseconds)
+    yield from sorted(candidates, key=Estimator(problems, capabilities).cycles)
 
 
 def _iterations(problem: Problem, schedule: Schedule) -> int:
@@ -78,7 +87,11 @@ def _streaming(problem: Problem, capabilities: Capabilities) -> Iterator[Schedul
     longest = dividing_power(problem.k, most)
     # Shorter steps put more invocations on a short sum.
     steps = [longest, longest // 2][:: -1 if problem.k <= 64 * longest else 1] if packing and longest > 8 else [longest]
-    for turns, lines, step in itertools.product((2, 1, 4), (2, 4), steps):
+    # A norm is computed again for every few lines.
+    widths = (int(os.environ.get("LINES", 4)), 8, 2) if problem.body.statistics else (2, 4)
+    for turns, lines, step in itertools.product(
+        (int(os.environ.get("TURNS", 2)) if problem.body.statistics else 2, 1, 4), widths, steps
+    ):
         slices = min(_most_slices(capabilities), ceil_power(ceil_div(problem.k, step * turns)))
         yield _in_blocks(problem, capabilities, (problem.m, min(lines // together or 1, problem.n), step), slices)
 

@@ -4,6 +4,7 @@ It suits CPUs, whose caches do the tiling, and products with very few rows or co
 For those, `slices` neighbouring invocations split the depth, which makes their loads contiguous.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -15,12 +16,14 @@ from tileweld.blueprint.ir import Blueprint
 from tileweld.blueprint.sampler import register_type
 from tileweld.blueprint.tile import Accumulator, Tile, add_outer_product
 from tileweld.blueprint.writer import Writer
-from tileweld.fusion.body import Body
+from tileweld.fusion.body import Body, Step
 from tileweld.graph.primitives import Root
 from tileweld.kernels.contraction import borders
 from tileweld.kernels.contraction.matrices import Matrix, Results, dot4, skip_unless_needed
 from tileweld.kernels.contraction.problem import Problem
-from tileweld.kernels.evaluate import Tensors
+from tileweld.kernels.evaluate import Evaluator, Tensors
+from tileweld.kernels.place import Place
+from tileweld.kernels.reducers import Reducer
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
 
 
@@ -49,6 +52,21 @@ def _taps(lhs: Matrix, stride: int) -> Iterator[borders.Run]:
         yield borders.Run(lhs, tap * inner, inner)
 
 
+def _reduced(tensors: Tensors, statistic: Step, step: int, part: Index, slices: int, stride: int) -> Expr:
+    """Sums a row. Each slice takes the elements that it will multiply."""
+    k, (row,) = tensors.k, statistic.inputs
+    lanes = dividing_power(row.size, min(step, 8))
+    reducer, turns = Reducer(k, statistic, lanes), ceil_div(row.size, step * slices)
+    unroll = dividing_power(turns, 4)
+    with k.loop(turns // unroll) as turn:
+        for at, within in itertools.product(range(unroll), range(step // lanes)):
+            number = ((turn * unroll + at) * slices + part) * (step // lanes) + within
+            position = k.clamp(number, row.size // lanes) * lanes + Index.lane(lanes)
+            value = Evaluator(tensors, lanes).at(row, Place(row.shape, position))
+            reducer.add(value.widen(lanes), position, k.inside(number, row.size // lanes))
+    return reducer.total(True, slices, stride)
+
+
 def _write_section(
     tensors: Tensors, problems: Sequence[Problem], group: Index, schedule: Schedule, capabilities: Capabilities
 ) -> None:
@@ -70,6 +88,8 @@ def _write_section(
     if slices == 1:
         skip_unless_needed(tensors, problem, batch, row, rows)
     lhs = Matrix(tensors, problem.lhs, batch)
+    for statistic in tensors.body.statistics:
+        tensors.statistics[statistic] = _reduced(tensors, statistic, step, part, slices, stride)
 
     packed = capabilities.dot4 and problem.element.itemsize == 1 and step % 4 == 0 and problem.rhs.grain != "line"
     width = dividing_power(step, 16)

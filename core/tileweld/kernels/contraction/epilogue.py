@@ -17,13 +17,13 @@ class Epilogue:
     def __init__(
         self, results: Results, row: Index, column: Index, pitch: int, count: int, width: int, is_spread: bool
     ) -> None:
-        self.results = results
         self.runs = [
             (row + band * pitch + run.down, column + run.across, band, run)
             for band in range(count)
             for run in squads.runs(results.tensors.k, width, is_spread)
         ]
         self.length = self.runs[0][3].length
+        self.results = Results(results.tensors, results.problem, results.batch, min(results.lanes, self.length))
         self.ahead = _IN_FLIGHT // self.length // (1 if count * width // 2 <= _FEW_SUMS else 2)
 
     def start(self) -> None:

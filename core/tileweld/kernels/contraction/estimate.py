@@ -1,188 +1,190 @@
 """Estimates a contraction's time under a schedule, from its shape and the device's stated properties.
 
-A schedule makes demands on a compute unit's arithmetic, its workgroup memory and its path to the cache, and it has a
-chain of latencies. Each of the four is a weighted sum of counts, and the time is a smooth maximum of them. Only the
-order of the estimates matters. `python -m benchmarks.schedules.fit` fits the weights to measurements.
+A schedule keeps three parts of the busiest compute unit occupied: its issue slots, its workgroup memory, and its path
+to the cache. Each workgroup also has a chain of latencies. Each of the four is a sum of counts times `costs`, and the
+time is a smooth maximum of them. Only the order of the estimates matters.
 """
 
-from dataclasses import replace
-from operator import mul
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from tileweld.blueprint.capabilities import Capabilities, fragment_shape
+from tileweld.blueprint.squads import ROWS
 from tileweld.fusion.body import Parameter
-from tileweld.kernels.contraction import fragments, squads, tiled
-from tileweld.kernels.contraction.matrices import workgroup_counts
-from tileweld.kernels.contraction.problem import Problem, Side, problems_of
-from tileweld.kernels.contraction.weights import WEIGHTS
+from tileweld.fusion.deferral import cost
+from tileweld.kernels.contraction import costs, fragments, squads, tiled
+from tileweld.kernels.contraction.matrices import tile_count
+from tileweld.kernels.contraction.problem import Problem, Side
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
 
-#: Counts for arithmetic, workgroup memory, cache traffic and latency.
-Demands = tuple[tuple[float, ...], ...]
+#: For each of the four, counts by their names in `costs`.
+Demands = tuple[dict[str, float], ...]
 
 #: The exponent of the smooth maximum.
-SHARPNESS = 1.5
+SHARPNESS = 2.0
 #: What a compute unit of a recent GPU holds, which neither API states: 32-bit registers, invocations and workgroups.
 _REGISTERS, _INVOCATIONS, _WORKGROUPS = 65536, 2048, 32
-_CACHE = 32 << 20
+#: An invocation's registers before it spills, and those that it needs for addresses and counters.
+_OWN_REGISTERS, _OVERHEAD = 240, 28
+_CACHE_LINE, _VECTOR = 128, 16
+
+
+class _Tile(NamedTuple):
+    """What sets the kernels that stage their operands apart, for one workgroup."""
+
+    #: The name of its products' cost, and how many it makes in a step.
+    unit: str
+    products: float
+    #: Bytes that it reads from workgroup memory in a step.
+    reads: float
+    #: How many workgroups a compute unit holds, and the registers that an invocation needs.
+    together: int
+    registers: float
+    #: Steps that a load is started before it is needed.
+    ahead: float
+    #: Rounds in which sums pass through workgroup memory.
+    exchanges: int
 
 
 class Estimator:
-    def __init__(self, problem: Problem, capabilities: Capabilities) -> None:
-        self.problem, self.capabilities, body = problem, capabilities, problem.body
-        self.problems = problems_of(body, capabilities)
-        self.size = problem.element.itemsize
+    def __init__(self, problems: Sequence[Problem], capabilities: Capabilities) -> None:
+        self.problems, self.problem, self.capabilities = problems, (problem := problems[0]), capabilities
+        body, self.size = problem.body, problem.element.itemsize
         self.shape = fragment_shape(problem.element, capabilities)
         self.asynchronous = fragments.copies_asynchronously(problem, capabilities)
         reads = [step.op for step in body.steps if isinstance(step.op, Parameter) and step.size == problem.root.size]
-        #: Bytes that the epilogue reads and writes for each result, and its instructions.
-        self.read = sum(body.read_types[op.index].itemsize for op in reads if op != problem.lhs.step.op)
-        self.written = sum(dtype.itemsize for dtype in body.write_types)
-        self.finishing = len(body.members) + 16 / dividing_power(problem.n, 8)
-        #: Whether its vectors are too short to be loaded ahead. Narrow blocks then lose a third on NVIDIA's Vulkan.
-        self.narrow = dividing_power(problem.n, 4) < 4
-        #: The share of the left operand's loads that the cache can't serve.
-        self.streamed = min(1, problem.lhs.step.size * self.size / _CACHE) * problem.inner / problem.k
+        addends = [body.read_types[op.index] for op in reads if op not in (problem.lhs.step.op, problem.rhs.step.op)]
+        #: Bytes that the epilogue moves for each result, and its operators, with those for each vector's address.
+        self.moved = sum(dtype.itemsize for dtype in (*addends, *body.write_types)) / len(problems)
+        self.operators = cost(step.op for step in body.members) / len(problems) + 16 / dividing_power(problem.n, 8)
         self.lhs_loads, self.rhs_loads = self._loads(problem.lhs), self._loads(problem.rhs)
+        total: float = problem.lhs.step.size * self.size
+        total += sum(each.rhs.step.size * self.size + each.root.size * self.moved for each in problems)
+        self.memory_bytes = total / capabilities.compute_units
 
     def _loads(self, side: Side) -> float:
         """The cost of fetching one element, in units of one unguarded vector load."""
         run = {"depth": side.depth_run, "line": side.line_run, None: 1}[side.grain]
         guarded = side.is_image and any(getattr(self.problem.op, "padding", ()))
-        return (2 if guarded else 1) / min(run, 16 // self.size)
+        return (2 if guarded else 1) / min(run, _VECTOR // self.size)
 
-    def microseconds(self, schedule: Schedule) -> float:
-        if schedule.kind == "squads":
-            (rows, columns, step), (height, width) = schedule.tile, schedule.block
-            tiles = sum(workgroup_counts(self.problems, replace(schedule, groups=0)))
-            each = ceil_div(tiles, self.capabilities.compute_units)
-            together = min(each, squads.residents(schedule, self.capabilities))
-            cycles = max(
-                rows * columns / 32, rows * columns * (1 / width + 1 / 64) + rows + columns, (rows + columns) * 2.9
-            )
-            cycles = max(cycles, 800 / squads.steps_ahead(schedule) / together) + 100 / together * (
-                1 + 2 * (schedule.stages < 4)
-            )
-            ending = (
-                rows * columns * (self.finishing / 100 + (self.read + self.written) / 24) / (1 + 0.5 * (together > 1))
-            )
-            fill = 1500 * (1 if schedule.groups else each / together)
-            return (each * (cycles * ceil_div(self.problem.k, step) + ending) + fill) / 2300
-        demands = zip(WEIGHTS[schedule.kind], self.demands(schedule), strict=True)
-        return sum(sum(map(mul, weights, counts)) ** SHARPNESS for weights, counts in demands) ** (1 / SHARPNESS)
-
-    def _rounds(self, groups: int, workgroup: int, registers: float, memory: int) -> tuple[int, float]:
-        """Workgroups on the busiest compute unit, and how many lots of them run one after another."""
-        each = ceil_div(groups, self.capabilities.compute_units)
-        limits = (_REGISTERS / (min(registers, 256) * workgroup), _INVOCATIONS / workgroup, _WORKGROUPS)
-        together = max(1, int(min(*limits, self.capabilities.unit_memory / (memory + 1))))
-        return each, (ceil_div(each, together) + max(1, each / together)) / 2
+    def cycles(self, schedule: Schedule) -> float:
+        each = vars(costs)
+        sums = (sum([each[name] * count for name, count in part.items()]) for part in self.demands(schedule))
+        return sum(total**SHARPNESS for total in sums) ** (1 / SHARPNESS)
 
     def demands(self, schedule: Schedule) -> Demands:
         return self._direct(schedule) if schedule.kind == "direct" else self._staged(schedule)
 
-    def _staged(self, schedule: Schedule) -> Demands:
-        problem, size, invocations, slices = self.problem, self.size, schedule.workgroup, schedule.slices
+    def _together(self, workgroup: int, registers: float, memory: int) -> int:
+        limits = (_REGISTERS / (min(registers, 256) * workgroup), _INVOCATIONS / workgroup, _WORKGROUPS)
+        return max(1, int(min(*limits, self.capabilities.unit_memory / (memory + 1))))
+
+    def _rounds(self, groups: int, together: int) -> tuple[int, float]:
+        """Workgroups on the busiest compute unit, and how many lots of them run one after another."""
+        each = ceil_div(groups, self.capabilities.compute_units)
+        return each, (ceil_div(each, together) + max(1, each / together)) / 2
+
+    def _tile(self, schedule: Schedule, fetched: float) -> _Tile:
+        """`fetched` is the registers that a step's operands take on their way, unless they are copied."""
         (rows, columns, step), (height, width) = schedule.tile, schedule.block
-        steps, results = ceil_div(problem.k, step), rows * columns
-        staged, loads = (rows + columns) * step * size, (rows * self.lhs_loads + columns * self.rhs_loads) * step
-        ahead = self.asynchronous and schedule.kind == "fragments" and schedule.stages > 1
+        results, depth = rows * columns, step * self.size
+        registers = results * schedule.slices / schedule.workgroup + _OVERHEAD
+        if schedule.kind == "squads":
+            together, reads = squads.residents(schedule, self.capabilities), results * depth * (1 / ROWS + 1 / width)
+            return _Tile("SQUAD_PRODUCT", results * depth, reads, together, registers, squads.steps_ahead(schedule), 0)
         if schedule.kind == "fragments" and self.shape:
-            memory = 16 * fragments.shared_chunks(problem, schedule, self.shape)
-            bands = height // self.shape.m // fragments.bands_together(schedule, self.shape, memory // 16)
-            products, cells, operands = float(results * step * size), float(step * size), (height + width) / 4
+            chunks = fragments.shared_chunks(self.problem, schedule, self.shape)
+            exchanges = height // self.shape.m // fragments.bands_together(schedule, self.shape, chunks)
+            exchanges *= not fragments.finishes_in_registers(self.problem, schedule, self.capabilities)
+            copies = self.asynchronous and schedule.stages > 1
+            unit, products, ahead = "FRAGMENT_PRODUCT", float(results * depth), schedule.stages - 1 if copies else 1
+            registers += (height + width) / 4 + fetched * (not copies)
         else:
-            cell = tiled.cell_depth(problem, self.capabilities)
-            memory, bands = 16 * tiled.shared_vectors(schedule, cell), int(slices > 1)
-            products, cells, operands = results * step / cell, step * 4 / cell, 2 * (height + width)
-        fetched = (not ahead) * max(staged / 4, loads / 2) / invocations
-        registers = results * slices / invocations + operands + fetched * (steps > 1) + 28
-        across = ceil_div(problem.n, columns)
-        groups = sum(workgroup_counts(self.problems, schedule))
-        each, rounds = self._rounds(groups, invocations, registers, memory)
-        work, turns, finishing = each * steps, rounds * steps, results * self.finishing
-        # With no second workgroup to fill in, the arithmetic idles at each barrier.
-        alone = rounds / each
-        reads = results * cells * (1 / height + 1 / width)
-        return (
-            (
-                work * products,
-                work * loads,
-                work * invocations,
-                each * finishing,
-                each * invocations,
-                work * products * alone,
-                work * alone,
-            ),
-            (
-                work * reads,
-                work * (rows + columns) * cells,
-                each * results * slices,
-                work * max(0, registers - 240) * invocations,
-            ),
-            (
-                work * staged,
-                work * staged * (step * size < 64),
-                work * staged * (step * size < 128),
-                each * results * (self.read + self.written),
-            ),
-            (
-                1,
-                rounds,
-                turns * (schedule.stages == 1),
-                turns * (schedule.stages > 1 and not ahead),
-                turns * ahead,
-                turns * ahead / max(1, schedule.stages - 1),
-                turns * products / invocations,
-                turns * reads / invocations,
-                turns * loads / invocations,
-                turns * loads / invocations * (problem.lhs.grain is None),
-                turns * (step * size) ** 0.5 * self.streamed / across,
-                rounds * bands,
-                rounds * bands * self.read,
-                rounds * finishing / invocations,
-                rounds * results * slices / invocations,
-                each * finishing * self.narrow / width,
-            ),
-        )
+            cell = tiled.cell_depth(self.problem, self.capabilities)
+            chunks, exchanges = tiled.shared_vectors(schedule, cell), int(schedule.slices > 1)
+            unit, products, ahead, depth = "MULTIPLY_ADD", results * step / cell, 1, step * 4 // cell
+            registers += 2 * (height + width) + fetched
+        together = self._together(schedule.workgroup, registers, _VECTOR * chunks)
+        return _Tile(unit, products, results * depth * (1 / height + 1 / width), together, registers, ahead, exchanges)
+
+    def _staged(self, schedule: Schedule) -> Demands:
+        problem, invocations, (rows, columns, step) = self.problem, schedule.workgroup, schedule.tile
+        steps, results = ceil_div(problem.k, step), rows * columns
+        staged, loads = (rows + columns) * step * self.size, (rows * self.lhs_loads + columns * self.rhs_loads) * step
+        tile = self._tile(schedule, (steps > 1) * max(staged / 4, loads / 2) / invocations)
+        each, rounds = self._rounds(sum(tile_count(x, rows, columns) for x in self.problems), tile.together)
+        # Steps on the unit in all, and one after another; and what one invocation's share of a count comes to.
+        work, turns, own = each * steps, rounds * steps, rounds / invocations
+        exchanged = results * schedule.slices * (tile.exchanges > 0)
+        barriers = 2 if schedule.stages == 1 else 1
+        issue = {
+            tile.unit: work * tile.products,
+            "COPY" if schedule.kind == "squads" else "LOAD": work * loads,
+            "GATHER": work * rows * step * (problem.lhs.grain is None),
+            "BARRIER": work * invocations * barriers,
+            "OPERATOR": each * results * self.operators,
+            "INVOCATION": (tile.together if schedule.groups else each) * invocations,
+        }
+        shared = {
+            "SHARED_READ": work * tile.reads,
+            "SHARED_WRITE": work * staged,
+            "EXCHANGE": each * exchanged,
+            "SPILL": work * max(0, tile.registers - _OWN_REGISTERS) * invocations,
+        }
+        cache = {
+            "CACHE_READ": work * staged,
+            "PARTIAL_LINE": work * staged * max(0, _CACHE_LINE / (step * self.size) - 1),
+            "RESULT_BYTE": each * results * self.moved,
+            "MEMORY_BYTE": self.memory_bytes,
+        }
+        latency = {
+            "START": 1 if schedule.groups else rounds,
+            "STEP": turns * barriers,
+            "PRODUCT_LATENCY": turns * (schedule.kind == "squads" and tile.ahead == schedule.stages - 1),
+            "CACHE_LATENCY": turns / tile.ahead,
+            "OWN_LOAD": own * steps * loads,
+            "OWN_GATHER": own * steps * rows * step * (problem.lhs.grain is None),
+            "OWN_SHARED_READ": own * steps * tile.reads,
+            f"OWN_{tile.unit}": own * steps * tile.products,
+            "OWN_OPERATOR": own * results * self.operators,
+            "OWN_RESULT_BYTE": own * results * self.moved,
+            "OWN_EXCHANGE": own * exchanged,
+            "EXCHANGE_LATENCY": rounds * tile.exchanges,
+        }
+        return issue, shared, cache, latency
 
     def _direct(self, schedule: Schedule) -> Demands:
         problem, invocations, slices = self.problem, schedule.workgroup, schedule.slices
-        rows, columns, step = schedule.block
-        blocks = problem.batch * ceil_div(problem.m, rows) * ceil_div(problem.n, columns)
-        turns, results = ceil_div(problem.k, step * slices), rows * columns
-        registers = results + (rows + columns) * step + 24
-        each, rounds = self._rounds(ceil_div(blocks * slices, invocations), invocations, registers, 0)
+        (rows, columns, step), lockstep = schedule.block, self.capabilities.lockstep
+        blocks = sum(x.batch * ceil_div(x.m, rows) * ceil_div(x.n, columns) for x in self.problems)
+        steps, results = ceil_div(problem.k, step * slices), rows * columns
+        together = self._together(invocations, results + (rows + columns) * step + _OVERHEAD, 0)
+        each, rounds = self._rounds(ceil_div(blocks * slices, invocations), together)
         count, loads = each * invocations, (rows * self.lhs_loads + columns * self.rhs_loads) * step
-        exchanges = results * (slices.bit_length() - 1)
-        beyond = results * slices // self.capabilities.lockstep * (slices > self.capabilities.lockstep)
+        work, turns, shuffles = count * steps, rounds * steps, results * (slices.bit_length() - 1)
+        exchanged = results * slices // lockstep * (slices > lockstep)
         # Invocations that don't share a row of the left operand, or split it, each read a cache line of their own.
-        sharing = min(self.capabilities.lockstep // slices or 1, ceil_div(problem.n, columns))
-        scatter = rows / (sharing * min(slices, 8))
-        return (
-            (
-                count * turns * results * step,
-                count * turns * loads,
-                count * exchanges,
-                count * results * self.finishing / slices,
-                count,
-            ),
-            (
-                count * beyond,
-                count * turns * scatter,
-                count * turns * columns / min(slices, 8),
-                count * turns * step * (problem.rhs.grain == "line"),
-            ),
-            (
-                count * turns * rows * step * self.size / sharing,
-                count * turns * columns * step * self.size * (problem.m <= rows),
-            ),
-            (
-                1,
-                rounds,
-                rounds * turns,
-                rounds * turns * loads,
-                rounds * turns * results * step,
-                rounds * exchanges,
-                rounds * beyond,
-            ),
-        )
+        sharing = min(lockstep // slices or 1, ceil_div(problem.n, columns))
+        lines = (rows / sharing + columns) / min(slices, _CACHE_LINE // _VECTOR)
+        issue = {
+            "MULTIPLY_ADD": work * (results + (rows + columns) * (self.size < 4)) * step,
+            "LOAD": work * loads,
+            "SHUFFLE": count * shuffles,
+            "OPERATOR": count * results * self.operators / slices,
+            "INVOCATION": count,
+        }
+        shared = {"EXCHANGE": count * exchanged, "LINE": work * lines}
+        cache = {
+            "CACHE_READ": work * step * self.size * (rows / sharing + columns * (problem.m <= rows)),
+            "MEMORY_BYTE": self.memory_bytes,
+        }
+        latency = {
+            "START": rounds,
+            "CACHE_LATENCY": turns,
+            "OWN_LOAD": turns * loads,
+            "OWN_MULTIPLY_ADD": turns * results * step,
+            "OWN_EXCHANGE": rounds * (shuffles + exchanged),
+            "EXCHANGE_LATENCY": rounds * (slices > lockstep),
+        }
+        return issue, shared, cache, latency

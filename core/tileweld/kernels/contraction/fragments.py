@@ -4,7 +4,6 @@ Workgroup memory is one array of 16-byte chunks. It holds the operands, and afte
 opaque fragments to the epilogue, which takes them in rows so that its loads and stores are whole vectors.
 """
 
-import os
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -25,6 +24,8 @@ from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
 
 _CHUNK = ir.Type("u32", 4)
+#: Single loads for each invocation, with their addresses, that an instruction cache holds.
+_UNROLLED_GATHERS = 320
 
 
 def is_transposed(side: Side) -> bool:
@@ -40,13 +41,7 @@ def finishes_in_registers(problem: Problem, schedule: Schedule, capabilities: Ca
     layout, like = capabilities.fragment_layout, squads.LAYOUT
     known = layout is not None and (layout.lanes, set(layout.elements)) == (like.lanes, set(like.elements))
     known &= problem.element == FLOAT16
-    return (
-        known
-        and schedule.slices == 1
-        and schedule.block[1] % 32 == 0
-        and problem.n % 4 == 0
-        and not os.environ.get("NOREG")
-    )
+    return known and schedule.slices == 1 and schedule.block[1] % 32 == 0 and problem.n % 4 == 0
 
 
 def _panel_shape(side: Side, lines: int, step: int, stages: int) -> tuple[int, int, int]:
@@ -187,7 +182,7 @@ def _write_tile(
         run_asynchronously(k, steps, schedule.stages, (lhs.copy, rhs.copy), multiply)
     else:
         # Unrolled, a gathered image's taps and borders are constants.
-        unroll = problem.lhs.grain is None and problem.k <= 160
+        unroll = problem.lhs.grain is None and rows * problem.k <= _UNROLLED_GATHERS * schedule.workgroup
         run_through_registers(k, steps, schedule.stages, (lhs.start, rhs.start), multiply, unroll=unroll)
 
     if direct and (layout := capabilities.fragment_layout):

@@ -72,8 +72,10 @@ class _Product:
             at = matrix.address(*spot, per_chunk, transposed)
             place = base + squads.place(k, line if side.is_lhs or transposed else squads.spread(line), chunk)
             target, source = k.value(place).operand, k.value(at.number).operand
+            # Past the edge, all lines would be the last one, and would queue for it.
+            valid = at.valid & k.inside(spot[0], side.lines)
             with k.when(exists):
-                k.emit(ir.Copy(self.memory, target, at.sampler.buffer, source, at.valid.operand, once=True))
+                k.emit(ir.Copy(self.memory, target, at.sampler.buffer, source, valid.operand, once=True))
 
     def _copy(self, origin: Origin, step: Index, number: Index) -> None:
         (batch, row, column), base = origin, self._stage(number)

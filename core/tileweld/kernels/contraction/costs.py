@@ -1,0 +1,67 @@
+"""What each thing that a contraction does costs a compute unit, in clock cycles.
+
+`python -m benchmarks.schedules.fit` fits them to measurements, and rewrites the numbers here.
+"""
+
+# Issuing instructions. The unit's workgroups share this.
+#: One multiply-add of ordinary arithmetic, or one packed dot product.
+MULTIPLY_ADD = 0.0015
+#: One byte of depth for one result, in fragments, and by a squad.
+FRAGMENT_PRODUCT = 0.00024
+SQUAD_PRODUCT = 0.00011
+#: One invocation's load of a vector, with its address; the same as an asynchronous copy; and of a lone element.
+LOAD = 0.042
+COPY = 0.0049
+GATHER = 0.014
+#: One invocation's arrival at a barrier.
+BARRIER = 0.097
+#: One operator of the epilogue, for one result.
+OPERATOR = 0.0018
+#: Starting an invocation.
+INVOCATION = 0.34
+#: Adding one value to another invocation's.
+SHUFFLE = 0.0025
+
+# Workgroup memory and the first cache, which are one array.
+#: One byte, read and written.
+SHARED_READ = 0.0023
+SHARED_WRITE = 0.0025
+#: One sum on its way through to the epilogue, or to another subgroup.
+EXCHANGE = 0.055
+#: One register that is spilled, for one step.
+SPILL = 0.011
+#: One cache line that an invocation has to itself.
+LINE = 0.13
+
+# The path to the device's shared cache.
+#: One byte of an operand, and what it costs more where a step takes only part of each cache line.
+CACHE_READ = 0.015
+PARTIAL_LINE = 0.00023
+#: One byte that the epilogue reads or writes.
+RESULT_BYTE = 0.037
+#: One byte from the device's memory, for each unit that shares the job.
+MEMORY_BYTE = 0.061
+
+# Latencies, which only another workgroup on the unit can hide.
+#: From a workgroup's start to its first operands.
+START = 1800.0
+#: A step's barriers and waits.
+STEP = 38.0
+#: Waiting for a squad's product, where the next isn't already started.
+PRODUCT_LATENCY = 62.0
+#: A load from the shared cache, divided by the steps that it is started ahead.
+CACHE_LATENCY = 660.0
+#: Each of one invocation's loads, of its elements that are gathered singly, and of its bytes from workgroup memory.
+OWN_LOAD = 1.1
+OWN_GATHER = 1.7
+OWN_SHARED_READ = 0.055
+#: Each of one invocation's multiply-adds, and bytes of depth for a result.
+OWN_MULTIPLY_ADD = 0.16
+OWN_FRAGMENT_PRODUCT = 0.024
+OWN_SQUAD_PRODUCT = 0.003
+#: Each of one invocation's operators in the epilogue, and of its bytes there.
+OWN_OPERATOR = 2.4
+OWN_RESULT_BYTE = 0.77
+#: Each of one invocation's sums that it exchanges, and a round of that through workgroup memory.
+OWN_EXCHANGE = 1.2
+EXCHANGE_LATENCY = 250.0
