@@ -38,4 +38,3 @@ WIDE_SUBGROUPS = replace(
     async_copy=False,
 )
 KINDS = {"minimal": Capabilities(), "baseline": BASELINE, "large": LARGE, "wide-subgroups": WIDE_SUBGROUPS}
-SQUADS = replace(LARGE, max_workgroup=256, unit_memory=228 << 10, fragment_access=True, squad_memory=224 << 10)

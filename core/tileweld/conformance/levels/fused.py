@@ -172,6 +172,26 @@ def deep_matmul_epilogue(g: TwinGraph, dtype: str) -> Twin:
     return m.relu(m.matmul(g.input((7, 3072), dtype), g.constant((3072, 40), dtype, 0.02)) + g.input((40,), dtype))
 
 
+@_graph("float32", "float16", "half_precision")
+def products_of_the_same_rows(g: TwinGraph, dtype: str) -> list[Twin]:
+    x = g.input((2, 77, 72), dtype)
+    q, k, v = (m.matmul(x, g.constant((72, n), dtype, 0.1)) + g.constant((n,), dtype) for n in (136, 40, 40))
+    return [q, m.relu(k), v]
+
+
+@_graph("float16", "half_precision")
+def deep_product_before_a_norm(g: TwinGraph, dtype: str) -> Twin:
+    """Workgroups may share the depth out, and leave their parts for the norm to add."""
+    y = m.matmul(g.input((1, 19, 2048), dtype), g.constant((2048, 40), dtype, 0.02)) + g.input((1, 19, 40), dtype)
+    return m.layer_norm(y, g.constant((40,), dtype), g.constant((40,), dtype))
+
+
+@_graph()
+def norm_before_products_of_one_row(g: TwinGraph, dtype: str) -> list[Twin]:
+    y = m.layer_norm(g.input((1, 1, 200), dtype) + 1, g.constant((200,), dtype), g.constant((200,), dtype))
+    return [m.matmul(y, g.constant((200, n), dtype, 0.1)) for n in (37, 10)]
+
+
 @_graph("float32", "float16", "int8")
 def matmul_of_transposes(g: TwinGraph, dtype: str) -> Twin:
     a, b = g.input((72, 136), dtype), g.input((88, 72), dtype)

@@ -12,6 +12,7 @@ from tileweld.blueprint.expression import Expr, apply
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.ir import F32, I32, U32, Scalar, Type
 from tileweld.blueprint.writer import Writer
+from tileweld.compiler.probe import squad_trial
 from tileweld.conformance.bounds import ULP, bilinear, exact
 from tileweld.conformance.case import Case
 from tileweld.conformance.guard import poison
@@ -249,6 +250,13 @@ def _for_softmax(trial: Trial, op: str) -> None:
     trial.check("The results", outcome.arrays[2], want, outcome.source)
 
 
+def _squads(trial: Trial) -> None:
+    trial.needs(trial.capabilities.squad_memory and trial.interface >= 2, "squads")
+    blueprint, operands, want = squad_trial(trial.capabilities.squad_memory)
+    outcome = trial.launch(blueprint, [operands, want])
+    trial.check("The squad's products", outcome.arrays[1], want, outcome.source)
+
+
 def cases() -> Iterator[Case]:
     yield Case("instruction/shared", _shared)
     yield Case("instruction/shared/all", _all_shared)
@@ -260,6 +268,7 @@ def cases() -> Iterator[Case]:
     for element in ("f16", "i8", "u8"):
         yield Case(f"instruction/mma/{element}", partial(_fragments, element=element))
     yield Case("instruction/mma/f16/transposed", partial(_fragments, element="f16", transposed=True))
+    yield Case("instruction/squad_product", _squads)
     yield Case("instruction/element", partial(_made, role="accumulator"))
     yield Case("instruction/fragment", partial(_made, role="lhs"))
     for op in ("exp2", "greater"):

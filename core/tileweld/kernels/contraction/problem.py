@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal
@@ -36,7 +35,7 @@ def weights_layout(body: Body, root: Step, capabilities: Capabilities) -> Blocke
     if capabilities.kind == "gpu":
         # Any tile then reads whole cache lines, though a step takes only a little of each line's depth.
         # Squads take a whole one.
-        span = 128 if (capabilities.squad_memory and not os.environ.get("SHORT")) or os.environ.get("LONG") else 64
+        span = 128 if capabilities.squad_memory else 64
         block = (min(8, ceil_power(lines)), min(span // dtype.itemsize, max(16 // dtype.itemsize, ceil_power(depth))))
     else:
         block = (min(max(8, 2 * capabilities.vector_width), ceil_power(lines)), 1)
