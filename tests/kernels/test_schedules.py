@@ -1,6 +1,7 @@
 """Random layers under random schedules. Small whole numbers make every type's sums exact, so results must be equal."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -125,3 +126,18 @@ def test_any_schedule_gives_the_exact_result(backend, seed):
         with driver.compile(layer.graph, **options) as program:
             got = program.run(layer.feeds)["y"]
         assert np.array_equal(got, layer.want), f"layer {number}, {[str(each) for each in chosen]}"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_default_products_suit_the_register_file_and_the_workgroup_memory(dtype):
+    graph = tw.Graph()
+    graph.output("y", graph.input("x", (1000, 520), dtype) @ graph.constant(np.ones((520, 904), dtype)))
+
+    def default(**stated):
+        capabilities = replace(KINDS["mobile"], **stated)
+        (group,) = fusion.plan(graph.computation(), capabilities).groups
+        return kernels.default_schedule(group.body, capabilities)
+
+    assert default().kind == "direct" and 4 <= default().block[0] * default().block[1] <= 16
+    assert default(fast_workgroup_memory=True, registers=64).block == (4, 4)
+    assert default(fast_workgroup_memory=True, registers=255).kind == "tiled"

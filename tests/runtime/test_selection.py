@@ -3,7 +3,7 @@ import logging
 import pytest
 
 import tileweld as tw
-from tileweld.plugin import Backend, Capabilities, DeviceInfo, registry
+from tileweld.plugin import Backend, Capabilities, DeviceInfo, FragmentShape, registry
 from tileweld.runtime import select, selection
 
 
@@ -17,11 +17,14 @@ class Listing(Backend):
         self.asked = True
         if isinstance(self.listed[0], Exception):
             raise self.listed[0]
-        return [DeviceInfo(name=name, driver="1", capabilities=Capabilities(**facts)) for name, facts in self.listed]
+        return [
+            DeviceInfo(name=name, driver="1", capabilities=Capabilities(**facts), integrated="Integrated" in name)
+            for name, facts in self.listed
+        ]
 
 
-def gpu(name, units=8):
-    return name, {"kind": "gpu", "compute_units": units}
+def gpu(name, units=8, **facts):
+    return name, {"kind": "gpu", "compute_units": units, **facts}
 
 
 def cpu(name, lanes=4):
@@ -70,6 +73,24 @@ def test_auto_prefers_any_gpu_then_the_widest_cpu_driver(install):
     assert select().name == "Real"
     install(Listing("high", 2, cpu("Narrow")), Listing("low", 1, cpu("Wide", 16)))
     assert select().name == "Wide"
+
+
+def test_auto_prefers_a_discrete_gpu_whichever_backend_has_it(install):
+    install(Listing("high", 2, gpu("Integrated", 96), gpu("Card", 28)))
+    assert select().name == "Card"
+    install(Listing("high", 2, gpu("Integrated", 96)), Listing("low", 1, gpu("Card", 28)))
+    assert select().name == "Card"
+    install(Listing("high", 2, gpu("Integrated")), Listing("low", 1, gpu("Integrated"), cpu("Wide", 16)))
+    assert str(select()) == "Integrated (high)"
+
+
+@pytest.mark.parametrize(("squad_memory", "want"), [(0, "high"), (1 << 16, "low")])
+def test_auto_prefers_the_backend_that_has_squads(install, squad_memory, want):
+    units = {"fragments": (FragmentShape("f16", 16, 16, 16),)}
+    install(
+        Listing("high", 2, gpu("Card", **units)), Listing("low", 1, gpu("Card", squad_memory=squad_memory, **units))
+    )
+    assert select().backend == want
 
 
 def test_auto_loads_no_more_drivers_than_it_needs(install):

@@ -37,4 +37,11 @@ WIDE_SUBGROUPS = replace(
     fragments=(FragmentShape("f16", 16, 16, 16), FragmentShape("i8", 16, 16, 16)),
     async_copy=False,
 )
-KINDS = {"minimal": Capabilities(), "baseline": BASELINE, "large": LARGE, "wide-subgroups": WIDE_SUBGROUPS}
+MOBILE = replace(BASELINE, max_workgroup=256, max_buffers=32, registers=64, fast_workgroup_memory=False)
+KINDS = {
+    "minimal": Capabilities(),
+    "baseline": BASELINE,
+    "mobile": MOBILE,
+    "large": LARGE,
+    "wide-subgroups": WIDE_SUBGROUPS,
+}

@@ -100,5 +100,6 @@ def describe(device: cl.Device) -> DeviceInfo:
         driver=driver,
         capabilities=capabilities,
         memory=device.global_mem_size,
+        integrated=gpu and bool(device.host_unified_memory),
         dialect=dialect,
     )

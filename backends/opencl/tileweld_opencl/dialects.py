@@ -32,7 +32,8 @@ def dialect_of(device: cl.Device) -> Dialect:
     import pyopencl as cl
 
     # Simulators claim every type at once.
-    gpu, platform = not device.type & cl.device_type.CPU, device.platform.name.strip()
+    gpu = device.type & (cl.device_type.CPU | cl.device_type.GPU) == cl.device_type.GPU
+    platform = device.platform.name.strip()
     if platform.startswith("NVIDIA") and "cl_nv_device_attribute_query" in device.extensions:
         generation = (device.compute_capability_major_nv, device.compute_capability_minor_nv)
         if generation >= (6, 1):

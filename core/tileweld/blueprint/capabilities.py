@@ -39,6 +39,10 @@ class Capabilities:
     lockstep: int = 1
     #: Bytes of workgroup memory that the workgroups on one compute unit share. It only steers schedules.
     unit_memory: int = 64 * 1024
+    #: 32-bit registers that an invocation has before it spills. It only steers schedules.
+    registers: int = 255
+    #: False where workgroup memory is ordinary cached memory, or little faster. It only steers schedules.
+    fast_workgroup_memory: bool = True
 
     #: Invocations in a workgroup. With 1, blueprints have no barrier and no workgroup memory.
     max_workgroup: int = 1

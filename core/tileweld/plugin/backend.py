@@ -26,6 +26,8 @@ class DeviceInfo:
     capabilities: Capabilities
     #: Bytes of device memory; 0 if unknown.
     memory: int = 0
+    #: A GPU that shares the CPU's memory. `auto` prefers one that doesn't.
+    integrated: bool = False
 
 
 @dataclass(frozen=True)

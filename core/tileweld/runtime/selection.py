@@ -103,10 +103,17 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_finish_warming)
 
 
-def _rank(device: Device) -> tuple[bool, int, int, int]:
-    """A CPU's speed comes from its vector lanes, so among software devices the driver that offers most wins."""
-    lanes = device.capabilities.vector_width if device.software else 0
-    return not device.software, lanes, device._backend.priority, device.capabilities.compute_units
+def _rank(device: Device) -> tuple[int, ...]:
+    """A CPU's speed comes from its vector lanes, and a GPU's products are far faster through a driver with squads."""
+    stated, gpu = device.capabilities, not device.software
+    power = bool(stated.squad_memory) if gpu else stated.vector_width
+    return gpu, gpu and not device._info.integrated, power, device._backend.priority, stated.compute_units
+
+
+def _unbeatable(device: Device) -> bool:
+    """Another backend may see a discrete GPU that this one doesn't, or reach the same matrix units through squads."""
+    stated = device.capabilities
+    return not (device.software or device._info.integrated or (stated.fragments and not stated.squad_memory))
 
 
 def _automatic() -> Device:
@@ -118,8 +125,8 @@ def _automatic() -> Device:
             faults.append(f"{backend.name}: {found.reason}")
             continue
         candidates += found
-        if not all(device.software for device in found):
-            break  # No later backend can outrank a GPU of this one, so their drivers stay unloaded.
+        if _unbeatable(max(candidates, key=_rank)):
+            break  # The drivers of later backends stay unloaded.
     if not candidates:
         raise BackendUnavailable(
             f"No backend has a device ({'; '.join(faults) or 'none is installed'})",

@@ -13,8 +13,6 @@ from tileweld.kernels.attention.problem import Problem
 from tileweld.kernels.family import Family
 from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, floor_power
 
-#: Registers that an invocation can give to its queries and their sums.
-_REGISTERS = 128
 #: Rows below which invocations share out the keys.
 _FEW_ROWS = 16
 
@@ -38,6 +36,11 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
     yield Schedule(kind="streamed", workgroup=workgroup, lanes=lanes, block=(1, together))
 
 
+def _registers(capabilities: Capabilities) -> int:
+    """Those that an invocation can give to its queries and their sums."""
+    return ceil_div(capabilities.registers, 2)
+
+
 def _sharing_keys(problem: Problem, most: int) -> Iterator[Schedule]:
     team = min(ceil_power(ceil_div(max(problem.depth, problem.width), 8)), most)
     for workgroup, together, lanes in itertools.product((256, 128, 512), (4, 2, 8), (1, 2, 4)):
@@ -52,7 +55,7 @@ def _staged(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
     most = largest_team(capabilities)
     # Without shuffles, each sum across a team costs two barriers.
     for lanes, workgroup in itertools.product((2, 1, 4) if capabilities.subgroup_size else (1,), (128, 64)):
-        team = ceil_power(ceil_div(lanes * (problem.depth + problem.width), _REGISTERS))
+        team = ceil_power(ceil_div(lanes * (problem.depth + problem.width), _registers(capabilities)))
         while workgroup > 2 * capabilities.lockstep and (
             problem.matrices * ceil_div(problem.rows * team, workgroup * lanes) < capabilities.compute_units
             or problem.rows * team <= workgroup * lanes // 2
@@ -86,12 +89,12 @@ def _on_matrix_units(problem: Problem, capabilities: Capabilities, shape: Fragme
         held = height * (problem.depth // 2 + problem.width + tile[1]) // capabilities.subgroup_size
         fetched = tile[1] * (problem.depth + problem.width) // (2 * workgroup)
         fits = 16 * fragments.shared_chunks(problem, tile, shape) <= capabilities.workgroup_memory
-        if fits and held + fetched <= 1.5 * _REGISTERS and workgroup <= capabilities.max_workgroup:
+        if fits and held + fetched <= 1.5 * _registers(capabilities) and workgroup <= capabilities.max_workgroup:
             # Tall tiles load each key less often, but must leave none of the device idle, nor themselves half empty.
             waves = problem.matrices * ceil_div(problem.rows, tile[0]) / capabilities.compute_units
             empty = (tile[0] >= 2 * problem.rows and subgroups > 1) + (tile[1] >= 2 * problem.keys)
             plenty = waves >= 4 and problem.keys > 16 * shape.n
-            wide = problem.depth + problem.width > _REGISTERS
+            wide = problem.depth + problem.width > _registers(capabilities)
             # Short spans leave registers for more workgroups, where there are more.
             best_span = 4 if bands > 1 or wide or waves < 2 else 2
             rank = empty, subgroups != (8 if wide and plenty else 4), (bands > 1) != plenty, span != best_span

@@ -49,10 +49,11 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
         yield from (_in_blocks(problem, capabilities, block, 1) for block in cpu.blocks(problem, capabilities))
         return
     else:
-        candidates = staged + list(_direct(problem, capabilities, narrow_only=bool(staged)))
+        candidates = staged + list(_direct(problem, capabilities, bool(staged) and capabilities.fast_workgroup_memory))
     if limit := capabilities.max_iterations:
         candidates = [each for each in candidates if _iterations(problem, each) <= limit] or candidates
-    yield from sorted(candidates, key=Estimator(problems, capabilities).cycles)
+    estimator, slow = Estimator(problems, capabilities), None if capabilities.fast_workgroup_memory else "tiled"
+    yield from sorted(candidates, key=lambda x: (x.kind == slow, estimator.spills(x), estimator.cycles(x)))
 
 
 def _iterations(problem: Problem, schedule: Schedule) -> int:
@@ -99,9 +100,11 @@ def _streaming(problem: Problem, capabilities: Capabilities) -> Iterator[Schedul
 def _direct(problem: Problem, capabilities: Capabilities, narrow_only: bool) -> Iterator[Schedule]:
     if narrow_only and min(problem.m, problem.n) > 8 and problem.k > 8:
         return
-    step = min(16 // problem.element.itemsize, ceil_power(problem.k), max(4, problem.lhs.depth_run))
+    longest = min(16 // problem.element.itemsize, ceil_power(problem.k), max(4, problem.lhs.depth_run))
+    # A small register file may be better spent on sums than on a long step's operands.
+    steps = {longest, min(longest, 4), min(longest, 2)} if capabilities.registers <= 128 else {longest}
     widths = {problem.n} if problem.n <= 4 else {4, 8} if problem.m > 8 else {1, 2, 4}
-    for rows, columns in itertools.product({min(rows, problem.m) for rows in (1, 2, 4, 8)}, widths):
+    for rows, columns, step in itertools.product({min(rows, problem.m) for rows in (1, 2, 4, 8)}, widths, steps):
         if rows * columns <= 32:
             for slices in powers(1, min(_most_slices(capabilities), ceil_power(ceil_div(problem.k, step)))):
                 # A product that only streams its left operand ends sooner in short invocations, when the cache is cold.

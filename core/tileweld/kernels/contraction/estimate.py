@@ -24,8 +24,8 @@ Demands = tuple[dict[str, float], ...]
 SHARPNESS = 2.0
 #: What a compute unit of a recent GPU holds, which neither API states: 32-bit registers, invocations and workgroups.
 _REGISTERS, _INVOCATIONS, _WORKGROUPS = 65536, 2048, 32
-#: An invocation's registers before it spills, and those that it needs for addresses and counters.
-_OWN_REGISTERS, _OVERHEAD = 240, 28
+#: An invocation's registers for addresses and counters, and those that a compiler leaves unused before it spills.
+_OVERHEAD, _MARGIN = 28, 15
 _CACHE_LINE, _VECTOR = 128, 16
 
 
@@ -73,6 +73,11 @@ class Estimator:
         sums = (sum([each[name] * count for name, count in part.items()]) for part in self.demands(schedule))
         return sum(total**SHARPNESS for total in sums) ** (1 / SHARPNESS)
 
+    def spills(self, schedule: Schedule) -> float:
+        """Registers that an invocation needs beyond the device's."""
+        needed = self._direct_registers(schedule) if schedule.kind == "direct" else self._tile(schedule).registers
+        return max(0, needed - self.capabilities.registers)
+
     def demands(self, schedule: Schedule) -> Demands:
         return self._direct(schedule) if schedule.kind == "direct" else self._staged(schedule)
 
@@ -85,10 +90,15 @@ class Estimator:
         each = ceil_div(groups, self.capabilities.compute_units)
         return each, (ceil_div(each, together) + max(1, each / together)) / 2
 
-    def _tile(self, schedule: Schedule, fetched: float) -> _Tile:
-        """`fetched` is the registers that a step's operands take on their way, unless they are copied."""
+    def _step_loads(self, rows: int, columns: int, step: int) -> float:
+        return (rows * self.lhs_loads + columns * self.rhs_loads) * step
+
+    def _tile(self, schedule: Schedule) -> _Tile:
         (rows, columns, step), (height, width) = schedule.tile, schedule.block
         results, depth = rows * columns, step * self.size
+        # The registers that the next step's operands take on their way, unless they are copied.
+        fetched = max((rows + columns) * depth / 4, self._step_loads(*schedule.tile) / 2) / schedule.workgroup
+        fetched *= self.problem.k > step
         registers = results * schedule.slices / schedule.workgroup + _OVERHEAD
         if schedule.kind == "squads":
             together, reads = squads.residents(schedule, self.capabilities), results * depth * (1 / ROWS + 1 / width)
@@ -111,8 +121,11 @@ class Estimator:
     def _staged(self, schedule: Schedule) -> Demands:
         problem, invocations, (rows, columns, step) = self.problem, schedule.workgroup, schedule.tile
         steps, results = ceil_div(problem.k, step), rows * columns
-        staged, loads = (rows + columns) * step * self.size, (rows * self.lhs_loads + columns * self.rhs_loads) * step
-        tile = self._tile(schedule, (steps > 1) * max(staged / 4, loads / 2) / invocations)
+        staged, loads, tile = (
+            (rows + columns) * step * self.size,
+            self._step_loads(*schedule.tile),
+            self._tile(schedule),
+        )
         each, rounds = self._rounds(sum(tile_count(x, rows, columns) for x in self.problems), tile.together)
         # Steps on the unit in all, and one after another; and what one invocation's share of a count comes to.
         work, turns, own = each * steps, rounds * steps, rounds / invocations
@@ -130,7 +143,7 @@ class Estimator:
             "SHARED_READ": work * tile.reads,
             "SHARED_WRITE": work * staged,
             "EXCHANGE": each * exchanged,
-            "SPILL": work * max(0, tile.registers - _OWN_REGISTERS) * invocations,
+            "SPILL": work * max(0, tile.registers + _MARGIN - self.capabilities.registers) * invocations,
         }
         cache = {
             "CACHE_READ": work * staged,
@@ -154,14 +167,18 @@ class Estimator:
         }
         return issue, shared, cache, latency
 
+    def _direct_registers(self, schedule: Schedule) -> float:
+        rows, columns, step = schedule.block
+        return rows * columns + (rows + columns) * step + _OVERHEAD
+
     def _direct(self, schedule: Schedule) -> Demands:
         problem, invocations, slices = self.problem, schedule.workgroup, schedule.slices
         (rows, columns, step), lockstep = schedule.block, self.capabilities.lockstep
         blocks = sum(x.batch * ceil_div(x.m, rows) * ceil_div(x.n, columns) for x in self.problems)
         steps, results = ceil_div(problem.k, step * slices), rows * columns
-        together = self._together(invocations, results + (rows + columns) * step + _OVERHEAD, 0)
+        together = self._together(invocations, self._direct_registers(schedule), 0)
         each, rounds = self._rounds(ceil_div(blocks * slices, invocations), together)
-        count, loads = each * invocations, (rows * self.lhs_loads + columns * self.rhs_loads) * step
+        count, loads = each * invocations, self._step_loads(*schedule.block)
         work, turns, shuffles = count * steps, rounds * steps, results * (slices.bit_length() - 1)
         exchanged = results * slices // lockstep * (slices > lockstep)
         # Invocations that don't share a row of the left operand, or split it, each read a cache line of their own.
