@@ -8,7 +8,6 @@ are merged.
 from __future__ import annotations
 
 import math
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -119,7 +118,7 @@ def cluster(results: Sequence[Tensor], capabilities: Capabilities, fuse: bool) -
         grouper.merge_products()
     for each in grouper.in_order():
         grouper.try_inlining(each)
-    for each in grouper.in_order() if defers and not os.environ.get("NOFOLD") else ():
+    for each in grouper.in_order() if defers else ():
         grouper.try_folding(each)
     if fuse:
         grouper.merge_siblings()

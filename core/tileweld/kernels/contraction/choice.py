@@ -1,7 +1,6 @@
 """Lists the schedules that fit a contraction and a device, in the order of their estimated time."""
 
 import itertools
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -89,10 +88,8 @@ def _streaming(problem: Problem, capabilities: Capabilities) -> Iterator[Schedul
     # Shorter steps put more invocations on a short sum.
     steps = [longest, longest // 2][:: -1 if problem.k <= 64 * longest else 1] if packing and longest > 8 else [longest]
     # A norm is computed again for every few lines.
-    widths = (int(os.environ.get("LINES", 4)), 8, 2) if problem.body.statistics else (2, 4)
-    for turns, lines, step in itertools.product(
-        (int(os.environ.get("TURNS", 2)) if problem.body.statistics else 2, 1, 4), widths, steps
-    ):
+    widths = (4, 8, 2) if problem.body.statistics else (2, 4)
+    for turns, lines, step in itertools.product((2, 1, 4), widths, steps):
         slices = min(_most_slices(capabilities), ceil_power(ceil_div(problem.k, step * turns)))
         yield _in_blocks(problem, capabilities, (problem.m, min(lines // together or 1, problem.n), step), slices)
 
