@@ -96,9 +96,10 @@ class Estimator:
     def _tile(self, schedule: Schedule) -> _Tile:
         (rows, columns, step), (height, width) = schedule.tile, schedule.block
         results, depth = rows * columns, step * self.size
-        # The registers that the next step's operands take on their way, unless they are copied.
-        fetched = max((rows + columns) * depth / 4, self._step_loads(*schedule.tile) / 2) / schedule.workgroup
-        fetched *= self.problem.k > step
+        # Unless they are copied, the next step's operands take registers on their way. So do their addresses, two each,
+        # but a compiler would sooner work those out again than spill.
+        addresses = 2 * self._step_loads(*schedule.tile) / schedule.workgroup
+        fetched = max((rows + columns) * depth / 4 / schedule.workgroup, addresses / 4) * (self.problem.k > step)
         registers = results * schedule.slices / schedule.workgroup + _OVERHEAD
         if schedule.kind == "squads":
             together, reads = squads.residents(schedule, self.capabilities), results * depth * (1 / ROWS + 1 / width)
@@ -110,12 +111,13 @@ class Estimator:
             copies = self.asynchronous and schedule.stages > 1
             unit, products, ahead = "FRAGMENT_PRODUCT", float(results * depth), schedule.stages - 1 if copies else 1
             registers += (height + width) / 4 + fetched * (not copies)
+            addresses *= not copies
         else:
             cell = tiled.cell_depth(self.problem, self.capabilities)
             chunks, exchanges = tiled.shared_vectors(schedule, cell), int(schedule.slices > 1)
             unit, products, ahead, depth = "MULTIPLY_ADD", results * step / cell, 1, step * 4 // cell
             registers += 2 * (height + width) + fetched
-        together = self._together(schedule.workgroup, registers, _VECTOR * chunks)
+        together = self._together(schedule.workgroup, registers + addresses, _VECTOR * chunks)
         return _Tile(unit, products, results * depth * (1 / height + 1 / width), together, registers, ahead, exchanges)
 
     def _staged(self, schedule: Schedule) -> Demands:
@@ -153,6 +155,7 @@ class Estimator:
         }
         latency = {
             "START": 1 if schedule.groups else rounds,
+            "ADDRESS": loads / invocations,
             "STEP": turns * barriers,
             "PRODUCT_LATENCY": turns * (schedule.kind == "squads" and tile.ahead == schedule.stages - 1),
             "CACHE_LATENCY": turns / tile.ahead,
