@@ -1,20 +1,24 @@
 """Finds the physical devices, and states what each can do with and without its optional features."""
 
 import os
+import sys
 import threading
 from functools import cache
 from typing import Any, NamedTuple
 
 from tileweld.plugin import BackendUnavailable, Capabilities, DeviceError, FragmentShape
-from tileweld_vulkan.api import NULL, chain, ffi, listed, result_name, struct, vk
+from tileweld_vulkan import vendors
+from tileweld_vulkan.api import NULL, chain, ffi, listed, result_name, strings, struct, vk
+from tileweld_vulkan.heaps import Heaps, MemoryType
+from tileweld_vulkan.remedies import install_driver
 from tileweld_vulkan.spirv import Dialect
+from tileweld_vulkan.visibility import visible
 
 _VULKAN_1_1, _VULKAN_1_3 = 1 << 22 | 1 << 12, 1 << 22 | 3 << 12
-_INSTALL_DRIVER = (
-    "Install your GPU's Vulkan driver, or a software one; on Debian or Ubuntu: sudo apt-get install mesa-vulkan-drivers"
-)
 
-_FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
+_FLOAT_CONTROLS, _PCI_BUS = "VK_KHR_shader_float_controls", "VK_EXT_pci_bus_info"
+#: Without this, the loader hides MoltenVK.
+_PORTABILITY_ENUMERATION = "VK_KHR_portability_enumeration"
 #: A driver that lists this extension demands that it is enabled.
 _PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 
@@ -41,7 +45,9 @@ _MAX_BUFFERS = 64
 #: For GPUs that don't state how many multiprocessors they have.
 _USUAL_COMPUTE_UNITS = 16
 #: Vulkan has no query for a multiprocessor's shared memory. Every generation since Ampere has at least this much.
-_NVIDIA, _NVIDIA_UNIT_MEMORY = 0x10DE, 100 * 1024
+_NVIDIA_UNIT_MEMORY = 100 * 1024
+#: Low guesses at a blueprint's steps in a second: on each lane of a discrete GPU, and on all of any other.
+_LANE_STEPS, _SMALL_GPU_STEPS = 2e8, 2e9
 
 
 class Request(NamedTuple):
@@ -72,12 +78,20 @@ class Adapter:
         self.timestamp_bits = timestamp_bits if self.limits.timestampComputeAndGraphics else 0
         self.name = _text(self.properties.deviceName)
         self.is_cpu = self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
+        self.integrated = self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU
+        self.vendor = self.properties.vendorID
+        self.uuid = bytes(self._query("IDProperties").deviceUUID)
+        bus = self._query("PCIBusInfoPropertiesEXT", _PCI_BUS)
+        self.pci = f"{bus.pciDomain:04x}:{bus.pciBus:02x}:{bus.pciDevice:02x}.{bus.pciFunction:x}"
+        self.pci *= _PCI_BUS in self.extensions
+        self.compute_units = self._compute_units()
         self._subgroups = self._query("SubgroupProperties")
         self._sizes = self._query("SubgroupSizeControlProperties", "VK_EXT_subgroup_size_control")
         self._floats = self._query("FloatControlsProperties", _FLOAT_CONTROLS)
         self.max_allocation = self._query("Maintenance3Properties").maxMemoryAllocationSize
 
         driver = self._query("DriverProperties", "VK_KHR_driver_properties")
+        self.driver_id = driver.driverID
         self._cuts_loops = (
             driver.driverID == vk.VK_DRIVER_ID_MESA_LLVMPIPE and self.properties.driverVersion < _LLVMPIPE_MENDED
         )
@@ -85,10 +99,7 @@ class Adapter:
         build = f"({self.properties.driverVersion:x}-{self.cache_uuid.hex()})"
         self.driver = f"{_text(driver.driverName)} {_text(driver.driverInfo)} {build}".strip()
 
-        self.memories = struct("PhysicalDeviceMemoryProperties")
-        vk.vkGetPhysicalDeviceMemoryProperties(handle, self.memories)
-        heaps = self.memories.memoryHeaps[0 : self.memories.memoryHeapCount]
-        self.memory = max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+        self.heaps = Heaps(self._query_memory(), unified=self.integrated or self.is_cpu)
 
         self.features = self._query_features()
         self._fragments = self._query_fragments(instance)
@@ -98,6 +109,14 @@ class Adapter:
         if not extension or extension in self.extensions:
             vk.vkGetPhysicalDeviceProperties2(self.handle, struct("PhysicalDeviceProperties2", pNext=properties))
         return properties
+
+    def _query_memory(self) -> list[MemoryType]:
+        memories = struct("PhysicalDeviceMemoryProperties")
+        vk.vkGetPhysicalDeviceMemoryProperties(self.handle, memories)
+        return [
+            MemoryType(number, each.propertyFlags, each.heapIndex, memories.memoryHeaps[each.heapIndex].size)
+            for number, each in enumerate(memories.memoryTypes[0 : memories.memoryTypeCount])
+        ]
 
     def _query_features(self) -> set[str]:
         known = [entry for extension, entry in _FEATURES.items() if extension in self.extensions]
@@ -161,6 +180,11 @@ class Adapter:
         return flags, pinned
 
     @property
+    def _is_metal(self) -> bool:
+        """MoltenVK makes a call to an unoptimized function of each operation that is marked `NoContraction`."""
+        return self.driver_id == vk.VK_DRIVER_ID_MOLTENVK
+
+    @property
     def _pins_subgroups(self) -> bool:
         """Whether a pipeline may state its subgroup size."""
         stages = self._sizes.requiredSubgroupSizeStages
@@ -185,6 +209,14 @@ class Adapter:
         amd_units = amd.shaderEngineCount * amd.shaderArraysPerEngineCount * amd.computeUnitsPerShaderArray
         return nvidia.shaderSMCount or amd_units or _USUAL_COMPUTE_UNITS
 
+    @property
+    def step_seconds(self) -> float:
+        """How long a step of one invocation may add to a kernel's time; 0 where no watchdog minds that."""
+        if self.is_cpu:
+            return 0
+        lanes = self.compute_units * max(self._subgroups.subgroupSize, 1)
+        return 1 / (_SMALL_GPU_STEPS if self.heaps.unified else lanes * _LANE_STEPS)
+
     def capabilities(self, features: bool) -> Capabilities:
         limits, enabled = self.limits, self.features if features else set()
         subgroup_size = self._subgroup_size(features)
@@ -195,7 +227,7 @@ class Adapter:
             kind="cpu" if self.is_cpu else "gpu",
             compute_units=self._compute_units(),
             lockstep=max(self._subgroups.subgroupSize, 1),
-            unit_memory=_NVIDIA_UNIT_MEMORY if self.properties.vendorID == _NVIDIA else Capabilities.unit_memory,
+            unit_memory=_NVIDIA_UNIT_MEMORY if self.vendor == vendors.NVIDIA else Capabilities.unit_memory,
             max_workgroup=workgroup,
             workgroup_memory=limits.maxComputeSharedMemorySize,
             max_groups=min(*limits.maxComputeWorkGroupCount[0:2], 2**31 - 1),
@@ -204,6 +236,7 @@ class Adapter:
             ),
             max_buffer_bytes=min(limits.maxStorageBufferRange, self.max_allocation, 2**31 - 1) // 16 * 16,
             max_iterations=_LLVMPIPE_ITERATIONS if self._cuts_loops else 0,
+            reassociates=self._is_metal,
             vector_width=4,
             narrow_storage={"storageBuffer8BitAccess", "storageBuffer16BitAccess"} <= enabled,
             half_conversion=True,
@@ -224,6 +257,7 @@ class Adapter:
             and floats.roundingModeIndependence != together
         )
         return Dialect(
+            marks_exact=not self._is_metal,
             preserves_specials=bool(floats.shaderSignedZeroInfNanPreserveFloat32),
             rounds_halves=rounds_halves,
             preserves_tiny_halves=bool(
@@ -249,17 +283,33 @@ def adapters() -> tuple[Adapter, ...]:
         try:
             return _find_adapters()
         except DeviceError as error:
-            raise BackendUnavailable("The Vulkan driver can't list its devices", _INSTALL_DRIVER) from error
+            raise BackendUnavailable("The Vulkan driver can't list its devices", install_driver()) from error
+
+
+def _instance_info() -> Any:
+    application = struct("ApplicationInfo", pEngineName=ffi.new("char[]", b"Tileweld"), apiVersion=_VULKAN_1_3)
+    if sys.platform == "darwin":  # Listing the extensions loads every driver once more.
+        # MoltenVK's default has been Metal's fast math, which assumes that there is no NaN or infinity.
+        os.environ.setdefault("MVK_CONFIG_FAST_MATH_ENABLED", "0")
+        offered = listed(vk.vkEnumerateInstanceExtensionProperties, "ExtensionProperties", NULL)
+        if _PORTABILITY_ENUMERATION in {_text(extension.extensionName) for extension in offered}:
+            return struct(
+                "InstanceCreateInfo",
+                flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR,
+                pApplicationInfo=application,
+                enabledExtensionCount=1,
+                ppEnabledExtensionNames=strings([_PORTABILITY_ENUMERATION]),
+            )
+    return struct("InstanceCreateInfo", pApplicationInfo=application)
 
 
 @cache
 def _find_adapters() -> tuple[Adapter, ...]:
     """The instance lasts as long as the process: making one loads every driver, which is slow."""
-    application = struct("ApplicationInfo", pEngineName=ffi.new("char[]", b"Tileweld"), apiVersion=_VULKAN_1_3)
     instance = ffi.new("VkInstance*")
-    result = vk.vkCreateInstance(struct("InstanceCreateInfo", pApplicationInfo=application), NULL, instance)
+    result = vk.vkCreateInstance(_instance_info(), NULL, instance)
     if result < 0:
-        raise BackendUnavailable(f"No Vulkan driver could be loaded ({result_name(result)})", _INSTALL_DRIVER)
+        raise BackendUnavailable(f"No Vulkan driver could be loaded ({result_name(result)})", install_driver())
     found = []
     for index, handle in enumerate(listed(vk.vkEnumeratePhysicalDevices, "PhysicalDevice", instance[0])):
         properties = struct("PhysicalDeviceProperties")
@@ -274,5 +324,5 @@ def _find_adapters() -> tuple[Adapter, ...]:
             found.append(Adapter(instance[0], handle, index, usable[0], families[usable[0]].timestampValidBits))
     if not found:
         vk.vkDestroyInstance(instance[0], NULL)
-        raise BackendUnavailable("No device supports Vulkan 1.1 with a compute queue", _INSTALL_DRIVER)
-    return tuple(found)
+        raise BackendUnavailable("No device supports Vulkan 1.1 with a compute queue", install_driver())
+    return tuple(visible(found, os.environ))

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from tileweld.plugin import Bytes
-from tileweld_vulkan.api import OutOfMemory
+from tileweld_vulkan.adapters import Adapter
+from tileweld_vulkan.api import OutOfMemory, failure
 from tileweld_vulkan.commands import Memory
 
 _BLOCK = 16 << 20
-#: A larger buffer gets a block of its own, which goes back to the driver with it.
-_MAX_SHARED = _BLOCK // 4
+#: A buffer that is too large for this many to share a block gets its own, which goes back to the driver with it.
+_SHARERS = 4
 #: No device asks for more than this of a storage buffer's offset.
 _ALIGNMENT = 256
 
@@ -20,9 +21,10 @@ _ALIGNMENT = 256
 class _Space:
     """What is free in a shared block."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int) -> None:
+        self.size = size
         #: The free ranges as (start, end), in order, no two of them adjacent.
-        self.free = [(0, _BLOCK)]
+        self.free = [(0, size)]
 
     def take(self, size: int) -> int | None:
         for number, (start, end) in enumerate(self.free):
@@ -43,7 +45,7 @@ class _Space:
 
     @property
     def is_empty(self) -> bool:
-        return self.free == [(0, _BLOCK)]
+        return self.free == [(0, self.size)]
 
 
 def _padded(size: int) -> int:
@@ -56,9 +58,10 @@ class Range:
     def __init__(self, allocator: Allocator, block: Any, offset: int, size: int) -> None:
         self._allocator = allocator
         self.block, self.offset, self.size = block, offset, size
+        self.host_writes, self.host_reads = block.host_writes, block.host_reads
 
     def view(self) -> Bytes:
-        return self.block.view()
+        return self.block.view()[self.offset : self.offset + self.size]
 
     def destroy(self) -> None:
         self._allocator.release(self.block, self.offset, self.size)
@@ -67,22 +70,33 @@ class Range:
 class Allocator:
     """`make_block(size, host)` is one allocation by the driver."""
 
-    def __init__(self, make_block: Callable[[int, bool], Memory], shares: bool = True) -> None:
+    def __init__(self, adapter: Adapter, make_block: Callable[[int, bool], Memory], shares: bool = True) -> None:
         self._make_block, self._shares = make_block, shares
         self._shared: dict[Memory, _Space] = {}
+        self.blocks, self._limit = 0, adapter.limits.maxMemoryAllocationCount
+        #: Once half the allocations are gone, blocks are so large that a quarter of them would fill the device.
+        self._late_block = max(_BLOCK, _padded(_SHARERS * 4 * adapter.heaps.size // self._limit))
 
     def allocate(self, size: int, host: bool) -> Range:
-        if self._shares and not host and size <= _MAX_SHARED:
+        block_size = _BLOCK if self.blocks < self._limit // 2 else self._late_block
+        if self._shares and not host and size <= block_size // _SHARERS:
             for block, space in self._shared.items():
                 if (offset := space.take(_padded(size))) is not None:
                     return Range(self, block, offset, size)
             try:
-                self._shared[self._make_block(_BLOCK, host)] = _Space()
+                self._shared[self._new_block(block_size, host)] = _Space(block_size)
             except OutOfMemory:
                 pass  # The buffer alone may still fit.
             else:
                 return self.allocate(size, host)
-        return Range(self, self._make_block(size, host), 0, size)
+        return Range(self, self._new_block(size, host), 0, size)
+
+    def _new_block(self, size: int, host: bool) -> Memory:
+        if self.blocks >= self._limit:  # A driver need not check.
+            raise failure("VK_ERROR_TOO_MANY_OBJECTS", f"making more than {self._limit:,} allocations")
+        block = self._make_block(size, host)
+        self.blocks += 1
+        return block
 
     def release(self, block: Memory, offset: int, size: int) -> None:
         if space := self._shared.get(block):
@@ -91,6 +105,7 @@ class Allocator:
             if not space.is_empty or sum(other.is_empty for other in self._shared.values()) == 1:
                 return
             del self._shared[block]
+        self.blocks -= 1
         block.destroy()
 
     def close(self) -> None:

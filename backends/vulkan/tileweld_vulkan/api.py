@@ -4,13 +4,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import vulkan
-
 from tileweld.plugin import DeviceError
+from tileweld_vulkan.loader import load
 
-ffi = vulkan.ffi
-#: Functions and enumerators, by their C names.
-vk = vulkan.lib
+#: `vk` has the functions and enumerators, by their C names.
+ffi, vk = load()
 NULL = ffi.NULL
 
 
@@ -56,6 +54,12 @@ def struct(name: str, **fields: Any) -> Any:
     if hasattr(pointer, "sType"):
         pointer.sType = _structure_types()[name.upper()]
     return ffi.gc(pointer, lambda _: fields.clear())
+
+
+def strings(texts: list[str]) -> Any:
+    """An array of C strings, which it keeps alive."""
+    held = [ffi.new("char[]", text.encode()) for text in texts]
+    return ffi.gc(ffi.new("char*[]", held), lambda _: held.clear())
 
 
 def chain(structs: list[Any]) -> Any:

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from tileweld.plugin import Backend, BackendUnavailable, Blueprint, DeviceInfo, Runtime
-from tileweld_vulkan.remedies import BUILD_KOMPUTE
+from tileweld_vulkan.remedies import BUILD_KOMPUTE, install_driver
 from tileweld_vulkan.spirv import Dialect, disassemble, lower
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class _VulkanBackend(Backend):
             VulkanDeviceInfo(
                 name=adapter.name,
                 driver=adapter.driver,
-                memory=adapter.memory,
+                memory=adapter.heaps.size,
                 capabilities=adapter.capabilities(features),
                 dialect=adapter.dialect(features),
             )
@@ -89,8 +89,7 @@ def _adapters() -> Sequence[Adapter]:
         remedy = f"Run: {sys.executable} -m pip install vulkan"
         raise BackendUnavailable(f"The vulkan package can't be imported ({error})", remedy) from error
     except OSError as error:
-        remedy = "Install it with a driver; on Debian or Ubuntu: sudo apt-get install libvulkan1 mesa-vulkan-drivers"
-        raise BackendUnavailable("The Vulkan loader is not installed", remedy) from error
+        raise BackendUnavailable("The Vulkan loader is not installed", install_driver()) from error
     return adapters()
 
 

@@ -28,6 +28,8 @@ class Barrier(Enum):
     )
     #: A fence alone doesn't make the device's writes visible to the host.
     HOST = (_TRANSFER, _TRANSFER_WRITE, _HOST, _HOST_READ)
+    #: The same, where the host reads a kernel's own buffer.
+    UNIFIED = (_COMPUTE | _TRANSFER, _SHADER_WRITE | _TRANSFER_WRITE, _HOST, _HOST_READ)
 
 
 class Resource(Protocol):
@@ -36,8 +38,12 @@ class Resource(Protocol):
 
 
 class Memory(Resource, Protocol):
+    #: Whether the host can write it in place, and whether it can read it at speed.
+    host_writes: bool
+    host_reads: bool
+
     def view(self) -> Bytes:
-        """The bytes of host memory, valid until it is destroyed."""
+        """The bytes of memory that the host can write, valid until it is destroyed."""
 
 
 class Pipeline(Resource, Protocol):
@@ -62,6 +68,8 @@ class Dispatch(NamedTuple):
     pipeline: Any
     buffers: tuple[Any, ...]
     grid: tuple[int, int]
+    #: The first workgroup's number. Only a divisible pipeline can start anywhere else.
+    base: tuple[int, int] = (0, 0)
 
 
 class Timestamp(NamedTuple):
@@ -74,10 +82,13 @@ Command = Barrier | Copy | Dispatch | Timestamp
 class Driver(Protocol):
     """An open device. Only `compile` may overlap other calls. Failures are raised as `DeviceError`."""
 
+    #: Whether it can compile a divisible pipeline.
+    divides: bool
+
     def allocate(self, size: int, host: bool) -> Memory:
         """Makes a buffer in device memory, or one in mapped host memory that the CPU caches."""
 
-    def compile(self, code: bytes, signature: Signature, binary: bytes) -> Pipeline: ...
+    def compile(self, code: bytes, signature: Signature, binary: bytes, divisible: bool) -> Pipeline: ...
 
     def encode(self, commands: Sequence[Command]) -> Batch: ...
 

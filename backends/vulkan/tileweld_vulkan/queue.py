@@ -75,6 +75,12 @@ class Queue:
         if self._dropped:
             self._destroy_dropped()
 
+    def is_idle(self) -> bool:
+        """Doesn't wait."""
+        while self._in_flight and self.driver.finished(self._in_flight[0][1], 0):
+            self._in_flight.popleft()
+        return not self._in_flight
+
     def drop(self, resource: Resource) -> None:
         if self.closed:
             return
@@ -89,8 +95,7 @@ class Queue:
     def collect(self) -> None:
         """Destroys what was dropped and is no longer in use, without waiting."""
         if self._dropped and not self.closed:
-            while self._in_flight and self.driver.finished(self._in_flight[0][1], 0):
-                self._in_flight.popleft()
+            self.is_idle()
             self._destroy_dropped()
 
     def _destroy_dropped(self) -> None:

@@ -13,11 +13,13 @@ from contextlib import contextmanager
 from itertools import accumulate, cycle, pairwise
 
 from tileweld.plugin import Bytes, DeviceError, Launch, Recording, Runtime, Signature, Timing, Transfer
+from tileweld_vulkan import pacing
 from tileweld_vulkan.adapters import Adapter
 from tileweld_vulkan.api import OutOfMemory
-from tileweld_vulkan.commands import Barrier, Batch, Command, Copy, Dispatch, Driver, Pipeline, Timestamp
+from tileweld_vulkan.commands import Barrier, Batch, Command, Copy, Driver, Timestamp
+from tileweld_vulkan.pacing import Kernel
 from tileweld_vulkan.queue import Handle, Queue
-from tileweld_vulkan.spirv import without_names
+from tileweld_vulkan.spirv import steps_of, without_names
 from tileweld_vulkan.transfers import Buffer, Staging, Stream, aligned, copy_bytes
 
 #: A run that transfers more streams its data instead. That overlaps the host's copying with the device's, and bounds
@@ -141,13 +143,17 @@ class QueuedRuntime(Runtime):
 
         return finish
 
-    def build(self, code: bytes, signature: Signature, binary: bytes | None) -> Handle[Pipeline]:
+    def build(self, code: bytes, signature: Signature, binary: bytes | None) -> Kernel:
         if not binary or not self.adapter.is_own_cache(binary):
             binary = b""
+        driver, plain = self.queue.driver, without_names(code)
+        pace = steps_of(code) * signature.workgroup * self.adapter.step_seconds
+        divisible = driver.divides and pace * signature.grid[0] * signature.grid[1] > pacing.BUDGET_SECONDS
         with self.gate.building():
-            return Handle(self.queue, self.queue.driver.compile(without_names(code), signature, binary))
+            pipeline = driver.compile(plain, signature, binary, divisible)
+            return Kernel(self.queue, pipeline, pace, self.adapter.compute_units * divisible)
 
-    def binary(self, kernel: Handle[Pipeline]) -> bytes | None:
+    def binary(self, kernel: Kernel) -> bytes | None:
         return kernel.resource.binary or None
 
     def launch(self, launch: Launch) -> None:
@@ -183,12 +189,12 @@ class QueuedRuntime(Runtime):
         _close(self.queue, self.gate)
 
 
-def _dispatch(launch: Launch) -> Dispatch:
-    return Dispatch(launch.kernel.resource, tuple(buffer.resource for buffer in launch.buffers), launch.signature.grid)
+def _in_order(*phases: Sequence[Command]) -> list[Command]:
+    return [command for phase in phases if phase for command in (Barrier.DEVICE, *phase)]
 
 
 class _Recording(Recording):
-    """One batch that holds the uploads, the launches and the downloads."""
+    """One batch that holds the uploads, the launches and the downloads. In a long run it holds only the last."""
 
     runtime: QueuedRuntime
 
@@ -200,40 +206,71 @@ class _Recording(Recording):
         downloads: Sequence[Transfer],
     ) -> None:
         super().__init__(runtime, launches, uploads, downloads)
-        transfers = (*uploads, *downloads)
-        *offsets, size = _offsets(transfers)
+        # On unified memory the host uses the buffers themselves. It must wait for earlier runs before it writes
+        # there, which a tiny upload isn't worth.
+        self._in_place = sum(each.size for each in uploads) > _TINY_STAGING and all(
+            each.buffer.resource.host_writes for each in uploads
+        )
+        reads_in_place = bool(downloads) and all(each.buffer.resource.host_reads for each in downloads)
+        staged_in, staged_out = () if self._in_place else uploads, () if reads_in_place else downloads
+        *offsets, size = _offsets((*staged_in, *staged_out))
         self._streams = size > MAX_STAGING
         self._staging = runtime.staging(size) if 0 < size <= MAX_STAGING else None
         self._inputs: list[Bytes] = []
         self._outputs: list[Bytes] = []
-        copies_in: list[Command] = []
-        copies_out: list[Command] = []
+        self._copies_in: list[Command] = []
+        self._copies_out: list[Command] = []
         if staging := self._staging:
-            for number, (transfer, offset) in enumerate(zip(transfers, offsets, strict=True)):
+            for number, (transfer, offset) in enumerate(zip((*staged_in, *staged_out), offsets, strict=True)):
                 view = staging.bytes[offset : offset + transfer.size]
-                if number < len(uploads):
+                if number < len(staged_in):
                     self._inputs.append(view)
-                    copies_in.append(Copy(staging.memory, offset, transfer.buffer.resource, 0, transfer.size))
+                    self._copies_in.append(Copy(staging.memory, offset, transfer.buffer.resource, 0, transfer.size))
                 else:
                     self._outputs.append(view)
-                    copies_out.append(Copy(transfer.buffer.resource, 0, staging.memory, offset, transfer.size))
-
-        commands: list[Command] = []
-        for phase in (copies_in, self._kernels(), copies_out):
-            if phase:
-                commands += (Barrier.DEVICE, *phase)
-        if copies_out:
-            commands.append(Barrier.HOST)
-        self._batch = Handle(runtime.queue, runtime.queue.driver.encode(commands))
+                    self._copies_out.append(Copy(transfer.buffer.resource, 0, staging.memory, offset, transfer.size))
+        self._ending: list[Command] = [Barrier.HOST] if self._copies_out else []
+        if self._in_place:
+            self._inputs = [each.buffer.resource.view()[: each.size] for each in uploads]
+        if reads_in_place:
+            self._outputs = [each.buffer.resource.view()[: each.size] for each in downloads]
+            self._ending = [Barrier.UNIFIED]
+        #: A long run's batches of kernels, once it is timed.
+        self._parts: list[Handle[Batch]] = []
         self._timed: Handle[Batch] | None = None
+        self._long = not pacing.is_short(launches)
+        self._head = self._encode(_in_order(self._copies_in)) if self._long and self._copies_in else None
+        self._batch = self._encode(_in_order(self._copies_out) + self._ending if self._long else self._whole())
+
+    def _encode(self, commands: Sequence[Command]) -> Handle[Batch]:
+        return Handle(self.runtime.queue, self.runtime.queue.driver.encode(commands))
 
     def _kernels(self) -> list[Command]:
-        commands: list[Command] = []
-        for launch in self.launches:
-            if launch.waits and commands:
-                commands.append(Barrier.KERNELS)
-            commands.append(_dispatch(launch))
-        return commands
+        return pacing.commands(pacing.whole(self.launches))
+
+    def _whole(self) -> list[Command]:
+        return _in_order(self._copies_in, self._kernels(), self._copies_out) + self._ending
+
+    def _settle(self) -> bool:
+        """Encodes a run that may be long by its kernels' times. False while those aren't known."""
+        if self._long and not self._parts:
+            if pacing.is_short(self.launches):
+                self._batch, self._long = self._encode(self._whole()), False
+            elif pacing.is_timed(self.launches):
+                self._parts = [self._encode(_in_order(pacing.commands(part))) for part in pacing.parts(self.launches)]
+        return not self._long or bool(self._parts)
+
+    def _start_long(self) -> None:
+        queue, settled = self.runtime.queue, self._settle()
+        if not self._long:
+            return
+        if self._head and self._staging:
+            self._staging.last_use = queue.submitted + 1
+            queue.submit(self._head.resource)
+        if not settled:
+            pacing.run_timed(queue, self.launches)
+        for part in self._parts:
+            queue.submit(part.resource)
 
     def run(self, sources: Sequence[Bytes], targets: Sequence[Bytes]) -> None:
         runtime, staging = self.runtime, self._staging
@@ -241,16 +278,18 @@ class _Recording(Recording):
         with queue.lock:  # `using` would cost a microsecond.
             if not runtime.gate.is_open:
                 raise closed_error()
-            if self._streams:
+            if self._streams and not self._in_place:
                 for upload, source in zip(self.uploads, sources, strict=True):
                     stream.write(upload.buffer, source)
             if stream.pending:
                 stream.flush()
+            if self._inputs:
+                queue.wait(staging.last_use if staging and not self._in_place else queue.submitted)
+                for view, source in zip(self._inputs, sources, strict=True):
+                    copy_bytes(view, source)
+            if self._long:
+                self._start_long()
             if staging:
-                if self._inputs:
-                    queue.wait(staging.last_use)
-                    for view, source in zip(self._inputs, sources, strict=True):
-                        copy_bytes(view, source)
                 staging.last_use = queue.submitted + 1
             number = queue.submit(self._batch.resource)
             if self._outputs:
@@ -266,19 +305,28 @@ class _Recording(Recording):
         if not adapter.timestamp_bits or not self.launches:
             return super().time()
         with self.runtime.using() as queue:
-            if self._timed is None:
-                self._timed = Handle(queue, queue.driver.encode(self._timed_commands()))
             self.runtime.stream.flush()
+            while not self._settle():
+                pacing.run_timed(queue, self.launches)
+            if self._long:
+                return self._time_long(queue)
+            if self._timed is None:
+                self._timed = self._encode(self._timed_commands())
             queue.wait(queue.submit(self._timed.resource))
             ticks = self._timed.resource.timestamps()
         tick = adapter.limits.timestampPeriod * 1e-9
         spans = [(end - start) % (1 << adapter.timestamp_bits) * tick for start, end in pairwise(ticks)]
         return Timing(spans[0], tuple(spans[-len(self.launches) :]))
 
+    def _time_long(self, queue: Queue) -> Timing:
+        """By the host's clock: first the run, then each launch."""
+        total = pacing.run_timed(queue, self.launches)
+        return Timing(total, tuple(pacing.run_timed(queue, [launch]) for launch in self.launches))
+
     def _timed_commands(self) -> list[Command]:
         """A timestamp stalls the device, so the whole run is timed first, and each launch in a second pass."""
         commands: list[Command] = [Barrier.DEVICE, Timestamp(), *self._kernels(), Timestamp()]
         if len(self.launches) > 1:
-            for launch in self.launches:
-                commands += (Barrier.KERNELS, _dispatch(launch), Timestamp())
+            for each in pacing.whole(self.launches):
+                commands += (Barrier.KERNELS, *pacing.commands([each]), Timestamp())
         return commands

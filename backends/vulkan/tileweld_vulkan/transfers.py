@@ -1,4 +1,4 @@
-"""Moves bytes between the host and device memory, through staging memory."""
+"""Moves bytes between the host and device memory, through staging memory unless the host can reach the buffer."""
 
 import os
 from collections.abc import Callable
@@ -80,6 +80,10 @@ class Stream:
         queue.submit(batch.resource)
 
     def write(self, buffer: Buffer, data: Bytes) -> None:
+        # A write must not wait, and must not overtake anything.
+        if buffer.resource.host_writes and not self.pending and self._queue.is_idle():
+            copy_bytes(buffer.resource.view()[: len(data)], data)
+            return
         for start in range(0, len(data), CHUNK):
             part = data[start : start + CHUNK]
             if self._used + len(part) > CHUNK:
@@ -107,6 +111,12 @@ class Stream:
 
     def read(self, buffer: Buffer, out: Bytes) -> None:
         self.flush()
+        if buffer.resource.host_reads:
+            queue = self._queue
+            batch = Handle(queue, queue.driver.encode([Barrier.UNIFIED]))
+            queue.wait(queue.submit(batch.resource))
+            copy_bytes(out, buffer.resource.view()[: len(out)])
+            return
         previous = None
         for start in range(0, len(out), CHUNK):
             if previous:

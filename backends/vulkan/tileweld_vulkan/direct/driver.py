@@ -1,5 +1,6 @@
 """Opens a device with every optional feature that blueprints can use, and submits to its queue."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from tileweld.plugin import Signature
 from tileweld_vulkan.adapters import Adapter
 from tileweld_vulkan.allocator import Allocator, Range
-from tileweld_vulkan.api import NULL, chain, check, create, ffi, struct, vk
+from tileweld_vulkan.api import NULL, chain, check, create, ffi, strings, struct, vk
 from tileweld_vulkan.commands import IN_FLIGHT, Command
 from tileweld_vulkan.direct.batch import CommandBuffer
 from tileweld_vulkan.direct.memory import DeviceBlock
@@ -15,10 +16,11 @@ from tileweld_vulkan.direct.pipelines import Compiler, Pipeline
 
 
 class DirectDriver:
+    divides = True
+
     def __init__(self, adapter: Adapter) -> None:
         action, family = f"opening {adapter.name}", adapter.queue_family
         _, extensions, features = adapter.request(features=True)
-        names = [ffi.new("char[]", name.encode()) for name in extensions]
         priority = ffi.new("float*", 1)
         self._device = device = create(
             "Device",
@@ -29,13 +31,13 @@ class DirectDriver:
             pQueueCreateInfos=struct(
                 "DeviceQueueCreateInfo", queueFamilyIndex=family, queueCount=1, pQueuePriorities=priority
             ),
-            enabledExtensionCount=len(names),
-            ppEnabledExtensionNames=ffi.new("char*[]", names),
+            enabledExtensionCount=len(extensions),
+            ppEnabledExtensionNames=strings(extensions),
         )
         queue = ffi.new("VkQueue*")
         vk.vkGetDeviceQueue(device, family, 0, queue)
         self._queue = queue[0]
-        self.allocator = Allocator(partial(DeviceBlock, adapter, device))
+        self.allocator = Allocator(adapter, partial(DeviceBlock, adapter, device, Counter()))
         self._compiler = Compiler(adapter, device)
         self._arena = create("CommandPool", device, action, queueFamilyIndex=family)
         self._fences = [ffi.new("VkFence*", create("Fence", device, action)) for _ in range(IN_FLIGHT)]
@@ -43,8 +45,8 @@ class DirectDriver:
     def allocate(self, size: int, host: bool) -> Range:
         return self.allocator.allocate(size, host)
 
-    def compile(self, code: bytes, signature: Signature, binary: bytes) -> Pipeline:
-        return self._compiler.compile(code, signature, binary)
+    def compile(self, code: bytes, signature: Signature, binary: bytes, divisible: bool) -> Pipeline:
+        return self._compiler.compile(code, signature, binary, divisible)
 
     def encode(self, commands: Sequence[Command]) -> CommandBuffer:
         return CommandBuffer(self._device, self._arena, commands)

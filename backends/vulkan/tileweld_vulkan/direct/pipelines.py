@@ -42,7 +42,7 @@ class Compiler:
                 self._layouts[buffers] = Layout(bindings, pipeline)
             return self._layouts[buffers]
 
-    def compile(self, code: bytes, signature: Signature, binary: bytes) -> Pipeline:
+    def compile(self, code: bytes, signature: Signature, binary: bytes, divisible: bool) -> Pipeline:
         device, layout = self._device, self._layout(signature.buffers)
         with ExitStack() as cleanup:
             module = create(
@@ -54,7 +54,8 @@ class Compiler:
             cleanup.callback(vk.vkDestroyPipelineCache, device, cache, NULL)
 
             stage = self._stage(module, signature.subgroup_size)
-            info = struct("ComputePipelineCreateInfo", stage=stage[0], layout=layout.pipeline)
+            flags = vk.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT * divisible
+            info = struct("ComputePipelineCreateInfo", flags=flags, stage=stage[0], layout=layout.pipeline)
             handle = ffi.new("VkPipeline*")
             check(vk.vkCreateComputePipelines(device, cache, 1, info, NULL, handle), _ACTION)
             return Pipeline(device, handle[0], layout, self._contents(cache))

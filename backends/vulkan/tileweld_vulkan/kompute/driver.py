@@ -1,5 +1,6 @@
 """Drives a Kompute that has kompute.patch."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
@@ -12,6 +13,7 @@ from tileweld_vulkan.adapters import Adapter
 from tileweld_vulkan.allocator import Allocator, Range
 from tileweld_vulkan.api import NULL, address, failure
 from tileweld_vulkan.commands import Barrier, Command, Copy, Dispatch, Timestamp
+from tileweld_vulkan.heaps import LOCAL
 from tileweld_vulkan.remedies import BUILD_KOMPUTE
 
 #: The `kp.tileweld_patch` of kompute.patch. Revision 1 has no optional features, and binds only whole tensors.
@@ -54,13 +56,20 @@ def host_bytes(tensor: Any) -> Bytes:
 
 
 class _Tensor:
-    def __init__(self, tensor: Any) -> None:
-        self.tensor = tensor
+    """It counts the bytes that it has `taken` in `used`, by heap."""
+
+    #: Kompute maps no storage tensor, so every transfer goes through staging memory.
+    host_writes = host_reads = False
+
+    def __init__(self, tensor: Any, used: Counter[int], taken: dict[int, int]) -> None:
+        self.tensor, self._used, self._taken = tensor, used, taken
+        used.update(taken)
 
     def view(self) -> Bytes:
         return host_bytes(self.tensor)
 
     def destroy(self) -> None:
+        self._used.subtract(self._taken)
         self.tensor.destroy()
 
 
@@ -150,11 +159,14 @@ class _Sequences:
 
 
 class KomputeDriver:
+    divides = False
+
     def __init__(self, kp: ModuleType, manager: Any, adapter: Adapter, features: bool) -> None:
         self._kp, self._manager, self._adapter, self._features = kp, manager, adapter, features
         self._made = 0
         self._latest: Any = None
-        self._allocator = Allocator(self._tensor, shares=patch_revision(kp) == PATCH_REVISION)
+        self._used = Counter[int]()
+        self._allocator = Allocator(adapter, self._tensor, shares=patch_revision(kp) == PATCH_REVISION)
         # An algorithm takes the number of its bindings from a list of tensors.
         self._placeholder = self._tensor(16, host=False).tensor
 
@@ -168,12 +180,15 @@ class KomputeDriver:
 
     def _tensor(self, size: int, host: bool) -> _Tensor:
         self._count()
+        choices = self._adapter.heaps.choices(size, host, -1, self._used)
+        if not choices:
+            raise failure("VK_ERROR_OUT_OF_DEVICE_MEMORY", f"allocating {size:,} bytes")
         # Kompute's third kind of tensor, `device`, would pair every buffer with as much host memory.
-        kind = self._kp.TensorTypes.host if host else self._kp.TensorTypes.storage
+        kind = self._kp.TensorTypes.storage if choices[0].has(LOCAL) and not host else self._kp.TensorTypes.host
         with allocating(size):
-            return _Tensor(self._manager.empty_tensor(size // 4, kind))
+            return _Tensor(self._manager.empty_tensor(size // 4, kind), self._used, {choices[0].heap: size})
 
-    def compile(self, code: bytes, signature: Signature, binary: bytes) -> _Algorithm:
+    def compile(self, code: bytes, signature: Signature, binary: bytes, divisible: bool) -> _Algorithm:
         self._count()
         flags, pinned = self._adapter.stage(signature.subgroup_size) if self._features else (0, NULL)
         stage = (flags, address(pinned)) if patch_revision(self._kp) == PATCH_REVISION else ()

@@ -2,6 +2,6 @@
 
 from tileweld_vulkan.spirv.disassembly import disassemble
 from tileweld_vulkan.spirv.lowering import lower
-from tileweld_vulkan.spirv.module import Dialect, without_names
+from tileweld_vulkan.spirv.module import Dialect, steps_of, without_names
 
-__all__ = ["Dialect", "disassemble", "lower", "without_names"]
+__all__ = ["Dialect", "disassemble", "lower", "steps_of", "without_names"]

@@ -59,6 +59,8 @@ class _Lowering:
         self.views: dict[Buffer, dict[int, int]] = {}
         self.slots_read: set[int] = set()
         self.arrays: dict[int, int] = {}
+        #: The most statements that an invocation executes, and how often it may reach the current one.
+        self.steps, self.repeats = 0, 1
 
         self.shared_read: tuple[int, ...] = ()
         self.shared_write: tuple[int, ...] = ()
@@ -88,9 +90,10 @@ class _Lowering:
                     self.module.decorate(view, "NonWritable")
                 elif self.states_access and buffer.slot not in self.slots_read:
                     self.module.decorate(view, "NonReadable")
-        return self.module.finish(self.blueprint.name, self.blueprint.workgroup)
+        return self.module.finish(self.blueprint.name, self.blueprint.workgroup, self.steps)
 
     def block(self, block: Block) -> None:
+        self.steps += self.repeats * len(block)
         for statement in block:
             _STATEMENTS[type(statement)](self, statement)
 
@@ -149,7 +152,9 @@ class _Lowering:
         module.emit("LoopMerge", after, latch, _CONTROL["Unroll" if loop.unroll else "None"])
         self.enter(body)
         self.ids[loop.index.id] = index
+        self.repeats *= loop.count
         self.block(loop.body)
+        self.repeats //= loop.count
         # With the test at the end, llvmpipe's iteration limit is charged for exactly `count` passes.
         module.emit("IAdd", self.word, following, index, module.integer(1))
         again = module.compute("SLessThan", module.type(BOOL), following, module.integer(loop.count))

@@ -1,5 +1,6 @@
 """Assembles a SPIR-V module with one compute entry point: ids, sections, and types and constants made once."""
 
+import re
 import struct
 from array import array
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ class Dialect:
     rounds_halves: bool = False
     #: `DenormPreserve` for float16.
     preserves_tiny_halves: bool = False
+    #: `NoContraction`. Without it, the device must state `Capabilities.reassociates`.
+    marks_exact: bool = True
 
 
 def _string(text: str) -> array:
@@ -44,6 +47,12 @@ def without_names(code: bytes) -> bytes:
         else:
             at += length
     return words.tobytes()
+
+
+def steps_of(code: bytes) -> int:
+    """What `Module.finish` was told. It is the name of the first block, so no driver sees it."""
+    found = re.search(rb"steps_(\d+)\0", code)
+    return int(found[1]) if found else 0
 
 
 class Module:
@@ -81,7 +90,8 @@ class Module:
 
     def exact(self, result: int) -> int:
         """Forbids the driver to fuse or reorder the arithmetic that gave `result`."""
-        self._decorations += (3 << 16 | OPCODES["Decorate"], result, _DECORATIONS["NoContraction"])
+        if self.dialect.marks_exact:
+            self._decorations += (3 << 16 | OPCODES["Decorate"], result, _DECORATIONS["NoContraction"])
         return result
 
     def glsl(self, name: str, type_id: int, *operands: int) -> int:
@@ -200,10 +210,13 @@ class Module:
         value = self.compute("Load", type_id, self._inputs[name])
         return value if axis is None else self.compute("CompositeExtract", self.type(U32), value, axis)
 
-    def finish(self, name: str, workgroup: int) -> bytes:
+    def finish(self, name: str, workgroup: int, steps: int) -> bytes:
         void = self.declare("TypeVoid")
         signature, entry = self.declare("TypeFunction", void), self.new_id()
         self.name(self._main, name)
+        self._names, names = [], self._names
+        self.name(entry, f"steps_{steps}")  # Ahead of any name that a user chose.
+        self._names += names
         words = [MAGIC, VERSION, 0, self._bound, 0]
         for capability in sorted(self.capabilities):
             _append(words, "Capability", ENUMS["capability"][capability])

@@ -1,0 +1,111 @@
+"""Cuts a long run into submissions that end before a watchdog resets the GPU, as Windows does after 2 s.
+
+A kernel's time is first guessed from its steps, on the slow side. A run that may be long is timed part by part, which
+corrects the guesses. Most turn out to be short, and are one submission from then on.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from time import perf_counter
+from typing import NamedTuple
+
+from tileweld.plugin import Launch
+from tileweld_vulkan.commands import Barrier, Command, Dispatch, Pipeline
+from tileweld_vulkan.queue import Handle, Queue
+
+#: The time that a submission aims for. The rest is margin, for longer inputs and slower clocks.
+BUDGET_SECONDS = 0.1
+#: A first launch may also load code and page memory in, so a long time is believed only at the second.
+_TRIALS = 2
+#: A kernel's first workgroups may be its cheapest, so a slice is at most so many times the one before.
+_GROWTH = 8
+
+
+class Kernel(Handle[Pipeline]):
+    __slots__ = ("least", "pace", "trials")
+
+    def __init__(self, queue: Queue, pipeline: Pipeline, pace: float, least: int) -> None:
+        super().__init__(queue, pipeline)
+        #: Seconds of a launch for each of its workgroups, and the runs that have timed that.
+        self.pace, self.trials = pace, 0
+        #: The fewest workgroups that keep the device busy, or 0 if a launch can't be divided.
+        self.least = least
+
+
+class Slice(NamedTuple):
+    """Some of a launch's workgroups, counted row by row."""
+
+    launch: Launch
+    first: int
+    groups: int
+
+
+def _groups(launch: Launch) -> int:
+    return launch.signature.grid[0] * launch.signature.grid[1]
+
+
+def whole(launches: Sequence[Launch]) -> list[Slice]:
+    return [Slice(launch, 0, _groups(launch)) for launch in launches]
+
+
+def is_short(launches: Sequence[Launch]) -> bool:
+    return sum(launch.kernel.pace * _groups(launch) for launch in launches) <= BUDGET_SECONDS
+
+
+def is_timed(launches: Sequence[Launch]) -> bool:
+    return all(launch.kernel.trials >= _TRIALS for launch in launches)
+
+
+def parts(launches: Sequence[Launch]) -> Iterator[list[Slice]]:
+    """What goes in each submission. Each is decided only when it is asked for, by the paces as they are then."""
+    part: list[Slice] = []
+    room = BUDGET_SECONDS
+    for launch in launches:
+        kernel, done = launch.kernel, 0
+        while left := _groups(launch) - done:
+            if part and (done or left * kernel.pace > room):
+                yield part
+                part, room = [], BUDGET_SECONDS
+            if kernel.least and left * kernel.pace > room:
+                left = min(left, max(kernel.least, int(room / kernel.pace)))
+            part.append(Slice(launch, done, left))
+            room -= left * kernel.pace
+            done += left
+    if part:
+        yield part
+
+
+def commands(part: Sequence[Slice]) -> list[Command]:
+    found: list[Command] = []
+    for launch, at, groups in part:
+        if launch.waits and found:
+            found.append(Barrier.KERNELS)
+        buffers, width, end = tuple(buffer.resource for buffer in launch.buffers), launch.signature.grid[0], at + groups
+        while at < end:  # The rest of a row, whole rows, and the start of one.
+            row, column = divmod(at, width)
+            grid = (min(width - column, end - at), 1) if column or end - at < width else (width, (end - at) // width)
+            found.append(Dispatch(launch.kernel.resource, buffers, grid, (column, row)))
+            at += grid[0] * grid[1]
+    return found
+
+
+def run_timed(queue: Queue, launches: Sequence[Launch]) -> float:
+    """Runs the launches, waiting for each part, and corrects their kernels' paces. Gives the seconds."""
+    seconds, groups = defaultdict[Kernel, float](float), defaultdict[Kernel, int](int)
+    queue.wait(queue.submitted)
+    for part in parts(launches):
+        batch = Handle(queue, queue.driver.encode([Barrier.DEVICE, *commands(part)]))
+        start = perf_counter()
+        queue.wait(queue.submit(batch.resource))
+        taken = perf_counter() - start
+        shares = [each.launch.kernel.pace * each.groups for each in part]
+        scale = taken / (sum(shares) or 1)
+        for (launch, first, count), share in zip(part, shares, strict=True):
+            kernel = launch.kernel
+            seconds[kernel] += share * scale
+            groups[kernel] += count
+            floor = kernel.pace / _GROWTH if first + count < _groups(launch) else 0
+            kernel.pace = max(seconds[kernel] / groups[kernel], floor)
+    for kernel in seconds:
+        kernel.trials += 1
+    return sum(seconds.values())
