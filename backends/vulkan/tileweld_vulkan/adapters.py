@@ -34,6 +34,7 @@ _FEATURES = {
     "VK_KHR_vulkan_memory_model": ("VulkanMemoryModelFeatures", _MEMORY_MODEL),
     "VK_KHR_cooperative_matrix": ("CooperativeMatrixFeaturesKHR", ["cooperativeMatrix"]),
     "VK_EXT_pipeline_robustness": ("PipelineRobustnessFeaturesEXT", ["pipelineRobustness"]),
+    "VK_KHR_pipeline_executable_properties": ("PipelineExecutablePropertiesFeaturesKHR", ["pipelineExecutableInfo"]),
 }
 
 #: llvmpipe gives an invocation this many passes through loops in all, and then silently leaves every loop.
@@ -101,6 +102,9 @@ class Adapter:
 
         self.heaps = Heaps(self._query_memory(), unified=self.integrated or self.is_cpu)
 
+        dots = self._query("ShaderIntegerDotProductProperties", "VK_KHR_shader_integer_dot_product")
+        mixed = bool(dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated)
+        self.traits = vendors.traits(self.vendor, self.properties.deviceID, self._sizes.minSubgroupSize, mixed)
         self.features = self._query_features()
         self._fragments = self._query_fragments(instance)
 
@@ -123,11 +127,15 @@ class Adapter:
         structs = [struct(f"PhysicalDevice{name}") for name, _ in known]
         vk.vkGetPhysicalDeviceFeatures2(self.handle, struct("PhysicalDeviceFeatures2", pNext=chain(structs)))
         present = {m for (_, members), found in zip(known, structs, strict=True) for m in members if getattr(found, m)}
+        if self.vendor == vendors.NVIDIA or self.is_cpu:  # Their statistics have no count of spills.
+            present -= {"pipelineExecutableInfo"}
         matrices = {"cooperativeMatrix", *_MEMORY_MODEL}
         return present if matrices <= present else present - matrices
 
     def _query_fragments(self, instance: Any) -> tuple[FragmentShape, ...]:
         if not {"cooperativeMatrix", "computeFullSubgroups"} <= self.features:
+            return ()
+        if not self.traits.matrix_units and not self.is_cpu:
             return ()
         elements: dict[tuple[int, int], Any] = {}
         if "shaderFloat16" in self.features:
@@ -185,6 +193,11 @@ class Adapter:
         return self.driver_id == vk.VK_DRIVER_ID_MOLTENVK
 
     @property
+    def _is_swiftshader(self) -> bool:
+        """It packs an infinity as a NaN, and rounds twice when it converts an unsigned integer."""
+        return self.driver_id == vk.VK_DRIVER_ID_GOOGLE_SWIFTSHADER
+
+    @property
     def _pins_subgroups(self) -> bool:
         """Whether a pipeline may state its subgroup size."""
         stages = self._sizes.requiredSubgroupSizeStages
@@ -199,6 +212,8 @@ class Adapter:
         # Where the size varies, a driver may run subgroups that are partly empty unless it is told not to.
         fixed = self._sizes.minSubgroupSize == self._sizes.maxSubgroupSize == subgroups.subgroupSize
         pinned = features and self._pins_subgroups and "computeFullSubgroups" in self.features
+        if pinned and self.traits.narrow_subgroups:
+            return self._sizes.minSubgroupSize
         return subgroups.subgroupSize if (fixed or pinned) and subgroups.subgroupSize > 1 else 0
 
     def _compute_units(self) -> int:
@@ -220,13 +235,13 @@ class Adapter:
     def capabilities(self, features: bool) -> Capabilities:
         limits, enabled = self.limits, self.features if features else set()
         subgroup_size = self._subgroup_size(features)
-        workgroup = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
+        workgroup = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0], self.traits.max_workgroup)
         if features and subgroup_size and self._pins_subgroups:
             workgroup = min(workgroup, subgroup_size * self._sizes.maxComputeWorkgroupSubgroups)
         return Capabilities(
             kind="cpu" if self.is_cpu else "gpu",
             compute_units=self._compute_units(),
-            lockstep=max(self._subgroups.subgroupSize, 1),
+            lockstep=subgroup_size or max(self._subgroups.subgroupSize, 1),
             unit_memory=_NVIDIA_UNIT_MEMORY if self.vendor == vendors.NVIDIA else Capabilities.unit_memory,
             max_workgroup=workgroup,
             workgroup_memory=limits.maxComputeSharedMemorySize,
@@ -239,7 +254,7 @@ class Adapter:
             reassociates=self._is_metal,
             vector_width=4,
             narrow_storage={"storageBuffer8BitAccess", "storageBuffer16BitAccess"} <= enabled,
-            half_conversion=True,
+            half_conversion=not self._is_swiftshader,
             dot4="shaderIntegerDotProduct" in enabled,
             subgroup_size=subgroup_size,
             fragments=self._fragments if features and subgroup_size else (),
@@ -257,6 +272,7 @@ class Adapter:
             and floats.roundingModeIndependence != together
         )
         return Dialect(
+            rounds_unsigned=not self._is_swiftshader,
             marks_exact=not self._is_metal,
             preserves_specials=bool(floats.shaderSignedZeroInfNanPreserveFloat32),
             rounds_halves=rounds_halves,

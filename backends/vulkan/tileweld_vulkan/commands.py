@@ -46,7 +46,15 @@ class Memory(Resource, Protocol):
         """The bytes of memory that the host can write, valid until it is destroyed."""
 
 
+class Statistics(NamedTuple):
+    """Zeros where the driver doesn't tell."""
+
+    instructions: int = 0
+    spills: int = 0
+
+
 class Pipeline(Resource, Protocol):
+    statistics: Statistics
     #: The driver's pipeline cache, holding this pipeline alone.
     binary: bytes
 

@@ -156,6 +156,9 @@ class QueuedRuntime(Runtime):
     def binary(self, kernel: Kernel) -> bytes | None:
         return kernel.resource.binary or None
 
+    def spills(self, kernel: Kernel) -> int:
+        return kernel.resource.statistics.spills
+
     def launch(self, launch: Launch) -> None:
         self.record([launch], (), ()).run((), ())
 

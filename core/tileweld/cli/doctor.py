@@ -7,6 +7,7 @@ import os
 import platform
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -14,27 +15,40 @@ import numpy as np
 
 import tileweld as tw
 from tileweld.cli import options
-from tileweld.cli.output import device_json, say, say_json
+from tileweld.cli.output import device_json, note, say, say_json, to_json
 from tileweld.compiler.cache import cache_folder
+from tileweld.files import atomic
 from tileweld.runtime.selection import probe, registry, select
 
 _PATIENCE = 120
+_REPORT = "tileweld-report.json"
 _REPLACE = "Update the driver, or choose another backend with --backend"
 
 
 @click.command()
 @click.option("--backend", metavar="NAME", help="Check only this backend.")
 @click.option("--device", metavar="DEVICE", help="Check only this device: an index or part of a name.")
+@click.option(
+    "--report",
+    "path",
+    type=click.Path(path_type=Path, dir_okay=False),
+    is_flag=False,
+    flag_value=_REPORT,
+    metavar="[FILE]",
+    help=f"Also run the quick suite and a short benchmark, and write a file for a bug report. Default: {_REPORT}.",
+)
 @click.option("--child", is_flag=True, hidden=True)
 @options.as_json
-def command(backend: str | None, device: str | None, child: bool, as_json: bool) -> int:
+def command(backend: str | None, device: str | None, path: Path | None, child: bool, as_json: bool) -> int:
     """Check each backend's library, loader and driver, run real values through each device, and print the fixes.
 
     It fails if a device gives wrong values or crashes, or if no backend that was checked works.
     """
     if child:
-        click.echo("\n" + json.dumps(_examine(backend or "", device)))
+        click.echo("\n" + json.dumps((_benchmark if path else _examine)(backend or "", device)))
         return 0
+    if path and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise tw.TileweldError(f"Can't write {path}. Give --report a file in a folder that can be written")
     if device is not None:
         chosen = select(backend or "auto", device)
         backend, device = chosen.backend, str(chosen.index)
@@ -50,6 +64,8 @@ def command(backend: str | None, device: str | None, child: bool, as_json: bool)
         reports.append(_examine_apart(name, device))
         if not as_json:
             _show(reports[-1])
+    if path:
+        _write_report(path, reports, as_json)
     states = {report["state"] for report in reports}
     healthy = "ok" in states and "failed" not in states
     if as_json:
@@ -63,6 +79,34 @@ def command(backend: str | None, device: str | None, child: bool, as_json: bool)
             }
         )
     return 0 if healthy else 1
+
+
+def _write_report(path: Path, reports: list[dict[str, Any]], quiet: bool) -> None:
+    """Adds the suite and the benchmark to the reports. Beside a GPU, software devices are of no interest."""
+    from tileweld.cli import survey
+
+    entries = [(report, entry) for report in reports for entry in report["devices"]]
+    for report, entry in [pair for pair in entries if not pair[1]["software"]] or entries:
+        name, index = report["backend"], entry["index"]
+        device = tw.devices(name)[index]
+        entry |= survey.description(device) | {"suite": survey.suite(device)}
+        timed = _examine_apart(name, str(index), "--report")
+        entry["benchmark"] = timed.get("benchmark") or {"error": timed["reason"]}
+        if entry["suite"]["failed"] or "benchmark" not in timed:
+            report |= {"state": "failed", "remedy": _REPLACE}
+        if not quiet:
+            say()
+            say(f"{device}: {entry['suite']['passed']} cases passed, and {len(entry['suite']['failed'])} failed")
+    document = survey.anonymous({"backends": reports, "plugin_problems": list(map(str, registry().problems))})
+    with atomic(path) as file:
+        file.write(to_json(survey.system() | document).encode())
+    note(f"Wrote {path}. It names no user, machine or folder; attach it to a bug report")
+
+
+def _benchmark(name: str, index: str | None) -> dict[str, Any]:
+    from tileweld.cli import survey
+
+    return _report(name, "ok") | {"benchmark": survey.benchmark(select(name, index))}
 
 
 def _show(report: dict[str, Any]) -> None:
@@ -83,10 +127,11 @@ def _report(name: str, state: str, reason: str = "", remedy: str = "") -> dict[s
     return {"backend": name, "state": state, "reason": reason, "remedy": remedy, "devices": []}
 
 
-def _examine_apart(name: str, device: str | None) -> dict[str, Any]:
+def _examine_apart(name: str, device: str | None, *more: str) -> dict[str, Any]:
     """In a process of its own, since a broken driver may crash or hang."""
     arguments = [sys.executable, "-P", "-m", "tileweld", "doctor", "--child", f"--backend={name}"]
     arguments += [] if device is None else [f"--device={device}"]
+    arguments += more
     try:
         done = subprocess.run(arguments, capture_output=True, text=True, errors="replace", timeout=_PATIENCE)
     except subprocess.TimeoutExpired:

@@ -86,6 +86,9 @@ class GuardedRuntime(Runtime):
         except DeviceError as error:
             raise Failure(f"The kernel didn't build: {error}", self.backend.source(code)) from error
 
+    def spills(self, kernel: _Kernel) -> int:
+        return self.inner.spills(kernel.inner)
+
     def record(
         self, launches: Sequence[Launch], uploads: Sequence[Transfer], downloads: Sequence[Transfer]
     ) -> Recording:

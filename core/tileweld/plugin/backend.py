@@ -86,9 +86,10 @@ class Backend(ABC):
 class Runtime(ABC):
     """An open device with one queue: writes, reads and runs take effect in the order of their calls.
 
-    The core makes one call at a time, from any thread; only `build` and `binary` may overlap other calls, and only if
-    `parallel_builds` is set. It frees a buffer, kernel or recording by dropping its last reference, on any thread, at
-    any time, even while queued work still uses it or after `close`. Driver failures are raised as `DeviceError`.
+    The core makes one call at a time, from any thread; only `build`, `binary` and `spills` may overlap other calls, and
+    only if `parallel_builds` is set. It frees a buffer, kernel or recording by dropping its last reference, on any
+    thread, at any time, even while queued work still uses it or after `close`. Driver failures are raised as
+    `DeviceError`.
     """
 
     parallel_builds: bool = False
@@ -115,6 +116,10 @@ class Runtime(ABC):
     def binary(self, kernel: Any) -> bytes | None:
         """Gives the driver's compiled form of a kernel, for the program cache."""
         return None
+
+    def spills(self, kernel: Any) -> int:
+        """How much of a kernel the compiler moved from registers to memory, in any unit; 0 if none, or if unknown."""
+        return 0
 
     def launch(self, launch: Launch) -> None:
         """Queues one kernel. A runtime overrides either this or `record`."""

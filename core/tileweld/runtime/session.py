@@ -28,6 +28,8 @@ class Built:
     #: What `Runtime.build` returned.
     handle: Any
     code: Code
+    #: What `Runtime.spills` said of it.
+    spills: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +127,8 @@ class Session:
         if (built := self.kernels.get(code.key)) is None:
             with self.building():
                 handle = self.open().build(code.text, code.signature, binary)
-            built = self.kernels[code.key] = Built(handle, code)
+                spills = self.open().spills(handle)
+            built = self.kernels[code.key] = Built(handle, code, spills)
         return built
 
     def weight(self, data: Bytes) -> Weight:

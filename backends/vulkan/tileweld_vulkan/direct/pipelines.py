@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from tileweld.plugin import Signature
 from tileweld_vulkan.adapters import Adapter
 from tileweld_vulkan.api import NULL, check, create, ffi, struct, vk
+from tileweld_vulkan.commands import Statistics
+from tileweld_vulkan.direct.statistics import statistics
 
 _ACTION = "compiling a kernel"
 
@@ -17,9 +19,9 @@ class Layout(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, device: Any, handle: Any, layout: Layout, binary: bytes) -> None:
+    def __init__(self, device: Any, handle: Any, layout: Layout, binary: bytes, statistics: Statistics) -> None:
         self._device = device
-        self.handle, self.layout, self.binary = handle, layout, binary
+        self.handle, self.layout, self.binary, self.statistics = handle, layout, binary, statistics
 
     def destroy(self) -> None:
         vk.vkDestroyPipeline(self._device, self.handle, NULL)
@@ -55,10 +57,13 @@ class Compiler:
 
             stage = self._stage(module, signature.subgroup_size)
             flags = vk.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT * divisible
+            tells = "pipelineExecutableInfo" in self._adapter.features
+            flags |= vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR * tells
             info = struct("ComputePipelineCreateInfo", flags=flags, stage=stage[0], layout=layout.pipeline)
             handle = ffi.new("VkPipeline*")
             check(vk.vkCreateComputePipelines(device, cache, 1, info, NULL, handle), _ACTION)
-            return Pipeline(device, handle[0], layout, self._contents(cache))
+            told = statistics(device, handle[0]) if tells else Statistics()
+            return Pipeline(device, handle[0], layout, self._contents(cache), told)
 
     def _stage(self, module: Any, subgroup_size: int) -> Any:
         flags, pinned = self._adapter.stage(subgroup_size)

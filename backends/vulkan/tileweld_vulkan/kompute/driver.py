@@ -12,7 +12,7 @@ from tileweld.plugin import BackendUnavailable, Bytes, Signature
 from tileweld_vulkan.adapters import Adapter
 from tileweld_vulkan.allocator import Allocator, Range
 from tileweld_vulkan.api import NULL, address, failure
-from tileweld_vulkan.commands import Barrier, Command, Copy, Dispatch, Timestamp
+from tileweld_vulkan.commands import Barrier, Command, Copy, Dispatch, Statistics, Timestamp
 from tileweld_vulkan.heaps import LOCAL
 from tileweld_vulkan.remedies import BUILD_KOMPUTE
 
@@ -74,6 +74,8 @@ class _Tensor:
 
 
 class _Algorithm:
+    statistics = Statistics()
+
     def __init__(self, algorithm: Any, binary: bytes) -> None:
         self.algorithm, self.binary = algorithm, binary
 

@@ -83,7 +83,19 @@ def _bitcast(module: Module, let: Let, a: int) -> int:
 
 def _cast(module: Module, let: Let, a: int) -> int:
     name = _CASTS.get((_plain(let.args[0].type).scalar, _plain(let.result.type).scalar))
+    if name == "ConvertUToF" and not module.dialect.rounds_unsigned:
+        return _convert_in_halves(module, _plain(let.result.type), a)
     return module.compute(name, module.type(let.result.type), a) if name else a
+
+
+def _convert_in_halves(module: Module, result: Type, a: int) -> int:
+    """Each half converts exactly, so only their sum rounds."""
+    real, word = module.type(result), module.type(Type("u32", result.lanes))
+    high, low = (
+        module.compute("ConvertSToF", real, module.compute(name, word, a, module.integer(operand, result.lanes)))
+        for name, operand in (("ShiftRightLogical", 16), ("BitwiseAnd", 0xFFFF))
+    )
+    return module.exact(module.glsl("Fma", real, high, module.real(65536.0, result.lanes), low))
 
 
 # Vulkan bounds the error of GLSL's functions only for ordinary arguments and results, and SignedZeroInfNanPreserve

@@ -21,6 +21,8 @@ class Dialect:
     rounds_halves: bool = False
     #: `DenormPreserve` for float16.
     preserves_tiny_halves: bool = False
+    #: Whether `ConvertUToF` rounds to nearest. Vulkan allows either neighbour.
+    rounds_unsigned: bool = True
     #: `NoContraction`. Without it, the device must state `Capabilities.reassociates`.
     marks_exact: bool = True
 
