@@ -243,6 +243,8 @@ class Adapter:
             compute_units=self._compute_units(),
             lockstep=subgroup_size or max(self._subgroups.subgroupSize, 1),
             unit_memory=_NVIDIA_UNIT_MEMORY if self.vendor == vendors.NVIDIA else Capabilities.unit_memory,
+            registers=Capabilities.registers if self.is_cpu else self.traits.registers,
+            fast_workgroup_memory=self.traits.fast_workgroup_memory,
             max_workgroup=workgroup,
             workgroup_memory=limits.maxComputeSharedMemorySize,
             max_groups=min(*limits.maxComputeWorkGroupCount[0:2], 2**31 - 1),
@@ -273,6 +275,7 @@ class Adapter:
         )
         return Dialect(
             rounds_unsigned=not self._is_swiftshader,
+            keeps_loops=not self.is_cpu and self.vendor != vendors.NVIDIA,
             marks_exact=not self._is_metal,
             preserves_specials=bool(floats.shaderSignedZeroInfNanPreserveFloat32),
             rounds_halves=rounds_halves,

@@ -32,6 +32,7 @@ class _VulkanBackend(Backend):
             VulkanDeviceInfo(
                 name=adapter.name,
                 driver=adapter.driver,
+                integrated=adapter.integrated,
                 memory=adapter.heaps.size,
                 capabilities=adapter.capabilities(features),
                 dialect=adapter.dialect(features),

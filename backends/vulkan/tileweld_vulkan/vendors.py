@@ -27,8 +27,9 @@ def traits(vendor: int, device: int, least_subgroup: int, mixed_dot_products: bo
         # Its own driver lists matrices on every GPU. The units came with RDNA 3, as did these dot products.
         return Traits(256, matrix_units=mixed_dot_products)
     if vendor == INTEL:
-        # Before Xe2, whose subgroups start at 16, Mesa has emulated them on integrated GPUs.
-        return Traits(128, matrix_units=least_subgroup >= 16 or device >> 8 == _ALCHEMIST, narrow_subgroups=True)
+        # Before Xe2, whose subgroups start at 16, Mesa has emulated them on integrated GPUs. Of a thread's 128
+        # registers, some hold its payload and its messages.
+        return Traits(112, matrix_units=least_subgroup >= 16 or device >> 8 == _ALCHEMIST, narrow_subgroups=True)
     if vendor == QUALCOMM:
         return Traits(64, fast_workgroup_memory=False, max_workgroup=512)  # Turnip has crashed on 1,024.
     if vendor in (ARM, BROADCOM, IMAGINATION):

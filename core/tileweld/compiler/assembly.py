@@ -11,6 +11,7 @@ import numpy as np
 
 from tileweld import kernels
 from tileweld.blueprint.capabilities import Capabilities
+from tileweld.compiler import spills
 from tileweld.compiler.codegen import KernelCompiler, device_blueprint
 from tileweld.compiler.memory import MemoryPlan, plan_memory
 from tileweld.errors import LimitError
@@ -119,23 +120,26 @@ def _upload(packed: Sequence[Packed], plan: Plan, session: Session) -> list[Weig
     return [session.packed(plan.constants[edge], layout, layout.pack) for edge, layout in packed]
 
 
-def _build(
-    groups: Sequence[Group], wanted: Sequence[Schedule | None], compiler: KernelCompiler
-) -> list[tuple[Schedule, Built, bool]]:
-    """Gives each group's schedule and kernel, and whether the program cache had that. Equal ones are built once."""
+def _build(groups: Sequence[Group], wanted: Sequence[Schedule | None], compiler: KernelCompiler) -> list[spills.Choice]:
+    """Equal kernels are built once."""
     recipes = [(group.body, schedule) for group, schedule in zip(groups, wanted, strict=True)]
     firsts = dict(zip(reversed(recipes), reversed(groups), strict=True))
-    started: dict[tuple[Body, Schedule | None], tuple[Schedule, Future[tuple[Built, bool]]]] = {}
+    started: dict[tuple[Body, Schedule | None], tuple[Schedule, bool, Future[tuple[Built, bool]]]] = {}
+    chosen: dict[tuple[Body, Schedule | None], spills.Choice] = {}
     with progress("Compiling", 2 * len(firsts)) as bar:
         # The heaviest first, since a driver tends to take longest over them.
         for recipe, group in sorted(firsts.items(), key=lambda item: -item[1].body.flops):
-            schedule = usable_schedule(group, recipe[1], compiler.device.capabilities)
-            started[recipe] = schedule, compiler.build(group, schedule)
+            schedule, final = recipe[1], True
+            if schedule is None or not kernels.is_valid(group.body, schedule, compiler.device.capabilities):
+                schedule, final = spills.default_schedule(group, compiler)
+            started[recipe] = schedule, final, compiler.build(group, schedule)
             bar.show(len(started), group.name)
-        for done, (recipe, (_, future)) in enumerate(started.items()):
-            bar.show(len(started) + done, firsts[recipe].name)
-            future.result()
-    return [(schedule, *future.result()) for schedule, future in map(started.__getitem__, recipes)]
+        for recipe, (schedule, final, future) in started.items():
+            bar.show(len(started) + len(chosen), firsts[recipe].name)
+            chosen[recipe] = choice = schedule, *future.result()
+            if choice[1].spills and not final:
+                chosen[recipe] = spills.step_down(firsts[recipe], choice, compiler)
+    return [chosen[recipe] for recipe in recipes]
 
 
 def _ports(plan: Plan) -> tuple[tuple[Port, ...], tuple[Port, ...], tuple[Port, ...]]:

@@ -76,9 +76,12 @@ class KernelCompiler:
         lowered = partial(device_blueprint, group, schedule, self.device)
         return self.kernel(group.name, lowered, group.body.text, schedule.to_json())
 
+    def key(self, *identity: Any) -> str:
+        return digest(self._toolchain, *identity)
+
     def kernel(self, name: str, write: Callable[[], Blueprint], *identity: Any) -> Future[tuple[Built, bool]]:
         """As `build`, for any blueprint that the `identity` decides."""
-        key = digest(self._toolchain, *identity)
+        key = self.key(*identity)
         entry = self.cache.load(key) if self.cache else None
         if (live := self.session.kernels.get(key)) is not None:
             return self.submit(self._adopt, live, entry is not None)

@@ -1,7 +1,7 @@
 """The kernel families. Each lists the schedules that suit a group on a device, and writes a blueprint for one."""
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.ir import Blueprint
@@ -15,7 +15,7 @@ from tileweld.kernels.family import Family
 from tileweld.kernels.layout import Layout
 from tileweld.kernels.schedule import Schedule
 
-__all__ = ["Layout", "Schedule", "default_schedule", "is_valid", "layout", "schedules", "write"]
+__all__ = ["Layout", "Schedule", "default_schedule", "is_valid", "layout", "schedules", "smaller_schedule", "write"]
 
 #: The first that suits a body is its family.
 FAMILIES = [map_.FAMILY, rows.FAMILY, window.FAMILY, CONTRACTION, ATTENTION, scan.FAMILY, search.FAMILY, append.FAMILY]
@@ -37,6 +37,14 @@ def default_schedule(body: Body, capabilities: Capabilities) -> Schedule:
 def schedules(body: Body, capabilities: Capabilities) -> list[Schedule]:
     """Every schedule worth trying, the default first and the other good guesses next."""
     return list(dict.fromkeys(_candidates(body, capabilities)))
+
+
+def smaller_schedule(body: Body, schedule: Schedule, capabilities: Capabilities) -> Schedule | None:
+    """The best guess among those that need clearly fewer registers, or else the one that needs fewest."""
+    pressure = cache(lambda each: _family(body).pressure(body, each, capabilities))
+    smaller = [each for each in _candidates(body, capabilities) if pressure(each) < pressure(schedule)]
+    clearly = (each for each in smaller if pressure(each) <= 0.75 * pressure(schedule))
+    return next(clearly, None) or min(smaller, key=pressure, default=None)
 
 
 def is_valid(body: Body, schedule: Schedule, capabilities: Capabilities) -> bool:

@@ -1,5 +1,6 @@
 """What the compiler asks of a kernel family."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -19,3 +20,5 @@ class Family(NamedTuple):
     writers: Mapping[str, Callable[[Body, Schedule, Capabilities, str], Blueprint]]
     #: How the constant weights of one of a body's contractions lie in memory, unless that is densely.
     weights_layout: Callable[[Body, Step, Capabilities], Layout | None] = lambda body, root, capabilities: None
+    #: Ranks a body's schedules by the registers that an invocation needs, in any unit.
+    pressure: Callable[[Body, Schedule, Capabilities], float] = lambda body, x, _: x.lanes * math.prod(x.block)

@@ -89,7 +89,7 @@ class Session:
         self.programs: WeakSet[Tenant] = WeakSet()
         self.kernels: WeakValueDictionary[str, Built] = WeakValueDictionary()
         self._weights: WeakValueDictionary[bytes, Weight] = WeakValueDictionary()
-        #: What the compiler has found out about its matrix units.
+        #: What the compiler has found out about its matrix units, and the schedules that it has stepped down to.
         self.probed: dict[str, Any] = {}
         #: The kernels of `restride`.
         self.copiers: dict[str, Built] = {}

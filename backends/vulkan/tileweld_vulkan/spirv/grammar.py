@@ -41,7 +41,7 @@ ENUMS: dict[str, dict[str, int]] = {
         "NoContraction": 42,
     },
     "builtin": {"WorkgroupId": 26, "LocalInvocationId": 27, "SubgroupId": 40, "SubgroupLocalInvocationId": 41},
-    "control": {"None": 0, "Unroll": 1},
+    "control": {"None": 0, "Unroll": 1, "DontUnroll": 2},
     "access": {"MakePointerAvailable|NonPrivatePointer": 0x28, "MakePointerVisible|NonPrivatePointer": 0x30},
     "packing": {"PackedVectorFormat4x8Bit": 0},
     "signs": {

@@ -149,7 +149,8 @@ class _Lowering:
         self.enter(before)
         self.enter(header)
         module.emit("Phi", self.word, index, self.zero, before, following, latch)
-        module.emit("LoopMerge", after, latch, _CONTROL["Unroll" if loop.unroll else "None"])
+        control = "Unroll" if loop.unroll else "DontUnroll" if module.dialect.keeps_loops else "None"
+        module.emit("LoopMerge", after, latch, _CONTROL[control])
         self.enter(body)
         self.ids[loop.index.id] = index
         self.repeats *= loop.count

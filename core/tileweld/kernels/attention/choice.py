@@ -54,7 +54,9 @@ def _sharing_keys(problem: Problem, most: int) -> Iterator[Schedule]:
 def _staged(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
     most = largest_team(capabilities)
     # Without shuffles, each sum across a team costs two barriers.
-    for lanes, workgroup in itertools.product((2, 1, 4) if capabilities.subgroup_size else (1,), (128, 64)):
+    widths = (2, 1, 4) if capabilities.subgroup_size else (1,)
+    keys = (4,) if capabilities.registers > 128 else (4, 2, 1)
+    for together, lanes, workgroup in itertools.product(keys, widths, (128, 64)):
         team = ceil_power(ceil_div(lanes * (problem.depth + problem.width), _registers(capabilities)))
         while workgroup > 2 * capabilities.lockstep and (
             problem.matrices * ceil_div(problem.rows * team, workgroup * lanes) < capabilities.compute_units
@@ -64,7 +66,7 @@ def _staged(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
         room = (capabilities.workgroup_memory - 32 * workgroup) // (16 * streamed.staged_vectors(problem, team))
         if team <= workgroup <= most and room >= 4:
             span = min(floor_power(room), 32, max(4, ceil_power(problem.keys)))
-            yield Schedule(kind="streamed", workgroup=workgroup, lanes=lanes, block=(team, 4), tile=(span,))
+            yield Schedule(kind="streamed", workgroup=workgroup, lanes=lanes, block=(team, together), tile=(span,))
 
 
 def _for_squads(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
@@ -102,8 +104,19 @@ def _on_matrix_units(problem: Problem, capabilities: Capabilities, shape: Fragme
     yield from (schedule for _, schedule in sorted(found, key=lambda pair: pair[0]))
 
 
+def _pressure(body: Body, schedule: Schedule, capabilities: Capabilities) -> float:
+    problem = Problem(body)
+    columns = problem.depth + problem.width
+    if schedule.kind == "streamed":
+        team, together = schedule.block
+        return ceil_div(columns, team) * (schedule.lanes + together / 2)
+    rows, span = schedule.tile if len(schedule.tile) == 2 else (1, 1)
+    return (rows * (columns + span) + span * columns / 2) / schedule.workgroup
+
+
 FAMILY = Family(
     lambda root: root is not None and isinstance(root.op, Attention),
     schedules,
     {"streamed": streamed.write, "fragments": fragments.write, "squads": squads.write, "buffered": buffered.write},
+    pressure=_pressure,
 )

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from tileweld.blueprint.capabilities import ELEMENTS, Capabilities, FragmentShape, fragment_shape, largest_team
 from tileweld.blueprint.squads import LINE, ROWS, SQUAD
@@ -231,9 +232,20 @@ def _for_squads(problems: Sequence[Problem], capabilities: Capabilities) -> Iter
                 yield replace(schedule, groups=groups)
 
 
+def _pressure(body: Body, schedule: Schedule, capabilities: Capabilities) -> float:
+    return _bare_estimator(body, capabilities).spills(schedule)
+
+
+@lru_cache(maxsize=1)
+def _bare_estimator(body: Body, capabilities: Capabilities) -> Estimator:
+    """For a device with no registers, where all that a schedule needs is a spill."""
+    return Estimator(problems_of(body, capabilities), replace(capabilities, registers=0))
+
+
 FAMILY = Family(
     lambda root: root is not None and isinstance(root.op, Contraction),
     schedules,
     {"direct": direct.write, "tiled": tiled.write, "fragments": fragments.write, "squads": squads.write},
     weights_layout,
+    _pressure,
 )
