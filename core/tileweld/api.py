@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import functools
 import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tileweld.errors import ModelError, TileweldError
 from tileweld.graph import Graph
@@ -62,7 +63,7 @@ def compile(
 
 
 def load(
-    source: str | os.PathLike[str] | ModelProto,
+    source: str | os.PathLike[str] | bytes | ModelProto,
     backend: str | None = None,
     *,
     device: Device | int | str | None = None,
@@ -71,7 +72,7 @@ def load(
     fuse: bool = True,
     cache: bool = True,
 ) -> Model:
-    """Reads an ONNX model from a path or a ModelProto. The options are those of `tileweld.compile`."""
+    """Reads an ONNX model from a path, its bytes or a ModelProto. The options are those of `tileweld.compile`."""
     warm_up(backend, device)
     from tileweld.frontends.onnx.files import read_model
     from tileweld.frontends.onnx.reader import read_network
@@ -79,14 +80,31 @@ def load(
 
     if isinstance(source, str | os.PathLike):
         network = read_network(*read_model(Path(source)), Path(source))
+    elif isinstance(source, bytes | bytearray | memoryview):
+        network = read_network(*read_model(bytes(source)), None)
     elif type(source).__name__ == "ModelProto":
         network = read_network(source, {}, None)
     else:
-        raise ModelError(f"load takes a path or an onnx.ModelProto, not {type(source).__name__}")
-    return Model(
-        network,
-        functools.partial(
-            compile, backend=backend, device=device, precision=precision, tune=tune, fuse=fuse, cache=cache
-        ),
-        functools.partial(select, backend, device),
-    )
+        raise ModelError(f"load takes a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+    options = _Options(backend, device, {"precision": precision, "tune": tune, "fuse": fuse, "cache": cache})
+    return Model(network, options.compile, options.select)
+
+
+@dataclass(frozen=True)
+class _Options:
+    """What `load` was given. A pickled Model takes them along, and chooses its device where it lands."""
+
+    backend: str | None
+    device: Device | int | str | None
+    others: dict[str, Any]
+
+    def compile(self, graph: Graph | Computation) -> Program:
+        return compile(graph, self.backend, device=self.device, **self.others)
+
+    def select(self) -> Device:
+        return select(self.backend, self.device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self.device, Device):
+            return _Options, (self.device.backend, self.device.index, self.others)
+        return _Options, (self.backend, self.device, self.others)

@@ -105,6 +105,10 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the weights and the options, and none of the Programs."""
+        return Model, (self._open(), self._compile, self._device)
+
     def __repr__(self) -> str:
         return f"<Model with inputs {list(self.inputs)} and outputs {list(self.outputs)}>"
 

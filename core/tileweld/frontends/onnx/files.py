@@ -30,13 +30,13 @@ _OTHER_FORMATS = {
 
 
 @contextmanager
-def _opened(path: Path, what: str) -> Iterator[BinaryIO]:
-    """Explains what is wrong with the file, also if decoding it fails."""
-    name = repr(str(path))
-    if "\0" in str(path):
+def _opened(source: Path | bytes, what: str) -> Iterator[BinaryIO]:
+    """Explains what is wrong with the file or its content, also if decoding it fails."""
+    name = repr(str(source)) if isinstance(source, Path) else "The data"
+    if isinstance(source, Path) and "\0" in str(source):
         raise ModelError(f"{name} is not a path")
     try:
-        with path.open("rb") as opened:
+        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as opened:
             file = opened if opened.seekable() else io.BytesIO(opened.read())
             if not (start := file.read(len(_LFS_POINTER))):
                 raise ModelError(f"{name} is empty. Download or export it again")
@@ -55,9 +55,9 @@ def _opened(path: Path, what: str) -> Iterator[BinaryIO]:
         raise ModelError(f"{name} is truncated, or is not an {what}. Download or export it again") from None
 
 
-def read_model(path: Path) -> tuple[ModelProto, dict[str, Array | None]]:
+def read_model(source: Path | bytes) -> tuple[ModelProto, dict[str, Array | None]]:
     """The model, and apart from it the raw data of its initializers."""
-    with _opened(path, "ONNX model") as file:
+    with _opened(source, "ONNX model") as file:
         rest, weights = split_weights(file)
         model = ModelProto.FromString(rest)
         if not model.HasField("graph"):
@@ -121,7 +121,7 @@ def _external_data(tensor: TensorProto, source: Path | None, size: int) -> bytes
     location = entries.get("location", "")
     what = f"Tensor {tensor.name!r} keeps its data in {location!r}"
     if source is None:
-        raise ModelError(f"{what}, and a ModelProto has no folder. Pass the model's path instead")
+        raise ModelError(f"{what}, and a model in memory has no folder. Pass the model's path instead")
     folder = Path(os.path.realpath(source.parent))
     path = Path(os.path.realpath(folder / location))
     # A download cache links both the model and its data into one other folder.

@@ -4,6 +4,8 @@ A value is an array on the host, of its own type, if it doesn't depend on what a
 exact in int64. Otherwise it is a tensor, of the type that carries its own.
 """
 
+import functools
+import importlib
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -261,6 +263,17 @@ class Converter:
     def read(self, inputs: Sequence[str]) -> list[str]:
         return [name for position, name in enumerate(inputs) if name and position not in self.unread]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Many built-in converters are closures, so they go by name. `lacks` has done its work by now."""
+        name = next((name for name, known in CONVERTERS.items() if known.convert is self.convert), None)
+        traits = {key: value for key, value in vars(self).items() if key not in ("convert", "lacks")}
+        return _unpickled, (name or self.convert, traits)
+
+
+def _unpickled(convert: Any, traits: dict[str, Any]) -> Converter:
+    known = importlib.import_module("tileweld.frontends.onnx.converters").CONVERTERS
+    return Converter(known[convert].convert if isinstance(convert, str) else convert, **traits)
+
 
 CONVERTERS: dict[str, Converter] = {}
 
@@ -291,28 +304,32 @@ def one_of(**choices: Sequence[Any]) -> Callable[[NodeInfo], Iterable[str]]:
     ]
 
 
-def plugin_converter(domain: str, op_type: str) -> Converter | None:
-    from tileweld.plugin import OnnxNode, registry
+def _offered(domain: str, op_type: str) -> Callable[..., Any] | None:
+    from tileweld.plugin import registry
 
     offered = registry.installed().converters
-    if (function := offered.get((domain, op_type)) or offered.get((domain or "ai.onnx", op_type))) is None:
-        return None
+    return offered.get((domain, op_type)) or offered.get((domain or "ai.onnx", op_type))
 
-    def convert(node: Node, /, **attributes: Any) -> Sequence[Tensor]:
-        # A plugin's arithmetic isn't known to work on arrays of other types.
-        inputs = tuple(None if value is None else node.graph.tensor_of(value) for value in node.values)
-        known = tuple(None if value is None or value.is_input else value.array for value in node.values)
-        try:
-            made = function(OnnxNode(op_type, node.info.name, node.opset, attributes, inputs, node.graph, known))
-        except TileweldError:
-            raise
-        except Exception as error:
-            raise ModelError(
-                f"{node.info.label}: its plugin failed with {error!r}. Tell the plugin's author"
-            ) from error
-        results = list(made) if isinstance(made, list | tuple) else [made]
-        if not all(isinstance(x, Tensor) and x.origin.scope is node.graph._scope for x in results):
-            raise ModelError(f"{node.info.label}: its plugin gave {made!r}, but must give tensors of node.graph")
-        return results
 
-    return Converter(convert)
+def plugin_converter(domain: str, op_type: str) -> Converter | None:
+    return Converter(functools.partial(_by_plugin, domain, op_type)) if _offered(domain, op_type) else None
+
+
+def _by_plugin(domain: str, op_type: str, node: Node, /, **attributes: Any) -> Sequence[Tensor]:
+    from tileweld.plugin import OnnxNode
+
+    if (function := _offered(domain, op_type)) is None:
+        raise ModelError(f"{node.info.label}: the model was loaded with a plugin for it. Install that plugin here too")
+    # A plugin's arithmetic isn't known to work on arrays of other types.
+    inputs = tuple(None if value is None else node.graph.tensor_of(value) for value in node.values)
+    known = tuple(None if value is None or value.is_input else value.array for value in node.values)
+    try:
+        made = function(OnnxNode(op_type, node.info.name, node.opset, attributes, inputs, node.graph, known))
+    except TileweldError:
+        raise
+    except Exception as error:
+        raise ModelError(f"{node.info.label}: its plugin failed with {error!r}. Tell the plugin's author") from error
+    results = list(made) if isinstance(made, list | tuple) else [made]
+    if not all(isinstance(x, Tensor) and x.origin.scope is node.graph._scope for x in results):
+        raise ModelError(f"{node.info.label}: its plugin gave {made!r}, but must give tensors of node.graph")
+    return results

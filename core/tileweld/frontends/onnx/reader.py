@@ -65,7 +65,8 @@ def read_network(model: ModelProto, raw_data: Mapping[str, Array | None], source
     return reader.complete(model.graph, raw_data)
 
 
-def _expand(proto: NodeProto, node: Node, /, **_: Any) -> list[Value | None]:
+def _expand(serialized: bytes, node: Node, /, **_: Any) -> list[Value | None]:
+    proto = NodeProto.FromString(serialized)
     proto.output[:] = node.info.outputs
     graph, opsets = definition(proto, node.opset, node.values)
     body = _Reader(opsets, None).complete(graph, {})
@@ -171,7 +172,7 @@ class _Reader:
         if domain and plugin_converter(domain, node.op_type):
             builtin = None
         elif title in FUNCTIONS:
-            copy = NodeProto.FromString(node.SerializeToString())  # The original would keep the whole model alive.
+            copy = node.SerializeToString()  # The original would keep the whole model alive.
             names = frozenset(attribute.name for attribute in node.attribute)
             builtin = Converter(functools.partial(_expand, copy), names, FUNCTIONS[title])
         if (converter := builtin or plugin_converter(domain, node.op_type)) is None:
