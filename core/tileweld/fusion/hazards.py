@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from tileweld.fusion.body import Step
 from tileweld.fusion.magnitudes import GREATEST, LEAST, ORDINARY, SQUASHING, Flow, is_sum, kind
-from tileweld.graph.primitives import Attention, Contraction, Reduce, Root, SplitMatmul
+from tileweld.graph.primitives import Attention, Contraction, Custom, Reduce, Root, SplitMatmul
 
 Reasons = dict[Step, str]
 
@@ -90,6 +90,17 @@ def angles(flow: Flow) -> Reasons:
     found = _operands(flow, lambda step: kind(step) in ("sin", "cos"))
     large = (step for step in found if max(map(abs, flow.bounds[step])) > _SMALL_ANGLE)
     return dict.fromkeys(_exact(flow, large), "it feeds an angle, which needs its low bits")
+
+
+def around_custom(flow: Flow) -> Reasons:
+    """The other rules can't follow a value through a user's kernel, so this one goes by what the kernel has in it."""
+    found: set[Step] = set()
+    for step in flow.steps:
+        if isinstance(step.op, Custom):
+            operands = [x for x in step.inputs if x in flow.operands]
+            delicate = not step.op.script.kinds.isdisjoint({"sin", "cos", *_ROOTS})
+            found |= _exact(flow, operands) if delicate else _upstream(flow, operands, _is_local)
+    return dict.fromkeys(found, "it feeds a tw.kernel")
 
 
 class _Need(Enum):

@@ -16,6 +16,7 @@ from tileweld.graph.primitives import (
     Bitcast,
     Concat,
     Contraction,
+    Custom,
     Elementwise,
     Gather,
     Permute,
@@ -69,6 +70,8 @@ class Flow:
         #: What contractions multiply by, and the tables that gathers read.
         self.weights: set[Step] = set()
         self.writers: dict[Edge, Step] = {}
+        #: Those of other types too.
+        self.steps = [step for group in plan.groups for step in group.body.steps]
         for group in plan.groups:
             for step in (step for step in group.body.steps if step.dtype.kind == "f"):
                 operands = step.inputs
@@ -97,9 +100,8 @@ class Flow:
             elif operands:
                 low, high = _bound(step, [found[each] for each in operands])
             else:  # An input, or a cast from another type.
-                low, high = (
-                    extremes(step.inputs[0].dtype) if step.inputs and not isinstance(step.op, Bitcast) else _ANYTHING
-                )
+                is_cast = step.inputs and not isinstance(step.op, Bitcast | Custom)
+                low, high = extremes(step.inputs[0].dtype) if is_cast else _ANYTHING
             found[step] = (low, high) if low <= high else _ANYTHING
         return found
 
@@ -110,7 +112,7 @@ class Flow:
         for step, operands in self.operands.items():
             if step in self.constants:
                 found[step] = self.constants[step].typical
-            elif step in self.inputs or kind(step) in ("exp", "sigmoid"):
+            elif step in self.inputs or kind(step) in ("exp", "sigmoid") or isinstance(step.op, Custom):
                 found[step] = 0.0
             else:
                 size = self._estimate(step, [found[each] for each in operands])

@@ -46,7 +46,7 @@ class _Chooser:
         if plan.half:
             outliers = flow.outliers(observed)
             #: Steps that must be computed from 32 bits, and those that 16 can't hold.
-            self.sensitive = hazards.small_values(flow) | hazards.angles(flow)
+            self.sensitive = hazards.small_values(flow) | hazards.angles(flow) | hazards.around_custom(flow)
             self.out_of_range = hazards.out_of_range(flow, outliers, observed)
             self.reasons = hazards.masks(flow, outliers) | self.sensitive | self.within_norms | self.out_of_range
 

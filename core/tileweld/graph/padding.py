@@ -173,7 +173,7 @@ class _Padder:
             case p.Gather(axis) if isinstance(room := x.shape[axis], Room):
                 inputs[1] = minimum(where(inputs[1] < 0, inputs[1] + room.live, inputs[1]), room.live - 1)
                 inputs[1] = where(inputs[1] < 0, 0, inputs[1])
-            case p.Gather():
+            case p.Gather() | p.Custom():
                 pass
             case p.Reduce(kind, axes):
                 return _reduced(x, kind, axes)

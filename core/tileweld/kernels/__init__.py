@@ -7,7 +7,7 @@ from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.ir import Blueprint
 from tileweld.fusion.body import Body, Parameter
 from tileweld.graph.primitives import Contraction
-from tileweld.kernels import append, rows, scan, search, window
+from tileweld.kernels import append, custom, rows, scan, search, window
 from tileweld.kernels import map as map_
 from tileweld.kernels.attention.choice import FAMILY as ATTENTION
 from tileweld.kernels.contraction.choice import FAMILY as CONTRACTION
@@ -19,6 +19,7 @@ __all__ = ["Layout", "Schedule", "default_schedule", "is_valid", "layout", "sche
 
 #: The first that suits a body is its family.
 FAMILIES = [map_.FAMILY, rows.FAMILY, window.FAMILY, CONTRACTION, ATTENTION, scan.FAMILY, search.FAMILY, append.FAMILY]
+FAMILIES += [custom.FAMILY]
 
 
 def _family(body: Body) -> Family:

@@ -11,6 +11,7 @@ from tileweld.graph.primitives import (
     Broadcast,
     Cast,
     Concat,
+    Custom,
     Elementwise,
     Gather,
     Pad,
@@ -39,7 +40,7 @@ def fold(op: Op, values: Sequence[Array], shape: Shape) -> Array | None:
     if op == Cast(FLOAT32) and values[0].dtype == FLOAT16:
         return values[0]
     # An outer product of two vectors is cheaper to compute where it is used than to store.
-    if isinstance(op, Attention | Broadcast | Unpack) or math.prod(shape) > SMALL + 4 * sum(
+    if isinstance(op, Attention | Broadcast | Custom | Unpack) or math.prod(shape) > SMALL + 4 * sum(
         value.size for value in values
     ):
         return None

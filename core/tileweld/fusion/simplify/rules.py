@@ -14,6 +14,7 @@ from tileweld.graph.primitives import (
     Concat,
     Constant,
     Conv2d,
+    Custom,
     Elementwise,
     Gather,
     Input,
@@ -51,6 +52,12 @@ def _of_border_alone(m: Match) -> Tensor:
     shape = (batch, top + height + bottom, left + width + right, channels)
     border = m.maker.constant(np.broadcast_to(np.array(m.x.op.fill, m.a.dtype), shape), m.a.origin)
     return m.make(replace(m.x.op, padding=(0, 0, 0, 0)), border, m.b)
+
+
+def _without_empty_operands(m: Match) -> Tensor:
+    empty = tuple((at, tuple(map(int, x.shape))) for at, x in enumerate(m.x.inputs) if not x.size)
+    operands = (x if x.size else m.maker.constant(np.zeros((), x.dtype), x.origin) for x in m.x.inputs)
+    return m.make(replace(m.x.op, empty=empty), *operands)
 
 
 def _one_slice(m: Match) -> Tensor:
@@ -116,6 +123,7 @@ OF_NOTHING = [
     Rule(P(Pad, "a", "fill"), lambda m: m.make(Broadcast(m.x.shape), m.fill)),
     Rule(P(Conv2d, "a", "b"), _of_border_alone, when=lambda m: m.x.op.fill and m.b.size),
     Rule(P(("max", "min")), lambda m: m.filled(extremes(m.x.dtype)[m.x.op.kind == "min"])),
+    Rule(P(Custom), _without_empty_operands),
     Rule(P(object), lambda m: m.filled(0)),
 ]
 

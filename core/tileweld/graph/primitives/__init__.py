@@ -2,6 +2,7 @@
 
 from tileweld.graph.primitives.arithmetic import Writer
 from tileweld.graph.primitives.attention import Attention
+from tileweld.graph.primitives.custom import Custom
 from tileweld.graph.primitives.elementwise import Bitcast, Cast, Elementwise
 from tileweld.graph.primitives.lengths import Append, Masked, Ramp
 from tileweld.graph.primitives.orders import Locate, Merge, Scan
@@ -30,6 +31,7 @@ __all__ = [
     "Constant",
     "Contraction",
     "Conv2d",
+    "Custom",
     "Elementwise",
     "Gather",
     "Input",
