@@ -136,6 +136,7 @@ from tileweld.graph.tensor import Tensor
 
 if TYPE_CHECKING:
     from tileweld.api import compile, load
+    from tileweld.custom import kernel
     from tileweld.model import Model
     from tileweld.runtime import Device, DeviceArray, Kernel, Profile, Program, devices
 
@@ -149,6 +150,7 @@ _LAZY = {
     "Program": "tileweld.runtime",
     "compile": "tileweld.api",
     "devices": "tileweld.runtime",
+    "kernel": "tileweld.custom",
     "load": "tileweld.api",
 }
 
@@ -222,6 +224,7 @@ __all__ = [
     "greater_equal",
     "hard_sigmoid",
     "hard_swish",
+    "kernel",
     "layer_norm",
     "leaky_relu",
     "left_shift",

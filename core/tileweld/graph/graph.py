@@ -30,6 +30,13 @@ class Graph:
     def __repr__(self) -> str:
         return f"Graph(inputs={list(self._inputs)}, outputs={list(self._outputs)})"
 
+    def __getstate__(self) -> tuple[list[Tensor], dict[str, Any]]:
+        """Pickle meets each tensor after its inputs, so however deep the graph is, it doesn't recurse."""
+        return ancestors([*self._inputs.values(), *self._outputs.values()]), vars(self)
+
+    def __setstate__(self, state: tuple[list[Tensor], dict[str, Any]]) -> None:
+        vars(self).update(state[1])
+
     @property
     def inputs(self) -> Mapping[str, Tensor]:
         return MappingProxyType(self._inputs)

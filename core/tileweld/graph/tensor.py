@@ -99,6 +99,10 @@ class Tensor:
         __lt__ = __le__ = __gt__ = __ge__ = __getitem__ = __add__
         __abs__ = __invert__ = __neg__
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy gets a new serial, since those of another process mean nothing here."""
+        return Tensor, (self.op, self.inputs, self.shape, self.dtype, self.origin, self.name)
+
     def __bool__(self) -> bool:
         raise GraphError(f"{self} has no value until the graph runs, so Python can't branch on it. Use tw.where")
 

@@ -244,6 +244,15 @@ class DeviceArray:
             raise ValueError("A DeviceArray can't reach the host without a copy")
         return np.asarray(self.numpy(), dtype)
 
+    def __dlpack_device__(self) -> tuple[int, int]:
+        """The CPU, where `__dlpack__` puts its copy. No other library can use a backend's own memory."""
+        return 1, 0
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        if copy is False:
+            raise BufferError("A DeviceArray can't reach the host without a copy")
+        return self.numpy().__dlpack__(**options)
+
     # A second object on the same block would free it early. The array is immutable, so it is its own copy.
     def __copy__(self) -> DeviceArray:
         return self

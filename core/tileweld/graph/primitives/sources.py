@@ -1,7 +1,7 @@
 """Primitives with no inputs."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,6 +58,11 @@ class Constant:
             value.flags.writeable = False
         object.__setattr__(self, "value", value)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """NumPy would write out all that a broadcast view repeats."""
+        core = self.value[(*(slice(None) if stride else slice(1) for stride in self.value.strides), ...)]
+        return _unpickled, (core, self.value.shape, self.widened)
+
     def __repr__(self) -> str:
         content = repr(self.value.item()) if self.value.size == 1 else f"at {id(self):#x}"
         return f"Constant({self.value.dtype}{list(self.value.shape)} {content})"
@@ -89,3 +94,7 @@ class Constant:
         sample = np.nan_to_num(np.array(value.flat[:: value.size // _SAMPLES + 1], np.float64), posinf=0, neginf=0)
         sizes = np.sort(np.abs(sample[sample != 0])) if sample.any() else np.array([peak])
         return Extent(low, high, peak, float(np.sqrt(np.mean(sample**2))) or peak, float(sizes[sizes.size // 2]))
+
+
+def _unpickled(core: Array, shape: Shape, widened: bool) -> Constant:
+    return Constant(core if core.shape == shape else np.broadcast_to(core, shape), widened)
