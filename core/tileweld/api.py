@@ -6,6 +6,7 @@ They import the stages late, so that a GPU's driver, which takes some tenths of 
 from __future__ import annotations
 
 import functools
+import importlib.util
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,8 +20,13 @@ from tileweld.runtime import Device, Program
 from tileweld.runtime.selection import select, warm_up
 
 if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+    from tileweld.frontends.onnx.network import Network
     from tileweld.frontends.onnx.protos import ModelProto
     from tileweld.model import Model
+
+OPTIONS = ("backend", "device", "precision", "tune", "fuse", "cache")
 
 
 def compile(
@@ -63,7 +69,7 @@ def compile(
 
 
 def load(
-    source: str | os.PathLike[str] | bytes | ModelProto,
+    source: str | os.PathLike[str] | bytes | ModelProto | ExportedProgram,
     backend: str | None = None,
     *,
     device: Device | int | str | None = None,
@@ -72,22 +78,41 @@ def load(
     fuse: bool = True,
     cache: bool = True,
 ) -> Model:
-    """Reads an ONNX model from a path, its bytes or a ModelProto. The options are those of `tileweld.compile`."""
+    """Reads an ONNX model from a path, its bytes or a ModelProto, or PyTorch's from a .pt2 file or an ExportedProgram.
+
+    The options are those of `tileweld.compile`.
+    """
     warm_up(backend, device)
-    from tileweld.frontends.onnx.files import read_model
-    from tileweld.frontends.onnx.reader import read_network
     from tileweld.model import Model
 
-    if isinstance(source, str | os.PathLike):
-        network = read_network(*read_model(Path(source)), Path(source))
-    elif isinstance(source, bytes | bytearray | memoryview):
-        network = read_network(*read_model(bytes(source)), None)
-    elif type(source).__name__ == "ModelProto":
-        network = read_network(source, {}, None)
-    else:
-        raise ModelError(f"load takes a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     options = _Options(backend, device, {"precision": precision, "tune": tune, "fuse": fuse, "cache": cache})
-    return Model(network, options.compile, options.select)
+    return Model(_read(source), options.compile, options.select)
+
+
+def _read(source: Any) -> Network:
+    from tileweld.frontends.onnx.files import read_model
+    from tileweld.frontends.onnx.reader import read_network
+
+    kinds = {kind.__name__ for kind in type(source).__mro__ if kind.__module__.partition(".")[0] == "torch"}
+    is_path = isinstance(source, str | os.PathLike)
+    if "ExportedProgram" in kinds or (is_path and Path(source).suffix.lower() == ".pt2"):
+        if importlib.util.find_spec("torch") is None:
+            raise ModelError(f"Reading {os.fspath(source)!r} needs PyTorch. Install it, or Tileweld's extra 'torch'")
+        from tileweld.frontends.torch import exported
+
+        return exported.read_file(Path(source)) if is_path else exported.read_program(source)
+    if is_path:
+        return read_network(*read_model(Path(source)), Path(source))
+    if isinstance(source, bytes | bytearray | memoryview):
+        return read_network(*read_model(bytes(source)), None)
+    if type(source).__name__ == "ModelProto":
+        return read_network(source, {}, None)
+    if "Module" in kinds:
+        raise ModelError(
+            f"{type(source).__name__} is a PyTorch module, which has no graph until it is traced. Call it through "
+            'torch.compile(module, backend="tileweld"), or load torch.export.export(module, example_inputs)'
+        )
+    raise ModelError(f"load takes a path, bytes, an onnx.ModelProto or an ExportedProgram, not {type(source).__name__}")
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def test_other_files(content, message, tmp_path):
 def test_missing_file_folder_and_wrong_argument(tmp_path):
     refused(tmp_path / "none.onnx", "No such file")
     refused(tmp_path, "Is a directory")
-    refused(12, "takes a path, bytes or an onnx.ModelProto")
+    refused(12, "takes a path, bytes, an onnx.ModelProto or an ExportedProgram")
     refused(onnx.ModelProto(), "no outputs")
 
 

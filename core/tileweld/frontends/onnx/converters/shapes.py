@@ -132,6 +132,10 @@ def _tile(node: Node) -> Tensor:
     x = node[0]
     if len(counts := sizes(node.integers(1), least=0)) != x.ndim:
         raise GraphError(f"there are {len(counts)} repeats, but {x} has {x.ndim} axes")
+    return tiled(x, counts)
+
+
+def tiled(x: Tensor, counts: Sequence[int]) -> Tensor:
     for axis, count in enumerate(counts):
         if count != 1:
             head, tail = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])

@@ -131,16 +131,16 @@ def _conv_transpose(
             axes[at] = slide._replace(before=before, after=total - before)
     if w.shape[0] != x.shape[1] or w.shape[0] % groups:
         raise GraphError(f"{x} has {x.shape[1]} channels, but the weights {w} take {w.shape[0]}, in {groups} groups")
-    return _transposed(x, w, node.get(2), axes, extra, groups)
+    return transposed(x, w, node.get(2), axes, extra, groups)
 
 
-def _transposed(x: Tensor, w: Tensor, bias: Any, axes: list[Slide], extra: Sequence[int], groups: int) -> Tensor:
+def transposed(x: Tensor, w: Tensor, bias: Any, axes: list[Slide], extra: Sequence[int], groups: int) -> Tensor:
     if len(axes) > 2:
         s = axes[0]
         steps = s.stride * (s.extent - 1) + extra[0] + s.span - s.before - s.after
         places, between = np.divmod(np.arange(steps)[:, None] + s.before - np.arange(s.window) * s.dilation, s.stride)
         w = ops.reshape(ops.permute(w, (0, 2, 1, *range(3, w.ndim))), (-1, w.shape[1], *w.shape[3:]))
-        y = _transposed(_folded(x, np.where(between, -1, places)), w, bias, axes[1:], extra[1:], groups)
+        y = transposed(_folded(x, np.where(between, -1, places)), w, bias, axes[1:], extra[1:], groups)
         return _unfolded(y, x.shape[0], steps)
     depth, share, window = w.shape[0] // groups, w.shape[1], (1, *w.shape[2:])[-2:]
     w = ops.permute(ops.reshape(w, (groups, depth, share, *window)), (0, 2, 3, 4, 1))
@@ -150,7 +150,7 @@ def _transposed(x: Tensor, w: Tensor, bias: Any, axes: list[Slide], extra: Seque
     return from_nhwc(y, x.ndim)
 
 
-def _pool(x: Tensor, pool: Any, ceil_mode: int, **attributes: Any) -> Tensor:
+def pooled(x: Tensor, pool: Any, ceil_mode: int, **attributes: Any) -> Tensor:
     axes = _slides(x, **attributes)
     # With auto_pad, the specification's sizes are the same in both modes.
     ceil = bool(ceil_mode) and attributes.get("auto_pad", "NOTSET") == "NOTSET"
@@ -178,9 +178,18 @@ def _flat_places(tables: Sequence[Array], extents: Sequence[int]) -> Array:
 @converts("MaxPool", lacks=conv_lacks, shared=POOL_ATTRIBUTES)
 def _max_pool(node: Node, *, ceil_mode: int = 0, storage_order: int = 0, **attributes: Any) -> Result | list[Result]:
     x = node[0]
-    y = _pool(x, ops.max_pool, ceil_mode, **attributes)
+    y = pooled(x, ops.max_pool, ceil_mode, **attributes)
     if not any(node.info.outputs[1:]):
         return y
+    firsts = np.arange(math.prod(x.shape[:2])) * math.prod(x.shape[2:])
+    return [
+        y,
+        Typed(peaks(x, y, storage_order, **attributes) + firsts.reshape(*x.shape[:2], *[1] * (x.ndim - 2)), INT64),
+    ]
+
+
+def peaks(x: Tensor, y: Tensor, storage_order: int = 0, **attributes: Any) -> Tensor:
+    """Where each of the maxima y lies in its own channel of x."""
     axes = [s if s.steps == n else s.rounded_up() for s, n in zip(_slides(x, **attributes), y.shape[2:], strict=True)]
     places, size = _flat_places([*map(_places, axes)], x.shape[2:]), math.prod(x.shape[2:])
     # A tap in the padding repeats its window's first pixel.
@@ -189,7 +198,7 @@ def _max_pool(node: Node, *, ceil_mode: int = 0, storage_order: int = 0, **attri
     if storage_order:
         places = np.ravel_multi_index(np.unravel_index(places, x.shape[2:]), x.shape[2:], order="F")
     found = take(constant(places.ravel()), best + np.arange(len(places)) * places.shape[1])
-    return [y, Typed(ops.reshape(found + np.arange(found.shape[0])[:, None] * size, y.shape), INT64)]
+    return ops.reshape(found, y.shape)
 
 
 @converts("MaxUnpool", by_value=(2,), shared=POOL_ATTRIBUTES)
@@ -229,7 +238,7 @@ def _col2im(
 def _lp_pool(node: Node, *, p: int = 2, ceil_mode: int = 0, **attributes: Any) -> Tensor:
     x = node[0]
     return narrow(
-        _pool(abs(wide(x)) ** integer(p, "p", least=1), sum_pool, ceil_mode, **attributes) ** (1 / p), x.dtype
+        pooled(abs(wide(x)) ** integer(p, "p", least=1), sum_pool, ceil_mode, **attributes) ** (1 / p), x.dtype
     )
 
 
@@ -247,4 +256,4 @@ def average_pool(x: Tensor, ceil_mode: int = 0, count_include_pad: int = 0, **at
             "a dilated window overhangs the padding, and ONNX's tests and ONNX Runtime disagree on whether "
             "count_include_pad counts that part. Export the model with explicit padding instead of ceil_mode"
         )
-    return narrow(_pool(wide(x), pool, ceil_mode, **attributes), x.dtype)
+    return narrow(pooled(wide(x), pool, ceil_mode, **attributes), x.dtype)

@@ -1,0 +1,176 @@
+"""Arithmetic, comparisons, casts and activations. The step's type says how PyTorch has promoted the operands."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tileweld.frontends.onnx.types import INT64, is_float
+from tileweld.frontends.torch.steps import CONVERTERS, Step, converts
+from tileweld.graph import ops
+from tileweld.graph.dtypes import BOOL, INT32
+from tileweld.graph.ops.call import apply
+from tileweld.graph.ops.elementwise import elementwise, wide
+from tileweld.graph.primitives import Bitcast
+from tileweld.graph.tensor import Tensor
+
+
+def _truncated(x: Tensor) -> Tensor:
+    return ops.where(x < 0, ops.ceil(x), ops.floor(x))
+
+
+def _is_negative(x: Tensor) -> Tensor:
+    """True of -0 too."""
+    return apply(Bitcast(INT32), x) < 0
+
+
+def _angle(y: Tensor, x: Tensor) -> Tensor:
+    # Two zeros, or two infinities, have no quotient.
+    slope = ops.where(ops.equal(abs(y), abs(x)), ops.cast(ops.not_equal(y, 0), y.dtype), abs(y / x))
+    angle = ops.where(_is_negative(x), math.pi - ops.atan(slope), ops.atan(slope))
+    return ops.where(_is_negative(y), -angle, angle)
+
+
+_ELEMENTARY = "acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log1p reciprocal rsqrt sigmoid sin sinh sqrt"
+#: Each takes its tensors in 32 bits.
+_PLAIN: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(ops, name) for name in (*_ELEMENTARY.split(), "tan", "tanh", "relu", "minimum", "maximum")},
+    "atan2": _angle,
+    "exp2": lambda x: ops.pow(2, x),
+    "log2": lambda x: ops.log(x) * (1 / math.log(2)),
+    "log10": lambda x: ops.log(x) * (1 / math.log(10)),
+    "sign": lambda x: ops.where(ops.equal(x, x), ops.sign(x), 0),
+    "silu": ops.swish,
+    "hardswish": ops.hard_swish,
+    "hardsigmoid": lambda x: ops.hard_sigmoid(x, 1 / 6, 0.5),
+    "fmod.Tensor fmod.Scalar": lambda a, b: elementwise("fmod", a, b),
+    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": ops.remainder,
+    "floor_divide floor_divide.Scalar": ops.floor_divide,
+    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar": ops.right_shift,
+}
+
+
+def _plainly(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda step, *operands: function(*map(step.wide, operands))
+
+
+for _names, _function in _PLAIN.items():
+    converts(_names)(_plainly(_function))
+
+
+@converts("abs neg mul.Tensor mul.Scalar")
+def _growing(step: Step, *operands: Any) -> Tensor:
+    function = {"abs": ops.abs, "neg": ops.negative, "mul": ops.multiply}[step.kind]
+    return step.exactly(function, *map(step.wide, operands))  # type: ignore[arg-type]
+
+
+@converts("add.Tensor add.Scalar sub.Tensor sub.Scalar")
+def _add(step: Step, a: Any, b: Any, alpha: Any = 1) -> Tensor:
+    b = step.wide(b) if alpha == 1 else step.exactly(ops.multiply, step.wide(b), step.wide(alpha))
+    return step.exactly(ops.add if step.kind == "add" else ops.subtract, step.wide(a), b)
+
+
+@converts("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
+def _divide(step: Step, a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
+    a, b = step.wide(a), step.wide(b)
+    if rounding_mode == "floor":
+        return a // b
+    if rounding_mode is None or not is_float(step.dtype):
+        return a / b
+    # A device's quotient may lie just below a whole number that the exact one reaches.
+    return ops.where(abs(a / b) < 2.0**22, ops.round((a - elementwise("fmod", a, b)) / b), _truncated(a / b))
+
+
+@converts("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar")
+def _power(step: Step, base: Any, exponent: Any) -> Tensor:
+    if isinstance(exponent, float) and abs(exponent) == 0.5:
+        return (ops.sqrt if exponent > 0 else ops.rsqrt)(step.wide(base))
+    return step.exactly(ops.pow, step.wide(base), step.wide(exponent))
+
+
+@converts("ceil floor round trunc")
+def _whole(step: Step, x: Tensor) -> Tensor:
+    if x.dtype.kind != "f":
+        return x
+    return _truncated(x) if step.kind == "trunc" else getattr(ops, step.kind)(x)
+
+
+@converts("bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor __lshift__.Scalar")
+def _shift(step: Step, x: Tensor, count: Any) -> Tensor:
+    x, count = step.wide(x), step.wide(count)
+    y = x << count
+    return step.guard(y, ops.equal(y >> count, x) | (count < 0) | (count > 63)) if step.dtype == INT64 else y
+
+
+def _bitwise(step: Step, *operands: Any) -> Tensor:
+    return getattr(ops, step.kind)(*map(step.typed, operands))
+
+
+for _kind in ("and", "or", "xor"):
+    converts(f"bitwise_{_kind}.Tensor bitwise_{_kind}.Scalar logical_{_kind}")(_bitwise)
+converts("bitwise_not logical_not")(_bitwise)
+
+COMPARISONS = {
+    "eq": ops.equal,
+    "ne": ops.not_equal,
+    "lt": ops.less,
+    "le": ops.less_equal,
+    "gt": ops.greater,
+    "ge": ops.greater_equal,
+}
+
+
+def _compare(step: Step, *operands: Any) -> Tensor:
+    return COMPARISONS[step.kind](*(step.cast(x) if isinstance(x, Tensor) else step.typed(x) for x in operands))
+
+
+CONVERTERS.update({f"{kind}.{overload}": _compare for kind in COMPARISONS for overload in ("Tensor", "Scalar")})
+
+
+@converts("isnan isinf")
+def _special(step: Step, x: Tensor) -> Tensor:
+    if step.kind == "isnan" or x.dtype.kind != "f":
+        return ops.not_equal(x, x)
+    return ops.equal(abs(ops.cast(x, x.dtype)), math.inf)
+
+
+@converts("where.self")
+def _where(step: Step, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return ops.where(ops.cast(condition, BOOL), step.typed(a), step.typed(b))
+
+
+@converts("clamp clamp.Tensor hardtanh")
+def _clamp(step: Step, x: Tensor, low: Any, high: Any) -> Tensor:
+    y = step.wide(x)
+    for function, bound, sign in ((ops.maximum, low, -1), (ops.minimum, high, 1)):
+        # An int64's extreme stands for no bound.
+        if bound is not None and not (step.dtype == INT64 and isinstance(bound, int) and bound * sign >= 2**31):
+            y = function(y, step.wide(bound) if is_float(step.dtype) else step.wide(step.typed(bound)))
+    return y
+
+
+@converts("_to_copy convert_element_type.prims")
+def _cast(step: Step, x: Tensor) -> Tensor:
+    # Rounding by hand would keep attention from being found. Float16's rounding there is left out too.
+    return x if step.dtype.name == "bfloat16" and x.origin.operator == "_softmax" else step.cast(x)
+
+
+@converts("gelu")
+def _gelu(step: Step, x: Tensor, approximate: str) -> Tensor:
+    return ops.gelu(x, approximate)
+
+
+@converts("leaky_relu")
+def _leaky_relu(step: Step, x: Tensor, slope: float) -> Tensor:
+    return ops.leaky_relu(x, slope)
+
+
+@converts("elu")
+def _elu(step: Step, x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    x = wide(x)
+    return ops.where(x > 0, x, ops.expm1(x * input_scale) * alpha) * scale
+
+
+@converts("softplus")
+def _softplus(step: Step, x: Tensor, beta: float, threshold: float) -> Tensor:
+    x = wide(x)
+    return ops.where(x * beta > threshold, x, ops.softplus(x * beta) / beta)

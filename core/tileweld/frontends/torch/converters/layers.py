@@ -1,0 +1,156 @@
+"""Products, attention, normalizations, convolutions and pooling."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from tileweld.errors import GraphError
+from tileweld.frontends.onnx.converters import windows
+from tileweld.frontends.torch.converters.reductions import forgiving
+from tileweld.frontends.torch.converters.shapes import unshaped
+from tileweld.frontends.torch.steps import Step, converts
+from tileweld.graph import ops
+from tileweld.graph.dtypes import BOOL, FLOAT32, INT32
+from tileweld.graph.ops.attending import scores_of, with_heads
+from tileweld.graph.ops.call import constant
+from tileweld.graph.ops.elementwise import narrow, wide
+from tileweld.graph.ops.reductions import moments, scale_and_shift
+from tileweld.graph.ops.shapes import along, positions, take, with_rank
+from tileweld.graph.ops.windows import sum_pool
+from tileweld.graph.sizes import same
+from tileweld.graph.tensor import Tensor
+
+Sizes = list[int]
+
+
+def _unflattened(x: Tensor, kept: int) -> Tensor:
+    """With the leading axes that PyTorch has merged for a product."""
+    whole = unshaped(x)
+    return whole if whole.ndim > x.ndim and same(whole.shape[-kept:], x.shape[-kept:]) else x
+
+
+@converts("mm")
+def _product(step: Step, a: Tensor, b: Tensor) -> Tensor:
+    return ops.reshape(step.exactly(ops.matmul, _unflattened(a, 1), b), (a.shape[0], b.shape[1]))
+
+
+@converts("addmm")
+def _linear(step: Step, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
+    def scaled(x: Tensor, factor: Any) -> Tensor:
+        return step.wide(x) if factor == 1 else step.exactly(ops.multiply, step.wide(x), step.wide(step.typed(factor)))
+
+    y = scaled(step.exactly(ops.matmul, _unflattened(a, 1) if bias.ndim < 2 else a, b), alpha)
+    y = step.exactly(ops.add, y, scaled(bias, beta)) if beta else y
+    return ops.reshape(y if y.dtype.kind != "f" else narrow(y, a.dtype), (a.shape[0], b.shape[1]))
+
+
+@converts("bmm")
+def _batched(step: Step, a: Tensor, b: Tensor) -> Tensor:
+    batch = max((_unflattened(x, 2).shape[:-2] for x in (a, b)), key=len)
+    y = step.exactly(ops.matmul, *(ops.reshape(unshaped(x), (*batch, *x.shape[1:])) for x in (a, b)))
+    return ops.reshape(y, (*a.shape[:2], b.shape[2]))
+
+
+@converts("_scaled_dot_product_flash_attention_for_cpu")
+def _attention(
+    step: Step, q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool, attn_mask: Any, scale: float | None
+) -> list[Tensor]:
+    if dropout:
+        raise GraphError("it drops weights out. Call the module's eval()")
+    scores = scores_of(q, k, scale)
+    if attn_mask is not None:
+        scores = ops.where(attn_mask, scores, -math.inf) if attn_mask.dtype == BOOL else scores + wide(attn_mask)
+    if causal:  # PyTorch aligns the first query with the first key.
+        scores = ops.where(positions(k.shape[2], 1, 2) <= positions(q.shape[2], 0, 2), scores, -math.inf)
+    weights = ops.softmax(scores) if attn_mask is None else forgiving(ops.softmax(scores))
+    return [weights @ wide(with_heads(v, q.shape[1])), ops.logsumexp(scores, -1)]
+
+
+@converts("native_layer_norm")
+def _layer_norm(step: Step, x: Tensor, shape: Sizes, scale: Any, bias: Any, epsilon: float) -> list[Tensor]:
+    mean, centred, factor = moments(x, range(x.ndim - len(shape), x.ndim), epsilon)
+    return [scale_and_shift(centred * factor, scale, bias), mean, factor]
+
+
+def _per_channel(x: Tensor, *parameters: Tensor | None) -> list[Any]:
+    return [None if each is None else along(wide(each), 1, x.ndim) for each in parameters]
+
+
+@converts("native_group_norm")
+def _group_norm(step: Step, x: Tensor, scale: Any, bias: Any, *sizes_and_epsilon: Any) -> list[Tensor]:
+    batch, channels, area, groups, epsilon = sizes_and_epsilon
+    mean, centred, factor = moments(ops.reshape(x, (batch, groups, channels // groups, area)), (2, 3), epsilon)
+    y = scale_and_shift(ops.reshape(centred * factor, x.shape), *_per_channel(x, scale, bias))
+    return [y, *(ops.reshape(each, (batch, groups)) for each in (mean, factor))]
+
+
+@converts("_native_batch_norm_legit_no_training")
+def _batch_norm(
+    step: Step, x: Tensor, scale: Any, bias: Any, mean: Tensor, variance: Tensor, momentum: float, epsilon: float
+) -> list[Tensor]:
+    scale, bias, mean, variance = _per_channel(x, scale, bias, mean, variance)
+    factor, nothing = ops.rsqrt(variance + epsilon), constant(np.empty(0, FLOAT32))
+    y = (wide(x) - mean) * (factor if scale is None else scale * factor)
+    return [y if bias is None else y + bias, nothing, nothing]
+
+
+def _each(sizes: Sizes, count: int) -> Sizes:
+    return sizes * count if len(sizes) == 1 else sizes
+
+
+@converts("convolution")
+def _convolution(step: Step, x: Tensor, w: Tensor, bias: Any, *options: Any) -> Tensor:
+    stride, padding, dilation, transposed, extra, groups = options
+    stride, padding, dilation, extra = (_each(sizes, x.ndim - 2) for sizes in (stride, padding, dilation, extra))
+    window: dict[str, Any] = {"strides": stride, "pads": padding * 2, "dilations": dilation}
+    if x.dtype.kind != "f":
+        raise GraphError("it convolves integers")
+    if transposed:
+        return windows.transposed(x, w, bias, windows.conv_slides(x, w, **window), extra, groups)
+    return windows.convolved(x, w, functools.partial(ops.conv2d, bias=bias), group=groups, **window)
+
+
+def _window(step: Step, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes) -> dict[str, Any]:
+    size, stride, padding, dilation = (_each(s, _rank(step)) for s in (size, stride or size, padding, dilation))
+    return {"kernel_shape": size, "strides": stride, "pads": padding * 2, "dilations": dilation}
+
+
+def _rank(step: Step) -> int:
+    return 3 if "3d" in step.kind else 2
+
+
+@converts("max_pool2d_with_indices max_pool3d_with_indices")
+def _max_pool(step: Step, x: Tensor, *options: Any) -> list[Tensor]:
+    window, batch = _window(step, *options[:4]), with_rank(x, _rank(step) + 2)
+    results = [y := windows.pooled(batch, ops.max_pool, options[4], **window)]
+    if step.dtypes[1] is not None:
+        results.append(windows.peaks(batch, y, **window))
+    return [ops.reshape(each, y.shape[-x.ndim :]) for each in results]
+
+
+@converts("avg_pool2d avg_pool3d")
+def _average_pool(step: Step, x: Tensor, *options: Any) -> Tensor:
+    size, stride, padding, ceil_mode, count_padding, divisor = options
+    window, batch = _window(step, size, stride, padding, [1]), with_rank(wide(x), _rank(step) + 2)
+    if divisor is None:
+        y = windows.average_pool(batch, ceil_mode, count_padding, **window)
+    else:
+        y = windows.pooled(batch, sum_pool, ceil_mode, **window) / divisor
+    return ops.reshape(y, y.shape[-x.ndim :])
+
+
+@converts("_adaptive_avg_pool2d _adaptive_avg_pool3d")
+def _adaptive_pool(step: Step, x: Tensor, sizes: Sizes) -> Tensor:
+    x, first = wide(x), x.ndim - len(sizes)
+    if all(count and extent % count == 0 for extent, count in zip(x.shape[first:], sizes, strict=True)):
+        window = [int(extent // count) for extent, count in zip(x.shape[first:], sizes, strict=True)]
+        return _average_pool(step, x, window, window, [0], False, True, None)
+    for axis, count in enumerate(map(int, sizes), first):
+        edges = np.arange(count + 1) * int(x.shape[axis])
+        starts, ends = edges[:-1, None] // max(count, 1), -(-edges[1:, None] // max(count, 1))
+        places, trailing = starts + np.arange((ends - starts).max(initial=1)), (1,) * (x.ndim - axis - 1)
+        taps = ops.where((places < ends).reshape(places.shape + trailing), take(x, places.astype(INT32), axis), 0)
+        x = ops.sum(taps, axis + 1) / (ends - starts).reshape(count, *trailing)
+    return x

@@ -1,0 +1,72 @@
+"""Reductions, scans and softmax."""
+
+import math
+from typing import Any
+
+from tileweld.frontends.torch.steps import Step, converts
+from tileweld.graph import ops
+from tileweld.graph.dtypes import BOOL, FLOAT32, INT32
+from tileweld.graph.ops.call import constant
+from tileweld.graph.ops.elementwise import wide
+from tileweld.graph.ops.shapes import with_rank
+from tileweld.graph.tensor import Tensor
+
+
+def _axes(x: Tensor, dim: Any) -> list[int]:
+    """No axes mean all. A scalar takes axis 0 or -1 too."""
+    return [*range(x.ndim)] if not x.ndim or dim is None or dim == [] else [dim] if isinstance(dim, int) else dim
+
+
+@converts("sum sum.dim_IntList prod prod.dim_int")
+def _total(step: Step, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    function = ops.sum if step.kind == "sum" else ops.prod
+    return step.exactly(lambda y: function(y, _axes(x, dim), keepdim), step.wide(x))
+
+
+@converts("mean mean.dim logsumexp")
+def _mean(step: Step, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return getattr(ops, step.kind)(step.wide(x), _axes(x, dim), keepdim)
+
+
+@converts("amax amin max min argmax argmin")
+def _extreme(step: Step, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return getattr(ops, step.kind.replace("am", "m"))(x, _axes(x, dim), keepdim)
+
+
+@converts("max.dim min.dim")
+def _extreme_and_place(step: Step, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+    return [getattr(ops, name)(x, _axes(x, dim), keepdim) for name in (step.kind, f"arg{step.kind}")]
+
+
+@converts("any any.dim any.dims")
+def _any(step: Step, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return ops.max(ops.cast(ops.cast(x, BOOL), INT32), [] if dim == [] else _axes(x, dim), keepdim) > 0
+
+
+@converts("var.correction var_mean.correction")
+def _variance(step: Step, x: Tensor, dim: Any, correction: float | None, keepdim: bool) -> Any:
+    axes, x = _axes(x, dim), wide(x)
+    count = constant(math.prod(x.shape[axis] for axis in axes), FLOAT32) - (1 if correction is None else correction)
+    mean = ops.mean(x, axes, keepdims=True)
+    variance = ops.sum(ops.squared_difference(x, mean), axes, keepdim) / ops.relu(count)
+    return variance if step.kind == "var" else [variance, ops.reshape(mean, variance.shape)]
+
+
+@converts("cumsum cumprod")
+def _running(step: Step, x: Tensor, dim: int) -> Tensor:
+    return ops.reshape(step.exactly(lambda y: getattr(ops, step.kind)(y, dim), with_rank(step.wide(x), 1)), x.shape)
+
+
+@converts("_softmax _log_softmax")
+def _softmax(step: Step, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    return getattr(ops, step.kind[1:])(step.wide(x), _axes(x, dim))
+
+
+def forgiving(weights: Tensor) -> Tensor:
+    """PyTorch's attention gives zeros for a row with no key in sight. Fusion knows this spelling."""
+    return ops.where(ops.not_equal(weights, weights), 0, weights)
+
+
+@converts("_safe_softmax")
+def _safe_softmax(step: Step, x: Tensor, dim: int) -> Tensor:
+    return forgiving(ops.softmax(step.wide(x), _axes(x, dim)))

@@ -1,0 +1,104 @@
+"""Reads an ExportedProgram, or the .pt2 file of one."""
+
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+
+from tileweld.errors import ModelError
+from tileweld.frontends.onnx.network import Network
+from tileweld.frontends.onnx.types import FLOAT64
+from tileweld.frontends.torch import reader
+from tileweld.frontends.torch.arrays import to_array
+from tileweld.frontends.torch.decompositions import decompositions
+from tileweld.frontends.torch.reader import info_of, is_number, tensors_of, value_of
+from tileweld.frontends.torch.routine import network_of
+from tileweld.frontends.torch.steps import Ref, Step
+
+log = logging.getLogger("tileweld")
+
+
+def read_file(path: Path) -> Network:
+    try:
+        with path.open("rb") as file:
+            program = torch.export.load(file)
+    except OSError as error:
+        raise ModelError(f"{str(path)!r} can't be read: {error.strerror}. Check the path") from None
+    except Exception as error:  # PyTorch raises many kinds, from its zip reader and its deserializer.
+        raise ModelError(
+            f"PyTorch {torch.__version__} can't read {str(path)!r}: {_first_line(error)}. "
+            "Save it again with torch.export.save"
+        ) from error
+    return read_program(program, copy=False)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def read_program(program: torch.export.ExportedProgram, copy: bool = True) -> Network:
+    """With `copy`, the Network's weights aren't those of the module that was exported."""
+    with warnings.catch_warnings(action="ignore", category=FutureWarning), torch.no_grad():
+        program = program.run_decompositions(decompositions())
+    signature, graph = program.graph_signature, program.graph
+    reader.prepare(graph)
+    faults = _faults(program)
+    if faults:
+        raise ModelError(
+            f"The model needs what Tileweld lacks: {'; '.join(faults)}. "
+            'torch.compile(module, backend="tileweld") leaves such parts to PyTorch'
+        )
+    inputs, weights, numbers, steps = [], {}, [], []
+    stored = {**program.state_dict, **program.constants}
+    for spec, node in zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True):
+        if spec.kind != InputKind.USER_INPUT:
+            if node.users:
+                array = to_array(stored[spec.target])
+                weights[node.name] = array.copy("K") if copy else array
+        elif not isinstance(spec.arg, ConstantArgument):
+            inputs.append(info_of(node.name, node))
+            numbers += [node.name] * is_number(node)
+            steps += _ranges(node, program.range_constraints)
+    steps += [reader.step_of(node) for node in graph.nodes if node.op == "call_function"]
+    outputs: dict[str, Any] = {}
+    checks = [Ref(step.name) for step in steps if step.kind == "_assert_async"]
+    for at, node in enumerate(graph.output_node().args[0]):
+        if isinstance(node, fx.Node):
+            name = f"{node.name}_{at}" if node.name in outputs else node.name
+            outputs[name] = node.name, info_of(name, node)
+            if checks and not is_number(node):
+                steps.append(Step(node.name, "after.python", (Ref(node.name), checks), {}))
+    if not outputs:
+        raise ModelError("The exported program gives no tensor. Export a module that returns one")
+    if all(info.dtype != FLOAT64 for info in inputs) and any(step.dtype == FLOAT64 for step in steps):
+        log.warning("The model has float64 values. A device computes them as float32")
+    return network_of(inputs, weights, steps, [*outputs.values()], numbers)
+
+
+def _faults(program: torch.export.ExportedProgram) -> list[str]:
+    faults, tried = [], dict[str, str]()
+    for spec in program.graph_signature.output_specs:
+        if spec.kind != OutputKind.USER_OUTPUT:
+            faults.append(f"an update of {spec.target!r} in place")
+    for node in program.graph.nodes:
+        if node.op == "call_function":
+            faults.append(reader.lacks(node, tried))
+        elif node.op == "placeholder":
+            faults += [f"{fault}, as in {node.name!r}" for x in tensors_of(node) if (fault := reader.unfit(x))]
+    return list(dict.fromkeys(filter(None, faults)))
+
+
+def _ranges(node: fx.Node, ranges: dict[Any, Any]) -> list[Step]:
+    """The graph holds only for the sizes that it was exported for."""
+    steps = []
+    for axis, size in [(None, value_of(node))] if is_number(node) else enumerate(value_of(node).shape):
+        if isinstance(size, torch.SymInt) and (bounds := ranges.get(size.node.expr)) is not None:
+            low, high = (int(end) if end.is_Integer else None for end in (bounds.lower, bounds.upper))
+            # PyTorch gives each size a least value of 2, and then runs 0 and 1 too.
+            low = None if low is None or (axis is not None and low <= 2) else low
+            steps.append(Step(f"{node.name}.{axis}", "within.python", (Ref(node.name), axis, low, high), {}))
+    return steps
