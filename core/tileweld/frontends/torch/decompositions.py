@@ -1,11 +1,14 @@
 """Which operators PyTorch spells out in others before Tileweld sees them."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.nn import functional
 
 from tileweld.frontends.torch.converters import CONVERTERS
 
@@ -13,15 +16,62 @@ aten = torch.ops.aten
 
 #: PyTorch has decompositions for these too, beside those to its core operators.
 _FURTHER = (
-    "_native_batch_norm_legit _native_batch_norm_legit_functional _batch_norm_no_update native_batch_norm "
-    "adaptive_max_pool2d adaptive_max_pool3d addmv affine_grid_generator col2im dist erfc grid_sampler_2d "
-    "bucketize copysign hypot isneginf isposinf native_dropout scatter_add signbit std_mean sym_numel "
-    "upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_bilinear2d upsample_bicubic2d "
-    "upsample_linear1d upsample_trilinear3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d"
+    "_batch_norm_no_update _native_batch_norm_legit _native_batch_norm_legit_functional native_batch_norm "
+    "addmv affine_grid_generator bucketize col2im dist grid_sampler_2d isneginf isposinf native_dropout std_mean "
+    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d upsample_nearest1d "
+    "upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d"
 )
+
+
+def _multi_head(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    width: int,
+    heads: int,
+    weight: Tensor,
+    bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The one operator that nn.MultiheadAttention becomes for inference. Any mask that isn't 0 hides a key."""
+    parts = zip((q, k, v), weight.chunk(3), bias.chunk(3), strict=True)
+    q, k, v = (functional.linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
+    scores = q @ k.mT * (width // heads) ** -0.5
+    if mask is not None:
+        scores = scores.masked_fill((mask[:, None, None] if mask_type == 1 else mask).bool(), -math.inf)
+    weights = scores.softmax(-1)
+    y = functional.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
+    return y, (weights.mean(1) if average else weights) if need_weights else y.new_empty(0)
+
+
+def _encoder_layer(x: Tensor, width: int, heads: int, *others: Any) -> Tensor:
+    """The same for nn.TransformerEncoderLayer."""
+    attention, (gelu, norm_first, epsilon), norms, dense = others[:4], others[4:7], others[7:11], others[11:15]
+    mask, mask_type = (*others[15:], None, None)[:2]
+
+    def attend(y: Tensor) -> Tensor:
+        return _multi_head(y, y, y, width, heads, *attention, mask, False, False, mask_type)[0]  # type: ignore
+
+    def feed(y: Tensor) -> Tensor:
+        return functional.linear((functional.gelu if gelu else torch.relu)(functional.linear(y, *dense[:2])), *dense[2:])
+
+    for block, (scale, bias) in ((attend, norms[:2]), (feed, norms[2:])):
+        norm = functools.partial(functional.layer_norm, normalized_shape=(width,), weight=scale, bias=bias, eps=epsilon)
+        x = x + block(norm(x)) if norm_first else norm(x + block(x))
+    return x
 
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    table = {**get_decompositions([getattr(aten, name) for name in _FURTHER.split()]), **core_aten_decompositions()}
+    table = {
+        **get_decompositions([getattr(aten, name) for name in _FURTHER.split()]),
+        **core_aten_decompositions(),
+        aten._native_multi_head_attention.default: _multi_head,
+        aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+    }
     return {op: function for op, function in table.items() if op.namespace != "aten" or op.__name__ not in CONVERTERS}

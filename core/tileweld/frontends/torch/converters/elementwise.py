@@ -35,6 +35,9 @@ _ELEMENTARY = "acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log1p
 _PLAIN: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(ops, name) for name in (*_ELEMENTARY.split(), "tan", "tanh", "relu", "minimum", "maximum")},
     "atan2": _angle,
+    "copysign.Tensor copysign.Scalar": lambda a, b: ops.where(_is_negative(b), -abs(a), abs(a)),
+    "fmax": lambda a, b: ops.where((a > b) | ops.not_equal(b, b), a, b),
+    "fmin": lambda a, b: ops.where((a < b) | ops.not_equal(b, b), a, b),
     "exp2": lambda x: ops.pow(2, x),
     "log2": lambda x: ops.log(x) * (1 / math.log(2)),
     "log10": lambda x: ops.log(x) * (1 / math.log(10)),
@@ -44,7 +47,7 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "hardsigmoid": lambda x: ops.hard_sigmoid(x, 1 / 6, 0.5),
     "fmod.Tensor fmod.Scalar": lambda a, b: elementwise("fmod", a, b),
     "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": ops.remainder,
-    "floor_divide floor_divide.Scalar": ops.floor_divide,
+    "floor_divide": ops.floor_divide,
     "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar": ops.right_shift,
 }
 
@@ -174,3 +177,9 @@ def _elu(step: Step, x: Tensor, alpha: float, scale: float, input_scale: float) 
 def _softplus(step: Step, x: Tensor, beta: float, threshold: float) -> Tensor:
     x = wide(x)
     return ops.where(x * beta > threshold, x, ops.softplus(x * beta) / beta)
+
+
+@converts("round.decimals")
+def _round(step: Step, x: Tensor, decimals: int) -> Tensor:
+    unit = 10.0 ** abs(decimals)
+    return ops.round(wide(x) * unit) / unit if decimals >= 0 else ops.round(wide(x) / unit) * unit

@@ -9,7 +9,7 @@ from tileweld.graph import ops
 from tileweld.graph.dtypes import BOOL, INT32, extremes
 from tileweld.graph.ops.call import constant
 from tileweld.graph.ops.checks import required
-from tileweld.graph.ops.shapes import take, with_rank
+from tileweld.graph.ops.shapes import positions, take, with_rank
 from tileweld.graph.sizes import same
 from tileweld.graph.tensor import Tensor
 
@@ -160,3 +160,39 @@ def _topk(step: Step, x: Tensor, count: Any, dim: int, largest: bool, in_order: 
 @converts("sort sort.stable")
 def _sort(step: Step, x: Tensor, dim: int, descending: bool, stable: bool | None = None) -> list[Tensor]:
     return _first(x, with_rank(x, 1).shape[dim], dim, descending)
+
+
+@converts("searchsorted.Tensor")
+def _search(
+    step: Step, edges: Tensor, x: Tensor, out_int32: bool, right: bool, side: str | None, sorter: Tensor | None
+) -> Tensor:
+    if edges.dtype != x.dtype:
+        raise GraphError("its operands differ in type")
+    edges = edges if sorter is None else ops.take_along_axis(edges, sorter)
+    count, found = int(edges.shape[-1]), ops.broadcast_to(constant(0, INT32), x.shape)
+    for bit in reversed(range(count.bit_length() if x.size else 0)):
+        tried = ops.minimum(found + 2**bit, count)
+        edge = take(edges, tried - 1) if edges.ndim == 1 else ops.take_along_axis(edges, tried - 1)
+        found = ops.where(edge > x if right or side == "right" else edge >= x, found, tried)
+    return found
+
+
+@converts("_embedding_bag_forward_only _embedding_bag")
+def _bags(step: Step, table: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> list[Tensor]:
+    _, mode, _, weights, has_end, padding = options
+    if any(dtype is not None for dtype in step.dtypes[1:]):
+        raise GraphError("the results for its gradient are used")
+    rows, count = step.wide(_embedding(step, table, indices)), offsets.shape[0] - has_end
+    rows = rows if weights is None else rows * step.wide(weights)[:, None]
+    # What belongs to no bag goes to one more.
+    bags = _search(step, offsets, positions(indices.size, 0, 1), True, True, None, None) - 1
+    bags = ops.where(ops.equal(indices, padding), count, bags)[:, None]
+
+    def gathered(start: float, parts: Tensor, reduction: str) -> Tensor:
+        blank = ops.broadcast_to(step.wide(start), (count + 1, parts.shape[1]))
+        return ops.scatter_nd(blank, bags, parts, reduction)[:count]
+
+    sizes = gathered(0, ops.broadcast_to(step.wide(1), bags.shape), "sum")
+    if mode == 2:
+        return [ops.where(sizes > 0, gathered(-math.inf, rows, "max"), 0)]
+    return [gathered(0, rows, "sum") / (ops.maximum(sizes, 1) if mode else 1)]

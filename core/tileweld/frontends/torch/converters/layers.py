@@ -17,10 +17,11 @@ from tileweld.graph.ops.attending import scores_of, with_heads
 from tileweld.graph.ops.call import constant
 from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.ops.reductions import moments, scale_and_shift
+from tileweld.graph.ops.resampling import Sampling, Stretch, resample
 from tileweld.graph.ops.shapes import along, positions, take, with_rank
 from tileweld.graph.ops.windows import sum_pool
 from tileweld.graph.sizes import same
-from tileweld.graph.tensor import Tensor
+from tileweld.graph.tensor import Array, Tensor
 
 Sizes = list[int]
 
@@ -141,16 +142,47 @@ def _average_pool(step: Step, x: Tensor, *options: Any) -> Tensor:
     return ops.reshape(y, y.shape[-x.ndim :])
 
 
+def _even_window(x: Tensor, sizes: Sizes) -> Sizes | None:
+    pairs = list(zip(x.shape[-len(sizes) :], sizes, strict=True))
+    return [int(extent // count) for extent, count in pairs] if all(n and extent % n == 0 for extent, n in pairs) else None
+
+
+def _adapted(x: Tensor, axis: int, count: int, fill: float) -> tuple[Tensor, Array]:
+    """Each result's elements, along a new axis after this one, and how many it has."""
+    edges = np.arange(count + 1) * int(x.shape[axis])
+    starts, ends = edges[:-1, None] // max(count, 1), -(-edges[1:, None] // max(count, 1))
+    places, trailing = starts + np.arange((ends - starts).max(initial=1)), (1,) * (x.ndim - axis - 1)
+    taps = ops.where((places < ends).reshape(places.shape + trailing), take(x, places.astype(INT32), axis), fill)
+    return taps, (ends - starts).reshape(count, *trailing)
+
+
 @converts("_adaptive_avg_pool2d _adaptive_avg_pool3d")
-def _adaptive_pool(step: Step, x: Tensor, sizes: Sizes) -> Tensor:
-    x, first = wide(x), x.ndim - len(sizes)
-    if all(count and extent % count == 0 for extent, count in zip(x.shape[first:], sizes, strict=True)):
-        window = [int(extent // count) for extent, count in zip(x.shape[first:], sizes, strict=True)]
+def _adaptive_average(step: Step, x: Tensor, sizes: Sizes) -> Tensor:
+    if window := _even_window(x, sizes):
         return _average_pool(step, x, window, window, [0], False, True, None)
-    for axis, count in enumerate(map(int, sizes), first):
-        edges = np.arange(count + 1) * int(x.shape[axis])
-        starts, ends = edges[:-1, None] // max(count, 1), -(-edges[1:, None] // max(count, 1))
-        places, trailing = starts + np.arange((ends - starts).max(initial=1)), (1,) * (x.ndim - axis - 1)
-        taps = ops.where((places < ends).reshape(places.shape + trailing), take(x, places.astype(INT32), axis), 0)
-        x = ops.sum(taps, axis + 1) / (ends - starts).reshape(count, *trailing)
+    for axis, count in enumerate(sizes, x.ndim - len(sizes)):
+        taps, counts = _adapted(wide(x), axis, int(count), 0)
+        x = ops.sum(taps, axis + 1) / counts
     return x
+
+
+@converts("adaptive_max_pool2d adaptive_max_pool3d")
+def _adaptive_max(step: Step, x: Tensor, sizes: Sizes) -> list[Tensor]:
+    if step.dtypes[1] is None and all(count == 1 for count in sizes):
+        return [ops.max(x, range(x.ndim - len(sizes), x.ndim), keepdims=True)]
+    if window := _even_window(x, sizes):
+        return _max_pool(step, x, window, window, [0], [1], False)
+    if step.dtypes[1] is not None:
+        raise GraphError("windows of several sizes must tell where their maxima are")
+    for axis, count in enumerate(sizes, x.ndim - len(sizes)):
+        x = ops.max(_adapted(x, axis, int(count), -math.inf)[0], axis + 1)
+    return [x]
+
+
+@converts("_upsample_bilinear2d_aa _upsample_bicubic2d_aa")
+def _antialiased(step: Step, x: Tensor, sizes: Sizes, align_corners: bool, *scales: float | None) -> Tensor:
+    if align_corners or x.dtype.kind != "f":
+        raise GraphError("it aligns corners, or resizes integers")
+    sampling = Sampling("cubic" if "cubic" in step.kind else "linear", "half_pixel", "floor", -0.5, True, True)
+    stretches = [Stretch(axis, n, s) for axis, n, s in zip((2, 3), sizes, scales, strict=True) if n != x.shape[axis]]
+    return resample(x, stretches, sampling)

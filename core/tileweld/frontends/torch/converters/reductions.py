@@ -70,3 +70,18 @@ def forgiving(weights: Tensor) -> Tensor:
 @converts("_safe_softmax")
 def _safe_softmax(step: Step, x: Tensor, dim: int) -> Tensor:
     return forgiving(ops.softmax(step.wide(x), _axes(x, dim)))
+
+
+@converts("linalg_vector_norm")
+def _norm(step: Step, x: Tensor, order: float, dim: Any, keepdim: bool) -> Tensor:
+    x, axes = step.wide(x), _axes(x, dim)
+    if math.isinf(order):
+        return (ops.max if order > 0 else ops.min)(abs(x), axes, keepdim)
+    if order == 0:
+        return ops.sum(ops.cast(ops.not_equal(x, 0), FLOAT32), axes, keepdim)
+    return ops.sqrt(ops.sum(x * x, axes, keepdim)) if order == 2 else ops.sum(abs(x) ** order, axes, keepdim) ** (1 / order)
+
+
+@converts("_cdist_forward")
+def _distances(step: Step, a: Tensor, b: Tensor, order: float, mode: int | None) -> Tensor:
+    return _norm(step, wide(a)[..., None, :] - wide(b)[..., None, :, :], order, -1, False)

@@ -61,12 +61,12 @@ def unshaped(x: Tensor) -> Tensor:
     return unshaped(x.inputs[0]) if isinstance(x.op, Reshape) else x
 
 
-@converts("view _unsafe_view")
+@converts("view view_copy _unsafe_view")
 def _view(step: Step, x: Tensor, shape: Sizes) -> Tensor:
     return ops.reshape(unshaped(x), shape)
 
 
-@converts("permute")
+@converts("permute permute_copy")
 def _permute(step: Step, x: Tensor, dims: list[int]) -> Tensor:
     return ops.permute(x, dims) if x.ndim > 1 else x
 
@@ -199,3 +199,15 @@ def _diagonal(step: Step, x: Tensor, offset: int, first: int, second: int) -> Te
     return take(
         ops.reshape(x, (*others, rows * columns)), positions(min(rows, columns), 0, 1) * (columns + 1), x.ndim - 2
     )
+
+
+@converts("diagonal_scatter")
+def _diagonal_scatter(step: Step, x: Tensor, part: Tensor, offset: int, first: int, second: int) -> Tensor:
+    if not part.size:
+        return x
+    first, second = first % x.ndim, second % x.ndim
+    rows, columns = (positions(x.shape[axis], axis, x.ndim) for axis in (first, second))
+    others = [axis for axis in range(x.ndim) if axis not in (first, second)]
+    spread = take(step.typed(part), positions(x.shape[first], 0, 2) + min(offset, 0), part.ndim - 1)
+    spread = ops.permute(spread, np.argsort([*others, first, second]).tolist())
+    return ops.where(ops.equal(columns - rows, offset), spread, x)
