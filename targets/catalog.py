@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from targets.drivers import BUILT, FOLDER, INTEL_OPENCL, LIBRARIES, ROOT, provide
@@ -28,6 +28,8 @@ class Target:
     must_not_spill: bool = False
     #: Its kernels go to `spirv-cross`, as MoltenVK's do. The driver only lends a device.
     metal: bool = False
+    #: What follows `python -m` to start the command line, where the driver executes.
+    command: tuple[str, ...] = ("tileweld",)
 
     @property
     def executes(self) -> bool:
@@ -87,7 +89,9 @@ _ALL = [
         {"FD_GPU_ID": "740"},
         LIBRARIES / "libfreedreno_noop_drm_shim.so",
     ),
-    Target("raspberry-pi", BUILT / "libvulkan_broadcom.so", {}, BUILT / "libv3d_noop_drm_shim.so", ("packaged", "v3dv")),
+    Target(
+        "raspberry-pi", BUILT / "libvulkan_broadcom.so", {}, BUILT / "libv3d_noop_drm_shim.so", ("packaged", "v3dv")
+    ),
     Target(
         "mali",
         BUILT / "libvulkan_panfrost.so",
@@ -118,3 +122,10 @@ _ALL = [
     ),
 ]
 TARGETS = {target.name: target for target in _ALL}
+for _name, _driver, *_lanes in (
+    ("rusticl-gpu", "rusticl"),
+    ("intel-gpu", "intel-opencl"),
+    ("intel-xmx-8", "intel-opencl", "8"),
+    ("intel-xmx-16", "intel-opencl", "16"),
+):
+    TARGETS[_name] = replace(TARGETS[_driver], name=_name, command=("targets.as_gpu", *_lanes))

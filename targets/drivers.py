@@ -47,7 +47,9 @@ def _in_builder(command: str) -> None:
     """Runs a command among the unpacked compilers. That takes no privileges, in a namespace of its own."""
     builder = shlex.quote(str(FOLDER / "builder"))
     inner = shlex.quote(f"export PATH=/usr/bin:/usr/lib/llvm-19/bin M4=/usr/bin/m4 LC_ALL=C.UTF-8; cd /mesa; {command}")
-    mounts = " && ".join(f"mkdir -p {builder}/{name} && mount --rbind /{name} {builder}/{name}" for name in ("dev", "proc"))
+    mounts = " && ".join(
+        f"mkdir -p {builder}/{name} && mount --rbind /{name} {builder}/{name}" for name in ("dev", "proc")
+    )
     script = f"{mounts} && mkdir -p {builder}/tmp && PATH=$PATH:/usr/sbin chroot {builder} /bin/dash -c {inner}"
     with (FOLDER / "build.log").open("a") as log:
         if subprocess.run(["unshare", "-rm", "sh", "-c", script], stdout=log, stderr=log).returncode:
@@ -74,7 +76,9 @@ _PARTS: dict[str, Callable[[], None]] = {
     "intel-opencl": _intel_opencl,
     "builder": _builder,
     "intel-shim": lambda: _build("src/intel/tools/libintel_noop_drm_shim.so"),
-    "v3dv": lambda: _build("src/broadcom/drm-shim/libv3d_noop_drm_shim.so", "src/broadcom/vulkan/libvulkan_broadcom.so"),
+    "v3dv": lambda: _build(
+        "src/broadcom/drm-shim/libv3d_noop_drm_shim.so", "src/broadcom/vulkan/libvulkan_broadcom.so"
+    ),
     "panvk": lambda: _build(
         "src/panfrost/drm-shim/libpanfrost_noop_drm_shim.so", "src/panfrost/vulkan/libvulkan_panfrost.so"
     ),

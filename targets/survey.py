@@ -14,6 +14,7 @@ from targets.catalog import Target
 MOST_SECONDS = 5.0
 #: After this long, a driver is taken to have hung.
 _PATIENCE_SECONDS = 3600
+_QUICK = "--quick", "--jobs", "0", "--json"
 _CHECKOUT = Path(__file__).parents[1]
 
 
@@ -43,7 +44,7 @@ def _death(done: subprocess.CompletedProcess[str]) -> str:
 
 def execute(target: Target) -> Survey:
     """Runs the quick suite."""
-    done = _run(target, "-m", "tileweld", "conform", "--backend", target.backend, "--quick", "--jobs", "0", "--json")
+    done = _run(target, "-m", *target.command, "conform", "--backend", target.backend, *_QUICK)
     try:
         [run] = json.loads(done.stdout)["targets"]
     except ValueError:

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from examples.generate import decoder
 
 import tileweld as tw
-from examples.generate import decoder
 from tileweld.conformance import Case, cases
 from tileweld.conformance.guard import GuardedBackend
 from tileweld.conformance.result import Failure, Unsupported
@@ -115,6 +115,9 @@ def workloads() -> Iterator[tuple[str, Workload]]:
         for batch in (1, 32):
             yield f"resnet50/{precision}/{batch}", partial(_model, partial(resnet50, batch), precision)
         for batch, length in ((1, 128), (8, 512)):
-            yield f"transformer/{precision}/{batch}x{length}", partial(_model, partial(transformer, batch, length), precision)
+            yield (
+                f"transformer/{precision}/{batch}x{length}",
+                partial(_model, partial(transformer, batch, length), precision),
+            )
     yield "decoder/float16", partial(_decoder_steps, False)
     yield "decoder/4-bit", partial(_decoder_steps, True)

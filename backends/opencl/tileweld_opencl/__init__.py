@@ -1,4 +1,4 @@
-"""Tileweld's OpenCL backend: blueprints become OpenCL C 1.2, and pyopencl runs them."""
+"""Tileweld's OpenCL backend: blueprints become OpenCL C, and pyopencl runs them."""
 
 from collections.abc import Sequence
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -13,8 +14,8 @@ from tileweld.plugin import (
     FragmentLayout,
     FragmentShape,
 )
-from tileweld_opencl import hopper
-from tileweld_opencl.dialects import OpenCLDeviceInfo, dialect_of
+from tileweld_opencl import extensions, hopper
+from tileweld_opencl.dialects import Dialect, OpenCLDeviceInfo, dialect_of, is_gpu
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -23,9 +24,13 @@ if TYPE_CHECKING:
 _LAYOUT = FragmentLayout(
     ((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)), ((0, 0), (0, 1), (8, 0), (8, 1), (0, 8), (0, 9), (8, 8), (8, 9))
 )
-_INSTALL_DRIVER = (
-    "Install your GPU vendor's OpenCL driver, or one for the CPU: `pip install 'pyopencl[pocl]'` or "
-    "`apt install pocl-opencl-icd`."
+_AMD, _ARM, _INTEL, _QUALCOMM = 0x1002, 0x13B5, 0x8086, 0x5143
+#: Of an invocation on a GPU, by its maker. Intel's is that of its narrowest subgroup.
+_REGISTERS = {_AMD: 256, 0x10DE: 255, _INTEL: 112, _ARM: 64, _QUALCOMM: 64}
+_INSTALL_DRIVER = "Install your GPU vendor's OpenCL driver" + (
+    ", or one for the CPU: `pip install 'pyopencl[pocl]'` or `apt install pocl-opencl-icd`."
+    if sys.platform == "linux"
+    else "."
 )
 
 
@@ -50,7 +55,24 @@ def find_devices() -> list[cl.Device]:
             continue  # A driver whose hardware is absent.
     if not devices:
         raise BackendUnavailable("no OpenCL driver has a usable device", _INSTALL_DRIVER)
-    return sorted(devices, key=lambda device: not dialect_of(device).gpu)
+    return sorted(devices, key=lambda device: not is_gpu(device))
+
+
+def _for_other_gpus(capabilities: Capabilities, device: cl.Device, dialect: Dialect) -> Capabilities:
+    import pyopencl as cl
+
+    # Arm's own driver gives the GPU's model for its maker's number.
+    maker = {"ARM": _ARM, "QUALCOMM": _QUALCOMM}.get(device.vendor.strip(), device.vendor_id)
+    registers, dedicated = _REGISTERS.get(maker, 128), device.local_mem_type == cl.device_local_mem_type.LOCAL
+    return replace(
+        capabilities,
+        lockstep=dialect.subgroup_size if dialect.pins_subgroups else 32,
+        registers=registers,
+        fast_workgroup_memory=dedicated and maker not in (_ARM, _QUALCOMM),
+        subgroup_size=dialect.subgroup_size,
+        dot4="dot4_i8" in dialect.helpers,
+        fragments=extensions.intel_fragments(dialect.subgroup_size) if "mma_f16" in dialect.helpers else (),
+    )
 
 
 def describe(device: cl.Device) -> DeviceInfo:
@@ -72,6 +94,8 @@ def describe(device: cl.Device) -> DeviceInfo:
         # PoCL's vector sin and cos are wrong for a tiny lane beside a huge one, and the core's functions are faster.
         functions=OPTIONAL_FUNCTIONS if gpu else frozenset(),
     )
+    if gpu and not dialect.ptx:
+        capabilities = _for_other_gpus(capabilities, device, dialect)
     driver = f"{device.platform.name.strip()} {device.driver_version.strip()}, {device.version.strip()}"
     if generation := dialect.ptx:
         capabilities = replace(capabilities, subgroup_size=32, dot4=True)

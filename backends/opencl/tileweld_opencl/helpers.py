@@ -7,31 +7,31 @@ _SCALARS = {"f32": "float", "i32": "int", "u32": "uint", "bool": "int"}
 
 def c_type(type_: Type | Fragment) -> str:
     if isinstance(type_, Fragment):
-        return f"{_SCALARS[type_.element]}8" if type_.role == "accumulator" else "uint4"
+        if type_.role == "accumulator":
+            return f"{_SCALARS[type_.element]}8"
+        return "uint8" if type_.shape.m == 8 else "uint4"  # Intel's, and NVIDIA's.
     if type_.lanes == 1:
         return "bool" if type_.scalar == "bool" else _SCALARS[type_.scalar]
     return f"{_SCALARS[type_.scalar]}{type_.lanes}"
 
 
-def _function(result: str, head: str, *lines: str) -> str:
+def function(result: str, head: str, *lines: str) -> str:
     return "\n".join([f"static inline {result} {head} {{", *(f"  {line}" for line in lines), "}"])
 
 
 def _assembly(result: str, head: str, text: str, output: str, inputs: str, qualifier: str = "") -> str:
-    return _function(
-        result, head, f"{result} r;", f'asm{qualifier}("{text}" : "={output}"(r) : {inputs});', "return r;"
-    )
+    return function(result, head, f"{result} r;", f'asm{qualifier}("{text}" : "={output}"(r) : {inputs});', "return r;")
 
 
 def _multiply_add(type_: str) -> str:
     # The built-in is emulated where there's no fused instruction, and PoCL's is slow to compile.
     head = f"fma_{type_}({type_} a, {type_} b, {type_} c)"
-    return _function(type_, head, "#pragma OPENCL FP_CONTRACT ON", "return a * b + c;")
+    return function(type_, head, "#pragma OPENCL FP_CONTRACT ON", "return a * b + c;")
 
 
 PORTABLE = {
     **{f"fma_float{lanes}": _multiply_add(f"float{lanes}") for lanes in ("", 2, 4, 8, 16)},
-    "pack_half": _function(
+    "pack_half": function(
         "uint",
         "pack_half(float a, float b)",
         "ushort h[2];",
@@ -39,20 +39,20 @@ PORTABLE = {
         "vstore_half_rte(b, 1, (half *)h);",
         "return h[0] | (uint)h[1] << 16;",
     ),
-    "unpack_half_low": _function(
+    "unpack_half_low": function(
         "float", "unpack_half_low(uint w)", "ushort h = w;", "return vload_half(0, (const half *)&h);"
     ),
-    "unpack_half_high": _function(
+    "unpack_half_high": function(
         "float", "unpack_half_high(uint w)", "ushort h = w >> 16;", "return vload_half(0, (const half *)&h);"
     ),
 }
 
 
-def _rounding(type_: str, function: str, correction: str) -> str:
+def _rounding(type_: str, name: str, correction: str) -> str:
     """PoCL's own convert to int first, so for a constant that is large or NaN, LLVM takes the kernel for undefined."""
-    return _function(
+    return function(
         type_,
-        f"{function}_{type_}({type_} x)",
+        f"{name}_{type_}({type_} x)",
         f"const {type_} size = fabs(x), r = copysign(size + 0x1p23f - 0x1p23f, x);",
         f"return size < 0x1p23f ? {correction} : x;",
     )
@@ -60,15 +60,15 @@ def _rounding(type_: str, function: str, correction: str) -> str:
 
 _CORRECTIONS = {"rint": "r", "floor": "(r > x ? r - 1 : r)", "ceil": "copysign(r < x ? r + 1 : r, x)"}
 POCL = PORTABLE | {
-    f"{function}_float{lanes}": _rounding(f"float{lanes}", function, correction)
-    for function, correction in _CORRECTIONS.items()
+    f"{name}_float{lanes}": _rounding(f"float{lanes}", name, correction)
+    for name, correction in _CORRECTIONS.items()
     for lanes in ("", 2, 4, 8, 16)
 }
 
 
 def _load_fragment(name: str, line: str, element: str, modifier: str = "") -> str:
     """ldmatrix reads four 8 × 8 blocks, each from the addresses that eight of the lanes give."""
-    return _function(
+    return function(
         "uint4",
         f"{name}(local const uint4 *p, int stride)",
         "const int lane = get_local_id(0) & 31;",
@@ -92,12 +92,12 @@ def _mma(name: str, scalar: str, instruction: str) -> str:
             f'  "{{%0, %1, %2, %3}};" : {totals} : {factors});',
         ]
     result = f"return ({scalar}8)(c0, c1, c2, c3, c4, c5, c6, c7);"
-    return _function(f"{scalar}8", f"{name}(uint4 a, uint4 b, {scalar}8 c)", *lines, result)
+    return function(f"{scalar}8", f"{name}(uint4 a, uint4 b, {scalar}8 c)", *lines, result)
 
 
 def _copy(name: str, caching: str) -> str:
     """cg bypasses L1. Where many workgroups then queue for the same few lines, it is up to five times as slow as ca."""
-    return _function(
+    return function(
         "void",
         f"{name}(local uint4 *target, global const uint4 *source, bool valid)",
         f'asm volatile("cp.async.{caching}.shared.global [%0], [%1], 16, %2;"',
@@ -111,7 +111,7 @@ def _exp(type_: Type) -> str:
     parts = [f"power.s{at}" for at in range(type_.lanes)] if type_.lanes > 1 else ["power"]
     lines = [f'asm("ex2.approx.ftz.f32 %0, %1;" : "=f"({r}) : "f"({x}));' for r, x in zip(lanes, parts, strict=True)]
     start = f"const {name} power = a * M_LOG2E_F;", f"float {', '.join(lanes)};"
-    return _function(name, f"exp_{name}({name} a)", *start, *lines, f"return ({name})({', '.join(lanes)});")
+    return function(name, f"exp_{name}({name} a)", *start, *lines, f"return ({name})({', '.join(lanes)});")
 
 
 _THREE_WORDS = '"r"(a), "r"(b), "r"(c)'
@@ -153,7 +153,7 @@ PTX = PORTABLE | {
     "mma_f16": _mma("mma_f16", "float", "m16n8k16.row.col.f32.f16.f16.f32"),
     "mma_i8": _mma("mma_i8", "int", "m16n8k32.row.col.s32.s8.s8.s32"),
     "mma_u8": _mma("mma_u8", "int", "m16n8k32.row.col.s32.u8.u8.s32"),
-    "store_accumulator": _function(
+    "store_accumulator": function(
         "void",
         "store_accumulator(local uint4 *p, int stride, uint8 c)",
         "const int lane = get_local_id(0) & 31;",

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import pyopencl as cl
 
 from tileweld_opencl import loader
+from tileweld_opencl.command_buffers import CommandBuffer
 
 
 class Call(NamedTuple):
@@ -24,8 +26,12 @@ class Call(NamedTuple):
 
 
 class Launcher:
-    def __init__(self, queue: cl.CommandQueue, calls: Sequence[Call]) -> None:
+    def __init__(self, queue: cl.CommandQueue, calls: Sequence[Call], command_buffers: bool = False) -> None:
         self._queue, self._calls = queue, calls
+        self._recorded: CommandBuffer | None = None
+        if command_buffers and len(calls) > 1:
+            with suppress(LookupError):
+                self._recorded = CommandBuffer(queue, calls)
         # Giving up the GIL would let any busy thread stall a run, for 5 ms a kernel.
         self._enqueue = loader.function("clEnqueueNDRangeKernel", keep_gil=True)
         # ctypes passes these as they are, where it would convert a pointer or an array anew on every call.
@@ -41,6 +47,8 @@ class Launcher:
 
     def __call__(self) -> cl.Event | None:
         """Gives the last launch's event, if there is a launch."""
+        if self._recorded and (event := self._recorded.replay()) is not None:
+            return event
         done, last = 0, None
         if enqueue := self._enqueue:
             for arguments in self._arguments:

@@ -1,4 +1,4 @@
-"""Blueprints to OpenCL C 1.2. A vector of bools is an int vector of 0 and -1, as OpenCL's comparisons make it."""
+"""Blueprints to OpenCL C. A vector of bools is an int vector of 0 and -1, as OpenCL's comparisons make it."""
 
 import math
 from collections.abc import Mapping
@@ -31,7 +31,8 @@ _NARROW = {8: "uchar", 16: "ushort"}
 
 def lower(blueprint: ir.Blueprint, dialect: Dialect) -> str:
     products = [each for each in ir.walk(blueprint.body) if isinstance(each, ir.SquadProduct)]
-    lowering = _Lowering(dialect.helpers, has_squads=bool(products))
+    in_subgroups = bool(blueprint.subgroup_size and dialect.subgroup_size)
+    lowering = _Lowering(dialect.helpers, has_squads=bool(products), in_subgroups=in_subgroups)
     if products:
         lowering.used_helpers["descriptor"] = hopper.DESCRIPTOR
         lowering.lines += [f"  {line}" for line in hopper.declarations(blueprint, products)]
@@ -47,6 +48,8 @@ def lower(blueprint: ir.Blueprint, dialect: Dialect) -> str:
         for buffer in blueprint.buffers
     )
     head = f"kernel __attribute__((reqd_work_group_size({blueprint.workgroup}, 1, 1)))"
+    if in_subgroups and dialect.pins_subgroups:
+        head += f" __attribute__((intel_reqd_sub_group_size({blueprint.subgroup_size})))"
     body = "\n".join(lowering.lines)
     # The prefix keeps a kernel named after an operator, such as floor, apart from the built-in function.
     kernel = f"{head}\nvoid tw_{blueprint.name}(\n{parameters}) {{\n{body}\n}}\n"
@@ -75,8 +78,8 @@ def _literal(constant: Const) -> str:
 
 
 class _Lowering:
-    def __init__(self, helpers: Mapping[str, str], has_squads: bool) -> None:
-        self.helpers, self.has_squads = helpers, has_squads
+    def __init__(self, helpers: Mapping[str, str], has_squads: bool, in_subgroups: bool) -> None:
+        self.helpers, self.has_squads, self.in_subgroups = helpers, has_squads, in_subgroups
         self.used_helpers: dict[str, str] = {}
         self.lines: list[str] = []
         self.names: dict[int, str] = {}
@@ -177,6 +180,8 @@ class _Lowering:
             return f"{args[0]} {_INFIX[op]} {args[1]}"
         name = c_type(type_)
         match op:
+            case "local_id" if self.in_subgroups:  # OpenCL doesn't say which invocations form a subgroup.
+                return "get_sub_group_id() * get_max_sub_group_size() + get_sub_group_local_id()"
             case "local_id" | "group_x" | "group_y":
                 return _IDS[op]
             case "index_div" | "index_mod":

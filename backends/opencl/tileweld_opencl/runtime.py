@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -18,10 +19,11 @@ from tileweld_opencl.assembler import Assembler
 from tileweld_opencl.dialects import dialect_of
 from tileweld_opencl.frontend import Frontend
 from tileweld_opencl.launches import Call, Launcher
-from tileweld_opencl.loader import create_context
+from tileweld_opencl.loader import create_context, function
 from tileweld_opencl.timing import Timer
 
 _RUNS_IN_FLIGHT = 8
+_SPILL_MEM_SIZE_INTEL = 0x4109
 _OUT_OF_MEMORY = {
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_HOST_MEMORY,
@@ -81,6 +83,28 @@ class OpenCLRuntime(Runtime):
             _cl._enqueue_read_buffer(self.queue, buffer.memory, out, is_blocking=True)
 
     def build(self, code: bytes, signature: Signature, binary: bytes | None) -> _cl._Program:
+        program = self._build(code, binary)
+        if signature.subgroup_size and self.dialect.subgroup_size and not self.dialect.pins_subgroups:
+            with _reporting("asking for a kernel's subgroups"):
+                (kernel,), query = program.all_kernels(), cl.kernel_sub_group_info.MAX_SUB_GROUP_SIZE_FOR_NDRANGE
+                size = cast(int, kernel.get_sub_group_info(self.device, query, (signature.workgroup, 1)))
+            if size % signature.subgroup_size:
+                raise DeviceError(
+                    f"the OpenCL driver gave a kernel subgroups of {size}, where it needs {signature.subgroup_size}. "
+                    "Try another backend."
+                )
+        return program
+
+    def spills(self, kernel: _cl._Program) -> int:
+        """Only Intel's driver tells."""
+        size = ctypes.c_uint64()
+        if self.dialect.pins_subgroups and (query := function("clGetKernelWorkGroupInfo")):
+            (only,) = kernel.all_kernels()
+            handles = map(ctypes.c_void_p, (only.int_ptr, self.device.int_ptr))
+            query(*handles, _SPILL_MEM_SIZE_INTEL, ctypes.c_size_t(8), ctypes.byref(size), None)
+        return size.value
+
+    def _build(self, code: bytes, binary: bytes | None) -> _cl._Program:
         # The bare program class: pyopencl's wrapper has a disk cache of its own, and warns of any compiler output.
         if binary:
             with suppress(cl.Error):
@@ -97,7 +121,7 @@ class OpenCLRuntime(Runtime):
     def _compile(self, source: str) -> _cl._Program:
         program = _cl._Program(self.context, source)
         try:
-            program._build(b"-cl-std=CL1.2 -w", [self.device])
+            program._build(f"-cl-std=CL{self.dialect.language} -w".encode(), [self.device])
         except cl.Error as error:
             log = str(program.get_build_info(self.device, cl.program_build_info.LOG)).strip()
             raise DeviceError(f"the OpenCL driver couldn't compile a kernel. Try another backend.\n{log}") from error
@@ -153,7 +177,7 @@ class _Recording(Recording):
                 kernel.set_arg(slot, buffer.memory)
             workgroup, (columns, rows) = launch.signature.workgroup, launch.signature.grid
             self.calls.append(Call(kernel, (columns * workgroup, rows), (workgroup, 1)))
-        self._launch = Launcher(runtime.queue, self.calls)
+        self._launch = Launcher(runtime.queue, self.calls, runtime.dialect.command_buffers)
         self._unlinked = runtime.needs_linker
 
     def run(self, sources: Sequence[Bytes], targets: Sequence[Bytes]) -> None:
