@@ -9,21 +9,24 @@ BACKENDS = ("opencl", "vulkan", "vulkan-direct")
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the exhaustive sweeps, which are marked `full`")
-    parser.addoption("--torch", action="store_true", help="also run the comparisons with PyTorch, marked `torch`")
+    parser.addoption("--torch", action="store_true", help="also run tests/pytorch, which needs PyTorch")
     parser.addoption("--validators", action="store_true", help="run under spirv-val and the Vulkan validation layer")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: an exhaustive sweep, which runs only with --full")
-    config.addinivalue_line("markers", "torch: needs PyTorch and torchvision, and runs only with --torch")
     config.addinivalue_line("markers", "validators: needs the Vulkan validators, and runs only with --validators")
     config.addinivalue_line("markers", "tools: needs what `./dev setup` installs, or a package index")
     if config.getoption("--validators"):
         config.pluginmanager.register(Validation(), "vulkan-validation")
 
 
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "pytorch" and not config.getoption("--torch")) or None
+
+
 def pytest_collection_modifyitems(config, items):
-    for marker in ("full", "torch", "validators"):
+    for marker in ("full", "validators"):
         if not config.getoption(marker):
             config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
             items[:] = [item for item in items if not item.get_closest_marker(marker)]

@@ -171,7 +171,7 @@ class _Runner:
                 alive = [(x, now) for owner, now in zip(old.owners, weights, strict=True) if (x := owner()) is not None]
                 if alive and all(x is now for x, now in alive):
                     streaks = Counter({places[at]: old.streaks[places[at]] + 1 for at in old.watch.changed(weights)})
-                if streaks and all(x is now for x, now in alive) or len(alive) < len(weights):
+                if (streaks and all(x is now for x, now in alive)) or len(alive) < len(weights):
                     self._loaded.pop(key, None)
             if restless := {at for at, count in streaks.items() if count >= _RESTLESS}:
                 self._restless = self._restless | restless
@@ -190,6 +190,6 @@ class _Runner:
 
 def _forget(runner: weakref.ref[_Runner], key: tuple[int, ...], _: object) -> None:
     """Dynamo's graph outlives a module. Its Programs go when the last of its parameters does."""
-    if (alive := runner()) is not None and (loaded := alive._loaded.get(key)) is not None:
-        if all(owner() is None for owner in reversed(loaded.owners)):
-            alive._loaded.pop(key, None)
+    known = {} if (alive := runner()) is None else alive._loaded
+    if (loaded := known.get(key)) is not None and all(owner() is None for owner in reversed(loaded.owners)):
+        known.pop(key, None)

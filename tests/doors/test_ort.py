@@ -234,7 +234,8 @@ def test_providers_choose_the_options(backend):
     chosen = ("CUDAExecutionProvider", {"device_id": 0}), (PROVIDER, {"backend": backend, "fuse": "0"})
     made = tileweld.ort.InferenceSession(MODEL, providers=chosen)
     assert made.get_providers() == [PROVIDER]
-    assert (options := made.get_provider_options()[PROVIDER])["backend"] == backend and options["fuse"] == "False"
+    options = made.get_provider_options()[PROVIDER]
+    assert options["backend"] == backend and options["fuse"] == "False"
     assert plain(made.run(None, feeds())) == plain(session(onnxruntime).run(None, feeds()))
     made.set_providers([PROVIDER], [options | {"backend": "opencl", "device": "0"}])
     assert made.get_provider_options()[PROVIDER]["backend"] == "opencl"

@@ -1,25 +1,95 @@
 """PyTorch's own samples (OpInfo), through torch.compile on a device, against eager PyTorch in float64."""
 
-import os
-import warnings
+import contextlib
+import functools
 
 import pytest
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from tileweld import torch_backend
-from tileweld.frontends.torch import partition
+from support.modules import tensors
+from tileweld.frontends.torch import reader
+from tileweld.frontends.torch.converters import CONVERTERS
+from tileweld.frontends.torch.decompositions import decompositions
 
-pytestmark = pytest.mark.full
-N = int(os.environ.get("N", 4))
-DT = [getattr(torch, n) for n in os.environ.get("DT", "float32").split()]
+pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore")]
+
+#: How many of an operator's samples are taken, evenly spread, and the tolerance.
+TYPES = {torch.float32: (8, 1e-4), torch.int64: (2, 1e-4), torch.bool: (1, 1e-4), torch.float16: (1, 1e-2)}
+#: Their results are whatever the memory held.
+UNDEFINED = ("empty", "new_empty", "resize")
+OPS = {op.formatted_name: op for op in op_db}
 
 
-def call(op, sample, tensors=None):
-    leaves, spec = tree_flatten((sample.input, sample.args, sample.kwargs))
-    if tensors is not None:
-        given = iter(tensors)
-        leaves = [next(given) if isinstance(x, torch.Tensor) else x for x in leaves]
-    x, args, kwargs = tree_unflatten(leaves, spec)
-    return op(x, *args, **kwargs)
+def samples(op, dtype):
+    """Each is a function of its tensors, with those."""
+    if dtype not in op.supported_dtypes("cpu"):
+        return []
+    torch.manual_seed(0)
+    everything, count = list(op.sample_inputs("cpu", dtype)), TYPES[dtype][0]
+    made = []
+    for at in sorted({(2 * n + 1) * len(everything) // (2 * count) for n in range(count)} if everything else ()):
+        leaves, spec = tree_flatten((everything[at].input, everything[at].args, everything[at].kwargs))
+
+        def call(*given, leaves=leaves, spec=spec):
+            fresh = iter(given)
+            x, args, kwargs = tree_unflatten([next(fresh).clone() if torch.is_tensor(x) else x for x in leaves], spec)
+            return tensors(op(x, *args, **kwargs))
+
+        made.append((call, [x.detach() for x in leaves if torch.is_tensor(x)]))
+    return made
+
+
+def converted(call, inputs):
+    """The sample's graph and the operators that it comes to, if Tileweld has them all and data decides no shape."""
+    with contextlib.suppress(Exception), torch.no_grad():
+        graph = make_fx(call, tracing_mode="fake")(*inputs)
+        with enable_python_dispatcher():
+            core = make_fx(torch.func.functionalize(graph), decompositions(), tracing_mode="fake")(*inputs)
+        names = {reader.operator_of(node) for node in core.graph.nodes if node.op == "call_function"}
+        names = {name.replace("_copy.", ".") if name not in CONVERTERS else name for name in names}
+        shapes = [n for x in reader.tensors_of(*graph.graph.nodes) for n in x.shape]
+        if names <= CONVERTERS.keys() and all(isinstance(n, int) for n in shapes):
+            return graph, names
+    return None, set()
+
+
+@functools.cache
+def usable(name, dtype):
+    traced = ((call, inputs, *converted(call, inputs)) for call, inputs in samples(OPS[name], dtype))
+    return [each for each in traced if each[2] is not None]
+
+
+def exact(call, inputs, plain):
+    """Where an argument names a type, float64 may be refused."""
+    with contextlib.suppress(RuntimeError):
+        wide = call(*(x.double() if x.is_floating_point() else x for x in inputs))
+        if [x.shape for x in wide] == [x.shape for x in plain]:
+            return wide
+    return plain
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_every_sample_that_converts_is_right(name):
+    for dtype, (_, tolerance) in TYPES.items():
+        for call, inputs, graph, _ in usable(name, dtype):
+            torch.compiler.reset()
+            with torch.no_grad():
+                got, plain = torch.compile(graph, backend="tileweld", dynamic=False)(*inputs), call(*inputs)
+            assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in plain]
+            if name.startswith(UNDEFINED):
+                continue
+            for x, theirs, wide in zip(got, plain, exact(call, inputs, plain), strict=True):
+                bound = tolerance * x.is_floating_point()
+                # At a step or an overflow, the type's own answer may lie far from float64's.
+                right = [torch.isclose(x.double(), y.double(), bound, bound, equal_nan=True) for y in (wide, theirs)]
+                assert (right[0] | right[1]).all(), f"{dtype}, {[x.shape for x in inputs]}:\n{graph.code}\n{x}\n{wide}"
+
+
+def test_the_samples_reach_every_converted_operator():
+    reached = {each for name in OPS for dtype in TYPES for *_, names in usable(name, dtype) for each in names}
+    kinds = {name.partition(".")[0] for name in CONVERTERS if not name.endswith(".python")}
+    assert sorted(kinds - {name.partition(".")[0] for name in reached}) == []

@@ -103,7 +103,9 @@ def test_only_memory_that_the_host_cant_use_is_staged(rig_with, monkeypatch, uni
 
 @pytest.mark.parametrize("size", [5 * MIB, 13 * MIB, 40 * MIB])
 def test_a_whole_device_fills_within_the_limit_on_allocations(size):
-    adapter = SimpleNamespace(limits=SimpleNamespace(maxMemoryAllocationCount=4096), heaps=SimpleNamespace(size=192 * GIB))
+    adapter = SimpleNamespace(
+        limits=SimpleNamespace(maxMemoryAllocationCount=4096), heaps=SimpleNamespace(size=192 * GIB)
+    )
 
     class Block:
         host_writes = host_reads = False

@@ -235,7 +235,9 @@ class Adapter:
     def capabilities(self, features: bool) -> Capabilities:
         limits, enabled = self.limits, self.features if features else set()
         subgroup_size = self._subgroup_size(features)
-        workgroup = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0], self.traits.max_workgroup)
+        workgroup = min(
+            limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0], self.traits.max_workgroup
+        )
         if features and subgroup_size and self._pins_subgroups:
             workgroup = min(workgroup, subgroup_size * self._sizes.maxComputeWorkgroupSubgroups)
         return Capabilities(

@@ -12,11 +12,11 @@ _PREFIXES = ("/opt/homebrew", "/usr/local", "/opt/local")
 
 
 def _candidates() -> Iterator[Path]:
-    named = [os.environ.get(name) for name in ("VULKAN_SDK", "HOMEBREW_PREFIX")]
-    sdks = sorted(Path(os.path.expanduser("~/VulkanSDK")).glob("*/macOS"), reverse=True)
+    named = [value for name in ("VULKAN_SDK", "HOMEBREW_PREFIX") if (value := os.environ.get(name))]
+    sdks = sorted(map(str, Path(os.path.expanduser("~/VulkanSDK")).glob("*/macOS")), reverse=True)
     # MoltenVK also works with no loader in front of it.
     for library in ("libvulkan.1.dylib", "libMoltenVK.dylib"):
-        for prefix in (*filter(None, named), sys.prefix, *_PREFIXES, *sdks):
+        for prefix in (*named, sys.prefix, *_PREFIXES, *sdks):
             yield Path(prefix, "lib", library)
 
 

@@ -34,7 +34,7 @@ _LENGTHS = (37, 48, 64, 256)
 
 
 def kernel(
-    write: Callable[..., None],
+    write: Callable[..., object],
     infer: Callable[..., Any],
     reference: Callable[..., Any],
     *,
@@ -68,7 +68,7 @@ class _Trace(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class _Operator:
-    write: Callable[..., None]
+    write: Callable[..., object]
     infer: Callable[..., Any]
     reference: Callable[..., Any]
     check: bool
@@ -183,7 +183,7 @@ class _Operator:
         shortest = min((size for shape in shapes for size in shape if size > 1), default=2)
         for x, shape in zip(operands, shapes, strict=True):
             if isinstance(x.op, Constant):
-                values = x.op.value[(*map(slice, shape), ...)]
+                values = np.asarray(x.op.value[tuple(map(slice, shape))])
             elif x.dtype.kind == "f":
                 values = random.uniform(-2 * signed, 2, shape)
             else:

@@ -58,7 +58,7 @@ class Recorder:
         self._visible: dict[int, Statement] = {}
         self._made: dict[Tensor, int] = {}
 
-    def extent(self, size: int) -> Extent:
+    def extent(self, size: int | Size) -> Extent:
         if not isinstance(size, Size):
             return size
         return self.lengths.setdefault(size, Length(self.arity + len(self.lengths)))

@@ -26,18 +26,20 @@ class InvalidProtobuf(ModelError):
 
 
 @functools.cache
-def _joined(kind: type[Exception], *others: type[Exception]) -> type[Exception]:
+def _joined(kinds: tuple[type[Exception], ...]) -> type[Exception]:
+    kind = kinds[0]
+
     def reduce(self: Exception) -> Any:
         return kind, self.args
 
-    return type(kind.__name__, (kind, *others), {"__reduce__": reduce, "__module__": kind.__module__})
+    return type(kind.__name__, kinds, {"__reduce__": reduce, "__module__": kind.__module__})
 
 
 def error(kind: type[Exception], message: str, *others: type[Exception]) -> Exception:
     """A program that has swapped only the session still catches ONNX Runtime's own class, so it is that too."""
     theirs = getattr(sys.modules.get("onnxruntime.capi.onnxruntime_pybind11_state"), kind.__name__, None)
     others = (*others, theirs) if theirs else others
-    return (_joined(kind, *others) if others else kind)(message)
+    return (_joined((kind, *others)) if others else kind)(message)
 
 
 @contextmanager

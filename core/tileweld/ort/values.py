@@ -151,7 +151,7 @@ def at_pointer(device_type: str, element_type: Any, shape: Sequence[int], pointe
     if not (size := math.prod(shape) * dtype.itemsize):
         return OrtValue(np.empty(shape, dtype), device_type)
     if device_type.lower() == "cpu" and pointer and pointer not in _by_pointer:
-        return OrtValue(np.frombuffer((ctypes.c_byte * size).from_address(pointer), dtype).reshape(shape))
+        return OrtValue(np.ctypeslib.as_array((ctypes.c_byte * size).from_address(pointer)).view(dtype).reshape(shape))
     if (value := _by_pointer.get(pointer)) is None:
         message = f"Tileweld can't reach {device_type} memory at {pointer:#x}. Bind a CPU array, or an OrtValue"
         raise error(InvalidArgument, message, RuntimeError)

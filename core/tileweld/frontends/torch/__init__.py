@@ -1,1 +1,1 @@
-"""Reads PyTorch's graphs of ATen operators. `steps` and `converters` import no PyTorch, so a pickled Model needs none."""
+"""Reads graphs of ATen operators. `steps` and `converters` import no PyTorch, so a pickled Model needs none."""

@@ -19,7 +19,8 @@ _FURTHER = (
     "_batch_norm_no_update _native_batch_norm_legit _native_batch_norm_legit_functional native_batch_norm "
     "addmv affine_grid_generator bucketize col2im dist grid_sampler_2d isneginf isposinf native_dropout std_mean "
     "upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d upsample_nearest1d "
-    "upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d"
+    "upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d "
+    "_upsample_nearest_exact3d"
 )
 
 
@@ -58,7 +59,9 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *others: Any) -> Tensor:
         return _multi_head(y, y, y, width, heads, *attention, mask, False, False, mask_type)[0]  # type: ignore
 
     def feed(y: Tensor) -> Tensor:
-        return functional.linear((functional.gelu if gelu else torch.relu)(functional.linear(y, *dense[:2])), *dense[2:])
+        return functional.linear(
+            (functional.gelu if gelu else torch.relu)(functional.linear(y, *dense[:2])), *dense[2:]
+        )
 
     for block, (scale, bias) in ((attend, norms[:2]), (feed, norms[2:])):
         norm = functools.partial(functional.layer_norm, normalized_shape=(width,), weight=scale, bias=bias, eps=epsilon)

@@ -166,4 +166,9 @@ class Partition:
         infos = [[info_of(node.name, node) for node in nodes] for nodes in (tensors, numbers, weights)]
         narrowed = [replace(info, dtype=FLOAT32) if info.dtype == FLOAT64 else info for info in infos[0]]
         counts = [TensorInfo(f"{node.name}#", BOOL, (node.name, None, 0)) for node in integers]
-        return Part(narrowed, counts, *infos[1:], steps, outputs, turns), [*tensors, *integers, *numbers, *weights]
+        return Part(narrowed, counts, infos[1], infos[2], steps, outputs, turns), [
+            *tensors,
+            *integers,
+            *numbers,
+            *weights,
+        ]

@@ -81,7 +81,7 @@ def base_of(node: fx.Node) -> fx.Node:
 
 def info_of(name: str, node: fx.Node) -> TensorInfo:
     if is_number(node):
-        kinds = {torch.SymInt: INT64, torch.SymFloat: float, torch.SymBool: bool}
+        kinds: dict[type, Any] = {torch.SymInt: INT64, torch.SymFloat: float, torch.SymBool: bool}
         return TensorInfo(name, np.dtype(kinds.get(type(value_of(node)), type(value_of(node)))), ())
     tensor = value_of(node)
     dtype = type_of(tensor.dtype)

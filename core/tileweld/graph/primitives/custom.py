@@ -109,7 +109,7 @@ class Custom(Root):
 
     @property
     def accesses(self) -> tuple[Access, ...]:
-        return ("any",) * (self.arity + self.lengths)
+        return tuple("any" for _ in range(self.arity + self.lengths))
 
     def terms(self, *operands: Shape) -> int:
         """It may read an element any number of times, so no work should be repeated for each read."""

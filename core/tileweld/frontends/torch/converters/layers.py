@@ -144,7 +144,9 @@ def _average_pool(step: Step, x: Tensor, *options: Any) -> Tensor:
 
 def _even_window(x: Tensor, sizes: Sizes) -> Sizes | None:
     pairs = list(zip(x.shape[-len(sizes) :], sizes, strict=True))
-    return [int(extent // count) for extent, count in pairs] if all(n and extent % n == 0 for extent, n in pairs) else None
+    return (
+        [int(extent // count) for extent, count in pairs] if all(n and extent % n == 0 for extent, n in pairs) else None
+    )
 
 
 def _adapted(x: Tensor, axis: int, count: int, fill: float) -> tuple[Tensor, Array]:

@@ -79,7 +79,11 @@ def _norm(step: Step, x: Tensor, order: float, dim: Any, keepdim: bool) -> Tenso
         return (ops.max if order > 0 else ops.min)(abs(x), axes, keepdim)
     if order == 0:
         return ops.sum(ops.cast(ops.not_equal(x, 0), FLOAT32), axes, keepdim)
-    return ops.sqrt(ops.sum(x * x, axes, keepdim)) if order == 2 else ops.sum(abs(x) ** order, axes, keepdim) ** (1 / order)
+    return (
+        ops.sqrt(ops.sum(x * x, axes, keepdim))
+        if order == 2
+        else ops.sum(abs(x) ** order, axes, keepdim) ** (1 / order)
+    )
 
 
 @converts("_cdist_forward")

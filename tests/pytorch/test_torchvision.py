@@ -3,18 +3,17 @@
 import copy
 
 import pytest
+import torch
+import torchvision
 
 import tileweld as tw
 from support.onnx_cases import relative_error
 
-pytestmark = pytest.mark.torch
+pytestmark = pytest.mark.full
 
 
 @pytest.fixture(scope="module", params=["resnet50", "mobilenet_v2"])
 def exported(request, tmp_path_factory):
-    import torch
-    import torchvision
-
     torch.manual_seed(0)
     network, images = getattr(torchvision.models, request.param)(weights=None), torch.randn(8, 3, 224, 224)
     with torch.no_grad():
@@ -44,9 +43,9 @@ def exported(request, tmp_path_factory):
 
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize(("precision", "bound"), [(None, 1e-4), ("float16", 3e-2)])
-def test_matches_pytorch(backend, exported, batch, precision, bound):
+def test_matches_pytorch(exported, batch, precision, bound):
     path, images, want = exported
     feeds = {"image": images[:batch]}
-    with tw.load(path, backend=backend, precision=precision) as model:
+    with tw.load(path, precision=precision) as model:
         assert relative_error(model.run(feeds)["logits"], want[:batch]) < bound
         assert len(model.specialize(feeds).kernels) <= 60
