@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from tileweld.errors import InputError, ModelError, TileweldError
 
@@ -26,7 +26,7 @@ class InvalidProtobuf(ModelError):
 
 
 @functools.cache
-def _joined(kinds: tuple[type[Exception], ...]) -> type[Exception]:
+def _joined(*kinds: Any) -> type[Exception]:
     kind = kinds[0]
 
     def reduce(self: Exception) -> Any:
@@ -39,7 +39,7 @@ def error(kind: type[Exception], message: str, *others: type[Exception]) -> Exce
     """A program that has swapped only the session still catches ONNX Runtime's own class, so it is that too."""
     theirs = getattr(sys.modules.get("onnxruntime.capi.onnxruntime_pybind11_state"), kind.__name__, None)
     others = (*others, theirs) if theirs else others
-    return (_joined((kind, *others)) if others else kind)(message)
+    return (_joined(*cast(Any, (kind, *others))) if others else kind)(message)
 
 
 @contextmanager
