@@ -42,7 +42,7 @@ def main(names: tuple[str, ...], full: bool, part: str, verbose: bool) -> None:
         for each in survey.builds * verbose:
             click.echo("  {instructions:7,} {spills:5} spills {seconds:5.2f} s  {workload} {name}".format(**each))
         for failure in survey.failures:
-            click.echo(f"  FAILED {failure}")
+            click.echo(f"  FAILED {failure if verbose else ' '.join(failure.split())[:200]}")
         failed |= bool(survey.failures)
     sys.exit(failed)
 

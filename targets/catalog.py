@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from targets.drivers import BUILT, FOLDER, INTEL_OPENCL, LIBRARIES, ROOT, provide
+from targets.drivers import BUILT, FOLDER, INTEL_OPENCL, LIBRARIES, OCLOC, ROOT, provide
 
 _RUSTICL = FOLDER / "rusticl"
 
@@ -26,14 +26,14 @@ class Target:
     root: Path | None = ROOT
     #: Whether a spill is a failure.
     must_not_spill: bool = False
-    #: Its kernels go to `spirv-cross`, as MoltenVK's do. The driver only lends a device.
-    metal: bool = False
+    #: One of `COMPILERS`.
+    compiler: str = "driver"
     #: What follows `python -m` to start the command line, where the driver executes.
     command: tuple[str, ...] = ("tileweld",)
 
     @property
     def executes(self) -> bool:
-        return self.shim is None and not self.metal
+        return self.shim is None and self.compiler == "driver"
 
     def prepare(self) -> tuple[Path, dict[str, str]]:
         """Gives a Python that can load the driver, and its environment."""
@@ -100,7 +100,16 @@ _ALL = [
         ("packaged", "panvk"),
     ),
     Target("apple", LIBRARIES / "libvulkan_asahi.so", {}, LIBRARIES / "libasahi_noop_drm_shim.so"),
-    Target("metal", LIBRARIES / "libvulkan_asahi.so", {}, LIBRARIES / "libasahi_noop_drm_shim.so", metal=True),
+    Target("metal", LIBRARIES / "libvulkan_asahi.so", {}, LIBRARIES / "libasahi_noop_drm_shim.so", compiler="metal"),
+    Target(
+        "arc-opencl",
+        OCLOC,
+        {"LD_LIBRARY_PATH": str(OCLOC / LIBRARIES.relative_to(ROOT))},
+        parts=("ocloc",),
+        root=None,
+        must_not_spill=True,
+        compiler="ocloc",
+    ),
     Target("swiftshader", ROOT / "usr/lib/chromium/libvk_swiftshader.so"),
     _lavapipe(4),
     _lavapipe(16),

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
-_SUITES = ("trixie", "trixie-backports")
 #: The suite of Mesa's packages, whose version decides every figure.
 MESA_SUITE = "trixie-backports"
 
@@ -23,8 +22,8 @@ def _mirror() -> str:
 
 
 class Apt:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, suites: Sequence[str] = ("trixie", MESA_SUITE)) -> None:
+        self.folder, self._suites = folder, suites
         self._updated = False
 
     def _get(self, *arguments: str, cwd: Path | None = None) -> None:
@@ -50,7 +49,7 @@ class Apt:
         for name in ("none", "lists/partial"):
             (self.folder / name).mkdir(parents=True, exist_ok=True)
         (self.folder / "status").touch()
-        lines = [("deb", suite) for suite in _SUITES] + [("deb-src", MESA_SUITE)]
+        lines = [("deb", suite) for suite in self._suites] + [("deb-src", self._suites[-1])]
         text = "".join(f"{kind} [signed-by={_KEYRING}] {_mirror()} {suite} main\n" for kind, suite in lines)
         (self.folder / "sources.list").write_text(text)
         self._get("update")

@@ -15,6 +15,7 @@ ROOT = FOLDER / "root"
 LIBRARIES = ROOT / "usr/lib/x86_64-linux-gnu"
 BUILT = FOLDER / "built"
 INTEL_OPENCL = FOLDER / "intel-opencl"
+OCLOC = FOLDER / "ocloc"
 
 _apt = Apt(FOLDER / "apt")
 _TOOLCHAIN = """
@@ -35,12 +36,20 @@ def _packaged() -> None:
 
 def _rusticl() -> None:
     _apt.unpack(["mesa-opencl-icd"], FOLDER / "rusticl")
+    # Clang looks for its headers beside its library's folder. libclc is found only at the system's own path.
+    (FOLDER / "rusticl/usr/lib/lib").symlink_to("llvm-19/lib")
 
 
 def _intel_opencl() -> None:
     wheels = ["intel-opencl-rt", "tbb", "intel-cmplr-lib-rt", "tcmlib"]
     options = ["--quiet", "--no-deps", "--ignore-installed", f"--prefix={INTEL_OPENCL}"]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, *wheels], check=True)
+
+
+def _ocloc() -> None:
+    """Only Debian 12 has it."""
+    libraries = "libigdgmm12 libigc1 libigdfcl1 libopencl-clang14 libllvmspirvlib14 libllvm14 libclang-cpp14"
+    Apt(FOLDER / "apt-12", ("bookworm",)).unpack(["intel-opencl-icd", *libraries.split()], OCLOC, dependencies=False)
 
 
 def _in_builder(command: str) -> None:
@@ -74,6 +83,7 @@ _PARTS: dict[str, Callable[[], None]] = {
     "packaged": _packaged,
     "rusticl": _rusticl,
     "intel-opencl": _intel_opencl,
+    "ocloc": _ocloc,
     "builder": _builder,
     "intel-shim": lambda: _build("src/intel/tools/libintel_noop_drm_shim.so"),
     "v3dv": lambda: _build(

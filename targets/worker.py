@@ -2,7 +2,6 @@
 
 import json
 import resource
-import subprocess
 import sys
 import time
 from collections.abc import Sequence
@@ -13,13 +12,9 @@ import numpy as np
 
 import tileweld as tw
 from targets.catalog import TARGETS, Target
-from targets.drivers import ROOT
+from targets.compilers import COMPILERS
 from targets.workloads import workloads
-from tileweld.plugin import Blueprint, Bytes, DeviceInfo, Launch, Runtime, Signature
-from tileweld_vulkan.adapters import adapters
-from tileweld_vulkan.api import vk
-from tileweld_vulkan.backends import DirectBackend
-from tileweld_vulkan.spirv import without_names
+from tileweld.plugin import Backend, Blueprint, Bytes, DeviceInfo, Launch, Runtime, Signature
 
 
 def tell(event: str, **facts: Any) -> None:
@@ -40,19 +35,21 @@ def _processor_seconds() -> float:
     return time.thread_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-class Compiling(DirectBackend):
+class Compiling(Backend):
     """Builds each kernel once, with the real compiler, and runs none."""
 
+    name = "compiling"
+
     def __init__(self, target: Target) -> None:
-        self.target = target
-        if target.metal:
-            adapters()[0].driver_id = vk.VK_DRIVER_ID_MOLTENVK
-        self._runtime = super().open(0)
+        self._compiler = COMPILERS[target.compiler](target)
         self._names: dict[bytes, str] = {}
         self._built: dict[bytes, Compiled] = {}
 
+    def devices(self) -> list[DeviceInfo]:
+        return [self._compiler.device]
+
     def lower(self, blueprint: Blueprint, device: DeviceInfo) -> bytes:
-        code = super().lower(blueprint, device)
+        code = self._compiler.backend.lower(blueprint, device)
         self._names[code] = blueprint.name
         return code
 
@@ -60,27 +57,12 @@ class Compiling(DirectBackend):
         return _Idle(self)
 
     def build(self, code: bytes, signature: Signature) -> Compiled:
-        if (plain := without_names(code)) not in self._built:
+        if (plain := self._compiler.plain(code)) not in self._built:
             name, start = self._names[code], _processor_seconds()
             tell("building", name=name)
-            instructions, spills = self._translate(plain) if self.target.metal else self._compile(code, signature)
-            self._built[plain] = Compiled(name, instructions, spills, _processor_seconds() - start)
+            self._built[plain] = Compiled(name, *self._compiler.measure(code, signature), _processor_seconds() - start)
             tell("built", **vars(self._built[plain]))
         return self._built[plain]
-
-    def _compile(self, code: bytes, signature: Signature) -> tuple[int, int]:
-        kernel = self._runtime.build(code, signature, None)
-        if not kernel.resource.statistics.instructions:
-            raise RuntimeError("The driver gave no statistics, so spills would go unseen")
-        return kernel.resource.statistics
-
-    def _translate(self, code: bytes) -> tuple[int, int]:
-        """Gives Metal's statements for instructions."""
-        command = [*self.target.loader(), str(ROOT / "usr/bin/spirv-cross"), "--msl", "--msl-version", "20300", "-"]
-        done = subprocess.run(command, input=code, capture_output=True)
-        if done.returncode or b"optnone" in done.stdout:
-            raise RuntimeError(done.stderr.decode() or "The kernel calls a function that Metal doesn't optimize")
-        return done.stdout.count(b";"), 0
 
 
 class _Idle(Runtime):

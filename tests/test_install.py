@@ -33,6 +33,17 @@ for scale in (2, 3):
     assert program.run(x, to_host=False)["y"].numpy()[-1] == 4 * scale
 assert not {"COMPILER_PATH", "TILEWELD_LINKER_PYTHON"} & os.environ.keys()
 """
+DOORS = """
+import onnx, torch, tileweld, tileweld.onnx_backend, tileweld.ort
+x, square = torch.arange(-12.0, 13).view(5, 5), lambda x: (x @ x).relu()
+results = [
+    torch.compile(square, backend="tileweld", options={"fallback": False})(x),
+    *tileweld.ort.InferenceSession("model.onnx").run(None, {"x": x.numpy()}),
+    *tileweld.onnx_backend.run_model(onnx.load("model.onnx"), [x.numpy()]),
+]
+assert [y.tolist() for y in results] == [square(x).tolist()] * 3
+print(tileweld.__file__)
+"""
 
 
 def run(*command, **options):
@@ -105,3 +116,24 @@ def test_the_repository_installs_and_runs_a_model(install):
     # An older pip refuses such a URL if it names no host.
     url = CHECKOUT.as_uri().replace("file://", "git+file://localhost")
     install(f"tileweld[cpu] @ {url}").check_model("opencl")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("platform", ["aarch64-apple-darwin", "x86_64-pc-windows-msvc", "aarch64-manylinux_2_28"])
+def test_the_dependencies_resolve_to_wheels_elsewhere(wheel, platform):
+    options = ["--python-platform", platform, "--python-version", "3.12", "--only-binary", ":all:", "--no-header"]
+    pins = run(sys.executable, "-m", "uv", "pip", "compile", *options, "-", input=f"tileweld[cpu] @ {wheel.as_uri()}")
+    assert "pyopencl==" in pins and "vulkan==" in pins and "pocl" not in pins
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("source", ["wheel", "repository"])
+def test_the_doors_open_outside_the_checkout(wheel, source, tmp_path):
+    """The environment that has PyTorch lends its packages, and the installed Tileweld comes before its own."""
+    python, site = Path(sys.prefix, "exporters/bin/python"), tmp_path / "site"
+    url = CHECKOUT.as_uri().replace("file://", "git+file://localhost")
+    run(python, "-m", "pip", "install", "--no-deps", "-t", site, wheel if source == "wheel" else url)
+    onnx.save(onnx.parser.parse_model(MODEL), tmp_path / "model.onnx")
+    environment = os.environ | {"PYTHONPATH": str(site), "TILEWELD_BACKEND": "vulkan-direct"}
+    assert run(python, "-c", DOORS, cwd=tmp_path, env=environment).startswith(str(site))
+    run(python, shutil.copy(CHECKOUT / "examples/selective_scan.py", tmp_path), cwd=tmp_path, env=environment)
