@@ -1,6 +1,6 @@
 """Times a call through torch.compile(backend="tileweld") against the same model through ONNX, host to host.
 
-    python benchmarks/torch_door.py [--backend NAME] [--precision float16] [MODEL ...]
+    python -m benchmarks.torch_door [--backend NAME] [--precision float16] [MODEL ...]
 
 It needs PyTorch, torchvision and onnx. The weights are random. The two take turns, and each figure is a median.
 """
