@@ -53,6 +53,9 @@ class Compiling(Backend):
         self._names[code] = blueprint.name
         return code
 
+    def source(self, code: bytes) -> str:
+        return self._compiler.backend.source(code)
+
     def open(self, index: int) -> Runtime:
         return _Idle(self)
 

@@ -176,10 +176,12 @@ def _on_matrix_units(problem: Problem, capabilities: Capabilities, shape: Fragme
     for (rows, columns), blocks in _FRAGMENT_TILES.items():
         if rows >= 2 * max(problem.m, 16) or columns >= 2 * max(problem.n, 16):
             continue
-        for (height, width), slices in itertools.product(blocks, (1, 2, 4, 8)):
+        # The fewer a subgroup's lanes, the more registers each needs for a block, and the more subgroups fit.
+        small = ((16, 16), (8, 16)) if subgroup < 32 and max(rows, columns) <= 64 else ()
+        for (height, width), slices in itertools.product(dict.fromkeys(blocks + small), (1, 2, 4, 8)):
             subgroups = rows // height * (columns // width) * slices
             fits = height % shape.m == width % shape.n == 0 and height // shape.m * (width // shape.n) <= 16
-            if not fits or subgroups > 8 or subgroups * subgroup > capabilities.max_workgroup:
+            if not fits or subgroups > max(8, 256 // subgroup) or subgroups * subgroup > capabilities.max_workgroup:
                 continue
             if slices > 1 and (height * width > 32 * 64 or problem.k < 2 * slices * shape.k):
                 continue

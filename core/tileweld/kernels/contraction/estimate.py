@@ -111,6 +111,8 @@ class Estimator:
             copies = self.asynchronous and schedule.stages > 1
             unit, products, ahead = "FRAGMENT_PRODUCT", float(results * depth), schedule.stages - 1 if copies else 1
             registers += (height + width) / 4 + fetched * (not copies)
+            if fragments.loops_within_steps(self.capabilities) and step == schedule.slices * self.shape.k:
+                registers += (height + width) * schedule.stages  # A loop of one turn is none.
             addresses *= not copies
         else:
             cell = tiled.cell_depth(self.problem, self.capabilities)

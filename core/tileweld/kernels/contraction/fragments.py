@@ -138,6 +138,11 @@ class _Panel:
         return Expr(k, result)
 
 
+def loops_within_steps(capabilities: Capabilities) -> bool:
+    """Without a loop, Mesa keeps the address of each row of each fragment in a register, which few can spare."""
+    return capabilities.registers <= 128
+
+
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> ir.Blueprint:
     problems = problems_of(body, capabilities)
     shape, counts = fragment_shape(problems[0].element, capabilities), workgroup_counts(problems, schedule)
@@ -168,13 +173,20 @@ def _write_tile(
     def mma(a: Expr, b: Expr, total: Expr) -> Expr:
         return Expr(k, k.let("mma", total_type, a.operand, b.operand, total.operand))
 
+    def added(totals: list[list[Expr]], stage: Index, at: Index | int) -> list[list[Expr]]:
+        depth = part * (step // slices) + at
+        a = [lhs.fragment(lhs_type, stage, y * height + line, depth) for line in range(0, height, shape.m)]
+        b = [rhs.fragment(rhs_type, stage, x * width + line, depth) for line in range(0, width, shape.n)]
+        return add_outer_product(totals, a, b, mma)
+
     def multiply(stage: Index) -> None:
+        if loops_within_steps(capabilities):
+            with k.loop(step // slices // shape.k) as turn:
+                accumulator.set(added(accumulator.get(), stage, turn * shape.k))
+            return
         totals = accumulator.get()
         for at in range(0, step // slices, shape.k):
-            depth = part * (step // slices) + at
-            a = [lhs.fragment(lhs_type, stage, y * height + line, depth) for line in range(0, height, shape.m)]
-            b = [rhs.fragment(rhs_type, stage, x * width + line, depth) for line in range(0, width, shape.n)]
-            totals = add_outer_product(totals, a, b, mma)
+            totals = added(totals, stage, at)
         accumulator.set(totals)
 
     steps = ceil_div(problem.k, step)
