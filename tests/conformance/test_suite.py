@@ -41,6 +41,7 @@ def test_every_instruction_has_a_case():
         "Let": "add",
     }
     families |= {"CopyCommit": "copy", "CopyWait": "copy", "FragmentLoad": "mma", "FragmentStore": "mma"}
+    families |= {"SquadProduct": "squad_product", "SquadWait": "squad_product"}
     statements = [families.get(kind.__name__, kind.__name__.lower()) for kind in get_args(ir.Statement)]
     assert [name for name in (*OPERATIONS, *statements) if not has_cases(f"instruction/{name}")] == []
 
@@ -63,11 +64,18 @@ def test_every_optional_capability_has_a_switch():
         fragment_access=True,
         fragment_layout=FragmentLayout(((0, 1),), ((0, 0),)),
         async_copy=True,
+        squad_memory=4096,
         functions=frozenset({"exp"}),
     )
-    steering_and_limits = {"kind", "compute_units", "lockstep", "unit_memory", "reassociates"} | {
-        name for name in vars(rich) if name.startswith("max_")
-    }
+    steering_and_limits = {
+        "kind",
+        "compute_units",
+        "lockstep",
+        "unit_memory",
+        "reassociates",
+        "registers",
+        "fast_workgroup_memory",
+    } | {name for name in vars(rich) if name.startswith("max_")}
     assert all(vars(rich)[name] != vars(Capabilities())[name] for name in vars(rich).keys() - steering_and_limits)
     assert switched(rich, "minimal") == Capabilities()
     assert switched(rich, "+".join(name for name in SWITCHES if name.startswith("no-"))) == Capabilities()

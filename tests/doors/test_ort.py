@@ -61,7 +61,7 @@ def plain(value):
     if isinstance(value, list | tuple):
         return type(value), [*map(plain, value)]
     if type(value).__name__ == "NodeArg":
-        return repr(value), value.name, value.type, value.shape
+        return str(value), value.name, value.type, value.shape
     if type(value).__name__ == "OrtValue":
         facts = ("shape", "data_type", "element_type", "device_name", "tensor_size_in_bytes", "is_tensor", "numpy")
         return [plain(getattr(value, name)()) for name in facts]
@@ -116,7 +116,7 @@ def values(ort):
     value = ort.OrtValue.ortvalue_from_numpy(array := np.arange(6, dtype=np.int8).reshape(2, 3))
     value.update_inplace(array[::-1].copy())
     empty = ort.OrtValue.ortvalue_from_shape_and_type([4, 1], np.float16)
-    return value, array, value.data_ptr() == array.ctypes.data, empty.shape(), empty.data_type(), np.from_dlpack(value)
+    return value, array, value.data_ptr() == array.ctypes.data, empty.shape(), empty.data_type(), +np.from_dlpack(value)
 
 
 def bound(ort):

@@ -7,32 +7,49 @@ import pytest
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+import tileweld as tw
 from support.modules import tensors
 from tileweld.frontends.torch import reader
 from tileweld.frontends.torch.converters import CONVERTERS
 from tileweld.frontends.torch.decompositions import decompositions
 
 pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore")]
+aten = torch.ops.aten
 
 #: How many of an operator's samples are taken, evenly spread, and the tolerance.
 TYPES = {torch.float32: (8, 1e-4), torch.int64: (2, 1e-4), torch.bool: (1, 1e-4), torch.float16: (1, 1e-2)}
 #: Their results are whatever the memory held.
 UNDEFINED = ("empty", "new_empty", "resize")
 OPS = {op.formatted_name: op for op in op_db}
+#: Samples for converted operators that OpInfo has none for. Each takes floats and small integers.
+FURTHER = {
+    "shifts": lambda x, n: [n << 3, n >> 1, n << n, (n * 99) >> n],
+    "antialiased": lambda x, n: [functional.interpolate(x, (4, 5), mode="bicubic", antialias=True)],
+    "unsafe": lambda x, n: [aten._unsafe_index_put(x, [None, None, n[0, 0, 0]], x[:, :, :1], True)],
+    "conversion": lambda x, n: [torch.ops.prims.convert_element_type(n, torch.float32)],
+    "bags": lambda x, n: [aten._embedding_bag(x[0, 0], n[0, 0, 0], torch.tensor([0, 4, 4]))[0]],
+    "bags_forward": lambda x, n: [functional.embedding_bag(n[0, 0], x[0, 0])],
+}
+NAMES, SHARES = [*OPS, *FURTHER], 12
 
 
-def samples(op, dtype):
+def samples(name, dtype):
     """Each is a function of its tensors, with those."""
-    if dtype not in op.supported_dtypes("cpu"):
-        return []
     torch.manual_seed(0)
+    if name in FURTHER:
+        return [(FURTHER[name], [torch.randn(1, 2, 7, 9), torch.randint(7, (1, 2, 7, 9))])] * (dtype == torch.float32)
+    if dtype not in (op := OPS[name]).supported_dtypes("cpu"):
+        return []
     everything, count = list(op.sample_inputs("cpu", dtype)), TYPES[dtype][0]
     made = []
     for at in sorted({(2 * n + 1) * len(everything) // (2 * count) for n in range(count)} if everything else ()):
         leaves, spec = tree_flatten((everything[at].input, everything[at].args, everything[at].kwargs))
+        if name == "topk":  # PyTorch leaves the order of ties open.
+            leaves[0] = torch.randperm(leaves[0].numel()).view(leaves[0].shape).to(dtype)
 
         def call(*given, leaves=leaves, spec=spec):
             fresh = iter(given)
@@ -46,6 +63,7 @@ def samples(op, dtype):
 def converted(call, inputs):
     """The sample's graph and the operators that it comes to, if Tileweld has them all and data decides no shape."""
     with contextlib.suppress(Exception), torch.no_grad():
+        call(*inputs)
         graph = make_fx(call, tracing_mode="fake")(*inputs)
         with enable_python_dispatcher():
             core = make_fx(torch.func.functionalize(graph), decompositions(), tracing_mode="fake")(*inputs)
@@ -59,7 +77,7 @@ def converted(call, inputs):
 
 @functools.cache
 def usable(name, dtype):
-    traced = ((call, inputs, *converted(call, inputs)) for call, inputs in samples(OPS[name], dtype))
+    traced = ((call, inputs, *converted(call, inputs)) for call, inputs in samples(name, dtype))
     return [each for each in traced if each[2] is not None]
 
 
@@ -72,24 +90,40 @@ def exact(call, inputs, plain):
     return plain
 
 
-@pytest.mark.parametrize("name", OPS)
-def test_every_sample_that_converts_is_right(name):
-    for dtype, (_, tolerance) in TYPES.items():
-        for call, inputs, graph, _ in usable(name, dtype):
-            torch.compiler.reset()
-            with torch.no_grad():
-                got, plain = torch.compile(graph, backend="tileweld", dynamic=False)(*inputs), call(*inputs)
-            assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in plain]
-            if name.startswith(UNDEFINED):
-                continue
-            for x, theirs, wide in zip(got, plain, exact(call, inputs, plain), strict=True):
-                bound = tolerance * x.is_floating_point()
-                # At a step or an overflow, the type's own answer may lie far from float64's.
-                right = [torch.isclose(x.double(), y.double(), bound, bound, equal_nan=True) for y in (wide, theirs)]
-                assert (right[0] | right[1]).all(), f"{dtype}, {[x.shape for x in inputs]}:\n{graph.code}\n{x}\n{wide}"
+def check(name, dtype, call, inputs, graph):
+    """False if it is refused for an int64 beyond 32 bits."""
+    torch.compiler.reset()
+    try:
+        with torch.no_grad():
+            got, plain = torch.compile(graph, backend="tileweld", dynamic=False)(*inputs), call(*inputs)
+    except (tw.InputError, tw.LimitError) as error:
+        assert dtype == torch.int64 and "int64" in str(error), name
+        return False
+    assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in plain], name
+    for x, theirs, wide in zip(got, plain, exact(call, inputs, plain), strict=True):
+        bound = TYPES[dtype][1] * x.is_floating_point()
+        # At a step or an overflow, the type's own answer may lie far from float64's.
+        right = [torch.isclose(x.double(), y.double(), bound, bound, equal_nan=True) for y in (wide, theirs)]
+        assert name.startswith(UNDEFINED) or (right[0] | right[1]).all(), f"{name}, {dtype}:{graph.code}\n{x}\n{wide}"
+    return True
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+def test_every_sample_that_converts_is_right(share):
+    ran = [
+        check(name, dtype, *sample[:3])
+        for name in NAMES[share::SHARES]
+        for dtype in TYPES
+        for sample in usable(name, dtype)
+    ]
+    print(f"{sum(ran)} samples are right, and {ran.count(False)} refused")
+    assert sum(ran) > 100 and ran.count(False) < 10
 
 
 def test_the_samples_reach_every_converted_operator():
-    reached = {each for name in OPS for dtype in TYPES for *_, names in usable(name, dtype) for each in names}
-    kinds = {name.partition(".")[0] for name in CONVERTERS if not name.endswith(".python")}
-    assert sorted(kinds - {name.partition(".")[0] for name in reached}) == []
+    reached = {each for name in NAMES for dtype in TYPES for *_, names in usable(name, dtype) for each in names}
+    # Arithmetic on sizes, and assertions, are no operators on tensors.
+    kinds = {
+        x.partition(".")[0] for x in CONVERTERS if not (x.endswith(".python") or x.startswith(("sym_", "_assert")))
+    }
+    assert not kinds - {name.partition(".")[0] for name in reached}

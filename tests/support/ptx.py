@@ -16,6 +16,7 @@ def device_info(generation):
         SimpleNamespace(
             name="NVIDIA GPU",
             version="OpenCL 3.0 CUDA",
+            host_unified_memory=False,
             driver_version="580",
             platform=SimpleNamespace(name="NVIDIA CUDA"),
             type=cl.device_type.GPU,

@@ -41,7 +41,7 @@ def test_a_bare_gpu_runs_and_times_kernels(adapter, name, monkeypatch):
     adapter._floats, adapter._fragments = adapter._query("FloatControlsProperties", "absent"), ()
     monkeypatch.setattr(backends, "_adapters", lambda: (adapter,))
     rig, x = Rig(name), np.arange(64, dtype=np.float32)
-    assert rig.info.dialect == Dialect()
+    assert rig.info.dialect == Dialect(keeps_loops=True)
     y = rig.runtime.allocate(256)
     timing = rig.runtime.record([rig.launch(add_constant(64), rig.upload(x), y)], (), ()).time()
     assert timing.seconds > 0 and np.array_equal(rig.download(y, 64), x + 1)

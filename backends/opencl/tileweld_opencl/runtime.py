@@ -14,7 +14,7 @@ import pyopencl as cl
 from pyopencl import _cl
 
 from tileweld.plugin import Bytes, DeviceError, Launch, Recording, Runtime, Signature, Timing, Transfer
-from tileweld_opencl import hopper, linker, slabs
+from tileweld_opencl import hopper, linker, pocl, slabs
 from tileweld_opencl.assembler import Assembler
 from tileweld_opencl.dialects import dialect_of
 from tileweld_opencl.frontend import Frontend
@@ -54,6 +54,7 @@ class OpenCLRuntime(Runtime):
         self.device, self.dialect = device, dialect_of(device)
         self.parallel_builds = self.dialect.parallel_builds
         self.needs_linker = not self.dialect.gpu and linker.is_needed(Path(cl.__file__).parent)
+        pocl.name_the_cpu(device)
         with _reporting("opening the device"):
             self.context = create_context(device)
             self.queue = cl.CommandQueue(self.context)
@@ -84,7 +85,7 @@ class OpenCLRuntime(Runtime):
 
     def build(self, code: bytes, signature: Signature, binary: bytes | None) -> _cl._Program:
         program = self._build(code, binary)
-        if signature.subgroup_size and self.dialect.subgroup_size and not self.dialect.pins_subgroups:
+        if self.dialect.subgroup_size and not self.dialect.pins_subgroups and signature.subgroup_size:
             with _reporting("asking for a kernel's subgroups"):
                 (kernel,), query = program.all_kernels(), cl.kernel_sub_group_info.MAX_SUB_GROUP_SIZE_FOR_NDRANGE
                 size = cast(int, kernel.get_sub_group_info(self.device, query, (signature.workgroup, 1)))

@@ -26,8 +26,8 @@ _SIN = (-0.16666655, 0.008332189, -0.00019518285)
 _COS = (1.0, -0.5, 0.041666646, -0.0013887311, 2.443256e-05)
 #: (tanh(x) - x) / x³ in x², for |x| <= 0.55.
 _TANH = (-0.33332947, 0.13320729, -0.052672014, 0.016437892)
-#: erf(x) / x in x², for |x| <= 0.9, and ln(1 - erf(x)) from there to 4, where erf rounds to 1.
-_ERF = (1.1283792, -0.37612507, 0.11281961, -0.026772097, 0.0050014965, -0.0006034507)
+#: (erf(x) - x) / x in x², for |x| <= 0.9, and ln(1 - erf(x)) from there to 4, where erf rounds to 1.
+_ERF = (0.12837915, -0.37612507, 0.11281961, -0.026772097, 0.0050014965, -0.0006034507)
 _LOG_ERFC = (-0.00016644475, -1.1277972, -0.6369761, -0.10411357, 0.02231511, -0.0030654469, 0.00019821305)
 
 #: The bits of 2/π, after one word of its integer part.
@@ -84,7 +84,8 @@ def _tanh(k: Writer, x: Expr) -> Expr:
 
 def _erf(k: Writer, x: Expr) -> Expr:
     size = k.abs(x)
-    small = size * _polynomial(k, x * x, _ERF)
+    # Where fma rounds twice, its product would be flushed to zero for the smallest arguments.
+    small = k.select(size < 2.0**-100, size * (1 + _ERF[0]), k.fma(size, _polynomial(k, x * x, _ERF), size))
     large = 1.0 - k.exp(_polynomial(k, k.minimum(size, 4.0), _LOG_ERFC))
     return _flip_sign(k.select(size < 0.9, small, large), x)
 
