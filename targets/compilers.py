@@ -75,11 +75,12 @@ def _ocloc(target: Target) -> Compiler:
         host_unified_memory=False,
     )
     dialects.narrowest_subgroup = lambda device: 8
+    options = "-cl-std=CL3.0 -Dcl_intel_subgroup_matrix_multiply_accumulate"  # A driver defines that itself.
 
     def measure(code: bytes, signature: Signature) -> tuple[int, int]:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernel.cl").write_bytes(code)
-            command = [OCLOC / "usr/bin/ocloc", "-file", "kernel.cl", "-device", "acm-g10", "-options", "-cl-std=CL3.0"]
+            command = [OCLOC / "usr/bin/ocloc", "-file", "kernel.cl", "-device", "acm-g10", "-options", options]
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(done.stdout + done.stderr)

@@ -79,6 +79,14 @@ def _build(*libraries: str) -> None:
         shutil.copy(FOLDER / "builder/mesa/build" / library, BUILT)
 
 
+def _v3dv() -> None:
+    """The driver wants a primary node, and the shim has only a render node."""
+    provide("builder")
+    source = FOLDER / "builder/mesa/src/broadcom/vulkan/v3dv_device.c"
+    source.write_text(source.read_text().replace("[DRM_NODE_PRIMARY], &primary_fd", "[DRM_NODE_RENDER], &primary_fd"))
+    _build("src/broadcom/drm-shim/libv3d_noop_drm_shim.so", "src/broadcom/vulkan/libvulkan_broadcom.so")
+
+
 _PARTS: dict[str, Callable[[], None]] = {
     "packaged": _packaged,
     "rusticl": _rusticl,
@@ -86,9 +94,7 @@ _PARTS: dict[str, Callable[[], None]] = {
     "ocloc": _ocloc,
     "builder": _builder,
     "intel-shim": lambda: _build("src/intel/tools/libintel_noop_drm_shim.so"),
-    "v3dv": lambda: _build(
-        "src/broadcom/drm-shim/libv3d_noop_drm_shim.so", "src/broadcom/vulkan/libvulkan_broadcom.so"
-    ),
+    "v3dv": _v3dv,
     "panvk": lambda: _build(
         "src/panfrost/drm-shim/libpanfrost_noop_drm_shim.so", "src/panfrost/vulkan/libvulkan_panfrost.so"
     ),

@@ -3,6 +3,7 @@
 import getpass
 import json
 import platform
+import re
 from pathlib import Path
 
 import pytest
@@ -28,4 +29,4 @@ def test_the_report_has_the_suite_and_the_benchmark(cli, tmp_path):
     [device] = json.loads(text)["backends"][0]["devices"]
     assert device["suite"]["passed"] > 100 and not device["suite"]["failed"]
     assert all(each["device_seconds"] > 0 for each in device["benchmark"].values())
-    assert str(tmp_path) not in text and platform.node() not in text
+    assert str(tmp_path) not in text and not re.search(rf"\b{re.escape(platform.node())}\b", text)

@@ -4,13 +4,14 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
+from tileweld.plugin import Launch, Signature
 from tileweld.runtime import select
 from tileweld_opencl import loader
 from tileweld_opencl.launches import Call, Launcher
 from tileweld_opencl.timing import Timer
 
 SOURCE = """
-kernel __attribute__((reqd_work_group_size(4, 1, 1))) void append(global uint *y, uint digit) {
+kernel __attribute__((reqd_work_group_size(4, 1, 1))) void tw_append(global uint *y, uint digit) {
   const uint at = get_global_id(1) * get_global_size(0) + get_global_id(0);
   y[at] = y[at] * 10 + digit;
 }
@@ -68,3 +69,15 @@ def test_timing_runs_each_launch_once(rig, head_start):
     timing = Timer(queue.context, queue.device, head_start).time([call(5), call(8)])
     assert len(timing.launches) == 2 and 0 < sum(timing.launches) <= timing.seconds * (1 + 1e-9)
     assert result().tolist() == [100 * at + 58 for at in range(36)]
+
+
+def test_a_routine_that_the_driver_lists_beside_the_kernel_is_passed_over():
+    runtime = select("opencl", None)._session().open()
+    source = """
+    kernel void __cuda_sm20_div_u16(global uint *y) { *y = 1; }
+    kernel void tw0_seven(global uint *y) { *y = 7; }
+    """
+    signature, buffer, y = Signature(1, 1, (1, 1)), runtime.allocate(4), np.zeros(4, np.uint8)
+    runtime.record([Launch(runtime.build(source.encode(), signature, None), signature, (buffer,))], (), ()).run((), ())
+    runtime.read(buffer, y)
+    assert y.view(np.uint32)[0] == 7

@@ -49,6 +49,12 @@ def _binary_of(program: _cl._Program) -> bytes:
     return cast(list[bytes], program.get_info(cl.program_info.BINARIES))[0]
 
 
+def _kernel_of(program: _cl._Program) -> cl.Kernel:
+    """NVIDIA lists the routines that its assembler adds too, such as that for 16-bit division."""
+    (kernel,) = [each for each in program.all_kernels() if each.function_name.startswith("tw")]
+    return kernel
+
+
 class OpenCLRuntime(Runtime):
     def __init__(self, device: cl.Device) -> None:
         self.device, self.dialect = device, dialect_of(device)
@@ -87,7 +93,7 @@ class OpenCLRuntime(Runtime):
         program = self._build(code, binary)
         if self.dialect.subgroup_size and not self.dialect.pins_subgroups and signature.subgroup_size:
             with _reporting("asking for a kernel's subgroups"):
-                (kernel,), query = program.all_kernels(), cl.kernel_sub_group_info.MAX_SUB_GROUP_SIZE_FOR_NDRANGE
+                kernel, query = _kernel_of(program), cl.kernel_sub_group_info.MAX_SUB_GROUP_SIZE_FOR_NDRANGE
                 size = cast(int, kernel.get_sub_group_info(self.device, query, (signature.workgroup, 1)))
             if size % signature.subgroup_size:
                 raise DeviceError(
@@ -100,7 +106,7 @@ class OpenCLRuntime(Runtime):
         """Only Intel's driver tells."""
         size = ctypes.c_uint64()
         if self.dialect.pins_subgroups and (query := function("clGetKernelWorkGroupInfo")):
-            (only,) = kernel.all_kernels()
+            only = _kernel_of(kernel)
             handles = map(ctypes.c_void_p, (only.int_ptr, self.device.int_ptr))
             query(*handles, _SPILL_MEM_SIZE_INTEL, ctypes.c_size_t(8), ctypes.byref(size), None)
         return size.value
@@ -173,7 +179,7 @@ class _Recording(Recording):
         super().__init__(runtime, launches, uploads, downloads)
         self.calls = []
         for launch in launches:
-            (kernel,) = launch.kernel.all_kernels()
+            kernel = _kernel_of(launch.kernel)
             for slot, buffer in enumerate(launch.buffers):
                 kernel.set_arg(slot, buffer.memory)
             workgroup, (columns, rows) = launch.signature.workgroup, launch.signature.grid

@@ -135,7 +135,8 @@ class Adapter:
     def _query_fragments(self, instance: Any) -> tuple[FragmentShape, ...]:
         if not {"cooperativeMatrix", "computeFullSubgroups"} <= self.features:
             return ()
-        if not self.traits.matrix_units and not self.is_cpu:
+        # lavapipe lists them for wider subgroups too, and then crashes.
+        if not (self._subgroups.subgroupSize == 8 if self.is_cpu else self.traits.matrix_units):
             return ()
         elements: dict[tuple[int, int], Any] = {}
         if "shaderFloat16" in self.features:
