@@ -47,7 +47,9 @@ def backend(
     chosen = api._Options(given.pop("backend", None), given.pop("device", None), given)
     api.warm_up(chosen.backend, chosen.device)
 
-    def compile_aten(aten: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+    bare: list[Callable[..., Any]] = []
+
+    def compile_aten(aten: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         partition = Partition(aten, _weights())
         if partition.lacking and not fallback:
             raise ModelError(
@@ -57,7 +59,10 @@ def backend(
         for lacking in [each for each in partition.lacking if each not in _warned]:
             _warned.add(lacking)
             log.warning("Tileweld lacks %s. That runs in PyTorch, on the CPU", lacking)
-        return make_boxed_func(partition.joined(lambda part: _Runner(part, chosen)).forward)
+        joined = partition.joined(lambda part: _Runner(part, chosen)).forward
+        if not partition.lacking and len(inputs) == len(examples) and _needs_no_wrapper():
+            bare.append(joined)
+        return make_boxed_func(joined)
 
     # With gradients off throughout, PyTorch traces no backward graph, and keeps nothing for one.
     switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
@@ -71,6 +76,7 @@ def backend(
     sources = [at for at, x in enumerate(examples) if getattr(x, "requires_grad", False)]
     with torch.no_grad():
         run = aot_autograd(fw_compiler=compile_aten, decompositions=decompositions())(module, examples)
+    run = bare[0] if bare else run
     if not sources or not (was_enabled or switches):
         return run if is_enabled == was_enabled else functools.partial(_with_gradients, run, [], [], [], is_enabled)
     inner = [at for at in sources if not examples[at].is_leaf]
@@ -83,6 +89,14 @@ def _weights() -> set[int]:
     return {
         at for at in found.static_input_indices if at < len(found.input_info) and not found.input_info[at].mutates_data
     }
+
+
+def _needs_no_wrapper() -> bool:
+    """Whether AOTAutograd has nothing to do around a call. Its wrappers take time for every weight even then."""
+    found = torch._guards.TracingContext.get().fw_metadata
+    writes = any(each.mutates_data or each.mutates_metadata for each in found.input_info)
+    plain = all(each.output_type.name == "non_alias" and not each.dynamic_dims for each in found.output_info)
+    return plain and not (writes or found.tokens or torch.is_autocast_enabled("cpu"))
 
 
 def _with_gradients(

@@ -1,4 +1,4 @@
-"""Tells whether a module's weights are still those that were uploaded, in a few microseconds for each hundred."""
+"""Tells whether a module's weights are still those that were uploaded."""
 
 import operator
 from collections.abc import Sequence
@@ -8,13 +8,19 @@ import torch
 
 from tileweld.frontends.torch.arrays import to_array
 
-#: The bytes of all the weights that each call compares, and the least for each one.
-_SAMPLE, _LEAST = 2**16, 64
+#: The bytes that each call compares: of a few weights in all, and of each one among more.
+_FEW, _SAMPLE, _LEAST = 64, 2**16, 64
 _version = operator.attrgetter("_version")
 
 
 def addresses(weights: Sequence[torch.Tensor]) -> tuple[int, ...]:
     return tuple(map(torch.Tensor.data_ptr, weights))
+
+
+def _middle(array: np.ndarray, length: int) -> memoryview:
+    """An embedding's first row may be all zeros."""
+    data = array.ravel("K").view(np.uint8).data
+    return data[max(len(data) - length, 0) // 128 * 64 :][:length]
 
 
 class Watch:
@@ -30,18 +36,8 @@ class Watch:
         self._counted = [not each.is_inference() for each in weights]
         self._all_counted = all(self._counted)
         self._versions = self._versions_of(weights)
-        self._pieces: list[memoryview] = []
-        self._owners: list[int] = []
-        share = _SAMPLE
-        for left, at in enumerate(sorted(range(len(weights)), key=lambda at: self.arrays[at].nbytes), -len(weights)):
-            data, length = self.arrays[at].ravel("K").view(np.uint8).data, max(share // -left, _LEAST)
-            if len(weights) > _SAMPLE // 1024 and len(data) > _LEAST:
-                length = _LEAST
-            middle = len(data) // 128 * 64
-            pieces = [data] if len(data) <= length else [data[: length // 2], data[middle : middle + length // 2]]
-            self._pieces += pieces
-            self._owners += [at] * len(pieces)
-            share -= sum(map(len, pieces))
+        length = _SAMPLE // len(weights) if 0 < len(weights) <= _FEW else _LEAST
+        self._pieces = [_middle(array, length) for array in self.arrays]
         self._sample = b"".join(self._pieces)
 
     def _versions_of(self, weights: Sequence[torch.Tensor]) -> list[int]:
@@ -56,7 +52,7 @@ class Watch:
     def changed(self, weights: Sequence[torch.Tensor]) -> set[int]:
         marks = zip(self.addresses, addresses(weights), self._versions, self._versions_of(weights), strict=True)
         found, start = {at for at, (was, now, old, new) in enumerate(marks) if (was, old) != (now, new)}, 0
-        for at, piece in zip(self._owners, self._pieces, strict=True):
+        for at, piece in enumerate(self._pieces):
             if at not in found and piece != self._sample[start : start + len(piece)]:
                 found.add(at)
             start += len(piece)
