@@ -1,4 +1,4 @@
-"""What Vulkan doesn't tell of a GPU, by its maker. docs/backends.md gives the grounds."""
+"""What Vulkan doesn't tell of a GPU, by its maker. docs/gpus.md gives the grounds."""
 
 from typing import NamedTuple
 
@@ -32,6 +32,8 @@ def traits(vendor: int, device: int, least_subgroup: int, mixed_dot_products: bo
         return Traits(112, matrix_units=least_subgroup >= 16 or device >> 8 == _ALCHEMIST, narrow_subgroups=True)
     if vendor == QUALCOMM:
         return Traits(64, fast_workgroup_memory=False, max_workgroup=512)  # Turnip has crashed on 1,024.
-    if vendor in (ARM, BROADCOM, IMAGINATION):
+    if vendor == BROADCOM:  # It has 32 or 64, by its threads, and takes seconds over a kernel that spills.
+        return Traits(48, fast_workgroup_memory=False)
+    if vendor in (ARM, IMAGINATION):
         return Traits(64, fast_workgroup_memory=False)
     return Traits()

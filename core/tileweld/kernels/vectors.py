@@ -9,6 +9,8 @@ def preferred_lanes(body: Body, capabilities: Capabilities) -> int:
     """Accesses of 16 bytes on a GPU, whole registers on a CPU, and never less than a word."""
     if capabilities.kind == "cpu":
         return max(4, capabilities.vector_width)
+    if capabilities.registers < 64:
+        return 4
     largest = max(step.size for step in body.members)
     swept = (step.op for step in body.steps if 4 * step.size > largest)
     sizes = [body.read_types[op.index].itemsize for op in swept if isinstance(op, Parameter)]

@@ -61,13 +61,14 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
     # A large window is a loop over its rows, and pays for a long, thin patch.
     looped = gpu and math.prod(window) > _UNROLLED_TAPS
     widths = {max(1, widest >> halvings) for halvings in range(3 if looped else 2)}
+    most = 64 if capabilities.registers >= 64 else capabilities.registers // 4
     lengths, candidates = (1, 2, 3, 4, *((7, 8, 14) if looped else ())), []
     for lanes, rows, columns in itertools.product(widths, (1, 2, 4), lengths):
         outputs = rows * columns * lanes
         if (rows > 1 and not overlaps[0]) or (columns > 1 and not overlaps[1]) or rows > height or columns > width:
             continue
         taps = window[1] if looped and rows == 1 else math.prod(window)
-        if rows * columns > 1 and (outputs > 64 or rows * columns * (taps + len(body.members)) > 160):
+        if rows * columns > 1 and (outputs > most or rows * columns * (taps + len(body.members)) > 160):
             continue
         count = images * ceil_div(height, rows) * ceil_div(width, columns) * channels // lanes
         pixels = math.prod(

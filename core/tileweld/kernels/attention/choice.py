@@ -55,7 +55,7 @@ def _staged(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
     most = largest_team(capabilities)
     # Without shuffles, each sum across a team costs two barriers.
     widths = (2, 1, 4) if capabilities.subgroup_size else (1,)
-    keys = (4,) if capabilities.registers > 128 else (4, 2, 1)
+    keys = (4,) if capabilities.registers > 128 else (4, 2, 1) if capabilities.registers > 64 else (1,)
     for together, lanes, workgroup in itertools.product(keys, widths, (128, 64)):
         team = ceil_power(ceil_div(lanes * (problem.depth + problem.width), _registers(capabilities)))
         while workgroup > 2 * capabilities.lockstep and (

@@ -85,7 +85,7 @@ def _streaming(problem: Problem, capabilities: Capabilities) -> Iterator[Schedul
     """For weights that are packed, or that share their few rows with others, which the estimate knows nothing of."""
     together = max(sum(isinstance(step.op, Contraction) for step in members) for members in problem.body.sections)
     most = min(32, 128 // packing.bits) if (packing := problem.rhs.packing) else 16 // problem.element.itemsize
-    longest = dividing_power(problem.k, most)
+    longest = dividing_power(problem.k, most if capabilities.registers >= 64 else min(most, 8))
     # Shorter steps put more invocations on a short sum.
     steps = [longest, longest // 2][:: -1 if problem.k <= 64 * longest else 1] if packing and longest > 8 else [longest]
     # A norm is computed again for every few lines.
