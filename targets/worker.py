@@ -1,6 +1,7 @@
 """Compiles workloads with one target's driver, in a process of its own, and tells of each step in a line of JSON."""
 
 import json
+import os
 import resource
 import sys
 import time
@@ -104,6 +105,7 @@ def main(target: Target, names: Sequence[str]) -> None:
             known[name](device)
         except Exception as error:
             tell("failed", reason=f"{type(error).__name__}: {error}")
+    os._exit(0)  # On its shim, v3dv crashes in destroying any device.
 
 
 if __name__ == "__main__":
