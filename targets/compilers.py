@@ -83,7 +83,7 @@ def _ocloc(target: Target) -> Compiler:
             command = [OCLOC / "usr/bin/ocloc", "-file", "kernel.cl", "-device", "acm-g10", "-options", options]
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if done.returncode:
-            raise RuntimeError(done.stdout + done.stderr)
+            raise RuntimeError(f"ocloc ended with status {done.returncode}. {done.stdout}{done.stderr}")
         return code.count(b";"), sum(map(int, re.findall(r"spilled around (\d+)", done.stdout)[-1:]))
 
     return Compiler(OpenCLBackend(), devices.describe(arc), measure, bytes)
