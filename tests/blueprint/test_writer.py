@@ -35,6 +35,12 @@ def test_names_do_not_make_kernels_differ_but_every_bit_of_a_constant_does():
     assert scale(factor=float("nan")) == scale(factor=float("nan"))
 
 
+def test_a_condition_joined_with_itself_is_itself():
+    k = Writer("join", 5, 1)
+    early, late = k.value(k.group_id) < 2, k.value(k.group_id) > 3
+    assert (early | early).operand == (early & early).operand == early.operand != (early | late).operand
+
+
 def test_a_blueprint_prints_its_structure():
     lines = show(scale()).splitlines()
     assert lines[0] == "kernel scale(read scale_0, write scale_1): grid 5 x 1, workgroup 1"

@@ -104,6 +104,8 @@ class Builder:
                 return Const(type_, 1 - bits)
             case "and" | "or", (Const(Type("bool"), bits), other) | (other, Const(Type("bool"), bits)):
                 return other if bool(bits) == (op == "and") else Const(type_, bits)
+            case "and" | "or", (first, second) if first == second:  # Intel's OpenCL compiler has crashed on `x | x`.
+                return first
             case "add" | "or" | "shl" | "shr", (other, Const(_, 0)) if type_.scalar != "f32":
                 return other
             case "pack_half", (low, high) if word := self._source(low, "unpack_half_low"):
