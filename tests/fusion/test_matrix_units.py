@@ -48,7 +48,9 @@ def normalized(x, centred):
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5)
 
 
-@pytest.mark.parametrize(("dtype", "number"), [(np.float16, 0), (np.float16, 17), (np.float32, 0)])
+@pytest.mark.parametrize(
+    ("dtype", "number"), [(np.float16, 0), pytest.param(np.float16, 17, marks=pytest.mark.full), (np.float32, 0)]
+)
 def test_products_of_the_same_rows_share_a_kernel(device, dtype, number):
     x, *weights = drawn(1, 37, 40, dtype=dtype), *(drawn(40, n, dtype=dtype) for n in (48, 48, 21, 8))
     a, b, c, d = (wide(x)[0] @ each for each in wide(*weights))

@@ -5,6 +5,7 @@ import pytest
 
 import tileweld as tw
 from support.onnx_cases import model, node, onnxruntime_run
+from support.sweeps import other_backends_when_full
 from tileweld import fusion
 from tileweld.plugin import Capabilities
 
@@ -274,6 +275,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@other_backends_when_full
 def test_agrees_with_onnx_runtime(backend, name):
     proto, feeds = CASES[name]
     want = onnxruntime_run(proto, feeds)

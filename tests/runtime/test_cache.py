@@ -11,6 +11,7 @@ import pytest
 import tileweld as tw
 from support.samples import affine, finish, layers, script, seeded, start
 from support.spy import Spy, spied
+from support.sweeps import other_backends_when_full
 from tileweld import files, kernels
 from tileweld.compiler import codegen
 from tileweld.compiler.cache import Entry, KernelCache
@@ -151,9 +152,7 @@ def test_a_kill_in_mid_write_leaves_no_entry_and_its_remains_are_swept(cache_dir
     assert [restored(), restored()] == [False, True] and not remains.exists()
 
 
-@pytest.mark.parametrize(
-    "backend", ["vulkan-direct", *(pytest.param(name, marks=pytest.mark.full) for name in ("opencl", "vulkan"))]
-)
+@other_backends_when_full
 def test_eight_processes_share_an_empty_cache(backend):
     code = RUN.replace("BACKEND", repr(backend))
     for process in [start("-c", code) for _ in range(8)]:
