@@ -2,9 +2,8 @@
 
 import pytest
 
+from support.sweeps import BACKENDS
 from support.validation import Validation
-
-BACKENDS = ("opencl", "vulkan", "vulkan-direct")
 
 
 def pytest_addoption(parser):

@@ -7,13 +7,12 @@ import tileweld as tw
 from support import llama
 from support.onnx_cases import relative_error
 from support.samples import ROOT
+from support.sweeps import always_on
 
 pytestmark = pytest.mark.tools
 
 
-@pytest.mark.parametrize(
-    "backend", ["opencl", *(pytest.param(b, marks=pytest.mark.full) for b in ("vulkan", "vulkan-direct"))]
-)
+@always_on("opencl")
 def test_float16_logits_follow_the_exact_ones(backend):
     from tokenizers import Tokenizer
 

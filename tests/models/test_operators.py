@@ -5,7 +5,7 @@ import pytest
 
 import tileweld as tw
 from support.onnx_cases import model, node, onnxruntime_run
-from support.sweeps import other_backends_when_full
+from support.sweeps import always_on
 from tileweld import fusion
 from tileweld.plugin import Capabilities
 
@@ -275,7 +275,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-@other_backends_when_full
+@always_on("vulkan-direct")
 def test_agrees_with_onnx_runtime(backend, name):
     proto, feeds = CASES[name]
     want = onnxruntime_run(proto, feeds)

@@ -6,7 +6,7 @@ import pytest
 import tileweld as tw
 from support.examples import example
 from support.onnx_cases import onnxruntime_run, relative_error
-from support.sweeps import other_backends_when_full
+from support.sweeps import always_on
 from tileweld.runtime.session import Session
 
 pytestmark = pytest.mark.tools
@@ -19,7 +19,7 @@ def weights_on(program):
     return {id(weight.buffer): weight.size for weight in program._bindings.loaded.weights}
 
 
-@other_backends_when_full
+@always_on("vulkan-direct")
 def test_minilm_matches_onnx_runtime_at_two_lengths(backend):
     path = rank_sentences.find("onnx/model.onnx")
     with tw.load(path, backend=backend) as model:
@@ -50,7 +50,7 @@ def test_minilm_at_fifty_lengths_builds_few_kernels(monkeypatch):
     assert 0 < counts[-1] <= 4 * counts[0]
 
 
-@other_backends_when_full
+@always_on("vulkan-direct")
 def test_quantized_minilm_is_close_to_onnx_runtime(backend):
     path, feeds = rank_sentences.find("onnx/model_quantized.onnx"), rank_sentences.tokenize(SHORT)
     with tw.load(path, backend=backend) as model:
@@ -71,7 +71,7 @@ def resnet():
     return graph, feeds, labels, tw.reference(graph, feeds)["logits"]
 
 
-@other_backends_when_full
+@always_on("vulkan-direct")
 def test_resnet_calls_the_cat_a_cat(backend, resnet):
     graph, feeds, labels, want = resnet
     with tw.compile(graph, backend=backend) as program:
@@ -81,7 +81,7 @@ def test_resnet_calls_the_cat_a_cat(backend, resnet):
     assert "cat" in labels[got.argmax()].replace(",", "").split()
 
 
-@other_backends_when_full
+@always_on("vulkan-direct")
 def test_classify_example_in_float16(backend, resnet, capsys):
     *_, labels, want = resnet
     assert classify.main([str(classify.sample_photo()), "--backend", backend, "--precision", "float16"]) == 0

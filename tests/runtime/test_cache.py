@@ -11,7 +11,7 @@ import pytest
 import tileweld as tw
 from support.samples import affine, finish, layers, script, seeded, start
 from support.spy import Spy, spied
-from support.sweeps import other_backends_when_full
+from support.sweeps import always_on
 from tileweld import files, kernels
 from tileweld.compiler import codegen
 from tileweld.compiler.cache import Entry, KernelCache
@@ -152,7 +152,7 @@ def test_a_kill_in_mid_write_leaves_no_entry_and_its_remains_are_swept(cache_dir
     assert [restored(), restored()] == [False, True] and not remains.exists()
 
 
-@other_backends_when_full
+@always_on("vulkan-direct")
 def test_eight_processes_share_an_empty_cache(backend):
     code = RUN.replace("BACKEND", repr(backend))
     for process in [start("-c", code) for _ in range(8)]:

@@ -15,6 +15,7 @@ import pytest
 import tileweld as tw
 from support.samples import affine, finish, layers, layers_reference, script, seeded, start
 from support.spy import raising, spied
+from support.sweeps import always_on
 
 WEIGHTS = [seeded(7, 9, seed=1), seeded(9, 4, seed=2)]
 X = seeded(5, 7)
@@ -235,7 +236,7 @@ def test_ten_thousand_runs_leave_memory_flat(backend):
 
 
 # PoCL takes some tens of milliseconds to load each kernel.
-@pytest.mark.parametrize("backend", [pytest.param("opencl", marks=pytest.mark.full), "vulkan", "vulkan-direct"])
+@always_on("vulkan", "vulkan-direct")
 def test_compiling_and_dropping_leaves_memory_flat(backend):
     spy, device = spied(inner=backend)
     weights, x = [seeded(256, 256)], seeded(5, 256)

@@ -1,8 +1,11 @@
-"""Marks for tests whose variants take too long for every run."""
+"""The backends, and a mark for tests that take too long to run on each of them every time."""
 
 import pytest
 
-#: In place of the `backend` fixture: one backend always, and the others with --full.
-other_backends_when_full = pytest.mark.parametrize(
-    "backend", ["vulkan-direct", *(pytest.param(name, marks=pytest.mark.full) for name in ("opencl", "vulkan"))]
-)
+BACKENDS = ("opencl", "vulkan", "vulkan-direct")
+
+
+def always_on(*names):
+    """In place of the `backend` fixture: these in every run, and the others with --full."""
+    backends = [pytest.param(name, marks=() if name in names else pytest.mark.full) for name in BACKENDS]
+    return pytest.mark.parametrize("backend", backends)
