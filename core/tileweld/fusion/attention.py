@@ -234,7 +234,7 @@ class _Match:
         for x in (q, k, v, *others):
             check_limits(x.shape)
         op = Attention(tuple(change for change, _ in self.changes), *band[:2], self.keys, self.forgives)
-        parts = min(self.count // _PART, 4 * capabilities.compute_units // math.prod(q.shape[:-1]))
+        parts = min(int(self.count) // _PART, 4 * capabilities.compute_units // math.prod(q.shape[:-1]))
         if capabilities.kind == "gpu" and self.queries <= _FEW_QUERIES and parts >= 4 and q.ndim < 8:
             y = self._combined(self._then(replace(op, parts=parts), q, k, v, *others), parts)
         else:

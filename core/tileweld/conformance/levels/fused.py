@@ -188,8 +188,8 @@ def deep_product_before_a_norm(g: TwinGraph, dtype: str) -> Twin:
 
 @_graph()
 def norm_before_products_of_one_row(g: TwinGraph, dtype: str) -> list[Twin]:
-    y = m.layer_norm(g.input((1, 1, 200), dtype) + 1, g.constant((200,), dtype), g.constant((200,), dtype))
-    return [m.matmul(y, g.constant((200, n), dtype, 0.1)) for n in (37, 10)]
+    y = m.layer_norm(g.input((1, 1, 328), dtype) + 1, g.constant((328,), dtype), g.constant((328,), dtype))
+    return [m.matmul(y, g.constant((328, n), dtype, 0.1)) for n in (37, 10)]
 
 
 @_graph("float32", "float16", "int8")

@@ -113,9 +113,9 @@ def _attention(
     _check(trial, "The output", got, _attended([np.asarray(feeds[name]) for name in "qkv"], bias, causal), dtype)
 
 
-def _blocks(trial: Trial, graph: Graph, bits: int, lines: int, block: int) -> tuple[Tensor, Array]:
-    codes = trial.random.randint(0, 2**bits, (lines, 192))
-    zeros = trial.random.randint(0, 2**bits, (lines, 192 // block)).astype(np.uint8)
+def _blocks(trial: Trial, graph: Graph, bits: int, lines: int, block: int, depth: int) -> tuple[Tensor, Array]:
+    codes = trial.random.randint(0, 2**bits, (lines, depth))
+    zeros = trial.random.randint(0, 2**bits, (lines, depth // block)).astype(np.uint8)
     scales = _values(trial, zeros.shape) / 2**bits / 8
     words = (codes.reshape(lines, -1, 32 // bits) << np.arange(0, 32, bits)).sum(2).astype(np.uint32).view(np.int32)
     want = (codes - zeros.repeat(block, 1)) * scales.repeat(block, 1).astype(np.float64)
@@ -123,19 +123,19 @@ def _blocks(trial: Trial, graph: Graph, bits: int, lines: int, block: int) -> tu
 
 
 def _unpacked(trial: Trial, bits: int) -> None:
-    matrix, want = _blocks(trial, graph := Graph(), bits, 7, 6)
+    matrix, want = _blocks(trial, graph := Graph(), bits, 7, 6, 192)
     graph.output("y", matrix)
     with _compiled(trial, graph) as program:
         _check(trial, "The matrix", program.run()["y"], want)
 
 
-def _packed(trial: Trial, bits: int, rows: int, precision: str) -> None:
+def _packed(trial: Trial, bits: int, rows: int, precision: str, depth: int = 192) -> None:
     """Three matrices for one input, of which two meet in an epilogue."""
-    graph, values = Graph(), _values(trial, (rows, 192))
+    graph, values = Graph(), _values(trial, (rows, depth))
     x = graph.input("x", values.shape)
 
     def product(lines: int, block: int) -> tuple[Tensor, Array]:
-        matrix, want = _blocks(trial, graph, bits, lines, block)
+        matrix, want = _blocks(trial, graph, bits, lines, block, depth)
         return x @ ops.permute(matrix, (1, 0)), values @ want.T
 
     (gate, want_gate), (up, want_up), (other, want_other) = product(37, 32), product(37, 64), product(10, 16)
@@ -175,5 +175,9 @@ def cases() -> Iterator[Case]:
         }
         for bits, rows in ((4, 1), (8, 3), (2, 1), (4, 35)):
             bodies[f"packed/{bits}_bits/{rows}_rows/{dtype}"] = bind(_packed, bits=bits, rows=rows, precision=dtype)
+        for bits, rows in ((4, 1), (8, 2)):
+            bodies[f"packed/{bits}_bits/deep/{dtype}"] = bind(
+                _packed, bits=bits, rows=rows, precision=dtype, depth=1216
+            )
     for name, body in bodies.items():
         yield Case(f"fused/{name}", body)

@@ -7,7 +7,7 @@ vector at a time, with the padding filled in. Either way the same terms are adde
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.expression import Expr, vector
@@ -48,10 +48,14 @@ class Copy:
         return vector([self._k.read(self._memory, self._type, start + at) for at in range(lanes)])
 
 
+class Source(Protocol):
+    def values(self, line: Index, depth: Index, lanes: int) -> Expr: ...
+
+
 class Run(NamedTuple):
     """A stretch of a contraction's depth, and where to read the left operand there."""
 
-    source: Matrix | Copy
+    source: Source
     first: Index
     length: int
     unrolled: bool = False

@@ -10,6 +10,7 @@ from tileweld.blueprint.squads import LINE, ROWS, SQUAD
 from tileweld.fusion.body import Body
 from tileweld.graph.primitives import Contraction
 from tileweld.kernels.contraction import cpu, direct, fragments, squads, tiled
+from tileweld.kernels.contraction import rows as few
 from tileweld.kernels.contraction.estimate import Estimator
 from tileweld.kernels.contraction.matrices import tile_count
 from tileweld.kernels.contraction.problem import Problem, problems_of, weights_layout
@@ -86,6 +87,7 @@ def _streaming(problem: Problem, capabilities: Capabilities) -> Iterator[Schedul
     together = max(sum(isinstance(step.op, Contraction) for step in members) for members in problem.body.sections)
     most = min(32, 128 // packing.bits) if (packing := problem.rhs.packing) else 16 // problem.element.itemsize
     longest = dividing_power(problem.k, most if capabilities.registers >= 64 else min(most, 8))
+    yield from _with_staged_rows(problem, capabilities, longest)
     # Shorter steps put more invocations on a short sum.
     steps = [longest, longest // 2][:: -1 if problem.k <= 64 * longest else 1] if packing and longest > 8 else [longest]
     # A norm is computed again for every few lines.
@@ -93,6 +95,19 @@ def _streaming(problem: Problem, capabilities: Capabilities) -> Iterator[Schedul
     for turns, lines, step in itertools.product((2, 1, 4), widths, steps):
         slices = min(_most_slices(capabilities), ceil_power(ceil_div(problem.k, step * turns)))
         yield _in_blocks(problem, capabilities, (problem.m, min(lines // together or 1, problem.n), step), slices)
+
+
+def _with_staged_rows(problem: Problem, capabilities: Capabilities, step: int) -> Iterator[Schedule]:
+    """Each subgroup streams one line of the weights. It pays where the rows have a norm, or more bytes than a line."""
+    slices, packing = capabilities.lockstep, problem.rhs.packing
+    tile = (problem.m, ceil_div(problem.k, step * slices) * step * slices)
+    pays = (problem.body.statistics or packing) and problem.rhs.grain != "line" and problem.k >= step * slices
+    fits = 16 * few.vectors(*tile) <= min(few.MOST_BYTES, capabilities.workgroup_memory // 2)
+    suits = capabilities.kind == "gpu" and capabilities.fast_workgroup_memory and not capabilities.max_iterations
+    if pays and fits and suits and step >= 4 and slices > 1 and problem.batch == 1 and problem.element.kind == "f":
+        for workgroup in (256, 128) if packing else (128, 256):
+            if slices <= workgroup <= largest_team(capabilities):
+                yield Schedule(kind="direct", workgroup=workgroup, block=(problem.m, 1, step), tile=tile, slices=slices)
 
 
 def _direct(problem: Problem, capabilities: Capabilities, narrow_only: bool) -> Iterator[Schedule]:

@@ -2,28 +2,29 @@
 
 It suits CPUs, whose caches do the tiling, and products with very few rows or columns, where nothing is shared anyway.
 For those, `slices` neighbouring invocations split the depth, which makes their loads contiguous.
+A schedule with a `tile` keeps those few rows in workgroup memory.
 """
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import chain
 
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.expression import Expr, vector
+from tileweld.blueprint.hoisting import loads_first
 from tileweld.blueprint.index import Index, unravel
-from tileweld.blueprint.ir import Blueprint
+from tileweld.blueprint.ir import Blueprint, Shared
 from tileweld.blueprint.sampler import register_type
 from tileweld.blueprint.tile import Accumulator, Tile, add_outer_product
 from tileweld.blueprint.writer import Writer
-from tileweld.fusion.body import Body, Step
+from tileweld.fusion.body import Body
 from tileweld.graph.primitives import Root
 from tileweld.kernels.contraction import borders
+from tileweld.kernels.contraction import rows as few
 from tileweld.kernels.contraction.matrices import Matrix, Results, dot4, skip_unless_needed
 from tileweld.kernels.contraction.problem import Problem
-from tileweld.kernels.evaluate import Evaluator, Tensors
-from tileweld.kernels.place import Place
-from tileweld.kernels.reducers import Reducer
+from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
 
 
@@ -35,8 +36,10 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     ]
     counts = [ceil_div(math.prod(_grid(each[0], schedule)) * schedule.slices, schedule.workgroup) for each in sections]
     k = Writer(name, sum(counts), schedule.workgroup)
+    memory = k.workgroup_memory("rows", few.VECTOR, few.vectors(*schedule.tile)) if schedule.tile else None
     for (tensors, group), problems in zip(Tensors(k, body).sections(body.sections, counts), sections, strict=True):
-        _write_section(tensors, problems, group, schedule, capabilities)
+        with loads_first(k) if memory else nullcontext():
+            _write_section(tensors, problems, group, memory, schedule, capabilities)
     return k.finish()
 
 
@@ -52,23 +55,13 @@ def _taps(lhs: Matrix, stride: int) -> Iterator[borders.Run]:
         yield borders.Run(lhs, tap * inner, inner)
 
 
-def _reduced(tensors: Tensors, statistic: Step, step: int, part: Index, slices: int, stride: int) -> Expr:
-    """Sums a row. Each slice takes the elements that it will multiply."""
-    k, (row,) = tensors.k, statistic.inputs
-    lanes = dividing_power(row.size, min(step, 8))
-    reducer, turns = Reducer(k, statistic, lanes), ceil_div(row.size, step * slices)
-    unroll = dividing_power(turns, 4)
-    with k.loop(turns // unroll) as turn:
-        for at, within in itertools.product(range(unroll), range(step // lanes)):
-            number = ((turn * unroll + at) * slices + part) * (step // lanes) + within
-            position = k.clamp(number, row.size // lanes) * lanes + Index.lane(lanes)
-            value = Evaluator(tensors, lanes).at(row, Place(row.shape, position))
-            reducer.add(value.widen(lanes), position, k.inside(number, row.size // lanes))
-    return reducer.total(True, slices, stride)
-
-
 def _write_section(
-    tensors: Tensors, problems: Sequence[Problem], group: Index, schedule: Schedule, capabilities: Capabilities
+    tensors: Tensors,
+    problems: Sequence[Problem],
+    group: Index,
+    memory: Shared | None,
+    schedule: Schedule,
+    capabilities: Capabilities,
 ) -> None:
     k, problem = tensors.k, problems[0]
     (rows, columns, step), lanes, slices = schedule.block, schedule.lanes, schedule.slices
@@ -87,14 +80,18 @@ def _write_section(
     row, column = row * rows, column * columns
     if slices == 1:
         skip_unless_needed(tensors, problem, batch, row, rows)
-    lhs = Matrix(tensors, problem.lhs, batch)
-    for statistic in tensors.body.statistics:
-        tensors.statistics[statistic] = _reduced(tensors, statistic, step, part, slices, stride)
+    lhs, own_rows = Matrix(tensors, problem.lhs, batch), [row + at for at in range(rows)]
+    if memory is None:
+        runs = borders.runs(lhs, own_rows, step, capabilities) or _taps(lhs, step * slices)
+        for each in tensors.body.statistics:
+            tensors.statistics[each] = few.statistic(tensors, each, step, part, slices, stride)
+    else:
+        runs = iter([borders.Run(few.Staged(lhs, memory, schedule.tile[1]), Index(), problem.k)])
 
     packed = capabilities.dot4 and problem.element.itemsize == 1 and step % 4 == 0 and problem.rhs.grain != "line"
     width = dividing_power(step, 16)
 
-    def along_depth(matrix: Matrix | borders.Copy, line: Index, depth: Index) -> list[Expr]:
+    def along_depth(matrix: borders.Source, line: Index, depth: Index) -> list[Expr]:
         starts = [depth + at for at in range(0, step, width)]
         if packed and isinstance(matrix, Matrix):
             return [word for start in starts for word in matrix.start_words(line, start, width // 4)().split()]
@@ -130,10 +127,10 @@ def _write_section(
     add = add_codes if in_blocks and step % 8 == 0 else add_step
     zero = k.constant(0, register_type(problem.root.dtype), lanes)
     accumulator = Accumulator(k, rows, len(problems) * columns // lanes, zero)
-    own_rows = [row + at for at in range(rows)]
-    for run in borders.runs(lhs, own_rows, step, capabilities) or _taps(lhs, step * slices):
+    for run in runs:
         turns = ceil_div(run.length, step * slices)
         unroll = 1 if capabilities.kind == "cpu" else min(4, dividing_power(turns, 256 // (rows * columns * step) or 1))
+        unroll = turns if memory and turns <= 8 else unroll
         with k.loop(turns // unroll, run.unrolled) as turn:
             totals = accumulator.get()
             for at in range(unroll):
