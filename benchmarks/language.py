@@ -98,7 +98,7 @@ def decode(folder: Path, backend: str, bits: int, started: float) -> None:
 def decoder(backends: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         save_decoder(Path(folder))
-        for backend, bits in product(backends, (16, 16, 4)):  # The second has a warm cache.
+        for backend, bits in product(backends, (16, 16, 4, 4)):  # The second of each has a warm cache.
             task = json.dumps([folder, backend, bits, time.time()])
             subprocess.run([sys.executable, "-m", "benchmarks.language", "--decode", task], check=True)
 

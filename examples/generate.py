@@ -8,6 +8,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -79,16 +80,21 @@ def frequencies(config: Config, width: int) -> np.ndarray:
             raise ValueError(f"The model scales its positions by {other!r}, which this example lacks")
 
 
-def in_4_bits(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def in_4_bits(weights: np.ndarray) -> list[np.ndarray]:
     """Words of eight codes, and for each block a scale and the code of 0."""
-    blocks = weights.astype(np.float32).reshape(len(weights), -1, BLOCK)
-    low, high = np.minimum(blocks.min(2), 0), np.maximum(blocks.max(2), 0)
-    scales = np.where(high > low, (high - low) / 15, 1)
-    zeros = np.rint(-low / scales)
-    codes = (
-        np.rint(blocks / scales[..., None] + zeros[..., None]).clip(0, 15).astype(np.uint8).reshape(len(weights), -1)
-    )
-    return (codes[:, ::2] | codes[:, 1::2] << 4).view(np.int32), scales, zeros.astype(np.uint8)
+
+    def quantized(rows: np.ndarray) -> list[np.ndarray]:
+        blocks = rows.reshape(-1, BLOCK).T.astype(np.float32, order="C")  # NumPy is slow along a short last axis.
+        low, high = blocks.min(0, initial=0), blocks.max(0, initial=0)
+        scales = np.where(high > low, (high - low) / 15, 1)
+        zeros = np.rint(-low / scales)
+        codes = np.rint(blocks / scales + zeros).clip(0, 15).astype(np.uint8)
+        words = np.ascontiguousarray((codes[::2] | codes[1::2] << 4).T).view(np.int32)
+        return [x.reshape(len(rows), -1) for x in (words, scales, zeros.astype(np.uint8))]
+
+    with ThreadPoolExecutor(8) as pool:
+        pieces = pool.map(quantized, np.array_split(weights, min(len(weights), weights.size // 2**18 + 1)))
+    return [np.concatenate(each) for each in zip(*pieces, strict=True)]
 
 
 def decoder(config: Config, weights: Weights, context: int, half: bool, packed: bool) -> tw.Graph:
@@ -116,7 +122,7 @@ def decoder(config: Config, weights: Weights, context: int, half: bool, packed: 
     def matrix(values: np.ndarray) -> tw.Tensor:
         if not packed or values.shape[1] % BLOCK:
             return constant(values)
-        return tw.dequantize_blocks(*map(g.constant, in_4_bits(values)))
+        return tw.dequantize_blocks(*(g.constant(x, copy=False) for x in in_4_bits(values)))
 
     def linear(x: tw.Tensor, name: str) -> tw.Tensor:
         y, bias = x @ tw.permute(matrix(read(f"{name}.weight")), (1, 0)), weights(f"{name}.bias")
