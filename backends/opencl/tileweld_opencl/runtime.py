@@ -202,11 +202,15 @@ class _Recording(Recording):
     def _run(self, sources: Sequence[Bytes], targets: Sequence[Bytes]) -> None:
         runtime, queue = self.runtime, self.runtime.queue
         try:
-            for upload, source in zip(self.uploads, sources, strict=True):
-                _cl._enqueue_write_buffer(queue, upload.buffer.memory, source, is_blocking=True)
+            # Where a download will wait for them anyway, uploads overlap the launches. Dropping an event waits too.
+            writes = [
+                _cl._enqueue_write_buffer(queue, upload.buffer.memory, source, is_blocking=not targets)
+                for upload, source in zip(self.uploads, sources, strict=True)
+            ]
             last = self._launch()
             for download, target in zip(self.downloads, targets, strict=True):
                 _cl._enqueue_read_buffer(queue, download.buffer.memory, target, is_blocking=True)
+            del writes
             if last is not None and not targets:
                 queue.flush()
                 runtime.in_flight.append(last)
