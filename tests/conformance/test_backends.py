@@ -26,6 +26,7 @@ TILED = cases(
         "operator/softmax/aligned_rows/float16",
         "operator/argmax/long_rows/float32",
         "operator/permute/to_nhwc/uint8",
+        "fused/packed/8_bits/deep/float16",
     ]
 )
 #: lavapipe takes several seconds to compile a kernel with matrix fragments, so most runs go without them.

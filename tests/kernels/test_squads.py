@@ -12,7 +12,6 @@ from tileweld import kernels
 from tileweld.blueprint.passes import legalize
 from tileweld.compiler import driver, probe
 from tileweld.conformance.switches import switched
-from tileweld.kernels.contraction.problem import Problem
 
 
 @pytest.fixture
@@ -36,10 +35,6 @@ def run(graph, device, feeds, seed, turns=False):
     def scheduler(plan, device):
         offered = [kernels.schedules(group.body, device.capabilities) for group in plan.groups]
         mine = [[x for x in some if x.kind == "squads" and bool(x.groups) == turns] for some in offered]
-        if turns and device.backend == "opencl" and device.software:
-            # PoCL 3.1 miscompiles a loop with barriers that ends in stores which only some invocations make.
-            problem = Problem(plan.groups[-1].body, device.capabilities)
-            mine[-1] = [x for x in mine[-1] if problem.m % x.tile[0] == problem.n % x.tile[1] == 0]
         assert any(mine)
         return [random.Random(seed).choice(some or [None]) for some in mine]
 

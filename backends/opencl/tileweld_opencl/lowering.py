@@ -32,7 +32,7 @@ _NARROW = {8: "uchar", 16: "ushort"}
 def lower(blueprint: ir.Blueprint, dialect: Dialect) -> str:
     products = [each for each in ir.walk(blueprint.body) if isinstance(each, ir.SquadProduct)]
     in_subgroups = bool(blueprint.subgroup_size and dialect.subgroup_size)
-    lowering = _Lowering(dialect.helpers, has_squads=bool(products), in_subgroups=in_subgroups)
+    lowering = _Lowering(dialect.helpers, has_squads=bool(products), in_subgroups=in_subgroups, gpu=dialect.gpu)
     if products:
         lowering.used_helpers["descriptor"] = hopper.DESCRIPTOR
         lowering.lines += [f"  {line}" for line in hopper.declarations(blueprint, products)]
@@ -78,8 +78,8 @@ def _literal(constant: Const) -> str:
 
 
 class _Lowering:
-    def __init__(self, helpers: Mapping[str, str], has_squads: bool, in_subgroups: bool) -> None:
-        self.helpers, self.has_squads, self.in_subgroups = helpers, has_squads, in_subgroups
+    def __init__(self, helpers: Mapping[str, str], has_squads: bool, in_subgroups: bool, gpu: bool) -> None:
+        self.helpers, self.has_squads, self.in_subgroups, self.gpu = helpers, has_squads, in_subgroups, gpu
         self.used_helpers: dict[str, str] = {}
         self.lines: list[str] = []
         self.names: dict[int, str] = {}
@@ -104,6 +104,11 @@ class _Lowering:
             array = f"((global {'const ' * (memory.access == 'read')}{element} *){memory.name})"
         return f"{array}[{self.text(index)}]"
 
+    def nested(self, block: ir.Block, indent: str) -> None:
+        """PoCL miscompiles a loop or branch with barriers that ends in stores which only some invocations make."""
+        waits = not self.gpu and any(isinstance(each, ir.Barrier) for each in ir.walk(block))
+        self.block((*block, ir.Barrier()) if waits and block[-1] != ir.Barrier() else block, indent + "  ")
+
     def block(self, block: ir.Block, indent: str) -> None:
         for statement in block:
             match statement:
@@ -112,14 +117,14 @@ class _Lowering:
                     if unroll:
                         self.lines.append(f"{indent}#pragma unroll")
                     self.lines.append(f"{indent}for (int {name} = 0; {name} < {count}; {name}++) {{")
-                    self.block(body, indent + "  ")
+                    self.nested(body, indent)
                     self.lines.append(indent + "}")
                 case ir.If(condition, then, otherwise):
                     self.lines.append(f"{indent}if ({self.text(condition)}) {{")
-                    self.block(then, indent + "  ")
+                    self.nested(then, indent)
                     if otherwise:
                         self.lines.append(indent + "} else {")
-                        self.block(otherwise, indent + "  ")
+                        self.nested(otherwise, indent)
                     self.lines.append(indent + "}")
                 case ir.Let(result, "extract" | "bitcast"):
                     self.names[result.id] = self.expression(statement)  # These cost nothing, and read better in place.
