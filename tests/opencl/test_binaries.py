@@ -1,6 +1,9 @@
 """A kernel restored from what the driver compiled is the same kernel. On NVIDIA that is machine code, not PTX."""
 
+from unittest.mock import Mock
+
 import numpy as np
+import pytest
 
 import tileweld as tw
 from tileweld.plugin import Launch
@@ -32,3 +35,16 @@ def test_a_kernel_runs_from_its_binary():
 def test_ptx_stays_where_it_cannot_be_assembled():
     runtime = select("opencl", None)._session().open()
     assert Assembler(runtime.context, runtime.device).finish(b"// not PTX at all\0") == b"// not PTX at all\0"
+
+
+@pytest.mark.parametrize(("target", "options"), [(b"sm_90", []), (b"sm_90a", [(9, 65626)])])
+def test_the_linker_is_told_of_a_target_with_more_features(target, options):
+    """The numbers are CU_JIT_TARGET and CU_TARGET_COMPUTE_90A."""
+    assembler, cuda = Assembler(None, None), Mock()
+    assembler._cuda, assembler._thread.context, assembler._works = cuda, Mock(), True
+    for name in ("cuCtxPushCurrent_v2", "cuLinkCreate_v2", "cuLinkAddData_v2"):
+        getattr(cuda, name).return_value = 0
+    cuda.cuLinkComplete.return_value = 1
+    assembler.finish(b"//\n.version 8.0\n.target " + target + b", texmode_independent\n")
+    count, names, values, _ = cuda.cuLinkCreate_v2.call_args.args
+    assert [*zip(names[:count], values[:count], strict=True)] == options

@@ -8,6 +8,7 @@ results first. Where anything is missing or fails, the PTX stays.
 from __future__ import annotations
 
 import ctypes
+import re
 import sys
 import threading
 import weakref
@@ -19,7 +20,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl import _cl
 
-_PCI_BUS_ID, _INPUT_PTX = 33, 1
+_PCI_BUS_ID, _INPUT_PTX, _TARGET, _ACCELERATED = 33, 1, 9, 0x10000
 
 _PROBE = """
 kernel __attribute__((reqd_work_group_size(32, 1, 1))) void probe(global const uint *x, global uint *y) {
@@ -83,9 +84,12 @@ class Assembler:
         cuda, state, code, size = self._cuda, c_void_p(), c_void_p(), c_size_t()
         if not hasattr(self._thread, "context"):
             self._thread.context = _Context(cuda, self._device.pci_bus_id_nv)
+        # Unless it is told, the linker takes the plain architecture, and refuses more than 48 KiB of workgroup memory.
+        targets = [_ACCELERATED + int(each) for each in re.findall(rb"^\.target sm_(\d+)a", ptx, re.MULTILINE)]
+        options, values = (c_int * 1)(_TARGET), (c_void_p * 1)(*targets)
         _check(cuda.cuCtxPushCurrent_v2(self._thread.context.handle))
         try:
-            _check(cuda.cuLinkCreate_v2(0, None, None, byref(state)))
+            _check(cuda.cuLinkCreate_v2(len(targets), options, values, byref(state)))
             _check(cuda.cuLinkAddData_v2(state, _INPUT_PTX, ptx, c_size_t(len(ptx)), b"kernel", 0, None, None))
             _check(cuda.cuLinkComplete(state, byref(code), byref(size)))
             return ctypes.string_at(code, size.value)

@@ -59,7 +59,9 @@ class KernelCompiler:
         self.cache = KernelCache() if cache else None
         self.workers = min(cores(), 16)
         self._toolchain = toolchain(device)
-        self._pool = ThreadPoolExecutor(self.workers, thread_name_prefix="tileweld")
+        # A GPU's driver may compile all the sources that are waiting at once, and each waits on a thread.
+        threads = self.workers * (4 if device.capabilities.kind == "gpu" else 1)
+        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="tileweld")
 
     def __enter__(self) -> KernelCompiler:
         return self
