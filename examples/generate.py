@@ -5,10 +5,12 @@ python examples/generate.py "Why is the sky blue?"
 
 import argparse
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,9 +44,7 @@ def settings(path: Path) -> Config:
 
 def weights_in(folder: Path) -> Weights:
     """A safetensors file is the length of its table of contents, that table in JSON, and the tensors' bytes."""
-    import ml_dtypes
-
-    types, found = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}, {}
+    types, found = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}, {}
     for path in folder.glob("*.safetensors"):
         with path.open("rb") as file:
             if (length := int.from_bytes(file.read(8), "little")) > path.stat().st_size:
@@ -59,6 +59,8 @@ def weights_in(folder: Path) -> Weights:
         path, start, entry = found[name]
         if entry["dtype"] not in types:
             raise ValueError(f"Its tensor {name!r} is of type {entry['dtype']}, which this example lacks")
+        if entry["dtype"] == "BF16":
+            import ml_dtypes  # noqa: F401  It teaches NumPy that type, and takes half a second.
         return np.memmap(path, types[entry["dtype"]], "r", start + entry["data_offsets"][0], tuple(entry["shape"]))
 
     return mapped
@@ -97,6 +99,24 @@ def in_4_bits(weights: np.ndarray) -> list[np.ndarray]:
     return [np.concatenate(each) for each in zip(*pieces, strict=True)]
 
 
+def kept_in_4_bits(weights: np.ndarray) -> list[np.ndarray]:
+    """Keeps them in a folder beside their file, if it may write there, for as long as that file is unchanged."""
+    if not isinstance(weights, np.memmap):
+        return in_4_bits(weights)
+    path, changed = Path(f"{weights.filename}.4-bit", f"{weights.offset}.npy"), os.stat(weights.filename).st_mtime_ns
+    with suppress(OSError, ValueError, EOFError):
+        if path.stat().st_mtime_ns == changed:
+            kept = np.load(path, "r")
+            return [kept[name][0] for name in kept.dtype.names]
+    parts, partial = in_4_bits(weights), path.with_suffix(f".{os.getpid()}.npy")
+    with suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+        np.save(partial, np.array([tuple(parts)], [("", x.dtype, x.shape) for x in parts]))
+        os.utime(partial, ns=(changed, changed))
+        partial.replace(path)
+    return parts
+
+
 def decoder(config: Config, weights: Weights, context: int, half: bool, packed: bool) -> tw.Graph:
     """It takes any number of new tokens and a cache of any length, and gives the next token and the longer cache."""
     if config.get("model_type") not in ("llama", "mistral", "qwen2") or config.get("hidden_act", "silu") != "silu":
@@ -122,7 +142,7 @@ def decoder(config: Config, weights: Weights, context: int, half: bool, packed: 
     def matrix(values: np.ndarray) -> tw.Tensor:
         if not packed or values.shape[1] % BLOCK:
             return constant(values)
-        return tw.dequantize_blocks(*(g.constant(x, copy=False) for x in in_4_bits(values)))
+        return tw.dequantize_blocks(*(g.constant(x, copy=False) for x in kept_in_4_bits(values)))
 
     def linear(x: tw.Tensor, name: str) -> tw.Tensor:
         y, bias = x @ tw.permute(matrix(read(f"{name}.weight")), (1, 0)), weights(f"{name}.bias")
@@ -246,7 +266,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", help="an index, or part of a name")
     parser.add_argument("--precision", choices=("float16", "float32"), default="float16")
     parser.add_argument(
-        "--bits", type=int, choices=(4, 16), default=16, help="4 quantizes the weights as it reads them"
+        "--bits", type=int, choices=(4, 16), default=16, help="4 quantizes the weights, into a folder beside them"
     )
     parser.add_argument("--tokens", type=int, default=256, help="the most in one answer")
     parser.add_argument("--context", type=int, default=4096, help="the most tokens in a conversation")

@@ -7,8 +7,10 @@ import sys
 from itertools import islice
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import tileweld as tw
 from support.examples import example
@@ -81,6 +83,20 @@ def test_weights_in_4_bits_are_within_half_a_step():
     graph = tw.Graph()
     graph.output("w", tw.dequantize_blocks(*map(graph.constant, parts := generate.in_4_bits(weights))))
     assert (abs(tw.reference(graph, {})["w"] - weights) <= 0.501 * parts[1].repeat(32, 1)).all()
+
+
+def test_weights_in_4_bits_are_kept_until_their_file_changes(tmp_path):
+    def read():
+        return generate.kept_in_4_bits(generate.weights_in(tmp_path)("w"))
+
+    for seed in (1, 2):
+        weights = np.random.default_rng(seed).standard_normal((37, 8224)).astype(ml_dtypes.bfloat16)
+        save_file({"w": weights}, tmp_path / "model.safetensors")
+        os.utime(tmp_path / "model.safetensors", (seed, seed))
+        made, kept = read(), read()
+        assert not isinstance(made[0], np.memmap) and isinstance(kept[0], np.memmap)
+        for want, *got in zip(generate.in_4_bits(weights), made, kept, strict=True):
+            assert all(np.array_equal(each, want) for each in got)
 
 
 @pytest.mark.full
