@@ -8,7 +8,7 @@ from tileweld.graph.dtypes import FLOAT16
 from tileweld.kernels.contraction.problem import Problem
 from tileweld.kernels.schedule import ceil_div, ceil_power, dividing_power
 
-#: The share of its work that a taller block must save, by leaving fewer rows over, to pay for its ragged stores.
+#: The share of its work that an unusual height must save, by leaving fewer rows over, to pay for its ragged stores.
 _WORTH_SAVING = 0.03
 
 
@@ -33,11 +33,11 @@ def blocks(problem: Problem, capabilities: Capabilities) -> Iterator[tuple[int, 
 
 
 def _even_height(rows: int, usual: int) -> int:
-    """The usual height, or one up to a half greater. Eight sums keep the arithmetic busy, and twelve still fit."""
+    """From one row less than usual to half as many more. Four rows keep the arithmetic busy, and those still fit."""
     if rows <= usual:
         return rows
 
     def work(height: int) -> float:
         return ceil_div(rows, height) * height * (1 if height == usual else 1 + _WORTH_SAVING)
 
-    return min(range(usual, usual * 3 // 2 + 1), key=work)
+    return min(range(max(4, usual - 1), usual * 3 // 2 + 1), key=work)
