@@ -9,8 +9,7 @@ from tileweld.blueprint.capabilities import ELEMENTS, Capabilities, FragmentShap
 from tileweld.blueprint.squads import LINE, ROWS, SQUAD
 from tileweld.fusion.body import Body
 from tileweld.graph.primitives import Contraction
-from tileweld.kernels.contraction import cpu, direct, fragments, squads, tiled
-from tileweld.kernels.contraction import rows as few
+from tileweld.kernels.contraction import cpu, direct, few_rows, fragments, squads, tiled
 from tileweld.kernels.contraction.estimate import Estimator
 from tileweld.kernels.contraction.matrices import tile_count
 from tileweld.kernels.contraction.problem import Problem, problems_of, weights_layout
@@ -102,7 +101,7 @@ def _with_staged_rows(problem: Problem, capabilities: Capabilities, step: int) -
     slices, packing = capabilities.lockstep, problem.rhs.packing
     tile = (problem.m, ceil_div(problem.k, step * slices) * step * slices)
     pays = (problem.body.statistics or packing) and problem.rhs.grain != "line" and problem.k >= step * slices
-    fits = 16 * few.vectors(*tile) <= min(few.MOST_BYTES, capabilities.workgroup_memory // 2)
+    fits = 16 * few_rows.vectors(*tile) <= min(few_rows.MOST_BYTES, capabilities.workgroup_memory // 2)
     suits = capabilities.kind == "gpu" and capabilities.fast_workgroup_memory and not capabilities.max_iterations
     if pays and fits and suits and step >= 4 and slices > 1 and problem.batch == 1 and problem.element.kind == "f":
         for workgroup in (256, 128) if packing else (128, 256):

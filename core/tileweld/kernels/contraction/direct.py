@@ -20,8 +20,7 @@ from tileweld.blueprint.tile import Accumulator, Tile, add_outer_product
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body
 from tileweld.graph.primitives import Root
-from tileweld.kernels.contraction import borders
-from tileweld.kernels.contraction import rows as few
+from tileweld.kernels.contraction import borders, few_rows
 from tileweld.kernels.contraction.matrices import Matrix, Results, dot4, skip_unless_needed
 from tileweld.kernels.contraction.problem import Problem
 from tileweld.kernels.evaluate import Tensors
@@ -36,7 +35,7 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     ]
     counts = [ceil_div(math.prod(_grid(each[0], schedule)) * schedule.slices, schedule.workgroup) for each in sections]
     k = Writer(name, sum(counts), schedule.workgroup)
-    memory = k.workgroup_memory("rows", few.VECTOR, few.vectors(*schedule.tile)) if schedule.tile else None
+    memory = k.workgroup_memory("rows", few_rows.VECTOR, few_rows.vectors(*schedule.tile)) if schedule.tile else None
     for (tensors, group), problems in zip(Tensors(k, body).sections(body.sections, counts), sections, strict=True):
         with loads_first(k) if memory else nullcontext():
             _write_section(tensors, problems, group, memory, schedule, capabilities)
@@ -83,10 +82,9 @@ def _write_section(
     lhs, own_rows = Matrix(tensors, problem.lhs, batch), [row + at for at in range(rows)]
     if memory is None:
         runs = borders.runs(lhs, own_rows, step, capabilities) or _taps(lhs, step * slices)
-        for each in tensors.body.statistics:
-            tensors.statistics[each] = few.statistic(tensors, each, step, part, slices, stride)
+        few_rows.find_statistics(tensors, step, part, slices, stride)
     else:
-        runs = iter([borders.Run(few.Staged(lhs, memory, schedule.tile[1]), Index(), problem.k)])
+        runs = iter([borders.Run(few_rows.Staged(lhs, memory, schedule.tile[1]), Index(), problem.k)])
 
     packed = capabilities.dot4 and problem.element.itemsize == 1 and step % 4 == 0 and problem.rhs.grain != "line"
     width = dividing_power(step, 16)

@@ -15,7 +15,7 @@ from tileweld.kernels.schedule import ceil_div, dividing_power
 
 VECTOR = ir.Type("f32", 4)
 #: Elements that an invocation stages at a time: 16 bytes of float16.
-PIECE = 8
+_PIECE = 8
 #: With more, too few workgroups fit in a compute unit to keep its loads in flight.
 MOST_BYTES = 20 * 1024
 #: A vector is left out after so many, so that invocations which read a long step each share no bank.
@@ -26,8 +26,13 @@ def vectors(rows: int, length: int) -> int:
     return ceil_div(rows * length // VECTOR.lanes * (_RUN + 1), _RUN)
 
 
-def statistic(tensors: Tensors, reduction: Step, step: int, part: Index, slices: int, stride: int) -> Expr:
+def find_statistics(tensors: Tensors, step: int, part: Index, slices: int, stride: int) -> None:
     """Sums a row for its norm. Each slice takes the elements that it will go on with."""
+    for each in tensors.body.statistics:
+        tensors.statistics[each] = _total(tensors, each, step, part, slices, stride)
+
+
+def _total(tensors: Tensors, reduction: Step, step: int, part: Index, slices: int, stride: int) -> Expr:
     k, (row,) = tensors.k, reduction.inputs
     lanes = dividing_power(row.size, min(step, 8))
     reducer, turns = Reducer(k, reduction, lanes), ceil_div(row.size, step * slices)
@@ -47,14 +52,13 @@ class Staged:
     def __init__(self, lhs: Matrix, memory: ir.Shared, length: int) -> None:
         tensors, self._memory, self._length = lhs.tensors, memory, length
         self._k = k = tensors.k
-        for each in tensors.body.statistics:
-            tensors.statistics[each] = statistic(tensors, each, PIECE, k.local_id, k.workgroup, 1)
+        find_statistics(tensors, _PIECE, k.local_id, k.workgroup, 1)
         for row in map(Index, range(lhs.side.lines)):
-            for piece, exists in shares(k, length // PIECE):
-                values = lhs.values(row, piece * PIECE, PIECE).split()
+            for piece, exists in shares(k, length // _PIECE):
+                values = lhs.values(row, piece * _PIECE, _PIECE).split()
                 with k.when(exists):
-                    for at in range(0, PIECE, VECTOR.lanes):
-                        k.write(memory, self._place(row, piece * PIECE + at), vector(values[at : at + VECTOR.lanes]))
+                    for at in range(0, _PIECE, VECTOR.lanes):
+                        k.write(memory, self._place(row, piece * _PIECE + at), vector(values[at : at + VECTOR.lanes]))
         k.barrier()
 
     def _place(self, line: Index, depth: Index) -> Index:
