@@ -108,10 +108,17 @@ def test_the_frozen_backend_is_unedited():
 
 
 @pytest.mark.tools
-def test_the_frozen_backend_passes_the_quick_suite():
+@pytest.mark.parametrize(
+    ("selection", "least"),
+    [
+        (["--quick"], 100),
+        pytest.param(["-k", "lengths/ or cache/ or attention/ or packed/"], 30, marks=pytest.mark.full),
+    ],
+)
+def test_the_frozen_backend_passes_the_suite(selection, least):
     """It goes ahead of the example's package on the path, and so takes its entry point."""
     where, _ = finish(start("-B", "-c", "import tileweld_c; print(tileweld_c.__file__)", PYTHONPATH=FROZEN))
     assert Path(where.strip()).is_relative_to(FROZEN)
-    out, _ = finish(start("-m", "tileweld", "conform", "--backend", "c", "--quick", "--json", PYTHONPATH=FROZEN))
+    out, _ = finish(start("-m", "tileweld", "conform", "--backend", "c", *selection, "--json", PYTHONPATH=FROZEN))
     (target,) = json.loads(out)["targets"]
-    assert target["counts"]["failed"] == 0 and target["counts"]["passed"] > 100
+    assert target["counts"]["failed"] == 0 and target["counts"]["passed"] > least
