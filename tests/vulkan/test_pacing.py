@@ -6,11 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from support.vulkan_rig import Body, Rig, as_bytes, integer
+from support.vulkan_rig import Body, Rig, add_constant, as_bytes, integer, new_backend
+from tileweld import Device
+from tileweld.compiler.fingerprint import toolchain
+from tileweld.conformance import Target, cases
 from tileweld.plugin import I32, Buffer, For, Launch, Store, Transfer
 from tileweld_vulkan import backends, pacing
 from tileweld_vulkan.adapters import Adapter
+from tileweld_vulkan.api import ffi, vk
 from tileweld_vulkan.commands import Dispatch
+from tileweld_vulkan.direct import batch, pipelines
 from tileweld_vulkan.spirv import Dialect, lower, steps_of
 
 COLUMNS, ROWS = 37, 11
@@ -40,13 +45,13 @@ class Watched:
         encode, submit = driver.encode, driver.submit
 
         def encoding(commands):
-            groups[batch := encode(commands)] = sum(np.prod(x.grid) for x in commands if isinstance(x, Dispatch))
-            return batch
+            groups[made := encode(commands)] = sum(np.prod(x.grid) for x in commands if isinstance(x, Dispatch))
+            return made
 
-        def submitting(batch, slot):
-            self.submissions.append(groups[batch] * self.each)
+        def submitting(made, slot):
+            self.submissions.append(groups[made] * self.each)
             self.now += self.submissions[-1]
-            return submit(batch, slot)
+            return submit(made, slot)
 
         self.now = 0.0
         monkeypatch.setattr(pacing, "perf_counter", lambda: self.now)
@@ -98,10 +103,80 @@ def test_many_kernels_are_split_by_their_measured_time(name, monkeypatch):
 
 
 @pytest.mark.parametrize("guess", [0.003, 0.007, 0.5])
-def test_one_long_kernel_is_split_by_its_measured_time(monkeypatch, guess):
-    gpu = Watched("vulkan-direct", monkeypatch, 0.007, guess, 2)
+def test_one_long_kernel_is_split_by_its_measured_time(name, monkeypatch, guess):
+    gpu = Watched(name, monkeypatch, 0.007, guess, 2)
     first, _, last = (gpu.run() for _ in range(3))
     assert max(first) < 0.25 and max(last) == pytest.approx(14 * 0.007) and sum(last) == pytest.approx(sum(first))
     timing = gpu.recording.time()
     assert max(gpu.submissions) <= pacing.BUDGET_SECONDS
     assert [timing.seconds, *timing.launches] == pytest.approx(0.007 * COLUMNS * ROWS * np.array([2, 1, 1]))
+
+
+class IgnoringBase:
+    """Vulkan's functions, as they act on a pipeline that a cache has stripped of its flags."""
+
+    def __getattr__(self, name):
+        return getattr(vk, name)
+
+    def vkCmdDispatchBase(self, commands, _x, _y, _z, *grid):
+        vk.vkCmdDispatch(commands, *grid)
+
+
+def test_a_slice_s_offset_needs_no_flag_of_the_pipeline(name, monkeypatch):
+    monkeypatch.setattr(batch, "vk", IgnoringBase())
+    gpu = Watched(name, monkeypatch, 0.007, 0.007, 1)
+    for _ in range(4):
+        assert sum(seconds > 0 for seconds in gpu.run()) > 20
+
+
+def test_a_kernel_that_takes_every_binding_runs_whole(name, monkeypatch):
+    monkeypatch.setattr(backends._adapters()[0], "max_bindings", 1)
+    assert sum(seconds > 0 for seconds in Watched(name, monkeypatch, 0.007, 0.007, 1).run()) == 1
+
+
+def test_pipelines_that_are_created_differently_never_share_a_module(monkeypatch):
+    import kp
+
+    modules, create, compile = [], pipelines.create, kp.OpCommands.compile
+
+    def creating(kind, *args, **fields):
+        if kind == "ShaderModule":
+            modules.append(ffi.buffer(fields["pCode"])[:])
+        return create(kind, *args, **fields)
+
+    monkeypatch.setattr(pipelines, "create", creating)
+    monkeypatch.setattr(kp.OpCommands, "compile", lambda *args: modules.append(args[2]) or compile(*args))
+    monkeypatch.setattr(Adapter, "step_seconds", 1e-6)
+    blueprint = replace(add_constant(64), workgroup=64)
+    code, short = lower(blueprint, Dialect()), blueprint.signature
+    for name in ("vulkan", "vulkan/plain", "vulkan-direct"):
+        rig = Rig(name)
+        for changes in ({}, {"grid": (9999, 9)}, {"buffers": 3}, {"subgroup_size": rig.capabilities.lockstep}):
+            rig.runtime.build(code, replace(short, **changes), None)
+        rig.runtime.close()
+    assert len(set(modules)) == len(modules) == 12
+
+
+def test_the_program_cache_keeps_the_modes_apart_where_their_capabilities_are_equal():
+    featured, plain = (Device(new_backend(name)) for name in ("vulkan", "vulkan/plain"))
+    assert toolchain(featured.with_capabilities(plain.capabilities)) != toolchain(plain)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "runtime/first_runs",
+        "operator/pitfall/after_other_backends",
+        pytest.param("operator/pitfall/sliced_runs", marks=pytest.mark.full),
+    ],
+)
+def test_the_suite_finds_an_offset_that_is_dropped(case, monkeypatch):
+    device = Device(new_backend("vulkan-direct"))
+    if device.capabilities.max_iterations:
+        monkeypatch.setattr(Adapter, "step_seconds", 1e-6)
+    target, at = Target(device), pacing.Offsets.at
+    assert target.run(*cases(case)).status == "passed"
+    monkeypatch.setattr(pacing.Offsets, "at", lambda self, column, row: at(self, 0, 0))
+    failures = target.run(*cases(case)).message
+    target.close()
+    assert "Run 1 of" in failures and ("Run 4 of" in failures or "sliced" not in case)

@@ -126,9 +126,11 @@ class OpenCLRuntime(Runtime):
             return self._load(hopper.reveal(_binary_of(program))) if hopper.HIDDEN.encode() in code else program
 
     def _compile(self, source: str) -> _cl._Program:
-        program = _cl._Program(self.context, source)
+        options = f"-cl-std=CL{self.dialect.language} -w"
+        # A driver's cache may know a program by its source alone.
+        program = _cl._Program(self.context, f"{source}\n// {options}\n")
         try:
-            program._build(f"-cl-std=CL{self.dialect.language} -w".encode(), [self.device])
+            program._build(options.encode(), [self.device])
         except cl.Error as error:
             log = str(program.get_build_info(self.device, cl.program_build_info.LOG)).strip()
             raise DeviceError(f"the OpenCL driver couldn't compile a kernel. Try another backend.\n{log}") from error

@@ -6,7 +6,7 @@ import threading
 from functools import cache
 from typing import Any, NamedTuple
 
-from tileweld.plugin import BackendUnavailable, Capabilities, DeviceError, FragmentShape
+from tileweld.plugin import BackendUnavailable, Capabilities, DeviceError, FragmentShape, Signature
 from tileweld_vulkan import vendors
 from tileweld_vulkan.api import NULL, chain, ffi, listed, result_name, strings, struct, vk
 from tileweld_vulkan.heaps import Heaps, MemoryType
@@ -49,6 +49,8 @@ _USUAL_COMPUTE_UNITS = 16
 _NVIDIA_UNIT_MEMORY = 100 * 1024
 #: Low guesses at a blueprint's steps in a second: on each lane of a discrete GPU, and on all of any other.
 _LANE_STEPS, _SMALL_GPU_STEPS = 2e8, 2e9
+#: No watchdog minds a CPU, so this guess is far too high. Only the conformance suite's kernels seem long by it.
+_CPU_STEPS = 1e14
 
 
 class Request(NamedTuple):
@@ -74,7 +76,8 @@ class Adapter:
         self._root = struct("PhysicalDeviceProperties2")
         vk.vkGetPhysicalDeviceProperties2(handle, self._root)
         self.properties = self._root.properties
-        self.limits = self.properties.limits
+        self.limits = limits = self.properties.limits
+        self.max_bindings = min(limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers)
         #: 0 where there are no timestamps. Kompute takes them only if every queue has them.
         self.timestamp_bits = timestamp_bits if self.limits.timestampComputeAndGraphics else 0
         self.name = _text(self.properties.deviceName)
@@ -188,6 +191,11 @@ class Adapter:
             pinned = struct("PipelineRobustnessCreateInfoEXT", pNext=pinned, storageBuffers=unchecked)
         return flags, pinned
 
+    def settings(self, signature: Signature, features: bool) -> dict[str, object]:
+        """All that decides a pipeline's layout and its `stage`, and the features of the device that compiles it."""
+        enabled = sorted(self.features) if features else []
+        return {"bindings": signature.buffers, "subgroup_size": signature.subgroup_size, "features": ",".join(enabled)}
+
     @property
     def _is_metal(self) -> bool:
         """MoltenVK makes a call to an unoptimized function of each operation that is marked `NoContraction`."""
@@ -227,9 +235,9 @@ class Adapter:
 
     @property
     def step_seconds(self) -> float:
-        """How long a step of one invocation may add to a kernel's time; 0 where no watchdog minds that."""
+        """How long a step of one invocation may add to a kernel's time."""
         if self.is_cpu:
-            return 0
+            return 1 / _CPU_STEPS
         lanes = self.compute_units * max(self._subgroups.subgroupSize, 1)
         return 1 / (_SMALL_GPU_STEPS if self.heaps.unified else lanes * _LANE_STEPS)
 
@@ -251,9 +259,7 @@ class Adapter:
             max_workgroup=workgroup,
             workgroup_memory=limits.maxComputeSharedMemorySize,
             max_groups=min(*limits.maxComputeWorkGroupCount[0:2], 2**31 - 1),
-            max_buffers=min(
-                limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers, _MAX_BUFFERS
-            ),
+            max_buffers=min(self.max_bindings, _MAX_BUFFERS),
             max_buffer_bytes=min(limits.maxStorageBufferRange, self.max_allocation, 2**31 - 1) // 16 * 16,
             max_iterations=_LLVMPIPE_ITERATIONS if self._cuts_loops else 0,
             reassociates=self._is_metal,

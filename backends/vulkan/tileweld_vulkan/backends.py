@@ -31,7 +31,8 @@ class _VulkanBackend(Backend):
         return [
             VulkanDeviceInfo(
                 name=adapter.name,
-                driver=adapter.driver,
+                # The program cache keeps the two modes' code apart by this, even where their capabilities are equal.
+                driver=adapter.driver if features else f"{adapter.driver}, plain Vulkan 1.1",
                 integrated=adapter.integrated,
                 memory=adapter.heaps.size,
                 capabilities=adapter.capabilities(features),

@@ -76,8 +76,6 @@ class Dispatch(NamedTuple):
     pipeline: Any
     buffers: tuple[Any, ...]
     grid: tuple[int, int]
-    #: The first workgroup's number. Only a divisible pipeline can start anywhere else.
-    base: tuple[int, int] = (0, 0)
 
 
 class Timestamp(NamedTuple):
@@ -90,13 +88,11 @@ Command = Barrier | Copy | Dispatch | Timestamp
 class Driver(Protocol):
     """An open device. Only `compile` may overlap other calls. Failures are raised as `DeviceError`."""
 
-    #: Whether it can compile a divisible pipeline.
-    divides: bool
-
     def allocate(self, size: int, host: bool) -> Memory:
         """Makes a buffer in device memory, or one in mapped host memory that the CPU caches."""
 
-    def compile(self, code: bytes, signature: Signature, binary: bytes, divisible: bool) -> Pipeline: ...
+    def compile(self, code: bytes, signature: Signature, binary: bytes) -> Pipeline:
+        """Notes in the module all else that it creates the pipeline with, through `with_settings`."""
 
     def encode(self, commands: Sequence[Command]) -> Batch: ...
 

@@ -2,16 +2,22 @@
 
 A kernel's time is first guessed from its steps, on the slow side. A run that may be long is timed part by part, which
 corrects the guesses. Most turn out to be short, and are one submission from then on.
+
+A kernel that may be long by itself is cut into slices of its workgroups. It reads the slice's offset from one more
+buffer. `vkCmdDispatchBase` would need a pipeline flag, which a driver's cache may drop, and Kompute lacks it.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import NamedTuple
 
+import numpy as np
+
 from tileweld.plugin import Launch
-from tileweld_vulkan.commands import Barrier, Command, Dispatch, Pipeline
+from tileweld_vulkan.commands import Barrier, Command, Dispatch, Memory, Pipeline
 from tileweld_vulkan.queue import Handle, Queue
+from tileweld_vulkan.transfers import Buffer, Stream
 
 #: The time that a submission aims for. The rest is margin, for longer inputs and slower clocks.
 BUDGET_SECONDS = 0.1
@@ -28,7 +34,7 @@ class Kernel(Handle[Pipeline]):
         super().__init__(queue, pipeline)
         #: Seconds of a launch for each of its workgroups, and the runs that have timed that.
         self.pace, self.trials = pace, 0
-        #: The fewest workgroups that keep the device busy, or 0 if a launch can't be divided.
+        #: The fewest workgroups that keep the device busy, or 0 if it takes no offset, and so can't be divided.
         self.least = least
 
 
@@ -38,6 +44,23 @@ class Slice(NamedTuple):
     launch: Launch
     first: int
     groups: int
+
+
+class Offsets:
+    """The buffers that hold slices' offsets. It must outlive every submission of a batch that binds one."""
+
+    def __init__(self, stream: Stream, allocate: Callable[[int], Buffer]) -> None:
+        self._stream, self._allocate = stream, allocate
+        self._buffers: dict[tuple[int, int], Buffer] = {}
+
+    def at(self, column: int, row: int) -> Memory:
+        if (column, row) not in self._buffers:
+            words = np.array([column, row, 0, 0], np.uint32)
+            buffer = self._allocate(words.nbytes)
+            self._stream.write(buffer, words.view(np.uint8))
+            self._stream.flush()
+            self._buffers[column, row] = buffer
+        return self._buffers[column, row].resource
 
 
 def _groups(launch: Launch) -> int:
@@ -75,7 +98,7 @@ def parts(launches: Sequence[Launch]) -> Iterator[list[Slice]]:
         yield part
 
 
-def commands(part: Sequence[Slice]) -> list[Command]:
+def commands(part: Sequence[Slice], offsets: Offsets) -> list[Command]:
     found: list[Command] = []
     for launch, at, groups in part:
         if launch.waits and found:
@@ -84,17 +107,18 @@ def commands(part: Sequence[Slice]) -> list[Command]:
         while at < end:  # The rest of a row, whole rows, and the start of one.
             row, column = divmod(at, width)
             grid = (min(width - column, end - at), 1) if column or end - at < width else (width, (end - at) // width)
-            found.append(Dispatch(launch.kernel.resource, buffers, grid, (column, row)))
+            offset = (offsets.at(column, row),) if launch.kernel.least else ()
+            found.append(Dispatch(launch.kernel.resource, buffers + offset, grid))
             at += grid[0] * grid[1]
     return found
 
 
-def run_timed(queue: Queue, launches: Sequence[Launch]) -> float:
+def run_timed(queue: Queue, launches: Sequence[Launch], offsets: Offsets) -> float:
     """Runs the launches, waiting for each part, and corrects their kernels' paces. Gives the seconds."""
     seconds, groups = defaultdict[Kernel, float](float), defaultdict[Kernel, int](int)
-    queue.wait(queue.submitted)
     for part in parts(launches):
-        batch = Handle(queue, queue.driver.encode([Barrier.DEVICE, *commands(part)]))
+        batch = Handle(queue, queue.driver.encode([Barrier.DEVICE, *commands(part, offsets)]))
+        queue.wait(queue.submitted)
         start = perf_counter()
         queue.wait(queue.submit(batch.resource))
         taken = perf_counter() - start

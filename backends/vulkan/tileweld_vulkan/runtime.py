@@ -10,6 +10,8 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate, cycle, pairwise
 
 from tileweld.plugin import Bytes, DeviceError, Launch, Recording, Runtime, Signature, Timing, Transfer
@@ -19,7 +21,7 @@ from tileweld_vulkan.api import OutOfMemory
 from tileweld_vulkan.commands import Barrier, Batch, Command, Copy, Driver, Timestamp
 from tileweld_vulkan.pacing import Kernel
 from tileweld_vulkan.queue import Handle, Queue
-from tileweld_vulkan.spirv import steps_of, without_names
+from tileweld_vulkan.spirv import steps_of, with_group_offset, without_names
 from tileweld_vulkan.transfers import Buffer, Staging, Stream, aligned, copy_bytes
 
 #: A run that transfers more streams its data instead. That overlaps the host's copying with the device's, and bounds
@@ -146,11 +148,15 @@ class QueuedRuntime(Runtime):
     def build(self, code: bytes, signature: Signature, binary: bytes | None) -> Kernel:
         if not binary or not self.adapter.is_own_cache(binary):
             binary = b""
-        driver, plain = self.queue.driver, without_names(code)
+        module = without_names(code)
         pace = steps_of(code) * signature.workgroup * self.adapter.step_seconds
-        divisible = driver.divides and pace * signature.grid[0] * signature.grid[1] > pacing.BUDGET_SECONDS
+        may_be_long = pace * signature.grid[0] * signature.grid[1] > pacing.BUDGET_SECONDS
+        divisible = may_be_long and signature.buffers < self.adapter.max_bindings
+        if divisible:
+            module = with_group_offset(module, binding=signature.buffers)
+            signature = replace(signature, buffers=signature.buffers + 1)
         with self.gate.building():
-            pipeline = driver.compile(plain, signature, binary, divisible)
+            pipeline = self.queue.driver.compile(module, signature, binary)
             return Kernel(self.queue, pipeline, pace, self.adapter.compute_units * divisible)
 
     def binary(self, kernel: Kernel) -> bytes | None:
@@ -238,6 +244,7 @@ class _Recording(Recording):
         if reads_in_place:
             self._outputs = [each.buffer.resource.view()[: each.size] for each in downloads]
             self._ending = [Barrier.UNIFIED]
+        self._slice_offsets = pacing.Offsets(runtime.stream, partial(_allocate, runtime.queue, host=False))
         #: A long run's batches of kernels, once it is timed.
         self._parts: list[Handle[Batch]] = []
         self._timed: Handle[Batch] | None = None
@@ -248,8 +255,14 @@ class _Recording(Recording):
     def _encode(self, commands: Sequence[Command]) -> Handle[Batch]:
         return Handle(self.runtime.queue, self.runtime.queue.driver.encode(commands))
 
+    def _commands(self, part: Sequence[pacing.Slice]) -> list[Command]:
+        return pacing.commands(part, self._slice_offsets)
+
     def _kernels(self) -> list[Command]:
-        return pacing.commands(pacing.whole(self.launches))
+        return self._commands(pacing.whole(self.launches))
+
+    def _run_timed(self, launches: Sequence[Launch]) -> float:
+        return pacing.run_timed(self.runtime.queue, launches, self._slice_offsets)
 
     def _whole(self) -> list[Command]:
         return _in_order(self._copies_in, self._kernels(), self._copies_out) + self._ending
@@ -260,7 +273,7 @@ class _Recording(Recording):
             if pacing.is_short(self.launches):
                 self._batch, self._long = self._encode(self._whole()), False
             elif pacing.is_timed(self.launches):
-                self._parts = [self._encode(_in_order(pacing.commands(part))) for part in pacing.parts(self.launches)]
+                self._parts = [self._encode(_in_order(self._commands(part))) for part in pacing.parts(self.launches)]
         return not self._long or bool(self._parts)
 
     def _start_long(self) -> None:
@@ -271,7 +284,7 @@ class _Recording(Recording):
             self._staging.last_use = queue.submitted + 1
             queue.submit(self._head.resource)
         if not settled:
-            pacing.run_timed(queue, self.launches)
+            self._run_timed(self.launches)
         for part in self._parts:
             queue.submit(part.resource)
 
@@ -310,9 +323,9 @@ class _Recording(Recording):
         with self.runtime.using() as queue:
             self.runtime.stream.flush()
             while not self._settle():
-                pacing.run_timed(queue, self.launches)
+                self._run_timed(self.launches)
             if self._long:
-                return self._time_long(queue)
+                return self._time_long()
             if self._timed is None:
                 self._timed = self._encode(self._timed_commands())
             queue.wait(queue.submit(self._timed.resource))
@@ -321,15 +334,15 @@ class _Recording(Recording):
         spans = [(end - start) % (1 << adapter.timestamp_bits) * tick for start, end in pairwise(ticks)]
         return Timing(spans[0], tuple(spans[-len(self.launches) :]))
 
-    def _time_long(self, queue: Queue) -> Timing:
+    def _time_long(self) -> Timing:
         """By the host's clock: first the run, then each launch."""
-        total = pacing.run_timed(queue, self.launches)
-        return Timing(total, tuple(pacing.run_timed(queue, [launch]) for launch in self.launches))
+        total = self._run_timed(self.launches)
+        return Timing(total, tuple(self._run_timed([launch]) for launch in self.launches))
 
     def _timed_commands(self) -> list[Command]:
         """A timestamp stalls the device, so the whole run is timed first, and each launch in a second pass."""
         commands: list[Command] = [Barrier.DEVICE, Timestamp(), *self._kernels(), Timestamp()]
         if len(self.launches) > 1:
             for each in pacing.whole(self.launches):
-                commands += (Barrier.KERNELS, *pacing.commands([each]), Timestamp())
+                commands += (Barrier.KERNELS, *self._commands([each]), Timestamp())
         return commands

@@ -11,6 +11,7 @@ from tileweld.conformance.levels import (
     fused,
     language,
     large,
+    long_kernels,
     movement,
     networks,
     operations,
@@ -31,6 +32,7 @@ LEVELS = ("runtime", "instruction", "operator", "fused", "network")
 _MODULES = (
     runtime,
     waiting,
+    long_kernels,
     statements,
     operations,
     workgroups,

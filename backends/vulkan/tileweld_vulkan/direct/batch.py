@@ -73,15 +73,12 @@ class CommandBuffer:
             vk.vkCmdBindPipeline(handle, _COMPUTE, bound.handle)
         for command in commands:
             match command:
-                case Dispatch(pipeline, _, (x, y), base):
+                case Dispatch(pipeline, _, (x, y)):
                     if pipeline is not bound:
                         bound = pipeline
                         vk.vkCmdBindPipeline(handle, _COMPUTE, pipeline.handle)
                     vk.vkCmdBindDescriptorSets(handle, _COMPUTE, pipeline.layout.pipeline, 0, 1, next(sets), 0, NULL)
-                    if any(base):
-                        vk.vkCmdDispatchBase(handle, *base, 0, x, y, 1)
-                    else:
-                        vk.vkCmdDispatch(handle, x, y, 1)
+                    vk.vkCmdDispatch(handle, x, y, 1)
                 case Barrier():
                     before, _, after, _ = command.value
                     vk.vkCmdPipelineBarrier(handle, before, after, 0, 1, _BARRIERS[command], 0, NULL, 0, NULL)

@@ -16,8 +16,6 @@ from tileweld_vulkan.direct.pipelines import Compiler, Pipeline
 
 
 class DirectDriver:
-    divides = True
-
     def __init__(self, adapter: Adapter) -> None:
         action, family = f"opening {adapter.name}", adapter.queue_family
         _, extensions, features = adapter.request(features=True)
@@ -45,8 +43,8 @@ class DirectDriver:
     def allocate(self, size: int, host: bool) -> Range:
         return self.allocator.allocate(size, host)
 
-    def compile(self, code: bytes, signature: Signature, binary: bytes, divisible: bool) -> Pipeline:
-        return self._compiler.compile(code, signature, binary, divisible)
+    def compile(self, code: bytes, signature: Signature, binary: bytes) -> Pipeline:
+        return self._compiler.compile(code, signature, binary)
 
     def encode(self, commands: Sequence[Command]) -> CommandBuffer:
         return CommandBuffer(self._device, self._arena, commands)

@@ -9,6 +9,7 @@ from tileweld_vulkan.adapters import Adapter
 from tileweld_vulkan.api import NULL, check, create, ffi, struct, vk
 from tileweld_vulkan.commands import Statistics
 from tileweld_vulkan.direct.statistics import statistics
+from tileweld_vulkan.spirv import with_settings
 
 _ACTION = "compiling a kernel"
 
@@ -44,8 +45,11 @@ class Compiler:
                 self._layouts[buffers] = Layout(bindings, pipeline)
             return self._layouts[buffers]
 
-    def compile(self, code: bytes, signature: Signature, binary: bytes, divisible: bool) -> Pipeline:
+    def compile(self, code: bytes, signature: Signature, binary: bytes) -> Pipeline:
         device, layout = self._device, self._layout(signature.buffers)
+        tells = "pipelineExecutableInfo" in self._adapter.features
+        flags = vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR * tells
+        code = with_settings(code, driver="direct", flags=flags, **self._adapter.settings(signature, features=True))
         with ExitStack() as cleanup:
             module = create(
                 "ShaderModule", device, _ACTION, codeSize=len(code), pCode=ffi.from_buffer("uint32_t[]", code)
@@ -56,9 +60,6 @@ class Compiler:
             cleanup.callback(vk.vkDestroyPipelineCache, device, cache, NULL)
 
             stage = self._stage(module, signature.subgroup_size)
-            flags = vk.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT * divisible
-            tells = "pipelineExecutableInfo" in self._adapter.features
-            flags |= vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR * tells
             info = struct("ComputePipelineCreateInfo", flags=flags, stage=stage[0], layout=layout.pipeline)
             handle = ffi.new("VkPipeline*")
             check(vk.vkCreateComputePipelines(device, cache, 1, info, NULL, handle), _ACTION)

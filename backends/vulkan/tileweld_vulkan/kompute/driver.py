@@ -15,6 +15,7 @@ from tileweld_vulkan.api import NULL, address, failure
 from tileweld_vulkan.commands import Barrier, Command, Copy, Dispatch, Statistics, Timestamp
 from tileweld_vulkan.heaps import LOCAL
 from tileweld_vulkan.remedies import BUILD_KOMPUTE
+from tileweld_vulkan.spirv import with_settings
 
 #: The `kp.tileweld_patch` of kompute.patch. Revision 1 has no optional features, and binds only whole tensors.
 PATCH_REVISION = 2
@@ -161,8 +162,6 @@ class _Sequences:
 
 
 class KomputeDriver:
-    divides = False
-
     def __init__(self, kp: ModuleType, manager: Any, adapter: Adapter, features: bool) -> None:
         self._kp, self._manager, self._adapter, self._features = kp, manager, adapter, features
         self._made = 0
@@ -190,8 +189,9 @@ class KomputeDriver:
         with allocating(size):
             return _Tensor(self._manager.empty_tensor(size // 4, kind), self._used, {choices[0].heap: size})
 
-    def compile(self, code: bytes, signature: Signature, binary: bytes, divisible: bool) -> _Algorithm:
+    def compile(self, code: bytes, signature: Signature, binary: bytes) -> _Algorithm:
         self._count()
+        code = with_settings(code, driver="kompute", **self._adapter.settings(signature, self._features))
         flags, pinned = self._adapter.stage(signature.subgroup_size) if self._features else (0, NULL)
         stage = (flags, address(pinned)) if patch_revision(self._kp) == PATCH_REVISION else ()
         with translated("compiling a kernel"):

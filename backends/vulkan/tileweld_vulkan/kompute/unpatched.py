@@ -14,7 +14,7 @@ import numpy as np
 from tileweld.plugin import Bytes, Launch, Runtime, Signature
 from tileweld_vulkan.kompute.driver import allocating, host_bytes, translated
 from tileweld_vulkan.runtime import closed_error
-from tileweld_vulkan.spirv import without_names
+from tileweld_vulkan.spirv import with_settings, without_names
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ class UnpatchedRuntime(Runtime):
 
     def build(self, code: bytes, signature: Signature, binary: bytes | None) -> bytes:
         self._check_open()
-        return without_names(code)
+        return with_settings(without_names(code), driver="unpatched-kompute", bindings=signature.buffers)
 
     def launch(self, launch: Launch) -> None:
         self._check_open()

@@ -129,6 +129,7 @@ _PLAIN = {
 
 #: Each instruction's opcode and the kinds of its operands. The last kind repeats.
 INSTRUCTIONS: dict[str, tuple[int, str]] = {
+    "SourceExtension": (4, "string"),
     "Name": (5, "id string"),
     "Extension": (10, "string"),
     "ExtInstImport": (11, "result string"),

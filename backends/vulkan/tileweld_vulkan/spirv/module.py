@@ -5,7 +5,7 @@ import struct
 from array import array
 from dataclasses import dataclass
 
-from tileweld.plugin import U32, Const, DeviceError, Fragment, Type
+from tileweld.plugin import U32, Const, Fragment, Type
 from tileweld_vulkan.spirv.grammar import ENUMS, EXTENSIONS, MAGIC, MATRIX_USES, OPCODES, SCOPE_SUBGROUP, VERSION
 
 _DECORATIONS, _STORAGE, _GLSL = ENUMS["decoration"], ENUMS["storage"], ENUMS["glsl"]
@@ -29,28 +29,14 @@ class Dialect:
     marks_exact: bool = True
 
 
-def _string(text: str) -> array:
+def string(text: str) -> array:
     data = text.encode()
     return array("I", data + bytes(4 - len(data) % 4))
 
 
-def _append(section: list[int], name: str, *operands: int) -> None:
+def append(section: list[int], name: str, *operands: int) -> None:
     section.append((len(operands) + 1) << 16 | OPCODES[name])
     section += operands
-
-
-def without_names(code: bytes) -> bytes:
-    """Names are for readers only. NVIDIA's compiler makes symbols of them, and crashes when two of those collide."""
-    if len(code) % 4 or not code.startswith(array("I", [MAGIC]).tobytes()):  # A driver need not check.
-        raise DeviceError("A kernel's code is not SPIR-V. Run `tileweld cache clear`, and compile again.")
-    words, at = array("I", code), 5
-    while at < len(words) and words[at] >> 16 and words[at] & 0xFFFF != OPCODES["Function"]:
-        length = words[at] >> 16
-        if words[at] & 0xFFFF == OPCODES["Name"]:
-            del words[at : at + length]
-        else:
-            at += length
-    return words.tobytes()
 
 
 def steps_of(code: bytes) -> int:
@@ -83,7 +69,7 @@ class Module:
 
     def emit(self, name: str, *operands: int) -> None:
         """Appends an instruction to the function."""
-        _append(self._code, name, *operands)
+        append(self._code, name, *operands)
 
     def compute(self, name: str, type_id: int, *operands: int) -> int:
         """Appends an instruction that has a result to the function."""
@@ -103,10 +89,10 @@ class Module:
 
     def name(self, target: int, text: str) -> None:
         if text:
-            _append(self._names, "Name", target, *_string(text[:200]))
+            append(self._names, "Name", target, *string(text[:200]))
 
     def decorate(self, target: int, decoration: str, *operands: int) -> None:
-        _append(self._decorations, "Decorate", target, _DECORATIONS[decoration], *operands)
+        append(self._decorations, "Decorate", target, _DECORATIONS[decoration], *operands)
 
     def float_control(self, mode: str, bits: int) -> None:
         self.capabilities.add(mode)
@@ -117,7 +103,7 @@ class Module:
         key = (name, *operands)
         if key not in self._declared:
             self._declared[key] = self.new_id()
-            _append(self._globals, name, self._declared[key], *operands)
+            append(self._globals, name, self._declared[key], *operands)
         return self._declared[key]
 
     def type(self, type: Type | Fragment) -> int:
@@ -159,11 +145,11 @@ class Module:
             if ("TypeRuntimeArray", element) not in self._declared:
                 self.decorate(self.declare("TypeRuntimeArray", element), "ArrayStride", stride)
             block = self._declared[key] = self.new_id()
-            _append(self._globals, "TypeStruct", block, self.declare("TypeRuntimeArray", element))
+            append(self._globals, "TypeStruct", block, self.declare("TypeRuntimeArray", element))
             self.decorate(block, "Block")
-            _append(self._decorations, "MemberDecorate", block, 0, _DECORATIONS["Offset"], 0)
+            append(self._decorations, "MemberDecorate", block, 0, _DECORATIONS["Offset"], 0)
             if read_only:
-                _append(self._decorations, "MemberDecorate", block, 0, _DECORATIONS["NonWritable"])
+                append(self._decorations, "MemberDecorate", block, 0, _DECORATIONS["NonWritable"])
         return self._declared[key]
 
     def constant(self, constant: Const) -> int:
@@ -189,7 +175,7 @@ class Module:
         key = (name, type_id, *operands)
         if key not in self._declared:
             self._declared[key] = self.new_id()
-            _append(self._globals, name, type_id, self._declared[key], *operands)
+            append(self._globals, name, type_id, self._declared[key], *operands)
         return self._declared[key]
 
     def integer(self, value: int, lanes: int = 1) -> int:
@@ -201,7 +187,7 @@ class Module:
     def variable(self, storage: str, type_id: int, name: str) -> int:
         pointer, variable = self.pointer(storage, type_id), self.new_id()
         section = self._locals if storage == "Function" else self._globals
-        _append(section, "Variable", pointer, variable, _STORAGE[storage])
+        append(section, "Variable", pointer, variable, _STORAGE[storage])
         self.name(variable, name)
         return variable
 
@@ -223,20 +209,20 @@ class Module:
         self._names += names
         words = [MAGIC, VERSION, 0, self._bound, 0]
         for capability in sorted(self.capabilities):
-            _append(words, "Capability", ENUMS["capability"][capability])
+            append(words, "Capability", ENUMS["capability"][capability])
         for extension in sorted({EXTENSIONS[name] for name in self.capabilities & EXTENSIONS.keys()}):
-            _append(words, "Extension", *_string(extension))
-        _append(words, "ExtInstImport", self._glsl, *_string("GLSL.std.450"))
+            append(words, "Extension", *string(extension))
+        append(words, "ExtInstImport", self._glsl, *string("GLSL.std.450"))
         model = "Vulkan" if "VulkanMemoryModel" in self.capabilities else "GLSL450"
-        _append(words, "MemoryModel", ENUMS["addressing"]["Logical"], ENUMS["model"][model])
-        _append(words, "EntryPoint", ENUMS["stage"]["GLCompute"], self._main, *_string("main"), *self._inputs.values())
-        _append(words, "ExecutionMode", self._main, ENUMS["mode"]["LocalSize"], workgroup, 1, 1)
+        append(words, "MemoryModel", ENUMS["addressing"]["Logical"], ENUMS["model"][model])
+        append(words, "EntryPoint", ENUMS["stage"]["GLCompute"], self._main, *string("main"), *self._inputs.values())
+        append(words, "ExecutionMode", self._main, ENUMS["mode"]["LocalSize"], workgroup, 1, 1)
         for mode, bits in sorted(self._modes):
-            _append(words, "ExecutionMode", self._main, ENUMS["mode"][mode], bits)
+            append(words, "ExecutionMode", self._main, ENUMS["mode"][mode], bits)
         words += self._names + self._decorations + self._globals
-        _append(words, "Function", void, self._main, ENUMS["control"]["None"], signature)
-        _append(words, "Label", entry)
+        append(words, "Function", void, self._main, ENUMS["control"]["None"], signature)
+        append(words, "Label", entry)
         words += self._locals + self._code
-        _append(words, "Return")
-        _append(words, "FunctionEnd")
+        append(words, "Return")
+        append(words, "FunctionEnd")
         return array("I", words).tobytes()
