@@ -96,6 +96,7 @@ class Adapter:
 
         driver = self._query("DriverProperties", "VK_KHR_driver_properties")
         self.driver_id = driver.driverID
+        self._is_mesa = "Mesa" in _text(driver.driverInfo)
         self._cuts_loops = (
             driver.driverID == vk.VK_DRIVER_ID_MESA_LLVMPIPE and self.properties.driverVersion < _LLVMPIPE_MENDED
         )
@@ -284,6 +285,9 @@ class Adapter:
         )
         return Dialect(
             rounds_unsigned=not self._is_swiftshader,
+            # Mesa 22.3's constant folder shifts the word the wrong way, and so gives 0. All its drivers share that
+            # folder, and the rule that merges our own shift back into the instruction.
+            unpacks_high_halves=not self._is_mesa,
             keeps_loops=not self.is_cpu and self.vendor != vendors.NVIDIA,
             marks_exact=not self._is_metal,
             preserves_specials=bool(floats.shaderSignedZeroInfNanPreserveFloat32),

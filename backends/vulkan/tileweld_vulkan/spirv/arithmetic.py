@@ -128,9 +128,8 @@ def _root(module: Module, let: Let, a: int) -> int:
 
 
 def _unpack_half(lane: int, module: Module, let: Let, a: int) -> int:
-    if lane and isinstance(word := let.args[0], Const):
-        # Mesa 22.3 folds the high half of a constant to 0.
-        a, lane = module.constant(Const(U32, word.bits >> 16)), 0
+    if lane and not module.dialect.unpacks_high_halves:
+        a, lane = module.compute("ShiftRightLogical", module.type(U32), a, module.integer(16)), 0
     pair = module.glsl("UnpackHalf2x16", module.type(Type("f32", 2)), a)
     return module.compute("CompositeExtract", module.type(F32), pair, lane)
 

@@ -23,6 +23,8 @@ class Dialect:
     preserves_tiny_halves: bool = False
     #: Whether `ConvertUToF` rounds to nearest. Vulkan allows either neighbour.
     rounds_unsigned: bool = True
+    #: Whether `UnpackHalf2x16`'s second lane can be relied on, even for a word that the driver finds to be constant.
+    unpacks_high_halves: bool = False
     #: `DontUnroll`. Mesa unrolls a row's sweeps, merges their loads, and then has no registers to hold the row.
     keeps_loops: bool = False
     #: `NoContraction`. Without it, the device must state `Capabilities.reassociates`.

@@ -269,8 +269,11 @@ def _constants(trial: Trial) -> None:
     run_probes(trial, "constants", probes, widths(trial)[:3:2])
 
 
-def _folding(trial: Trial) -> None:
-    """A driver's compiler works out operations on constants itself, with other code than the device runs."""
+def _folding(trial: Trial, in_variables: bool = False) -> None:
+    """A driver's compiler works out operations on constants itself, with other code than the device runs.
+
+    It also finds constants that a backend can't see, such as those in variables.
+    """
     probes = [(op, probe) for op in (*_EXACT, *_FLOAT_RULES, "fma") for probe in _lanewise_probes(trial, op)]
     halves = trial.operands(1, (_SIZE, 2), "float16")[0]
     words, floats = halves.view(np.uint32).ravel(), list(halves.T.astype(np.float32))
@@ -288,7 +291,8 @@ def _folding(trial: Trial) -> None:
     k = Writer("folding", 1)
     target = k.buffer("results", "write")
     for number, ((_, (operands, compute, result, _)), at) in enumerate(itertools.product(probes, places)):
-        value = compute(k, *(k.constant(operand[at].item(), _SCALARS[operand.dtype]) for operand in operands))
+        constants = [k.constant(operand[at].item(), _SCALARS[operand.dtype]) for operand in operands]
+        value = compute(k, *(k.variable(each).get() if in_variables else each for each in constants))
         k.write(target, Index(number), k.convert(value, "u32") if result == "bool" else value)
     outcome = trial.launch(k.finish(), [np.empty((len(probes), len(places)), np.uint32)])
     for got, (op, (operands, _, result, wanted)) in zip(outcome.arrays[0], probes, strict=True):
@@ -311,4 +315,5 @@ def cases() -> Iterator[Case]:
     yield from (Case(f"instruction/{op}", bodies[op]) for op in OPERATIONS if op in bodies)
     yield Case("instruction/constants", _constants)
     yield Case("instruction/folding", _folding)
+    yield Case("instruction/folding/variables", partial(_folding, in_variables=True))
     yield Case("instruction/rounding_order", _rounding_order)
