@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.differential import poisoned  # noqa: F401
 from support.sweeps import BACKENDS
 from support.validation import Validation
 

@@ -8,7 +8,7 @@ from tileweld.buckets import MAX_PROGRAMS, Buckets
 from tileweld.errors import InputError
 from tileweld.graph import Graph
 from tileweld.graph.padding import appends
-from tileweld.graph.sizes import MAX_LENGTH, Condition, unknown, unknowns, value_of
+from tileweld.graph.sizes import MAX_LENGTH, Condition, is_fixed, unknown, unknowns, value_of
 from tileweld.graph.tensor import Computation, Shape
 from tileweld.runtime import Program
 from tileweld.runtime.padded import Padded
@@ -71,7 +71,8 @@ class Traces:
         for name, shape in shapes.items():
             pairs = enumerate(zip(shape, self._first.setdefault(name, shape), strict=False))
             self._changed.update((name, axis) for axis, (now, first) in pairs if now != first)
-        if (wanted := symbolic(shapes, self._first, self._names, self._changed)) == shapes:
+        wanted = symbolic(shapes, self._first, self._names, self._changed)
+        if all(is_fixed(*shape) for shape in wanted.values()):
             return None
         found, notes = self.trace(wanted, build)
         for note in notes:

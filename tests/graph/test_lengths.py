@@ -189,3 +189,44 @@ def test_four_buffers_are_enough_with_one_taken_by_the_lengths(name):
     device = tw.devices("vulkan-direct")[0]
     device = device.with_capabilities(switched(device.capabilities, "few-buffers"))
     check(name, tw.compile(build(name, N, M), device=device).run, [(30, 7), (9, 5)])
+
+
+@pytest.mark.parametrize(
+    "question", ["N == 3", "N != M", "bool(N % 4)", "N % 2 == 0", "N == 1.0", "N in (1, 2)", "max(N, M)", "not N"]
+)
+def test_a_question_that_only_a_run_could_answer_raises(question):
+    with pytest.raises(tw.GraphError, match="only in a run"):
+        eval(question)
+
+
+def test_a_question_that_the_bounds_settle_is_answered():
+    assert all([N + 1, N != 301, N % 4 < 4, (4 - N % 4) % 4 >= 0, N + -N % 4 <= 300, N // 2 * 2 <= N, (N, 2) == (N, 2)])
+
+
+@pytest.mark.parametrize("most", [300, 299])
+def test_a_border_of_a_symbolic_width_holds_its_value_at_every_length(most, poisoned):
+    n, graph = tw.Dim("n", most), tw.Graph()
+    x = tw.exp(graph.input("x", (n, 2)))
+    graph.output("after", tw.pad(x, ((0, (4 - n % 4) % 4), (0, 0))))
+    graph.output("both", tw.pad(x, ((n % 3, -n % 16), (n // 8, 1)), value=7))
+    program = tw.compile(graph, "vulkan-direct")
+    for length in (5, 6, 8, 32, 7, 1, 0):
+        x = np.random.default_rng(length).standard_normal((length, 2))
+        got = program.run({"x": x})
+        np.testing.assert_allclose(got["after"], np.pad(np.exp(x), ((0, -length % 4), (0, 0))), 1e-5)
+        widths = ((length % 3, -length % 16), (length // 8, 1))
+        np.testing.assert_allclose(got["both"], np.pad(np.exp(x), widths, constant_values=7), 1e-5)
+
+
+def test_arithmetic_on_sizes_never_wraps():
+    n, graph = tw.Dim("n", 2**20), tw.Graph()
+    x = graph.input("x", (n,))
+    graph.output("cube", x[:1] * (n * n * n))
+    graph.output("rest", x[:1] * (n * 99_999 % 100_003))
+    program = tw.compile(graph, "vulkan-direct")
+    for length in (10, 2000, 30_000):
+        got = program.run({"x": np.ones(length)})
+        assert (got["cube"][0], got["rest"][0]) == (np.float32(length**3), length * 99_999 % 100_003)
+    graph.output("whole", tw.cast(x[:1], "int32") * (n * n))
+    with pytest.raises(tw.LimitError, match="2,500,000,000"):
+        tw.compile(graph, "vulkan-direct").run({"x": np.ones(50_000)})

@@ -29,3 +29,36 @@ def test_inputs_that_disagree_about_a_size_are_named(earlier):
             loaded.run({name: np.ones((length, 3)) for name in "ab"})
         with pytest.raises(tw.InputError, match="Input 'b' makes n = 6, but input 'a' makes it 5"):
             loaded.run({"a": np.ones((5, 3)), "b": np.ones((6, 3))})
+
+
+def test_padding_up_to_a_multiple_leaves_zeros(poisoned):
+    nodes = [
+        *(node("Exp", "x", "powers"), node("Shape", "x", "n"), node("Mod", "n four", "rest")),
+        *(node("Sub", "four rest", "gap"), node("Mod", "gap four", "width")),
+        *(node("Concat", "zero width", "pads", axis=0), node("Pad", "powers pads")),
+    ]
+    with tw.load(model(nodes, {"x": (np.float32, ("n",))}, {"four": [4], "zero": [0]}), "vulkan-direct") as loaded:
+        for length in (5, 6, 8, 31, 7):
+            want = np.pad(np.full(length, np.e), (0, -length % 4))
+            np.testing.assert_allclose(loaded.run({"x": np.ones(length)})["y"], want, 1e-6)
+
+
+def test_a_symbolic_size_of_one_broadcasts(poisoned):
+    nodes = [node("Slice", "x zero end zero eight", "few"), node("Add", "few table")]
+    constants = {"zero": [0], "end": [2**63 - 1], "eight": [8], "table": np.arange(5, dtype=np.float32)}
+    with tw.load(model(nodes, {"x": (np.float32, ("n",))}, constants), "vulkan-direct") as loaded:
+        for length in (3, 6, 8, 35, 5):
+            x = np.arange(length) + 10.0
+            assert loaded.run({"x": x})["y"].tolist() == (x[::8] + np.arange(5)).tolist()
+
+
+def test_arithmetic_on_shapes_never_wraps():
+    square, inputs = [node("Shape", "x", "n"), node("Mul", "n n", "square")], {"x": (np.float32, ("n",))}
+    with tw.load(model([*square, node("Cast", "square", to=1)], inputs), "vulkan-direct") as loaded:
+        for length in (10, 20, 50_000, 70_001):
+            assert loaded.run({"x": np.ones(length)})["y"] == np.float32(length**2)
+    with tw.load(model(square, inputs, outputs="square"), "vulkan-direct") as loaded:
+        for length in (10, 20, 46_340):
+            assert loaded.run({"x": np.ones(length)})["square"] == length**2
+        with pytest.raises(tw.LimitError, match="2,500,000,000"):
+            loaded.run({"x": np.ones(50_000)})

@@ -22,7 +22,7 @@ from tileweld.graph.ops import call
 from tileweld.graph.primitives import Constant, Custom
 from tileweld.graph.primitives.custom import Script, walk
 from tileweld.graph.reference import widen
-from tileweld.graph.sizes import Condition, Size, noting, unknowns, value_of
+from tileweld.graph.sizes import Condition, Size, is_empty, noting, unknowns, value_of
 from tileweld.graph.tensor import Array, Origin, Scope, Shape, Tensor
 
 #: A simulation of this cost takes a second or so. Beyond it, the check tries smaller sizes first.
@@ -123,7 +123,7 @@ class _Operator:
             error.args = (str(error).removeprefix("kernel: "),)
             raise
         stored = {each.detail for each in walk(script.body) if each.kind == "store"}
-        if unwritten := [at for at, (shape, _) in enumerate(results) if at not in stored and 0 not in shape]:
+        if unwritten := [at for at, (shape, _) in enumerate(results) if at not in stored and not is_empty(shape)]:
             raise Mistake.at(lines.definition(self.write), f"nothing is written to result {unwritten[0]}")
         first = Custom(script, 0, *results[0], len(operands), self.reference, (*options.items(),))
         first = replace(first, lengths=len(recorder.lengths))

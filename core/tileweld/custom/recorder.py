@@ -119,7 +119,10 @@ class Recorder:
             case Recorded(statement):
                 return self.seen(statement)
             case p.Ramp((), Size() as size):
-                return self.add("load", (), self.extent(size).operand, 1, INT32).number  # type: ignore[union-attr]
+                length = self.add("load", (), self.extent(size).operand, 1, INT32).number  # type: ignore[union-attr]
+                if x.dtype == INT32:
+                    return length
+                return self.add("apply", [length], (p.Cast(x.dtype), INT32), 1, x.dtype).number
             case p.Constant() | p.Ramp() if is_fixed(getattr(op, "start", 0)):
                 return self.add("constant", (), tuple(op.reference().ravel().tolist()), x.size, x.dtype).number
             case p.Elementwise() | p.Cast():

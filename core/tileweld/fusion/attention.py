@@ -27,7 +27,7 @@ from tileweld.graph.primitives import (
     Slice,
 )
 from tileweld.graph.primitives.attention import STATISTICS, Change
-from tileweld.graph.sizes import Room, is_fixed
+from tileweld.graph.sizes import Room, is_fixed, same
 from tileweld.graph.tensor import Computation, Op, Origin, Shape, Tensor, ancestors, check_limits, derive
 
 #: An invocation holds a query and its results in registers.
@@ -111,7 +111,7 @@ class _Match:
         """Before any casts, reshapes of the batch, and masks of the keys' live length."""
         while _changes_nothing(x) or (isinstance(x.op, Masked) and x.op.axis == x.ndim - 1 and not x.inputs[1].ndim):
             if isinstance(x.op, Masked):
-                _expect(type(x.shape[-1]) is int and self.keys in (None, x.op.length))
+                _expect(type(x.shape[-1]) is int and (self.keys is None or same([self.keys], [x.op.length])))
                 self.keys = x.op.length
             x = self._take(x).inputs[0]
         return x
@@ -223,7 +223,7 @@ class _Match:
         (q, k), v = self.product.inputs, self.result.inputs[1]
         _expect(0 < q.shape[-1] <= _MAX_WIDTH and v.shape[-1] <= _MAX_WIDTH and not isinstance(v.shape[-1], Room))
         if self.keys is not None:
-            _expect(isinstance(v.op, Masked) and (v.op.axis, v.op.length) == (v.ndim - 2, self.keys))
+            _expect(isinstance(v.op, Masked) and same((v.op.axis, v.op.length), (v.ndim - 2, self.keys)))
             v = v.inputs[0]
         q, k = (self._batched(self._operand(x, True), self.product.shape[:-2], True) for x in (q, k))
         k = self._then(Permute((*range(k.ndim - 2), k.ndim - 1, k.ndim - 2)), k)

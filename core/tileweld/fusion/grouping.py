@@ -30,7 +30,7 @@ from tileweld.graph.primitives import (
     Stored,
     Unpack,
 )
-from tileweld.graph.sizes import needed
+from tileweld.graph.sizes import need_the_same, needed
 from tileweld.graph.tensor import Shape, Tensor, ancestors
 
 #: Operators in one kernel. An epilogue's code is repeated for each piece of a tile, so it gets fewer.
@@ -220,9 +220,9 @@ class _Grouper:
             sweeps = 1 + sum(isinstance(tensor.op, Reduce) for tensor in a.members | b.members)
             if sweeps > most_sweeps(root.op.terms(root.inputs[0].shape), self.capabilities):
                 return f"the device allows {self.capabilities.max_iterations:,} loop iterations"
-        if root is not None and isinstance(root.op, Custom) and (live := needed(root.shape)):
-            spans = {(x.shape, needed(x.shape)) for x in a.members | b.members}
-            if spans != {(root.shape, live)}:
+        if root is not None and isinstance(root.op, Custom) and needed(root.shape):
+            shapes = (x.shape for x in a.members | b.members)
+            if not all(shape == root.shape and need_the_same(shape, root.shape) for shape in shapes):
                 return f"{root.origin.operator} writes nothing past its lengths"
         reads, writes = self.boundary(a, b)
         # A contraction's weights are packed, so they need a buffer of their own if something else reads them too.

@@ -22,7 +22,9 @@ class Measure:
                 if isinstance(size, Size) and size.name:
                     self._sources.setdefault(size.name, (name, axis))
         for x in ancestors((*computation.inputs.values(), *computation.results)):
-            for dim in unknowns(*x.shape, getattr(x.op, "start", 0), *getattr(x.op, "starts", ())):
+            for dim in unknowns(
+                *x.shape, getattr(x.op, "start", 0), *getattr(x.op, "starts", ()), *getattr(x.op, "before", ())
+            ):
                 if (first := self.dims.setdefault(dim.name, dim)) != dim:
                     raise GraphError(f"two Dims are named {dim.name!r}, with a max of {first.high} and {dim.high}")
                 if dim.name not in self._sources:

@@ -7,18 +7,32 @@ it is replaced wherever a primitive would combine it with live ones.
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tileweld.errors import LimitError
 from tileweld.graph import primitives as p
-from tileweld.graph.dtypes import INT32, extremes
+from tileweld.graph.dtypes import FLOAT32, INT32, extremes
 from tileweld.graph.ops import call
 from tileweld.graph.ops.call import apply
-from tileweld.graph.ops.elementwise import minimum, where
+from tileweld.graph.ops.elementwise import cast, minimum, where
 from tileweld.graph.ops.scans import scanned
 from tileweld.graph.ops.shapes import take
-from tileweld.graph.sizes import Lengths, Room, Size, is_fixed, needed, same, unknowns, value_of
+from tileweld.graph.sizes import (
+    MAX_LENGTH,
+    Condition,
+    Lengths,
+    Room,
+    Size,
+    bounds,
+    is_exactly,
+    is_fixed,
+    need_the_same,
+    needed,
+    same,
+    unknowns,
+    value_of,
+)
 from tileweld.graph.tensor import LENGTHS, Computation, Origin, Scope, Shape, Tensor, ancestors
 
 
@@ -38,7 +52,7 @@ def pad_to(computation: Computation, lengths: Lengths, rooms: Mapping[Size, int]
 
     An axis has room for the greatest value of its size, unless `rooms` says otherwise.
     """
-    padder = _Padder(lengths, rooms, {x for x, _, _ in appends(computation)})
+    padder = _Padder(lengths, rooms, {x for x, _, _ in appends(computation)}, _pinned(computation.conditions))
     new: dict[Tensor, Tensor] = {}
     for x in ancestors((*computation.inputs.values(), *computation.results)):
         new[x] = padder.padded(x, [new[each] for each in x.inputs])
@@ -53,6 +67,12 @@ def pad_to(computation: Computation, lengths: Lengths, rooms: Mapping[Size, int]
         checks=tuple(dataclasses.replace(check, failed=new[check.failed]) for check in computation.checks),
         conditions={},
     )
+
+
+def _pinned(guards: Iterable[Condition]) -> dict[Size, int]:
+    """The sizes that a guard ties to one value, without their constant terms. An axis of n // 2 == 1 broadcasts."""
+    zeros = (sign * size for size, relation in guards if relation == "==" for sign in (1, -1))
+    return {zero - zero.offset: -zero.offset for zero in zeros}
 
 
 def _live(extent: int) -> Any:
@@ -71,7 +91,7 @@ def _fit(x: Tensor, shape: Shape, exactly: bool = True) -> Tensor:
         extra = tuple(int(want) - int(have) for want, have in zip(shape, short, strict=True))
         x = apply(p.Pad((0,) * x.ndim, extra), x, call.constant(0, x.dtype))
         return apply(p.Reshape(shape), x)
-    return apply(p.Reshape(shape), x) if exactly and needed(shape) != needed(x.shape) else x
+    return apply(p.Reshape(shape), x) if exactly and not need_the_same(shape, x.shape) else x
 
 
 def _broadcast_within(x: Tensor, shape: Shape, own: int = 0) -> Tensor:
@@ -127,10 +147,19 @@ def _places(source: Shape, target: Shape) -> Tensor:
 
 
 class _Padder:
-    def __init__(self, lengths: Lengths, rooms: Mapping[Size, int], appended: set[Tensor]) -> None:
-        self.rooms, self.appended, self.scope = rooms, appended, Scope()
-        self.size = functools.cache(lambda size: value_of(size, lengths))
+    def __init__(
+        self, lengths: Lengths, rooms: Mapping[Size, int], appended: set[Tensor], pinned: Mapping[Size, int]
+    ) -> None:
+        self.lengths, self.rooms, self.appended, self.pinned = lengths, rooms, appended, pinned
+        self.scope = Scope(sealed=True)
+        self.size = functools.cache(self._size)
         self.origin = functools.cache(lambda origin: dataclasses.replace(origin, scope=self.scope))
+
+    def _size(self, size: Any) -> Any:
+        if isinstance(size, Size) and (varying := size - size.offset) in self.pinned:
+            return self.pinned[varying] + size.offset
+        low, high = bounds(size := value_of(size, self.lengths))
+        return low if low == high else size
 
     def room(self, size: Any) -> int:
         if not isinstance(size := self.size(size), Size):
@@ -143,10 +172,14 @@ class _Padder:
             fields = {name: self._bound(value) for name, value in vars(op).items()}
             op = dataclasses.replace(op, **fields | {"shape": shape} if "shape" in fields else fields)  # type: ignore
         with call.acting_as(self.origin(x.origin)):
-            if isinstance(op, p.Input | p.Constant | p.Ramp):
+            if isinstance(op, p.Input | p.Constant):
                 return apply(op, name=x.name)
+            if isinstance(op, p.FloatSize):
+                return call.constant(float(op.start), FLOAT32) if is_fixed(op.start) else cast(_ramp(op), FLOAT32)
+            if isinstance(op, p.Ramp):
+                return _ramp(op)
             symbolic = any(needed(each.shape) for each in inputs) or needed(shape)
-            if not symbolic and is_fixed(*getattr(op, "starts", ())):
+            if not symbolic and is_fixed(*getattr(op, "starts", ()), *getattr(op, "before", ())):
                 return apply(op, *inputs)
             return _fit(self._rule(op, inputs, shape, x in self.appended), shape)
 
@@ -194,6 +227,15 @@ class _Padder:
         return apply(op, *inputs)
 
 
+def _ramp(op: p.Ramp) -> Tensor:
+    """If a capacity is at fault, the run is then compiled for its exact lengths."""
+    reach = (math.prod(op.shape) - 1) * op.step
+    for end in (*bounds(op.start), *bounds(op.start + reach)):
+        if abs(end) > MAX_LENGTH:
+            raise LimitError(f"arithmetic on sizes gives {end:,}, which doesn't fit the device's 32-bit integers")
+    return apply(p.Ramp(op.shape, op.start, op.step))
+
+
 def _sliced(x: Tensor, starts: Shape, steps: Shape, shape: Shape) -> Tensor:
     for axis, (start, step, count) in enumerate(zip(starts, steps, shape, strict=True)):
         if not is_fixed(start) or (count and not 0 <= start + (int(count) - 1) * step < x.shape[axis]):
@@ -221,13 +263,21 @@ def _joined(parts: list[Tensor], axis: int, shape: Shape, appended: bool) -> Ten
     return apply(p.Masked(axis, length, shape), _fit(head, shape, False), moved)
 
 
-def _bordered(x: Tensor, fill: Tensor, before: Shape, after: Shape, shape: Shape) -> Tensor:
-    ends = {axis: _live(x.shape[axis]) + before[axis] for axis in range(x.ndim) if not is_fixed(_live(x.shape[axis]))}
-    # After an axis of fixed size, any room is border.
-    extra = (0 if axis in ends else int(shape[axis]) - x.shape[axis] - before[axis] for axis in range(x.ndim))
+def _bordered(x: Tensor, fill: Tensor, before: Sequence[Any], after: Shape, shape: Shape) -> Tensor:
+    if not x.size:
+        return apply(p.Broadcast(shape), fill)
+    ends = [_live(extent) + width for extent, width in zip(x.shape, before, strict=True)]
+    for axis, width in enumerate(before):
+        if not is_fixed(width):
+            moved = take(x, apply(p.Ramp((shape[axis],), -width)), axis)
+            x = apply(p.Masked(axis, width, moved.shape), apply(p.Broadcast(moved.shape), fill), moved)
+    before = tuple(width if is_fixed(width) else 0 for width in before)
+    # After a fixed end, any room is border.
+    extra = (int(shape[axis]) - end if is_fixed(end) else 0 for axis, end in enumerate(ends))
     x = _fit(apply(p.Pad(before, tuple(extra)), x, fill), shape, False)
-    for axis, end in ends.items():
-        x = apply(p.Masked(axis, end, shape), x, fill) if after[axis] else x
+    for axis, end in enumerate(ends):
+        if not is_fixed(end) and not is_exactly(after[axis], 0):
+            x = apply(p.Masked(axis, end, shape), x, fill)
     return x
 
 

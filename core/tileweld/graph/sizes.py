@@ -1,7 +1,12 @@
 """Sizes that show only when a graph runs: polynomials in its Dims, and in quotients of those by constants.
 
-Operators compute with them as with integers. Where one branches on a size, the answer is that for an example, and is
-noted as a `Condition` that the lengths of a run must meet. So no operator needs to know of them to be right.
+Operators compute with them as with integers. A question about a size (`==`, `<`, its truth, its value) has three ends:
+
+- The bounds of the Dims prove the answer for all lengths.
+- While an operator is applied, it gets one answer, and the graph a guard: a `Condition` that each run must meet.
+- Anywhere else it raises. That includes every stage after the graph is built.
+
+`same`, `is_exactly` and `is_empty` ask only what is proved. They suit a shortcut whose general case is always right.
 """
 
 from __future__ import annotations
@@ -13,6 +18,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
 from tileweld.errors import GraphError
@@ -51,7 +57,7 @@ class Quotient:
 
 
 Monomial = tuple[Unknown | Quotient, ...]
-Terms = tuple[tuple[Monomial, int], ...]
+Terms = tuple[tuple[Monomial, Any], ...]
 
 
 class Condition(NamedTuple):
@@ -76,10 +82,15 @@ def _terms(size: Any) -> Terms:
     return size.terms if isinstance(size, Size) else (((), operator.index(size)),)
 
 
-def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Any:
+def _collected(terms: Iterable[tuple[Monomial, Any]]) -> Counter[Monomial]:
     totals: Counter[Monomial] = Counter()
     for monomial, coefficient in terms:
         totals[tuple(sorted(monomial, key=str))] += coefficient
+    return totals
+
+
+def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Any:
+    totals = _collected(terms)
     kept = sorted((term for term in totals.items() if term[1]), key=lambda term: (-len(term[0]), [*map(str, term[0])]))
     return Size(tuple(kept)) if kept and kept[0][0] else totals[()]
 
@@ -95,6 +106,42 @@ def _product(a: Terms, b: Terms) -> Any:
     return _polynomial((first + second, c * d) for first, c in a for second, d in b)
 
 
+def _interval(terms: Iterable[tuple[Monomial, Any]]) -> tuple[Any, Any]:
+    """Interval arithmetic. No factor is ever negative."""
+    low = high = 0
+    for monomial, coefficient in terms:
+        ends = [coefficient * math.prod(_end(factor, end) for factor in monomial) for end in ("low", "high")]
+        low, high = low + min(ends), high + max(ends)
+    return low, high
+
+
+def _without_quotients(terms: Terms) -> Terms:
+    """Writes each a // d as (a - r) / d, for an unknown remainder r. Then n - 4 * (n // 4) is seen to be just r."""
+    expanded: list[tuple[Monomial, Any]] = []
+    for monomial, coefficient in terms:
+        product: list[tuple[Monomial, Any]] = [((), coefficient)]
+        for factor in monomial:
+            if isinstance(factor, Unknown):
+                parts: Terms = (((factor,), 1),)
+            else:
+                remainder = Unknown(f"remainder of {factor}", 0, factor.divisor - 1)
+                dividend = (*_without_quotients(factor.terms), ((remainder,), -1))
+                parts = tuple((m, Fraction(c, factor.divisor)) for m, c in dividend)
+            product = [(first + second, c * d) for first, c in product for second, d in parts]
+        expanded += product
+    return tuple(_collected(expanded).items())
+
+
+@functools.lru_cache(4096)
+def _bounds(terms: Terms) -> tuple[int, int]:
+    low, high = _interval(terms)
+    least, most = _interval(_without_quotients(terms))
+    low, high = max(low, math.ceil(least)), min(high, math.floor(most))
+    # The size moves in steps: 4 * (n // 4) is a multiple of 4.
+    step, offset = math.gcd(*(c for m, c in terms if m)), sum(c for m, c in terms if not m)
+    return low + (offset - low) % step, high - (high - offset) % step
+
+
 def _is_whole(value: Any) -> bool:
     return hasattr(value, "__index__") and not getattr(value, "ndim", 0)
 
@@ -107,10 +154,7 @@ class Size:
     def __init__(self, terms: Terms) -> None:
         #: The highest degree first.
         self.terms = terms
-        self.low = self.high = 0
-        for monomial, coefficient in terms:
-            ends = [coefficient * math.prod(_end(factor, end) for factor in monomial) for end in ("low", "high")]
-            self.low, self.high = self.low + min(ends), self.high + max(ends)
+        self.low, self.high = _bounds(terms)
 
     def at(self, lengths: Lengths, divide: Callable[[Any, int], Any] = operator.floordiv) -> Any:
         """Its value, for lengths by name. They may be numbers, other sizes, or a kernel's expressions."""
@@ -129,13 +173,20 @@ class Size:
                 return name
         return ""
 
+    @property
+    def offset(self) -> int:
+        """Its constant term."""
+        monomial, coefficient = self.terms[-1]
+        return 0 if monomial else coefficient
+
     def __repr__(self) -> str:
         parts = ("*".join(map(str, (c,) * (abs(c) != 1 or not m) + m)) for m, c in self.terms)
         signed = ("-" * (c == -1 and bool(m)) + part for part, (m, c) in zip(parts, self.terms, strict=True))
         return " + ".join(signed).replace("+ -", "- ")
 
     def __hash__(self) -> int:
-        return hash(self.terms)
+        # Sizes that hash alike get compared, which is a question. Python gives -1 and -2 one hash.
+        return hash(tuple([(monomial, 2 * coefficient) for monomial, coefficient in self.terms]))
 
     def __add__(self, other: Any) -> Any:
         return _sum(self.terms, _terms(other)) if _is_whole(other) else NotImplemented
@@ -166,7 +217,8 @@ class Size:
             return NotImplemented
         if (divisor := operator.index(other)) < 0:
             return -self // -divisor
-        if all(coefficient < 0 for monomial, coefficient in self.terms if monomial):
+        uneven = [coefficient for monomial, coefficient in self.terms if monomial and coefficient % divisor]
+        if uneven and max(uneven) < 0:
             return -((divisor - 1 - self) // divisor)
         whole = _polynomial((monomial, coefficient // divisor) for monomial, coefficient in self.terms)
         if not isinstance(rest := self - whole * divisor, Size):
@@ -212,21 +264,23 @@ class Size:
         if self._example() is None or noting.get() is None:
             raise GraphError(f"this needs the value of {self}, which shows only in a run. Give that axis a fixed size")
         value = self._example()
-        assert self == value
+        _note(Condition(self - value, "=="))
         return value
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, float) and other.is_integer():
+            other = int(other)
         if not _is_whole(other):
             return False
         if not isinstance(gap := self - other, Size):
             return not gap
-        if noting.get() is None or not gap.low <= 0 <= gap.high:
-            return False
-        if gap._example() is not None:
-            return gap._assumed("==", "!=")
-        # With no example, an operator takes its general case, unless it asks whether a size divides evenly.
+        if not gap.low <= 0 <= gap.high or gap.low == gap.high:
+            return gap.low == gap.high == 0
+        # With no example, sizes are taken to differ, unless the question is whether one divides evenly.
         divides = len({type(factor) for monomial, _ in gap.terms for factor in monomial}) > 1
-        return divides and gap._assumed("==", "!=")
+        equal = (divides or gap._example() is not None) and gap._likely() == 0
+        _note(Condition(gap, "==" if equal else "!="))
+        return equal
 
     def __bool__(self) -> bool:
         return self != 0
@@ -236,7 +290,11 @@ class Size:
             return NotImplemented
         if not isinstance(gap := self - other, Size):
             return gap >= 0
-        return gap.low >= 0 or (gap.high >= 0 and gap._assumed(">=", None))
+        if gap.low >= 0 or gap.high < 0:
+            return gap.low >= 0
+        holds = gap._likely() >= 0
+        _note(Condition(gap if holds else -gap - 1, ">="))
+        return holds
 
     def __gt__(self, other: Any) -> bool:
         return (self - 1).__ge__(other)
@@ -251,15 +309,15 @@ class Size:
         examples = {unknown.name: unknown.example for unknown in unknowns(self)}
         return None if None in examples.values() else self.at(examples)
 
-    def _assumed(self, relation: Relation, opposite: Relation | None) -> bool:
-        if (notes := noting.get()) is None:
-            raise GraphError(f"{Condition(self, relation)} shows only in a run, so Python can't branch on it")
-        lengths = {x.name: x.high if x.example is None else x.example for x in unknowns(self)}
-        holds = (condition := Condition(self, relation)).holds(lengths)
-        if not holds:
-            condition = Condition(self, opposite) if opposite else Condition(-self - 1, ">=")
-        notes[0].setdefault(condition, notes[1])
-        return holds
+    def _likely(self) -> int:
+        """Its value at the example, or else at the greatest lengths."""
+        return self.at({x.name: x.high if x.example is None else x.example for x in unknowns(self)})
+
+
+def _note(guard: Condition) -> None:
+    if (notes := noting.get()) is None:
+        raise GraphError(f"whether {guard} shows only in a run, so Python can't branch on it")
+    notes[0].setdefault(guard, notes[1])
 
 
 def _end(factor: Unknown | Quotient, end: str) -> int:
@@ -289,11 +347,23 @@ class Dim(Size):
 
 def is_at_most(a: Any, b: Any) -> bool:
     """a <= b. With no example to go by, it is taken for granted if any lengths allow it."""
-    gap, notes = b - a, noting.get()
-    if isinstance(gap, Size) and gap._example() is None and gap.low < 0 <= gap.high and notes is not None:
-        notes[0].setdefault(Condition(gap, ">="), notes[1])
+    if isinstance(gap := b - a, Size) and gap._example() is None and gap.low < 0 <= gap.high:
+        _note(Condition(gap, ">="))
         return True
     return a <= b
+
+
+def bounds(size: Any) -> tuple[int, int]:
+    return (size.low, size.high) if isinstance(size, Size) else (size, size)
+
+
+def larger(a: Any, b: Any) -> Any:
+    """As `max`, which would need a guard wherever the two may be equal."""
+    return b if bounds(b - a)[0] >= 0 else a if a >= b else b
+
+
+def smaller(a: Any, b: Any) -> Any:
+    return -larger(-a, -b)
 
 
 def value_of(size: Any, lengths: Lengths) -> Any:
@@ -317,6 +387,22 @@ def mentions_lengths(op: object) -> bool:
 def same(a: Iterable[Any], b: Iterable[Any]) -> bool:
     """Whether two shapes are equal at all lengths. It assumes nothing, so it suits a shortcut."""
     return [*map(_terms, a)] == [*map(_terms, b)]
+
+
+def is_exactly(size: Any, number: int) -> bool:
+    """Whether a size is that number at all lengths."""
+    return bounds(size) == (number, number)
+
+
+def is_empty(shape: Iterable[Any]) -> bool:
+    """Whether a shape has no elements at any lengths."""
+    return any(is_exactly(size, 0) for size in shape)
+
+
+def dividends(size: Size) -> Iterator[Size]:
+    for factor in (x for monomial, _ in size.terms for x in monomial if isinstance(x, Quotient)):
+        yield factor.dividend
+        yield from dividends(factor.dividend)
 
 
 class Room(int):
@@ -351,3 +437,7 @@ class Room(int):
 def needed(shape: Iterable[int]) -> tuple[tuple[int, Size], ...]:
     """The axes of which only a part is needed, each with that part's length."""
     return tuple((axis, n.live + n.margin) for axis, n in enumerate(shape) if type(n) is Room)
+
+
+def need_the_same(a: Iterable[int], b: Iterable[int]) -> bool:
+    return [(axis, size.terms) for axis, size in needed(a)] == [(axis, size.terms) for axis, size in needed(b)]

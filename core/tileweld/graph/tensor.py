@@ -53,6 +53,8 @@ class Scope:
     nodes: int = 0
     #: What its operators took for granted of symbolic sizes, each with the first one that did.
     conditions: dict[Condition, str] = field(default_factory=dict)
+    #: Whether its guards are settled, so that no operator may add one.
+    sealed: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,9 @@ from tileweld.blueprint import ir
 from tileweld.blueprint.expression import Expr, apply, vector
 from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.writer import Writer
+from tileweld.errors import LimitError
 from tileweld.fusion.body import Step
-from tileweld.graph.sizes import Size, unknowns
+from tileweld.graph.sizes import MAX_LENGTH, Size, dividends, unknowns
 from tileweld.kernels.place import Place
 
 
@@ -22,6 +23,9 @@ class Lengths:
         if not isinstance(size, Size):
             return k.constant(size, "i32")
         assert self.buffer is not None
+        # Sums and products may wrap on the way to a size that fits. A dividend must not.
+        if any(dividend.high > MAX_LENGTH for dividend in dividends(size)):
+            raise LimitError(f"a step towards the size {size} doesn't fit the device's 32-bit integers")
         values = {x.name: k.read(self.buffer, ir.I32, Index(int(x.name))) for x in unknowns(size)}
         return size.at(values, lambda a, b: apply("index_div", a, a.like(b)))
 

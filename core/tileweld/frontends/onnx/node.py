@@ -109,6 +109,10 @@ class Typed:
 Call = Callable[[Any, Mapping[str, Value]], list[Value]]
 
 
+def tensor_of_sizes(sizes: Array, dtype: np.dtype) -> Tensor:
+    return ops.reshape(ops.stack([constant(size, dtype) for size in sizes.flat]), sizes.shape)
+
+
 class ImportedGraph(Graph):
     """A graph whose inputs and outputs may have types that tensors lack."""
 
@@ -141,7 +145,7 @@ class ImportedGraph(Graph):
             if value.is_input:
                 value.tensor = self.typed_input(value.name, shape, value.dtype)
             elif value.sizes is not None:
-                value.tensor = ops.reshape(ops.stack([constant(size, INT32) for size in value.sizes.flat]), shape)
+                value.tensor = tensor_of_sizes(value.sizes, INT32)
             else:
                 value.tensor = apply(Constant(carried(value.on_host(), value.name)), name=value.name)
         return value.tensor
@@ -256,6 +260,8 @@ class Converter:
     unread: tuple[int, ...] = ()
     #: It is a step on the host, between the stages of a run.
     on_host: bool = False
+    #: It is such a step for the sake of float64.
+    in_float64: bool = False
     #: It only rearranges a sequence, and is such a step if the host holds that.
     shuffles: bool = False
     random: bool = False

@@ -11,7 +11,7 @@ import numpy as np
 from tileweld.frontends.onnx.node import NodeInfo, Value
 from tileweld.frontends.onnx.types import CODES, INT64
 from tileweld.graph.dtypes import BOOL, INT32
-from tileweld.graph.sizes import is_fixed
+from tileweld.graph.sizes import is_fixed, larger, smaller
 from tileweld.graph.tensor import Array
 
 #: The operators that only move the elements of these inputs.
@@ -25,8 +25,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Abs": abs,
     "Add": operator.add,
     "Div": lambda a, b: a // b if (a >= 0) == (b > 0) else -(-a // b),
-    "Max": lambda *sizes: max(sizes),
-    "Min": lambda *sizes: min(sizes),
+    "Max": lambda *sizes: functools.reduce(larger, sizes),
+    "Min": lambda *sizes: functools.reduce(smaller, sizes),
     "Mod": operator.mod,
     "Mul": operator.mul,
     "Neg": operator.neg,

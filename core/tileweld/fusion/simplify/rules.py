@@ -25,7 +25,7 @@ from tileweld.graph.primitives import (
     Reshape,
     Slice,
 )
-from tileweld.graph.sizes import needed
+from tileweld.graph.sizes import need_the_same
 from tileweld.graph.tensor import Shape, Tensor
 
 
@@ -129,7 +129,7 @@ OF_NOTHING = [
 
 VIEWS = [
     Rule(P((Broadcast, Pad, Concat), "a"), lambda m: m.a, when=_keeps_shape),
-    Rule(P(Reshape, "a"), lambda m: m.a, when=lambda m: _keeps_shape(m) and needed(m.x.shape) == needed(m.a.shape)),
+    Rule(P(Reshape, "a"), lambda m: m.a, when=lambda m: _keeps_shape(m) and need_the_same(m.x.shape, m.a.shape)),
     Rule(P(Slice, "a"), lambda m: m.a, when=lambda m: _keeps_shape(m) and not any(m.x.op.starts)),
     Rule(
         P(Permute, "a"),

@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 
 from tileweld.errors import GraphError, LimitError
 from tileweld.graph import arrays
-from tileweld.graph.primitives import Cast, Constant, Ramp
+from tileweld.graph.dtypes import FLOAT32
+from tileweld.graph.primitives import Cast, Constant, FloatSize, Ramp
 from tileweld.graph.sizes import Size, noting
 from tileweld.graph.tensor import MAX_NODES, Op, Origin, Tensor, derive
 from tileweld.memo import borrowed
@@ -26,13 +27,15 @@ Axes = int | Sequence[int]
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 _origin: ContextVar[Origin | None] = ContextVar("origin", default=None)
+_unrounded = ContextVar("unrounded", default=False)
 
 
 @contextmanager
 def acting_as(origin: Origin, label: str = "") -> Iterator[None]:
     """Gives one origin to all that is made within, by whichever operators, and puts its name before any error."""
     where = f"{label or origin.operator} at {origin.line}" if origin.line else label or origin.operator
-    token, notes = _origin.set(origin), noting.set((origin.scope.conditions, where) if origin.scope else None)
+    scope = origin.scope
+    token, notes = _origin.set(origin), noting.set(None if scope is None or scope.sealed else (scope.conditions, where))
     try:
         yield
     except (GraphError, LimitError) as error:
@@ -44,6 +47,16 @@ def acting_as(origin: Origin, label: str = "") -> Iterator[None]:
     finally:
         _origin.reset(token)
         noting.reset(notes)
+
+
+@contextmanager
+def float64_constants(wanted: bool) -> Iterator[None]:
+    """For tensors that only the reference will evaluate: their float32 constants keep all 64 bits."""
+    token = _unrounded.set(wanted)
+    try:
+        yield
+    finally:
+        _unrounded.reset(token)
 
 
 def _callers_line() -> str:
@@ -92,11 +105,14 @@ def apply(op: Op, *inputs: Tensor, name: str = "") -> Tensor:
 def constant(value: Any, dtype: np.dtype | None = None, name: str = "", copy: bool = True) -> Tensor:
     """With `copy` it has memory of its own, so that later changes to `value` don't reach it."""
     if isinstance(value, Size):
-        length = apply(Ramp((), value))
+        length = apply((FloatSize if dtype is not None and dtype.kind == "f" else Ramp)((), value))
         return length if dtype is None or dtype == length.dtype else apply(Cast(dtype), length)
     what = f"the constant {name!r}" if name else "a constant operand"
     given = arrays.numeric(value, what)
-    array = arrays.convert(given, arrays.natural_type(given) if dtype is None else dtype, what)
+    dtype = arrays.natural_type(given) if dtype is None else dtype
+    if _unrounded.get() and dtype == FLOAT32:
+        return apply(Constant(given.astype(np.float64), widened=True), name=name)
+    array = arrays.convert(given, dtype, what)
     if array is given:
         array = array.copy() if copy else borrowed(array)
     return apply(Constant(array), name=name)

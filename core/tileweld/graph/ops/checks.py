@@ -3,8 +3,9 @@
 from tileweld.graph.dtypes import INT32
 from tileweld.graph.ops import reductions
 from tileweld.graph.ops.call import apply
-from tileweld.graph.ops.elementwise import cast
-from tileweld.graph.primitives import Require
+from tileweld.graph.ops.elementwise import cast, not_equal
+from tileweld.graph.primitives import Broadcast, Concat, Constant, Ramp, Require, Reshape
+from tileweld.graph.sizes import bounds
 from tileweld.graph.tensor import Tensor
 
 
@@ -15,3 +16,21 @@ def anywhere(condition: Tensor) -> Tensor:
 def required(x: Tensor, condition: Tensor, message: str) -> Tensor:
     """x, in a run that fails with the message unless the condition holds everywhere."""
     return apply(Require(message), x, anywhere(~condition))
+
+
+def _is_never_zero(x: Tensor) -> bool:
+    match x.op:
+        case Constant(value):
+            return bool(value.all())
+        case Ramp((), size):
+            return bounds(size)[0] > 0
+        case Broadcast() | Concat() | Reshape():
+            return all(map(_is_never_zero, x.inputs))
+    return False
+
+
+def divisor(x: Tensor, label: str) -> Tensor:
+    """x, in a run that fails if it is an integer and holds a 0."""
+    if x.dtype.kind == "f" or _is_never_zero(x):
+        return x
+    return required(x, not_equal(x, 0), f"{label}: an integer is divided by zero")

@@ -17,7 +17,8 @@ from tileweld.graph.ops.scans import COMBINATIONS, scanned
 from tileweld.graph.ops.shapes import broadcast_to, pad, positions, reshape, stack, take
 from tileweld.graph.ops.sorting import first_in_order
 from tileweld.graph.primitives import Locate
-from tileweld.graph.primitives.rules import common_type, require_type
+from tileweld.graph.primitives.rules import broadcasts, common_type, require_type
+from tileweld.graph.sizes import is_empty, is_exactly
 from tileweld.graph.tensor import Tensor
 
 
@@ -38,7 +39,7 @@ def _flat_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         raise GraphError(f"{indices} must have the rank of {x}, and be no larger on any axis but {axis}")
     flat = _within(indices, x, [axis]) * math.prod(x.shape[axis + 1 :])
     for at, extent in enumerate(indices.shape):
-        if at != axis and extent != 1:
+        if at != axis and not is_exactly(extent, 1):
             flat += positions(extent, at, x.ndim) * math.prod(x.shape[at + 1 :])
     return flat
 
@@ -47,7 +48,7 @@ def _flat_tuples(x: Tensor, indices: Tensor, batch: int) -> tuple[Tensor, Tensor
     """x as a matrix with a row for each tuple, and the row that each of the indices names."""
     if indices.ndim <= batch or (end := batch + indices.shape[-1]) > x.ndim:
         raise GraphError(f"the last axis of {indices} must hold an index for each of the first few axes of {x}")
-    if any(have not in (1, want) for have, want in zip(x.shape[:batch], indices.shape, strict=False)):
+    if not all(map(broadcasts, x.shape[:batch], indices.shape)):
         raise GraphError(f"the first {batch} axes of {x} and {indices} must be the same")
     flat = broadcast_to(constant(0, INT32), indices.shape[:-1])
     checked = _within(indices, x, range(batch, end)) if end > batch else indices
@@ -59,7 +60,7 @@ def _flat_tuples(x: Tensor, indices: Tensor, batch: int) -> tuple[Tensor, Tensor
 def _scattered(rows: Tensor, flat: Tensor, updates: Tensor, reduction: str | None) -> Tensor:
     common_type((rows, updates))
     kind = None if reduction is None else choice(reduction, "the reduction", list(COMBINATIONS))
-    if not updates.size:
+    if is_empty(updates.shape):
         return rows
     flat, updates = reshape(flat, -1), reshape(updates, (flat.size, rows.shape[1]))
     order = first_in_order(flat[None], flat.size)[0]

@@ -18,12 +18,13 @@ from tileweld.graph.ops.shapes import along, broadcast_to, pad, reshape
 from tileweld.graph.ops.windows import Padding, Sizes
 from tileweld.graph.primitives import Broadcast, Constant, Unpack
 from tileweld.graph.primitives.rules import require_fixed, require_rank, require_type
+from tileweld.graph.sizes import is_exactly
 from tileweld.graph.tensor import Tensor
 
 
 def per_axis(parameter: Tensor, x: Tensor, axis: int, what: str) -> Tensor:
     """A parameter for all of x, for each index of an axis, or of any shape that broadcasts to that of x."""
-    if parameter.size == 1:
+    if is_exactly(parameter.size, 1):
         return reshape(parameter, ())
     if parameter.ndim > 1:
         Broadcast(x.shape).infer(parameter)

@@ -10,6 +10,7 @@ from tileweld.graph.ops.elementwise import cast, exp, log, narrow, reciprocal, r
 from tileweld.graph.ops.shapes import pad, permute, reshape
 from tileweld.graph.primitives import Broadcast, Reduce
 from tileweld.graph.primitives.rules import require_type
+from tileweld.graph.sizes import is_empty
 from tileweld.graph.tensor import Tensor
 
 
@@ -52,7 +53,7 @@ def mean(x: Tensor, axis: Axes | None = None, keepdims: bool = False) -> Tensor:
     require_type(x, NUMBERS)
     axes = axes_of(x, axis)
     count = math.prod(x.shape[axis] for axis in axes)
-    if x.dtype.kind != "f" and x.size and count * extremes(x.dtype)[1] >= 2**31:
+    if x.dtype.kind != "f" and not is_empty(x.shape) and count * extremes(x.dtype)[1] >= 2**31:
         return _drop(cast(_mean_without_overflow(cast(x, INT32), axes, count), x.dtype), axes, keepdims)
     total = sum(cast(x, FLOAT32 if x.dtype.kind == "f" else INT32), axes, keepdims=True)
     return _drop(narrow(total / count, x.dtype), axes, keepdims)

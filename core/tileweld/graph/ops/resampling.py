@@ -13,7 +13,7 @@ from tileweld.graph.ops.call import Axes, axes_of, choice, constant, is_sequence
 from tileweld.graph.ops.elementwise import cast, maximum, round, where
 from tileweld.graph.ops.shapes import along, broadcast_to, gather, positions, reshape, take
 from tileweld.graph.primitives.rules import require_type
-from tileweld.graph.sizes import is_fixed
+from tileweld.graph.sizes import is_empty, is_fixed, same
 from tileweld.graph.tensor import MAX_RANK, Array, Tensor, check_limits
 
 COORDINATES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
@@ -144,9 +144,9 @@ def resample(x: Tensor, stretches: Sequence[Stretch], sampling: Sampling) -> Ten
     wanted = {stretch.axis: stretch.size for stretch in stretches}
     shape = tuple(wanted.get(axis, extent) for axis, extent in enumerate(x.shape))
     check_limits(shape)
-    if 0 in shape:
-        return constant(np.empty(shape, x.dtype))
-    if not x.size:
+    if is_empty(shape):
+        return broadcast_to(constant(0, x.dtype), shape)
+    if is_empty(x.shape):
         raise GraphError(f"{x} is empty, so there is nothing to resize to shape {shape}")
     nearest = sampling.method == "nearest"
     if not nearest:
@@ -155,7 +155,7 @@ def resample(x: Tensor, stretches: Sequence[Stretch], sampling: Sampling) -> Ten
     outside = []
     for stretch in stretches:
         axis, extent = stretch.axis, x.shape[stretch.axis]
-        if (stretch.size, stretch.scale or 1, stretch.region) == (extent, 1, (0, 1)):
+        if same([stretch.size], [extent]) and (stretch.scale or 1, stretch.region) == (1, (0, 1)):
             continue
         if not is_fixed(extent) and (enlarged := _enlarged(y, stretch, sampling)) is not None:
             y = enlarged

@@ -10,7 +10,7 @@ from tileweld.graph.ops.elementwise import cast, elementwise, narrow, where, wid
 from tileweld.graph.ops.shapes import broadcast_to, pad, permute, reshape
 from tileweld.graph.primitives import Scan
 from tileweld.graph.primitives.rules import require_type
-from tileweld.graph.sizes import is_fixed
+from tileweld.graph.sizes import is_empty, is_fixed
 from tileweld.graph.tensor import Tensor
 
 #: The longest line that one invocation walks.
@@ -22,7 +22,7 @@ COMBINATIONS = {"sum": "add", "product": "multiply", "max": "maximum", "min": "m
 def scanned(kind: str, x: Tensor, starts: Tensor | None = None) -> Tensor:
     """As the primitive `Scan`, for lines of any length."""
     (outer, length, inner), op = x.shape, Scan(kind, starts is not None)
-    if not is_fixed(length) or length <= _BLOCK or not x.size:  # A symbolic length comes back as a capacity.
+    if not is_fixed(length) or length <= _BLOCK or is_empty(x.shape):  # A symbolic length comes back as a capacity.
         return apply(op, x, *([] if starts is None else [starts]))
     count = -(-length // _BLOCK)
 
@@ -48,7 +48,7 @@ def _running(kind: str, x: Tensor, axis: int, exclusive: bool, reverse: bool) ->
     axis = axis_of(x, axis)
     shape = (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
     lines = reshape(wide(x) if x.dtype.kind == "f" else x, shape)[:, :: -1 if reverse else 1]
-    if exclusive and x.size:
+    if exclusive and not is_empty(x.shape):
         lines = pad(lines, [(0, 0), (1, -1), (0, 0)], value=int(kind == "product"))
     return narrow(reshape(scanned(kind, lines)[:, :: -1 if reverse else 1], x.shape), x.dtype)
 
@@ -72,6 +72,6 @@ def prod(x: Tensor, axis: Axes | None = None, keepdims: bool = False) -> Tensor:
     axes = axes_of(x, axis)
     kept = [at for at in range(x.ndim) if at not in axes]
     shape = [1 if at in axes else n for at, n in enumerate(x.shape) if keepdims or at in kept]
-    if not x.size:
+    if is_empty(x.shape):
         return broadcast_to(constant(1, x.dtype), shape)
     return reshape(cumprod(reshape(permute(x, [*kept, *axes]), (math.prod(shape), -1)))[:, -1], shape)

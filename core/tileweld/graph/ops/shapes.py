@@ -28,7 +28,7 @@ from tileweld.graph.ops.call import (
 )
 from tileweld.graph.primitives import Broadcast, Concat, Constant, Gather, Pad, Permute, Ramp, Reshape, Slice
 from tileweld.graph.primitives.rules import require_rank
-from tileweld.graph.sizes import is_at_most, is_fixed, same
+from tileweld.graph.sizes import bounds, is_at_most, is_exactly, is_fixed, larger, same, smaller
 from tileweld.graph.tensor import Tensor, check_limits
 
 
@@ -38,7 +38,7 @@ def reshape(x: Tensor, shape: int | Sequence[int]) -> Tensor:
     shape = sizes(shape, least=-1)
     if -1 in shape:
         known = -math.prod(shape)
-        if shape.count(-1) > 1 or not known or x.size % known:
+        if shape.count(-1) > 1 or is_exactly(known, 0) or x.size % known:
             raise GraphError(f"no one size for the -1 gives shape {shape} the {x.size} elements of {x}")
         shape = tuple(x.size // known if extent == -1 else extent for extent in shape)
     return x if same(shape, x.shape) else apply(Reshape(shape), x)
@@ -84,8 +84,8 @@ class _Range(NamedTuple):
 
 
 def _take_ranges(x: Tensor, ranges: Sequence[_Range]) -> Tensor:
-    starts = tuple(r.start if r.length else 0 for r in ranges)
-    steps = tuple(1 if r.length in (0, 1) else r.step for r in ranges)
+    starts = tuple(0 if is_exactly(r.length, 0) else r.start for r in ranges)
+    steps = tuple(1 if bounds(r.length)[1] <= 1 else r.step for r in ranges)
     op = Slice(starts, steps, tuple(r.length for r in ranges))
     return x if same(op.shape, x.shape) and same(starts, [0] * x.ndim) else apply(op, x)
 
@@ -174,7 +174,7 @@ def split(x: Tensor, sections: int | Sequence[int], axis: int = 0) -> list[Tenso
 
 def _widths(pair: Any) -> tuple[int, ...]:
     if is_sequence(pair) and len(pair) == 2:
-        return integer(pair[0], "a width"), size(pair[1], "a width")
+        return size(pair[0], "a width"), size(pair[1], "a width")
     return integers(pair, "a width", 2)
 
 
@@ -191,11 +191,11 @@ def pad(x: Tensor, widths: Any, mode: str = "constant", value: Operand = 0) -> T
         raise GraphError(f"the widths {pairs} crop more than there is of {x}")
     check_limits(shape)
     kept = [
-        _range(n, builtins.slice(max(-first, 0), max(n + min(last, 0), 0)))
+        _range(n, builtins.slice(larger(-first, 0), larger(n + smaller(last, 0), 0)))
         for n, (first, last) in zip(x.shape, pairs, strict=True)
     ]
     x = _take_ranges(x, kept)
-    before = tuple(min(max(pair[0], 0), extent) for pair, extent in zip(pairs, shape, strict=True))
+    before = tuple(smaller(larger(pair[0], 0), extent) for pair, extent in zip(pairs, shape, strict=True))
     after = tuple(extent - first - have for extent, first, have in zip(shape, before, x.shape, strict=True))
     if mode == "constant":
         fill = tensor(value, x.dtype)

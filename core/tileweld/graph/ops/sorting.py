@@ -12,6 +12,7 @@ from tileweld.graph.ops.elementwise import cast, equal, where, wide
 from tileweld.graph.ops.shapes import pad, permute, positions, reshape, take
 from tileweld.graph.primitives import Bitcast, Merge
 from tileweld.graph.primitives.rules import require_type
+from tileweld.graph.sizes import is_empty, is_exactly
 from tileweld.graph.tensor import Tensor
 
 #: Up to this many keys, comparing all pairs costs less than the launches of merging them.
@@ -31,8 +32,11 @@ def _keys(x: Tensor) -> Tensor:
 def first_in_order(keys: Tensor, count: int) -> Tensor:
     """Where the `count` least of each row's int32 keys are. Of equal ones, the earlier comes first."""
     rows, length = keys.shape
-    if count == 1 or not count * rows:
-        return reductions.argmin(keys, 1, keepdims=True) if count * rows else keys[:, :count]
+    if is_empty((rows, count)):
+        return keys[:, :count]
+    if is_exactly(count, 1):
+        return reductions.argmin(keys, 1, keepdims=True)
+    length = int(length)
     runs = 1 << (-(-length // _RUN) - 1).bit_length()
     run = -(-length // runs)
     keys, places = pad(keys, [(0, 0), (0, runs * run - length)], value=_LAST), np.arange(run)
@@ -57,7 +61,7 @@ def topk(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tenso
     count = math.prod(lines.shape[:-1])
     keys = _keys(reshape(lines, (count, length)))
     order = first_in_order(~keys if largest else keys, k)
-    values = take(reshape(lines, -1 if x.size else 0), order + positions(count, 0, 2) * length)
+    values = take(reshape(lines, x.size), order + positions(count, 0, 2) * length)
     back = np.argsort([*others, axis]).tolist()
     return permute(reshape(values, (*lines.shape[:-1], k)), back), permute(reshape(order, (*lines.shape[:-1], k)), back)
 

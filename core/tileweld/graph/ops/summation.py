@@ -15,6 +15,7 @@ from tileweld.graph.ops.elementwise import cast
 from tileweld.graph.ops.products import matmul
 from tileweld.graph.ops.shapes import broadcast_to, permute, reshape, take
 from tileweld.graph.primitives.rules import common_type, require_type
+from tileweld.graph.sizes import is_exactly
 from tileweld.graph.tensor import MAX_RANK, Tensor
 
 #: A tensor, and a letter for each of its axes. Those of an ellipsis get digits, counted from the last.
@@ -88,7 +89,7 @@ def einsum(equation: str, *tensors: Operand) -> Tensor:
     terms = [_diagonals(*term) for term in terms]
     sizes: dict[str, int] = {}
     for x, letters in terms:
-        sizes |= {letter: size for letter, size in zip(letters, x.shape, strict=True) if sizes.get(letter, 1) == 1}
+        sizes |= {c: size for c, size in zip(letters, x.shape, strict=True) if is_exactly(sizes.get(c, 1), 1)}
     total, *rest = ((broadcast_to(x, [sizes[letter] for letter in letters]), letters) for x, letters in terms)
     while rest:
         total = _product(total, rest.pop(0), result + "".join(letters for _, letters in rest), sizes)

@@ -4,7 +4,7 @@ from tileweld.graph.primitives.arithmetic import Writer
 from tileweld.graph.primitives.attention import Attention
 from tileweld.graph.primitives.custom import Custom
 from tileweld.graph.primitives.elementwise import Bitcast, Cast, Elementwise
-from tileweld.graph.primitives.lengths import Append, Masked, Ramp
+from tileweld.graph.primitives.lengths import Append, FloatSize, Masked, Ramp
 from tileweld.graph.primitives.orders import Locate, Merge, Scan
 from tileweld.graph.primitives.roots import Contraction, Conv2d, Matmul, Pool, Reduce, Root, SplitMatmul
 from tileweld.graph.primitives.sources import Constant, Input
@@ -33,6 +33,7 @@ __all__ = [
     "Conv2d",
     "Custom",
     "Elementwise",
+    "FloatSize",
     "Gather",
     "Input",
     "Locate",

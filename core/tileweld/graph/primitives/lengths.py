@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.graph.dtypes import INT32
+from tileweld.graph.dtypes import FLOAT32, INT32
 from tileweld.graph.primitives.roots import Root
 from tileweld.graph.sizes import Size
 from tileweld.graph.tensor import Array, Shape, Tensor
@@ -28,6 +28,14 @@ class Ramp:
 
     def reference(self, *inputs: Array) -> Array:
         return (self.start + np.arange(*self.shape or (1,)) * self.step).astype(INT32).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class FloatSize(Ramp):
+    """The value of a size as a float32, which needn't fit an int32 on the way. Padding leaves none in a graph."""
+
+    def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
+        return (), FLOAT32
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tileweld.errors import GraphError
 from tileweld.graph.dtypes import spell
-from tileweld.graph.sizes import Room
+from tileweld.graph.sizes import Room, is_exactly
 from tileweld.graph.tensor import Shape, Tensor
 
 
@@ -46,17 +46,24 @@ def common_type(tensors: Sequence[Tensor]) -> np.dtype:
     return first.dtype
 
 
+def broadcasts(have: int, want: int) -> bool:
+    """In this order, neither a literal 1 nor two sizes that are the same need a guard."""
+    return is_exactly(have, 1) or have == want or have == 1
+
+
 def broadcast_shape(tensors: Sequence[Tensor], skip: int = 0) -> Shape:
     """Broadcasts as NumPy does, leaving out the last `skip` axes."""
     rank = max(x.ndim for x in tensors)
     shape = [1] * rank
     for x in tensors:
         for axis, extent in enumerate(x.shape[: x.ndim - skip], rank - x.ndim):
-            if shape[axis] == 1 or (type(extent) is Room and extent == shape[axis]):
+            if is_exactly(shape[axis], 1) or (type(extent) is Room and extent == shape[axis]):
                 shape[axis] = extent
-            elif extent not in (1, shape[axis]):
-                raise GraphError(
-                    f"{' and '.join(map(repr, tensors))} don't broadcast: axis {axis - rank} has sizes "
-                    f"{shape[axis]} and {extent}, which must be equal, or one of them 1"
-                )
+            elif not broadcasts(extent, shape[axis]):
+                if shape[axis] != 1:
+                    raise GraphError(
+                        f"{' and '.join(map(repr, tensors))} don't broadcast: axis {axis - rank} has sizes "
+                        f"{shape[axis]} and {extent}, which must be equal, or one of them 1"
+                    )
+                shape[axis] = extent
     return tuple(shape[: rank - skip])

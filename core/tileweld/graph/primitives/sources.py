@@ -46,7 +46,7 @@ _SAMPLES = 1021
 class Constant:
     #: Read-only, and perhaps a strided or broadcast view. Whoever made it leaves its memory alone.
     value: Array
-    #: Whether it is float32, though the host holds it as float16.
+    #: Whether it is float32, though the host holds it in another width.
     widened: bool = False
 
     KEY = "Constant()"

@@ -8,8 +8,8 @@ import numpy as np
 
 from tileweld.errors import GraphError, InputError
 from tileweld.graph.dtypes import INT32
-from tileweld.graph.primitives.rules import common_type, require_type
-from tileweld.graph.sizes import is_fixed
+from tileweld.graph.primitives.rules import broadcasts, common_type, require_type
+from tileweld.graph.sizes import is_exactly, is_fixed
 from tileweld.graph.tensor import Array, Shape, Tensor
 
 
@@ -58,7 +58,7 @@ class Broadcast:
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         (x,) = inputs
         pairs = zip(reversed(x.shape), reversed(self.shape), strict=False)
-        if x.ndim > len(self.shape) or any(have not in (1, want) for have, want in pairs):
+        if x.ndim > len(self.shape) or not all(broadcasts(*pair) for pair in pairs):
             raise GraphError(f"{x} doesn't broadcast to shape {self.shape}: only axes of size 1 can grow")
         return self.shape, x.dtype
 
@@ -153,7 +153,7 @@ class Gather:
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         x, indices = inputs
         require_type(indices, (INT32,))
-        if indices.size and not x.shape[self.axis]:
+        if is_exactly(x.shape[self.axis], 0) and indices.size:
             raise GraphError(f"axis {self.axis} of {x} is empty, so every index of {indices} is out of range")
         return (*x.shape[: self.axis], *indices.shape, *x.shape[self.axis + 1 :]), x.dtype
 

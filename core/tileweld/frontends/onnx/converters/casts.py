@@ -3,7 +3,7 @@
 import numpy as np
 
 from tileweld.errors import GraphError
-from tileweld.frontends.onnx.node import Node, Result, Typed, converts, one_of
+from tileweld.frontends.onnx.node import Node, Result, Typed, converts, one_of, tensor_of_sizes
 from tileweld.frontends.onnx.types import (
     FLOAT64,
     SIGN,
@@ -32,7 +32,8 @@ def _cast_to(node: Node, dtype: np.dtype, saturate: int, mode: str) -> Result:
     if node.on_host and dtype.kind in "biuf" and dtype.name != "float8_e5m2":
         with np.errstate(all="ignore"):
             return node.array(0).astype(dtype)
-    node.wide_type, x = dtype, node[0]
+    node.wide_type = dtype
+    x = tensor_of_sizes(value.sizes, FLOAT32) if value.sizes is not None and is_float(dtype) else node[0]
     if value.dtype == UINT32 and not node.on_host:
         x = unsigned_to_float(x) if is_float(dtype) else node.guard(x, x >= 0) if dtype.itemsize == 8 else x
     if dtype in DTYPES or dtype == FLOAT64:
