@@ -45,6 +45,7 @@ def compile(
         backend: A backend's name, or "auto". The default is TILEWELD_BACKEND, or else "auto".
         device: A Device, an index into `devices(backend)`, or part of a name. The default is TILEWELD_DEVICE.
         precision: "float16" stores weights and intermediates as float16, wherever that keeps the result.
+            Either that or "float32" lets a loaded model compute its float64 in float32.
         tune: "rapid", "normal" or "exhaustive" searches for faster schedules. Stored results apply even with "off".
         fuse: False gives one kernel for each operator.
         cache: False neither reads nor writes the cache folder, tuning results included.
@@ -86,11 +87,13 @@ def load(
     from tileweld.model import Model
 
     options = _Options(backend, device, {"precision": precision, "tune": tune, "fuse": fuse, "cache": cache})
-    return Model(_read(source), options.compile, options.select)
+    return Model(_read(source, exact=precision is None), options.compile, options.select)
 
 
-def _read(source: Any) -> Network:
+def _read(source: Any, exact: bool) -> Network:
+    """Unless `exact`, float64 is narrowed."""
     from tileweld.frontends.onnx.files import read_model
+    from tileweld.frontends.onnx.float64 import with_exact_float64
     from tileweld.frontends.onnx.reader import read_network
 
     kinds = {kind.__name__ for kind in type(source).__mro__ if kind.__module__.partition(".")[0] == "torch"}
@@ -100,19 +103,22 @@ def _read(source: Any) -> Network:
             raise ModelError(f"Reading {os.fspath(source)!r} needs PyTorch. Install it, or Tileweld's extra 'torch'")
         from tileweld.frontends.torch import exported
 
-        return exported.read_file(Path(source)) if is_path else exported.read_program(source)
+        return exported.read_file(Path(source), exact) if is_path else exported.read_program(source, exact)
     if is_path:
-        return read_network(*read_model(Path(source)), Path(source))
-    if isinstance(source, bytes | bytearray | memoryview):
-        return read_network(*read_model(bytes(source)), None)
-    if type(source).__name__ == "ModelProto":
-        return read_network(source, {}, None)
-    if "Module" in kinds:
+        network = read_network(*read_model(Path(source)), Path(source))
+    elif isinstance(source, bytes | bytearray | memoryview):
+        network = read_network(*read_model(bytes(source)), None)
+    elif type(source).__name__ == "ModelProto":
+        network = read_network(source, {}, None)
+    elif "Module" in kinds:
         raise ModelError(
             f"{type(source).__name__} is a PyTorch module, which has no graph until it is traced. Call it through "
             'torch.compile(module, backend="tileweld"), or load torch.export.export(module, example_inputs)'
         )
-    raise ModelError(f"load takes a path, bytes, an onnx.ModelProto or an ExportedProgram, not {type(source).__name__}")
+    else:
+        name = type(source).__name__
+        raise ModelError(f"load takes a path, bytes, an onnx.ModelProto or an ExportedProgram, not {name}")
+    return with_exact_float64(network) if exact else network
 
 
 @dataclass(frozen=True)

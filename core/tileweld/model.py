@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,8 +15,9 @@ from tileweld.frontends.onnx.importer import give_out, results_of
 from tileweld.frontends.onnx.network import Network, TensorInfo
 from tileweld.frontends.onnx.node import ImportedGraph, Value
 from tileweld.frontends.onnx.stages import stages_of
-from tileweld.frontends.onnx.types import CODES, FLOAT64, carrier
+from tileweld.frontends.onnx.types import FLOAT64, carrier
 from tileweld.graph import Graph
+from tileweld.graph.dtypes import FLOAT32
 from tileweld.graph.sizes import same
 from tileweld.graph.tensor import Array, Computation, Shape
 from tileweld.runtime import Device, Program
@@ -29,8 +29,6 @@ from tileweld.tracing import Traces, symbolic
 
 Feeds = Mapping[str, Any]
 Shapes = Mapping[str, Sequence[int]]
-
-log = logging.getLogger("tileweld")
 
 
 class Model:
@@ -45,9 +43,8 @@ class Model:
         self._network: Network | None = network
         self._compile, self._device = compile, device
         #: For a model whose run has cuts.
-        self._runner = Runner(compile) if len(stages := stages_of(network)) > 1 or stages[0].cuts else None
-        if _has_float64(network):
-            log.warning("The model has float64 values. A device computes them as float32")
+        is_cut = network.needs_host or len(stages := stages_of(network)) > 1 or stages[0].cuts
+        self._runner = Runner(compile) if is_cut else None
         #: The most recently used comes last.
         self._programs: dict[tuple[object, ...], tuple[Program, tuple[str, ...]]] = {}
         self._traces = Traces({name: info.shape for name, info in network.inputs.items()}, compile)
@@ -147,7 +144,11 @@ class Model:
         return known
 
     def _build(self, shapes: Mapping[str, Shape], known: Mapping[str, Array]) -> Graph:
-        network = self._open()
+        if (network := self._open()).needs_host:
+            raise ModelError(
+                "The model computes in float64, which runs on the host, so it has no one graph or Program. "
+                'Use Model.run, or load it with precision="float32"'
+            )
         for name, shape in shapes.items():
             _check_shape(network.inputs[name], shape)
             if name in network.deciding and name not in known:
@@ -173,6 +174,10 @@ class Model:
         network, given = self._open(), {}
         for name, array in arrays.items():
             _check_shape(info := network.inputs[name], array.shape)
+            if isinstance(array, DeviceArray) and info.dtype == FLOAT64 and network.needs_host:
+                if array.dtype == FLOAT32:
+                    raise InputError(f"Input {name!r} is a device array of float32. Upload it with dtype='float64'")
+                array = array.numpy()
             if isinstance(array, DeviceArray):
                 given[name] = Value(info.dtype, name=name, is_input=True, resident=array)
             else:
@@ -181,7 +186,8 @@ class Model:
         for name, value in zip(network.outputs, runner.call(network, given), strict=True):
             if to_host or value.resident is None:
                 array = value.on_host().copy() if value.resident is None else value.on_host()
-                outputs[name] = array if to_host else self._device().upload(array)
+                exact = FLOAT64 if array.dtype == FLOAT64 else None
+                outputs[name] = array if to_host else self._device().upload(array, exact)
             else:
                 outputs[name] = value.resident
         return outputs
@@ -245,11 +251,6 @@ def _as_declared(array: Array, info: TensorInfo) -> Array:
     standard = info.dtype.kind != "V" and "float8" not in info.dtype.name
     array = feeding.as_array(array, what := f"Input {info.name!r}")
     return feeding.cast(array, info.dtype if standard else carrier(info.dtype), what).astype(info.dtype, copy=False)
-
-
-def _has_float64(network: Network) -> bool:
-    casts = (node for node, _ in network.nodes if node.varies and node.attributes.get("to") == CODES["float64"])
-    return any(info.dtype == FLOAT64 for info in network.inputs.values()) or any(casts)
 
 
 def _check_shape(info: TensorInfo, shape: Shape) -> None:

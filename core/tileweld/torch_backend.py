@@ -5,7 +5,7 @@ import logging
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,14 +14,18 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from tileweld import api
 from tileweld.errors import ModelError, TileweldError
+from tileweld.frontends.onnx.network import TensorInfo
+from tileweld.frontends.onnx.types import INT64
 from tileweld.frontends.torch.arrays import to_array, to_tensor
-from tileweld.frontends.torch.decompositions import decompositions
+from tileweld.frontends.torch.decompositions import check_one_hots, decompositions
 from tileweld.frontends.torch.partition import Part, Partition
 from tileweld.frontends.torch.routine import network_of
-from tileweld.frontends.torch.weights import Watch, addresses
+from tileweld.frontends.torch.weights import Frozen, Watched
+from tileweld.graph.sizes import MAX_LENGTH
 from tileweld.model import Model
 
 log = logging.getLogger("tileweld")
@@ -30,19 +34,21 @@ log = logging.getLogger("tileweld")
 _MODES = {"reduce-overhead": {}, "max-autotune": {"tune": "normal"}, "max-autotune-no-cudagraphs": {"tune": "normal"}}
 #: A weight that has changed before so many calls in a row is sent with each call, and no longer compiled in.
 _RESTLESS = 8
+#: Comparing so many bytes takes longer than many a model's run.
+_SLOW_TO_COMPARE = 2**23
 _warned: set[str] = set()
 
 
 def backend(
     module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    """Compiles one graph of Dynamo's. The options are those of `tileweld.compile`, and `fallback`."""
+    """Compiles one graph of Dynamo's. The options are those of `tileweld.compile`, `fallback` and `freeze`."""
     if mode is not None and mode not in _MODES:
         raise TileweldError(f"mode must be one of {', '.join(map(repr, ('default', *_MODES)))}, not {mode!r}")
     given = {**_MODES.get(mode or "", {}), **(options or {})}
-    fallback = given.pop("fallback", True)
+    fallback, watch = given.pop("fallback", True), Frozen if given.pop("freeze", False) else Watched
     if unknown := given.keys() - {*api.OPTIONS}:
-        known = ", ".join(map(repr, (*api.OPTIONS, "fallback")))
+        known = ", ".join(map(repr, (*api.OPTIONS, "fallback", "freeze")))
         raise TileweldError(f"There is no option {', '.join(sorted(map(repr, unknown)))}. The options are: {known}")
     chosen = api._Options(given.pop("backend", None), given.pop("device", None), given)
     api.warm_up(chosen.backend, chosen.device)
@@ -50,37 +56,61 @@ def backend(
     bare: list[Callable[..., Any]] = []
 
     def compile_aten(aten: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        partition = Partition(aten, _weights())
+        partition = Partition(aten, _weights(), exact=given.get("precision") is None)
         if partition.lacking and not fallback:
             raise ModelError(
                 f"The model needs what Tileweld lacks: {'; '.join(partition.lacking)}. "
                 'Without "fallback": False, that runs in PyTorch'
             )
-        for lacking in [each for each in partition.lacking if each not in _warned]:
-            _warned.add(lacking)
-            log.warning("Tileweld lacks %s. That runs in PyTorch, on the CPU", lacking)
-        joined = partition.joined(lambda part: _Runner(part, chosen)).forward
+        for lacking in partition.lacking:
+            _warn_once(f"Tileweld lacks {lacking}. That runs in PyTorch, on the CPU")
+        joined = partition.joined(lambda part: _Runner(part, chosen, watch)).forward
         if not partition.lacking and len(inputs) == len(examples) and _needs_no_wrapper():
             bare.append(joined)
         return make_boxed_func(joined)
 
-    # With gradients off throughout, PyTorch traces no backward graph, and keeps nothing for one.
     switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
     was_enabled = torch.is_grad_enabled()
     is_enabled = switches[-1].args[0] if switches else was_enabled
-    for node in switches:
-        module.graph.erase_node(node)
-    module.recompile()
     results = [getattr(node, "meta", {}).get("example_value") for node in module.graph.output_node().args[0]]
     tracked = [at for at, x in enumerate(results) if getattr(x, "requires_grad", False)]
     sources = [at for at, x in enumerate(examples) if getattr(x, "requires_grad", False)]
-    with torch.no_grad():
+    # PyTorch must trace no backward graph, and keep nothing for one.
+    if differentiates := _differentiates(module):
+        _detach_results(module.graph, tracked)
+    else:
+        for node in switches:
+            module.graph.erase_node(node)
+    check_one_hots(module.graph)
+    module.recompile()
+    with torch.set_grad_enabled(was_enabled and differentiates):
         run = aot_autograd(fw_compiler=compile_aten, decompositions=decompositions())(module, examples)
-    run = bare[0] if bare else run
+    if bare and not any(map(is_traceable_wrapper_subclass, (*examples, *results))):
+        run = bare[0]
     if not sources or not (was_enabled or switches):
         return run if is_enabled == was_enabled else functools.partial(_with_gradients, run, [], [], [], is_enabled)
     inner = [at for at in sources if not examples[at].is_leaf]
     return functools.partial(_with_gradients, run, sources, inner, tracked, is_enabled)
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        log.warning("%s", message)
+
+
+def _differentiates(module: fx.GraphModule) -> bool:
+    """Whether it takes a derivative itself, as `torch.func.grad` does. The gradient mode then matters."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    names = {getattr(node.target, "__name__", node.target) for graph in graphs for node in graph.nodes}
+    return not names.isdisjoint(("_grad_increment_nesting", "_autograd_grad", "grad", "backward"))
+
+
+def _detach_results(graph: fx.Graph, tracked: Sequence[int]) -> None:
+    output = graph.output_node()
+    with graph.inserting_before(output):
+        results = (graph.call_method("detach", (x,)) if at in tracked else x for at, x in enumerate(output.args[0]))
+        output.args = (tuple(results),)
 
 
 def _weights() -> set[int]:
@@ -135,7 +165,7 @@ class _Loaded:
     """A part with one module's weights."""
 
     model: Model
-    watch: Watch
+    watch: Frozen
     owners: list[weakref.ref[torch.Tensor]]
     #: For each weight that changed just before this was made: before how many calls in a row it has.
     streaks: Counter[int] = field(default_factory=Counter)
@@ -146,32 +176,34 @@ class _Runner:
 
     __name__ = "part"
 
-    def __init__(self, part: Part, options: api._Options) -> None:
-        self._part, self._options = part, options
+    def __init__(self, part: Part, options: api._Options, watch: type[Frozen]) -> None:
+        self._part, self._options, self._watch = part, options, watch
         self._tensors, self._first = (
             [info.name for info in part.tensors],
             len(part.tensors + part.integers + part.numbers),
         )
         self._outputs = [(info.name, turn) for (_, info), turn in zip(part.outputs, part.turns, strict=True)]
         self._restless: set[int] = set()
-        self._loaded: dict[tuple[int, ...], _Loaded] = {}
+        self._loaded: dict[Hashable, _Loaded] = {}
         self._lock = threading.Lock()
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         part, weights = self._part, self._steady(args)
-        if (loaded := self._loaded.get(addresses(weights))) is not None and loaded.watch.holds(weights):
+        if (loaded := self._loaded.get(self._watch.key(weights))) is not None and loaded.watch.holds(weights):
             loaded.streaks.clear()
         else:
             loaded = self._load(args)
         feeds = dict(zip(self._tensors, map(to_array, args), strict=False))
         for info, n in zip(part.integers, args[len(self._tensors) : self._first], strict=False):
+            if abs(n) > MAX_LENGTH:
+                feeds[f"{info.name}large"], n = np.array(n), 0
             feeds[info.name] = np.empty((max(n, 0), max(-n, 0), 0), bool)
         for at, info in enumerate(part.numbers, self._first - len(part.numbers)):
             feeds[info.name] = np.array(args[at])
         for at in self._restless:
             feeds[part.weights[at].name] = to_array(args[self._first + at])
         arrays = loaded.model.run(feeds)
-        return [to_tensor(arrays[name].transpose(turn) if turn else arrays[name]) for name, turn in self._outputs]
+        return [_turned(to_tensor(arrays[name]), turn) for name, turn in self._outputs]
 
     def _steady(self, args: Sequence[Any]) -> Sequence[torch.Tensor]:
         weights = args[self._first :]
@@ -191,18 +223,31 @@ class _Runner:
                 self._restless = self._restless | restless
                 self._loaded.clear()
                 places, weights = [at for at in places if at not in restless], self._steady(args)
-            watch = Watch(weights)
-            inputs = [*part.tensors, *part.integers, *part.numbers, *(part.weights[at] for at in self._restless)]
+            watch, key = self._watch(weights), self._watch.key(weights)
+            if isinstance(watch, Watched) and watch.compared_bytes > _SLOW_TO_COMPARE:
+                _warn_once(
+                    "Each call compares the weights in full, since their memory is a mapped file's or has other "
+                    'holders. If they won\'t change, pass options={"freeze": True}'
+                )
+            large = [TensorInfo(f"{info.name}large", INT64, ()) for info in part.integers]
+            numbers = [*part.numbers, *large]
+            inputs = [*part.tensors, *part.integers, *numbers, *(part.weights[at] for at in self._restless)]
             constants = {part.weights[at].name: array for at, array in zip(places, watch.arrays, strict=True)}
-            network = network_of(inputs, constants, part.steps, part.outputs, [info.name for info in part.numbers])
-            forget = functools.partial(_forget, weakref.ref(self), watch.addresses)
+            constants |= {info.name: np.zeros((), INT64) for info in large}
+            network = network_of(inputs, constants, part.steps, part.outputs, [info.name for info in numbers])
+            forget = functools.partial(_forget, weakref.ref(self), key)
             owners = [weakref.ref(x, forget) for x in weights]
             loaded = _Loaded(Model(network, self._options.compile, self._options.select), watch, owners, streaks)
-            self._loaded[watch.addresses] = loaded
+            self._loaded[key] = loaded
             return loaded
 
 
-def _forget(runner: weakref.ref[_Runner], key: tuple[int, ...], _: object) -> None:
+def _turned(x: torch.Tensor, turn: list[int] | None) -> torch.Tensor:
+    """Detached, it is no view to autograd, as PyTorch's own result isn't."""
+    return x if turn is None else x.permute(turn).detach()
+
+
+def _forget(runner: weakref.ref[_Runner], key: Hashable, _: object) -> None:
     """Dynamo's graph outlives a module. Its Programs go when the last of its parameters does."""
     known = {} if (alive := runner()) is None else alive._loaded
     if (loaded := known.get(key)) is not None and all(owner() is None for owner in reversed(loaded.owners)):

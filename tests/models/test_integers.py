@@ -73,3 +73,10 @@ def test_a_wrong_type_blames_neither_shapes_nor_the_graph_api():
     ) as raised:
         run([node("Sqrt", "x")], np.array([4], np.int32))
     assert "tw.cast" not in str(raised.value)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint32"])
+@pytest.mark.parametrize("op_type", ["Div", "Mod"])
+def test_a_division_by_zero_is_an_error(op_type, dtype):
+    with pytest.raises(tw.InputError, match="divided by zero"):
+        run([node(op_type, "seven x")], np.array([2, 0], dtype), seven=np.array(7, dtype))

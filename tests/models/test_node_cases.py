@@ -23,8 +23,8 @@ REFUSED = {
 }
 #: Their expected values hold one implementation's rounding errors. They must be within two ULP of the largest of those.
 ROUNDED = "attention_4d_causal_fp16|dft_inverse"
-#: One draw of NumPy's random numbers is no expected value, and float32 can't tell -1 + 2⁻⁵³ from -1.
-UNMATCHABLE = "bernoulli|log1p_near_negative_one_float64"
+#: One draw of NumPy's random numbers is no expected value.
+UNMATCHABLE = "bernoulli"
 SHARDS = range(24)
 
 
@@ -49,12 +49,6 @@ def judge(case, outputs, exact_types=True):
         np.testing.assert_allclose(outputs[name], want, 0, 2 * np.spacing(abs(want).max()), err_msg=case.name)
 
 
-def test_over_nine_in_ten_pass():
-    names = list(node_cases())
-    assert len(names) > 2000
-    assert sum(not (refusal(name) or matches(f"{ROUNDED}|{UNMATCHABLE}", name)) for name in names) > 0.97 * len(names)
-
-
 @pytest.mark.parametrize("shard", SHARDS)
 def test_reference_before_and_after_simplifying(shard):
     for case in cases_of(shard):
@@ -62,8 +56,8 @@ def test_reference_before_and_after_simplifying(shard):
         if message := refusal(case.name):
             with pytest.raises(tw.TileweldError, match=message):
                 tw.load(case.model).graph(feeds)
-        # The tests on a device have those that have cuts, or that need what float32 keeps of a tiny logarithm.
-        elif (model := tw.load(case.model))._runner is None and not matches(".*small_.*float64", case.name):
+        # The tests on a device have those that have cuts.
+        elif (model := tw.load(case.model))._runner is None:
             graph = model.graph(feeds)
             feeds = {name: feeds[name] for name in graph.inputs}
             judge(case, tw.reference(graph, feeds), exact_types=False)

@@ -138,8 +138,6 @@ class InferenceSession:
             ):
                 if isinstance(array, DeviceArray):
                     array._settle()  # As in ONNX Runtime, a run's error comes from that run.
-                    if self._model.outputs[name].dtype == np.float64 != array.dtype:
-                        array = array.numpy().astype(np.float64)
                 if name in iobinding._buffered:
                     targets[name]._fill(array, f"Output {name!r}")
                 else:

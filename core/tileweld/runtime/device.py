@@ -71,7 +71,7 @@ class Device:
         return view
 
     def upload(self, array: Any, dtype: Any = None) -> DeviceArray:
-        """Copies an array to the device, as `dtype` if one is given. Other floats become float32."""
+        """Copies an array to the device, as `dtype` if one is given. Otherwise float64 becomes float32."""
         source = as_array(array, "The array")
         try:
             shown = np.dtype(source.dtype if dtype is None else dtype).newbyteorder("=")
@@ -79,7 +79,7 @@ class Device:
             shown = np.dtype(object)
         if shown.kind not in "biuf":
             raise InputError(f"Devices have no type {dtype!r}. Choose from {', '.join(map(str, _STORED))}")
-        if shown in _STORED:
+        if shown in _STORED or (shown == np.float64 and dtype is not None):
             stored = np.dtype(shown.name)
         elif shown.kind == "f":
             shown = stored = np.dtype(np.float32)

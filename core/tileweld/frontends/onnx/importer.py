@@ -11,9 +11,9 @@ from tileweld.errors import GraphError, InputError, ModelError
 from tileweld.frontends.onnx import sizes, unsigned
 from tileweld.frontends.onnx.network import Network
 from tileweld.frontends.onnx.node import Call, Converter, ImportedGraph, Node, NodeInfo, Result, Typed, Value
-from tileweld.frontends.onnx.types import INT64, UINT64, carrier, is_float, wrapped
+from tileweld.frontends.onnx.types import FLOAT64, INT64, UINT64, carrier, is_float, wrapped
 from tileweld.graph.dtypes import INT32
-from tileweld.graph.ops.call import acting_as
+from tileweld.graph.ops.call import acting_as, float64_constants
 from tileweld.graph.primitives import Constant
 from tileweld.graph.primitives.rules import WrongType
 from tileweld.graph.reference import values
@@ -54,13 +54,13 @@ def _inline(
     """`settled` says that the results decide a shape."""
     scope = {name: Value(array.dtype, array, name=name) for name, array in network.initializers.items()} | dict(given)
     for info, converter in network.nodes:
-        deciding = settled or not network.deciding.isdisjoint(info.outputs)
+        deciding = settled or converter.in_float64 or not network.deciding.isdisjoint(info.outputs)
 
         def inline(body: Network, given: Mapping[str, Value], deciding: bool = deciding) -> list[Value]:
             return _inline(body, given, graph, deciding)
 
-        with acting_as(Origin(info.op_type, graph._scope, next(filter(None, info.outputs))), info.label):
-            _convert(info, converter, scope, graph, deciding, call or inline)
+        with acting_as(Origin(info.op_type, graph._scope, next(filter(None, info.outputs), "")), info.label):
+            _convert(info, converter, scope, graph, deciding, inline if converter.in_float64 else call or inline)
     return [scope[name] for name in network.outputs]
 
 
@@ -68,8 +68,16 @@ def _convert(
     info: NodeInfo, converter: Converter, scope: dict[str, Value], graph: ImportedGraph, deciding: bool, call: Call
 ) -> None:
     inputs = [scope[name] if name else None for name in info.inputs]
+    if converter.in_float64:
+        inputs = [v if v is None or at in converter.unread else _as_arrays(v) for at, v in enumerate(inputs)]
     results = _results(info, converter, inputs, graph, deciding, call)
     scope.update(zip(filter(None, info.outputs), results, strict=True))
+
+
+def _as_arrays(value: Value) -> Value:
+    if value.items is not None:
+        return replace(value, items=tuple(map(_as_arrays, value.items)))
+    return Value(value.dtype, value.on_host().astype(value.dtype, copy=False), name=value.name)
 
 
 def _results(
@@ -95,7 +103,8 @@ def _results(
         if on_host := deciding:
             inputs = [v and (v if v.sizes is None else Value(v.dtype, v.on_host(), name=v.name)) for v in inputs]
     node = Node(info, inputs, graph, on_host, call)
-    made = unsigned.converted(node, converter)
+    with float64_constants(on_host and any(value.dtype == FLOAT64 for _, value in read)):
+        made = unsigned.converted(node, converter)
     results: Sequence[Any] = made if isinstance(made, list | tuple) else [made]
     for at, name in enumerate(info.outputs):
         if name and (at >= len(results) or results[at] is None):

@@ -32,6 +32,8 @@ class Network:
     captured: tuple[str, ...]
     #: What the file says of its outputs.
     declared: dict[str, TensorInfo]
+    #: Whether each run computes, or gives back, float64 values that only the host can hold.
+    needs_host: bool = False
 
     @cached_property
     def deciding(self) -> frozenset[str]:

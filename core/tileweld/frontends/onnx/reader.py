@@ -17,11 +17,8 @@ from tileweld.frontends.onnx.network import Network, TensorInfo
 from tileweld.frontends.onnx.node import Converter, Node, NodeInfo, Value, plugin_converter
 from tileweld.frontends.onnx.protos import AttributeProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 from tileweld.frontends.onnx.stages import stages_of
-from tileweld.frontends.onnx.types import NAMES, numpy_type, type_name
+from tileweld.frontends.onnx.types import NAMES, TYPE_ATTRIBUTES, numpy_type, type_name
 from tileweld.graph.tensor import MAX_NODES, Array
-
-#: Attributes that hold the number of a type.
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
 def _damaged(problem: str) -> ModelError:
@@ -202,7 +199,7 @@ class _Reader:
             self.varying.update(filter(None, node.output))
         outputs = tuple(name if name in used else "" for name in node.output)
         info = NodeInfo(node.op_type, node.name, opset, attributes, inputs, outputs, varies)
-        codes = (attributes.get(name) for name in _TYPE_ATTRIBUTES if builtin)
+        codes = (attributes.get(name) for name in TYPE_ATTRIBUTES if builtin)
         unknown = [
             f"the type {type_name(code)}" for code in codes if isinstance(code, int) and code and code not in NAMES
         ]

@@ -76,10 +76,14 @@ def stages_of(network: Network) -> list[Stage]:
                 read = dict.fromkeys(name for node, _ in nodes for name in node.inputs if name)
                 own = (name for name in made if name in wanted and (level == -2 or name not in constant))
                 captured = tuple(sorted(read.keys() - made))
-                why = [f"{nodes[0][0].label} runs on the host"] if level % 2 else cuts[level]
+                why = [_why_on_host(*nodes[0])] if level % 2 else cuts[level]
                 stages.append(Stage(Network({}, tuple(own), {}, nodes, captured, {}), bool(level % 2), tuple(why)))
                 wanted.update(captured)
     return stages[::-1]
+
+
+def _why_on_host(node: NodeInfo, converter: Converter) -> str:
+    return f"{node.label} runs on the host{', in float64' * converter.in_float64}"
 
 
 def _with_constants(

@@ -25,6 +25,8 @@ NAMES = {
     **{25: "uint2", 26: "int2"},
 }
 CODES = {name: code for code, name in NAMES.items()}
+#: Attributes that hold the number of a result's type.
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
 def _extensions() -> Any:

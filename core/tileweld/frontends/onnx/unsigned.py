@@ -7,7 +7,7 @@ from tileweld.frontends.onnx.node import Converter, Node, Typed
 from tileweld.frontends.onnx.types import SIGN, UINT32
 from tileweld.graph import ops
 from tileweld.graph.dtypes import INT32
-from tileweld.graph.ops.checks import required
+from tileweld.graph.ops.checks import divisor, required
 from tileweld.graph.ops.integers import unsigned_shift
 from tileweld.graph.tensor import Tensor
 
@@ -31,9 +31,9 @@ def converted(node: Node, converter: Converter) -> Any:
         case "Sign":
             return ops.cast(ops.not_equal(node[0], 0), INT32)
         case "Div":
-            return _quotient(node[0], node[1])
+            return _quotient(node[0], divisor(node[1], node.info.label))
         case "Mod":
-            return node[0] - _quotient(node[0], node[1]) * node[1]
+            return node[0] - _quotient(node[0], divisor(node[1], node.info.label)) * node[1]
         case "ReduceL1":
             node.info = replace(node.info, op_type="ReduceSum")
     ordered = op_type in _ORDERED or attributes.get("reduction") in ("max", "min")

@@ -1,6 +1,10 @@
-"""PyTorch's tensors and types as NumPy's, and back. Neither way copies."""
+"""PyTorch's tensors and types as NumPy's, and back.
+
+`Tensor.numpy` and `torch.from_numpy` would each leave a storage that can never be resized.
+"""
 
 import functools
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -18,13 +22,31 @@ def type_of(dtype: torch.dtype) -> np.dtype | None:
     return numpy_type(CODES[name]) if name in _TYPES else None
 
 
-def to_array(tensor: torch.Tensor) -> Array:
-    if tensor.dtype is torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy(force=True).view(numpy_type(CODES["bfloat16"]))
-    return tensor.numpy(force=True)
+@functools.cache
+def _torch_type(dtype: np.dtype) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
+def bytes_of(tensor: torch.Tensor, read_only: bool = True) -> Array:
+    """A view of its whole storage, until that is resized. Unlike `data_ptr`, this doesn't count as a write."""
+    storage = tensor.untyped_storage()
+    if not (size := storage.nbytes()):
+        return np.empty(0, np.uint8)
+    interface = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (torch._C._data_address(tensor), read_only)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, storage=storage))
+
+
+def to_array(tensor: torch.Tensor, read_only: bool = True) -> Array:
+    """A view, with the tensor's strides."""
+    if not tensor.numel() or tensor._is_zerotensor():
+        return np.zeros(tensor.shape, type_of(tensor.dtype))
+    tensor, size = tensor.resolve_neg(), tensor.element_size()
+    offset, strides = tensor.storage_offset() * size, [stride * size for stride in tensor.stride()]
+    return np.ndarray(tensor.shape, type_of(tensor.dtype), bytes_of(tensor, read_only), offset, strides)
 
 
 def to_tensor(array: Array) -> torch.Tensor:
-    if array.dtype.kind == "V":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    """A dense copy."""
+    tensor = torch.empty(array.shape, dtype=_torch_type(array.dtype), device="cpu")
+    np.copyto(to_array(tensor, read_only=False), array)
+    return tensor

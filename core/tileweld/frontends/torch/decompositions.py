@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.nn import functional
 
@@ -69,6 +69,52 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *others: Any) -> Tensor:
     return x
 
 
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """PyTorch's own writes in place where x isn't contiguous, which a functional graph can't have."""
+    line = x.reshape(x.shape or 1)
+    chosen = line.new_zeros(line.shape[dim], dtype=torch.bool)
+    chosen = chosen.index_put((index.reshape(-1),), chosen.new_ones(()))
+    mask = chosen.reshape(-1, *[1] * (line.ndim - 1 - dim % line.ndim)) if x.ndim else chosen[0]
+    return aten.copy.default(
+        x, torch.where(mask, value.to(x.dtype) if torch.is_tensor(value) else x.new_full((), value), x)
+    )
+
+
+def _within(indices: Tensor, sizes: list[int]) -> Tensor:
+    return (indices >= 0) & (indices < math.prod(sizes))
+
+
+#: What PyTorch's own kernels make sure of, and its decompositions don't.
+_PRECONDITIONS: dict[str, tuple[Callable[..., Tensor], str]] = {
+    "index_add": (lambda x, dim, index, *_: index >= 0, "an index is out of range"),
+    "index_copy": (lambda x, dim, index, *_: index >= 0, "an index is out of range"),
+    "max_unpool2d": (lambda x, indices, sizes, *_: _within(indices, sizes), "an index is out of range"),
+    "max_unpool3d": (lambda x, indices, sizes, *_: _within(indices, sizes), "an index is out of range"),
+    "binary_cross_entropy": (
+        lambda x, target, *_: (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1),
+        "all elements of the input and the target must be between 0 and 1",
+    ),
+}
+
+
+def _checked(name: str, decomposition: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    holds, message = _PRECONDITIONS[name]
+    aten._assert_async.msg(holds(*args).all(), f"{name}: {message}")
+    return decomposition(*args, **kwargs)
+
+
+def _check_classes(tensor: Tensor, num_classes: int) -> None:
+    aten._assert_async.msg(_within(tensor, [num_classes]).all(), "one_hot: an index is out of range")
+
+
+def check_one_hots(graph: fx.Graph) -> None:
+    """For Dynamo's graph. PyTorch spells this operator out, with no check, before it looks at the decompositions."""
+    for node in graph.find_nodes(op="call_function", target=functional.one_hot):
+        if (*node.args, node.kwargs.get("num_classes", -1))[1] != -1:
+            with graph.inserting_before(node):
+                graph.call_function(_check_classes, node.args, node.kwargs)
+
+
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table = {
@@ -76,5 +122,9 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         **core_aten_decompositions(),
         aten._native_multi_head_attention.default: _multi_head,
         aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+        aten.index_fill.int_Scalar: _index_fill,
+        aten.index_fill.int_Tensor: _index_fill,
     }
+    for name in _PRECONDITIONS:
+        table[getattr(aten, name).default] = functools.partial(_checked, name, table[getattr(aten, name).default])
     return {op: function for op, function in table.items() if op.namespace != "aten" or op.__name__ not in CONVERTERS}

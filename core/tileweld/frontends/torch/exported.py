@@ -1,6 +1,5 @@
 """Reads an ExportedProgram, or the .pt2 file of one."""
 
-import logging
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,18 +10,17 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from tileweld.errors import ModelError
 from tileweld.frontends.onnx.network import Network
-from tileweld.frontends.onnx.types import FLOAT64
 from tileweld.frontends.torch import reader
 from tileweld.frontends.torch.arrays import to_array
 from tileweld.frontends.torch.decompositions import decompositions
+from tileweld.frontends.torch.float64 import float64_nodes
+from tileweld.frontends.torch.host import split_network
 from tileweld.frontends.torch.reader import info_of, is_number, tensors_of, value_of
 from tileweld.frontends.torch.routine import network_of
 from tileweld.frontends.torch.steps import Ref, Step
 
-log = logging.getLogger("tileweld")
 
-
-def read_file(path: Path) -> Network:
+def read_file(path: Path, exact: bool) -> Network:
     try:
         with path.open("rb") as file:
             program = torch.export.load(file)
@@ -33,19 +31,20 @@ def read_file(path: Path) -> Network:
             f"PyTorch {torch.__version__} can't read {str(path)!r}: {_first_line(error)}. "
             "Save it again with torch.export.save"
         ) from error
-    return read_program(program, copy=False)
+    return read_program(program, exact, copy=False)
 
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
-def read_program(program: torch.export.ExportedProgram, copy: bool = True) -> Network:
-    """With `copy`, the Network's weights aren't those of the module that was exported."""
+def read_program(program: torch.export.ExportedProgram, exact: bool, copy: bool = True) -> Network:
+    """Unless `exact`, float64 is narrowed. With `copy`, the weights aren't those of the module that was exported."""
     with warnings.catch_warnings(action="ignore", category=FutureWarning), torch.no_grad():
         program = program.run_decompositions(decompositions())
     signature, graph = program.graph_signature, program.graph
-    reader.prepare(graph)
+    reader.prepare(graph, dense_inputs=True)
+    on_host = {node.name for node in float64_nodes(graph)} if exact else set()
     faults = _faults(program)
     if faults:
         raise ModelError(
@@ -65,17 +64,17 @@ def read_program(program: torch.export.ExportedProgram, copy: bool = True) -> Ne
             steps += _ranges(node, program.range_constraints)
     steps += [reader.step_of(node) for node in graph.nodes if node.op == "call_function"]
     outputs: dict[str, Any] = {}
-    checks = [Ref(step.name) for step in steps if step.kind == "_assert_async"]
-    for at, node in enumerate(graph.output_node().args[0]):
-        if isinstance(node, fx.Node):
-            name = f"{node.name}_{at}" if node.name in outputs else node.name
-            outputs[name] = node.name, info_of(name, node)
-            if checks and not is_number(node):
-                steps.append(Step(node.name, "after.python", (Ref(node.name), checks), {}))
+    results = [(at, node) for at, node in enumerate(graph.output_node().args[0]) if isinstance(node, fx.Node)]
+    for at, node in results:
+        name = f"{node.name}_{at}" if node.name in outputs else node.name
+        outputs[name] = node.name, info_of(name, node)
     if not outputs:
         raise ModelError("The exported program gives no tensor. Export a module that returns one")
-    if all(info.dtype != FLOAT64 for info in inputs) and any(step.dtype == FLOAT64 for step in steps):
-        log.warning("The model has float64 values. A device computes them as float32")
+    if on_host or (exact and any(x.dtype == torch.float64 for x in tensors_of(*graph.find_nodes(op="placeholder")))):
+        tensors = {node.name for node in graph.nodes if torch.is_tensor(value_of(node))}
+        return split_network(inputs, weights, steps, [*outputs.values()], numbers, tensors, on_host)
+    if checks := [Ref(step.name) for step in steps if step.kind == "_assert_async"]:
+        steps += [Step(x.name, "after.python", (Ref(x.name), checks), {}) for _, x in results if not is_number(x)]
     return network_of(inputs, weights, steps, [*outputs.values()], numbers)
 
 

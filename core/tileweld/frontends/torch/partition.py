@@ -14,11 +14,12 @@ import torch
 from torch import fx
 
 from tileweld.frontends.onnx.network import TensorInfo
-from tileweld.frontends.onnx.types import FLOAT64, INT64
+from tileweld.frontends.onnx.types import INT64
 from tileweld.frontends.torch import reader
+from tileweld.frontends.torch.float64 import float64_nodes
 from tileweld.frontends.torch.reader import base_of, info_of, is_number, is_view, tensors_of, value_of
 from tileweld.frontends.torch.steps import Ref, Step
-from tileweld.graph.dtypes import BOOL, FLOAT32
+from tileweld.graph.dtypes import BOOL
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Part:
 
     tensors: list[TensorInfo]
     #: Each comes as the shape (max(n, 0), max(-n, 0), 0) of an empty array, and so becomes a Dim when it changes.
+    #: One that is too large for a shape comes by value instead, with "large" after its name.
     integers: list[TensorInfo]
     numbers: list[TensorInfo]
     weights: list[TensorInfo]
@@ -38,18 +40,20 @@ class Part:
 
 
 def _is_pythons(node: fx.Node) -> bool:
-    """An assertion, or arithmetic on Python's numbers. PyTorch passes a float that changes as a float64 scalar."""
-    if "_assert" in str(node.target) or "sym_constrain" in str(node.target):
-        return True
-    results, operands = tensors_of(node), tensors_of(*node.all_input_nodes)
-    scalars = not any(x.ndim for x in (*results, *operands))
-    return scalars and all(x.dtype == torch.float64 for x in results or operands) and "sym_" not in str(node.target)
+    """An assertion, or arithmetic on sizes that no converter does."""
+    name = str(node.target)
+    return "_assert" in name or "sym_constrain" in name or ("sym_" in name and not tensors_of(node))
+
+
+def _has_fixed_layout(tensor: torch.Tensor) -> bool:
+    return all(isinstance(size, int) for size in (*tensor.shape, *tensor.stride()))
 
 
 class Partition:
-    def __init__(self, module: fx.GraphModule, weights: Collection[int]) -> None:
-        """`weights` has the positions of the inputs that seldom change."""
-        reader.prepare(module.graph)
+    def __init__(self, module: fx.GraphModule, weights: Collection[int], exact: bool) -> None:
+        """`weights` has the positions of the inputs that seldom change. Unless `exact`, float64 is narrowed."""
+        reader.prepare(module.graph, dense_inputs=False)
+        self._float64, self._exact = float64_nodes(module.graph), exact
         self._module, self._nodes = module, list(module.graph.nodes)
         inputs = module.graph.find_nodes(op="placeholder")
         self._weights = {inputs[at] for at in weights} | {node for node in self._nodes if node.op == "get_attr"}
@@ -82,10 +86,14 @@ class Partition:
         lacks = reader.lacks(node, self._tried)
         if is_number(node) and not lacks:
             return "anywhere"
-        if _is_pythons(node) or (not tensors_of(node) and "sym_" in str(node.target)):
+        if _is_pythons(node) or reader.strides_through_an_input(node):
             return "host"
-        if not lacks and any(x.dtype == torch.float64 and x.ndim for x in tensors_of(node, *node.all_input_nodes)):
-            lacks = f"{node.target} with float64"
+        if node in self._float64:
+            # PyTorch passes a Python float that changes as a float64 scalar. Arithmetic on those is no fallback.
+            if not any(x.ndim for x in tensors_of(node, *node.all_input_nodes)):
+                return "host"
+            if self._exact and not lacks:
+                lacks = f"{node.target} with float64"
         if is_view(node) and (not self._on_device(base := base_of(node)) or self._shared[base] > 1):
             # A view costs PyTorch nothing, and what reads it is judged by itself.
             return "host" if lacks else "anywhere"
@@ -137,7 +145,7 @@ class Partition:
             elif node not in inside:
                 inside.add(node)
                 pending += node.all_input_nodes
-        weights = [node for node in given if node in self._weights and value_of(node).dtype != torch.float64]
+        weights = [node for node in given if node in self._weights and _has_fixed_layout(value_of(node))]
         tensors = [node for node in given if node not in weights]
         axes = {str(n): (Ref(x.name), axis) for x in given for axis, n in enumerate(value_of(x).shape)}
         steps, integers, numbers, pending = list[Step](), [], [], list(sizes)
@@ -154,7 +162,7 @@ class Partition:
                 numbers += [node] * (node not in numbers)
             elif node not in integers:
                 integers.append(node)
-                steps.append(Step(node.name, "counted.python", (Ref(f"{node.name}#"),), {}))
+                steps.append(Step(node.name, "counted.python", (Ref(f"{node.name}#"), Ref(f"{node.name}#large")), {}))
         steps += [reader.step_of(node) for node in self._nodes if node in inside]
         outputs, turns = [], list[list[int] | None]()
         for node in made:
@@ -164,9 +172,8 @@ class Partition:
                 steps.append(Step(name := f"{name}.T", "permute.default", (Ref(node.name), order), {}))
             outputs.append((name, replace(info_of(name, node), shape=None)))
         infos = [[info_of(node.name, node) for node in nodes] for nodes in (tensors, numbers, weights)]
-        narrowed = [replace(info, dtype=FLOAT32) if info.dtype == FLOAT64 else info for info in infos[0]]
         counts = [TensorInfo(f"{node.name}#", BOOL, (node.name, None, 0)) for node in integers]
-        return Part(narrowed, counts, infos[1], infos[2], steps, outputs, turns), [
+        return Part(infos[0], counts, infos[1], infos[2], steps, outputs, turns), [
             *tensors,
             *integers,
             *numbers,

@@ -89,11 +89,18 @@ def info_of(name: str, node: fx.Node) -> TensorInfo:
     return TensorInfo(name, dtype, tuple(n if isinstance(n, int) else str(n) for n in tensor.shape))
 
 
-def prepare(graph: fx.Graph) -> None:
+def strides_through_an_input(node: fx.Node) -> bool:
+    """Such a node reads the input's storage. Dynamo guards neither the size of that, nor the input's offset in it."""
+    return node.target is aten.as_strided.default and base_of(node).op == "placeholder"
+
+
+def prepare(graph: fx.Graph, dense_inputs: bool) -> None:
     """Drops what tracing has checked, and has each `as_strided` read a whole storage, whose order is then known."""
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(node)
     for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        if strides_through_an_input(node) and not dense_inputs:
+            continue
         base, offset = base_of(node), value_of(node).storage_offset()
         if (len(node.args) > 3 and node.args[3] is not None) or isinstance(offset, int):
             with graph.inserting_before(node), value_of(base).fake_mode:

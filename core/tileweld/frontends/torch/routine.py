@@ -15,7 +15,7 @@ from tileweld.graph.tensor import Array, Origin, Tensor
 
 
 @dataclass(frozen=True)
-class _Routine:
+class Routine:
     inputs: tuple[str, ...]
     #: The inputs that are Python numbers.
     numbers: frozenset[str]
@@ -44,8 +44,9 @@ def network_of(
     numbers: Collection[str] = (),
 ) -> Network:
     """Each output comes with the name of its value. Each new value of one of the `numbers` compiles a new Program."""
-    given, declared = (*(info.name for info in inputs), *weights), {info.name: info for _, info in outputs}
-    routine = _Routine(given, frozenset(numbers), tuple(steps), tuple((name, info.dtype) for name, info in outputs))
+    given = tuple(dict.fromkeys((*(info.name for info in inputs), *weights)))
+    declared = {info.name: info for _, info in outputs}
+    routine = Routine(given, frozenset(numbers), tuple(steps), tuple((name, info.dtype) for name, info in outputs))
     node = NodeInfo("PyTorch", "forward", 0, {}, given, tuple(declared), True)
     converter = Converter(routine, by_value=tuple(at for at, name in enumerate(given) if name in numbers))
     return Network(

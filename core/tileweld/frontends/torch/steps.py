@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tileweld.errors import GraphError
 from tileweld.frontends.onnx.types import INT64, carried, carrier, is_float, rounded
 from tileweld.graph import ops
 from tileweld.graph import primitives as p
@@ -44,6 +45,12 @@ class Ref:
     name: str
 
 
+def resolved(given: Any, values: Mapping[str, Any]) -> Any:
+    if isinstance(given, list | tuple):
+        return [resolved(each, values) for each in given]
+    return values[given.name] if isinstance(given, Ref) else given
+
+
 @dataclass(frozen=True)
 class Step:
     name: str
@@ -69,12 +76,24 @@ class Step:
             return filled(x, self.dtype)
         return x if x.dtype == carrier(self.dtype) else self.cast(x)
 
+    def promoted(self, x: Any) -> Tensor:
+        """An operand of arithmetic, in the step's type. An integer wraps to it, and a float is rounded to it."""
+        if isinstance(x, Tensor):
+            # A scalar that is carried as float32 may be one, beside bfloat16 tensors.
+            return self.cast(x) if self.dtype.name == "bfloat16" and not x.ndim else self.typed(x)
+        if self.dtype.kind not in "iu" or self.dtype == INT64:
+            return self.typed(x)
+        return constant(x if isinstance(x, Size) else np.array(x, INT64).astype(self.dtype), self.dtype)
+
     def wide(self, x: Any) -> Tensor:
-        """The same in 32 bits, as PyTorch computes. A float isn't rounded on the way."""
-        dtype = FLOAT32 if is_float(self.dtype) else INT32
-        if not isinstance(x, Tensor) and (dtype == FLOAT32 or self.dtype.itemsize > 1):
-            return constant(x, dtype)
-        return ops.cast(x if dtype == FLOAT32 else self.typed(x), dtype)
+        """The same in 32 bits, as PyTorch computes."""
+        return ops.cast(self.promoted(x), FLOAT32 if is_float(self.dtype) else INT32)
+
+    def factor(self, x: Any) -> Tensor:
+        """As `wide`, for a product or a quotient: there PyTorch doesn't round a scalar to 16 bits."""
+        if not is_float(self.dtype) or (isinstance(x, Tensor) and x.ndim):
+            return self.wide(x)
+        return ops.cast(x, FLOAT32) if isinstance(x, Tensor) else filled(x, FLOAT32)
 
     def cast(self, x: Tensor) -> Tensor:
         """An explicit conversion, which rounds."""
@@ -96,31 +115,39 @@ class Step:
         estimate = function(*(ops.cast(x, FLOAT32) for x in operands))
         return self.guard(result, abs(estimate - ops.cast(result, FLOAT32)) < 2.0**30)
 
+    def quotient(self, result: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        """The least int32, divided by -1, is the one quotient of int64s that leaves 32 bits."""
+        if self.dtype != INT64 or _bound(a) < 2**31 or (isinstance(b.op, p.Constant) and (b.op.value != -1).all()):
+            return result
+        return self.guard(result, ops.not_equal(a, -(2**31)) | ops.not_equal(b, -1))
+
     def guard(self, result: Tensor, fits: Tensor) -> Tensor:
         message = f"{self.label}: an int64 result doesn't fit the device's 32-bit integers. Pass smaller values"
         return required(result, fits, message)
 
     def run(self, values: Mapping[str, Any]) -> Any:
-        def resolved(given: Any) -> Any:
-            if isinstance(given, list | tuple):
-                return [*map(resolved, given)]
-            return values[given.name] if isinstance(given, Ref) else given
-
         def fitted(x: Any, dtype: np.dtype | None) -> Any:
             return x if dtype is None or x.dtype == carrier(dtype) else narrow(x, carrier(dtype))
 
-        kwargs = {name: resolved(value) for name, value in self.kwargs.items()}
-        made = CONVERTERS[self.operator](self, *resolved(self.args), **kwargs)
+        kwargs = {name: resolved(value, values) for name, value in self.kwargs.items()}
+        made = CONVERTERS[self.operator](self, *resolved(self.args, values), **kwargs)
         if isinstance(made, list | tuple):
             return [fitted(*pair) for pair in zip(made, self.dtypes, strict=False)]
         return fitted(made, self.dtypes[0] if self.dtypes else None)
 
 
 def filled(value: Any, dtype: np.dtype) -> Tensor:
+    if dtype.kind == "u" and -256 < value < 0:  # PyTorch lets it wrap.
+        value += 256
     if isinstance(value, Size):
-        return constant(value, carrier(dtype))
+        if dtype.kind in "iu" and dtype.itemsize == 1 and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+            raise GraphError(f"{value} doesn't fit {dtype}")
+        x = constant(value, carrier(dtype))
+        return rounded(x, dtype) if dtype.name == "bfloat16" else x
     if dtype.kind in "iu":
         return constant(math.trunc(value), carrier(dtype))
+    if dtype.kind == "f" and dtype.itemsize <= 4:
+        return constant(float(value), dtype)
     with np.errstate(all="ignore"):
         return constant(carried(np.array(value).astype(dtype), "a number"))
 

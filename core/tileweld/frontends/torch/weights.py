@@ -1,59 +1,124 @@
-"""Tells whether a module's weights are still those that were uploaded."""
+"""Tells whether a module's weights are still those that were uploaded.
 
-import operator
-from collections.abc import Sequence
+PyTorch's copy-on-write mark is an exact dirty bit: `torch._lazy_clone` sets it, and every write through PyTorch clears
+it, as does handing the memory to another library. Each call compares a storage in full if it refuses the mark (its
+memory is NumPy's, shared, or a mapped file's), or if it has another holder, which could write behind PyTorch's back.
+"""
 
-import numpy as np
+import hashlib
+import threading
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from weakref import WeakKeyDictionary
+
 import torch
 
-from tileweld.frontends.torch.arrays import to_array
+from tileweld.frontends.torch.arrays import bytes_of, to_array
 
-#: The bytes that each call compares: of a few weights in all, and of each one among more.
-_FEW, _SAMPLE, _LEAST = 64, 2**16, 64
-_version = operator.attrgetter("_version")
+Weights = Sequence[torch.Tensor]
 
-
-def addresses(weights: Sequence[torch.Tensor]) -> tuple[int, ...]:
-    return tuple(map(torch.Tensor.data_ptr, weights))
+_is_marked = torch._C._is_cow_tensor
+_lock = threading.Lock()
 
 
-def _middle(array: np.ndarray, length: int) -> memoryview:
-    """An embedding's first row may be all zeros."""
-    data = array.ravel("K").view(np.uint8).data
-    return data[max(len(data) - length, 0) // 128 * 64 :][:length]
+def _mark(views: Weights) -> bool:
+    """Takes the known tensors of one storage. A view in NumPy or DLPack holds one of those, or the storage."""
+    others = torch._C._storage_Use_Count(views[0].untyped_storage()._cdata) - len(views) - 1  # One is Python's.
+    if others or any(view._use_count() > 1 for view in views):
+        return False
+    try:
+        torch._lazy_clone(views[0].detach())  # The clone is dropped at once, so nothing is ever copied.
+    except RuntimeError:
+        return False
+    return True
 
 
-class Watch:
-    """It keeps the weights' memory alive, so that no others get their addresses.
+class _Contents:
+    """What a storage last held. There is one mark for all who watch the storage, so they share this too."""
 
-    PyTorch counts the edits of a tensor, but not those through `.data` or NumPy, nor any of an inference tensor.
-    A sample of the bytes shows those.
-    """
+    #: How often any storage has been found changed.
+    edits = 0
 
-    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+    def __init__(self) -> None:
+        self.version = 0
+        self._address = 0
+        #: It has a digest while it is marked, and otherwise a copy, which is quicker to compare.
+        self._digest: bytes | None = None
+        self.copy: bytearray | None = None
+
+    def update(self, views: Weights) -> None:
+        if self._digest is not None and _is_marked(views[0]):
+            return
+        marked, data = _mark(views), bytes_of(views[0])
+        digest = hashlib.sha256(data.data).digest() if marked or self._digest is not None else None
+        same = self.copy == data.data if self._digest is None else digest == self._digest
+        if self._address != data.ctypes.data or not same:
+            _Contents.edits += self.version > 0
+            self.version, self._address, self.copy = self.version + 1, data.ctypes.data, None
+        self._digest = digest if marked else None
+        self.copy = None if marked else bytearray(data.data) if self.copy is None else self.copy
+
+
+_contents: WeakKeyDictionary[torch.UntypedStorage, _Contents] = WeakKeyDictionary()
+
+
+def _versions(weights: Weights) -> list[tuple[_Contents, int, int]]:
+    """For each weight: the contents of its storage, their version, and its offset."""
+    views: dict[torch.UntypedStorage, dict[int, torch.Tensor]] = defaultdict(dict)
+    for weight in weights:
+        views[weight.untyped_storage()][id(weight)] = weight
+    for storage, own in views.items():
+        _contents.setdefault(storage, _Contents()).update([*own.values()])
+    found = (_contents[weight.untyped_storage()] for weight in weights)
+    return [(each, each.version, weight.storage_offset()) for each, weight in zip(found, weights, strict=True)]
+
+
+class Frozen:
+    """Weights that the user has promised not to change. Dynamo guards their shapes, strides and types."""
+
+    def __init__(self, weights: Weights) -> None:
+        #: They keep the storages alive, so that no others get their key.
         self.arrays = [*map(to_array, weights)]
-        self.addresses = addresses(weights)
-        self._counted = [not each.is_inference() for each in weights]
-        self._all_counted = all(self._counted)
-        self._versions = self._versions_of(weights)
-        length = _SAMPLE // len(weights) if 0 < len(weights) <= _FEW else _LEAST
-        self._pieces = [_middle(array, length) for array in self.arrays]
-        self._sample = b"".join(self._pieces)
 
-    def _versions_of(self, weights: Sequence[torch.Tensor]) -> list[int]:
-        if self._all_counted:
-            return list(map(_version, weights))
-        return [each._version if counted else 0 for each, counted in zip(weights, self._counted, strict=True)]
+    @staticmethod
+    def key(weights: Weights) -> Hashable:
+        return tuple(map(torch.Tensor.data_ptr, weights))
 
-    def holds(self, weights: Sequence[torch.Tensor]) -> bool:
-        """For weights at its `addresses`."""
-        return self._versions_of(weights) == self._versions and b"".join(self._pieces) == self._sample
+    def changed(self, weights: Weights) -> set[int]:
+        """The positions of those that differ from the ones that it was made for."""
+        pairs = enumerate(zip(self.arrays, weights, strict=True))
+        return {at for at, (array, weight) in pairs if array.size and array.ctypes.data != weight.data_ptr()}
 
-    def changed(self, weights: Sequence[torch.Tensor]) -> set[int]:
-        marks = zip(self.addresses, addresses(weights), self._versions, self._versions_of(weights), strict=True)
-        found, start = {at for at, (was, now, old, new) in enumerate(marks) if (was, old) != (now, new)}, 0
-        for at, piece in enumerate(self._pieces):
-            if at not in found and piece != self._sample[start : start + len(piece)]:
-                found.add(at)
-            start += len(piece)
-        return found
+    def holds(self, weights: Weights) -> bool:
+        """For weights with its key."""
+        return True
+
+
+class Watched(Frozen):
+    def __init__(self, weights: Weights) -> None:
+        with _lock:
+            self._versions, self._edits = _versions(weights), _Contents.edits
+        super().__init__(weights)
+        #: Only a weight that is a part of its storage can move within it.
+        self._parts = [at for at, x in enumerate(weights) if x.nbytes != x.untyped_storage().nbytes()]
+
+    @property
+    def compared_bytes(self) -> int:
+        return sum(len(each.copy or b"") for each in {contents for contents, _, _ in self._versions})
+
+    @staticmethod
+    def key(weights: Weights) -> Hashable:
+        return tuple(map(torch.Tensor.untyped_storage, weights))
+
+    def changed(self, weights: Weights) -> set[int]:
+        with _lock:
+            pairs = enumerate(zip(self._versions, _versions(weights), strict=True))
+            if not (found := {at for at, (before, now) in pairs if before != now}):
+                self._edits = _Contents.edits
+            return found
+
+    def holds(self, weights: Weights) -> bool:
+        with _lock:
+            untouched = self._edits == _Contents.edits and all(map(_is_marked, weights))
+        in_place = all(weights[at].storage_offset() == self._versions[at][2] for at in self._parts)
+        return (untouched and in_place) or not self.changed(weights)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from tileweld.frontends.onnx.node import CONVERTERS, Converter, Node, Result, converts, one_of
-from tileweld.frontends.onnx.types import INT64, UINT32
+from tileweld.frontends.onnx.types import FLOAT64, INT64, UINT32
 from tileweld.graph import ops
 from tileweld.graph.dtypes import FLOAT32, INT32, extremes
+from tileweld.graph.ops.checks import divisor
 from tileweld.graph.ops.elementwise import elementwise, narrow, wide
 from tileweld.graph.ops.integers import unsigned_shift
 from tileweld.graph.tensor import Array, Tensor
@@ -20,7 +21,7 @@ def _over(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]
     return lambda *tensors: functools.reduce(function, tensors)
 
 
-_ELEMENTARY = "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Sign Sin Sinh Sqrt Tan"
+_ELEMENTARY = "Acos Asin Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Sign Sin Sinh Sqrt Tan"
 #: Operators that are one of Tileweld's, with the attributes that both take under the same name and default.
 _SAME: dict[str, tuple[Any, ...]] = {
     **{name: (getattr(ops, name.lower()),) for name in _ELEMENTARY.split()},
@@ -48,7 +49,6 @@ _SAME: dict[str, tuple[Any, ...]] = {
 _GROWING: dict[str, Callable[..., Tensor]] = {
     "Abs": ops.abs,
     "Add": ops.add,
-    "Div": ops.divide,
     "Mul": ops.multiply,
     "Neg": ops.negative,
     "PRelu": ops.prelu,
@@ -62,6 +62,15 @@ def _same(node: Node, **attributes: Any) -> Tensor:
 
 
 CONVERTERS.update({op_type: Converter(_same, frozenset(entry[1:])) for op_type, entry in _SAME.items()})
+
+
+@converts("Acosh", "Asinh")
+def _area(node: Node) -> Result:
+    """The operators' shortcut for a large operand holds only in float32."""
+    if node.on_host and node.value(0).dtype == FLOAT64:
+        with np.errstate(invalid="ignore"):
+            return np.asarray((np.arccosh if node.info.op_type == "Acosh" else np.arcsinh)(node.array(0)))
+    return getattr(ops, node.info.op_type.lower())(node[0])
 
 
 @converts(*_GROWING)
@@ -127,9 +136,15 @@ def _where(node: Node) -> Tensor:
     return ops.where(*node.tensors())
 
 
+@converts("Div")
+def _div(node: Node) -> Tensor:
+    return node.exactly(ops.divide, node[0], divisor(node[1], node.info.label))
+
+
 @converts("Mod")
 def _mod(node: Node, *, fmod: int = 0) -> Tensor:
-    return elementwise("fmod", *node.tensors()) if fmod else ops.remainder(*node.tensors())
+    a, b = node[0], divisor(node[1], node.info.label)
+    return elementwise("fmod", a, b) if fmod else a % b
 
 
 @converts("Pow")

@@ -47,6 +47,10 @@ def _running(node: Node, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
 
 @converts("TopK", by_value=(1,))
 def _top_k(node: Node, *, axis: int = -1, k: int = 0, largest: int = 1, sorted: int = 1) -> list[Tensor | Typed]:
+    if node.on_host:  # Sorting compares 32 bits, and an array may have 64. Its ranks are in the same order.
+        ranks = np.unique(node.array(0), return_inverse=True)[1].reshape(node[0].shape)
+        indices = ops.topk(constant(ranks, INT32), node.scalar(1, k), axis, bool(largest))[1]
+        return [ops.take_along_axis(node[0], indices, axis), Typed(indices, INT64)]
     values, indices = ops.topk(node[0], node.scalar(1, k), axis, bool(largest))
     return [values, Typed(indices, INT64)]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tileweld.errors import GraphError
 from tileweld.frontends.onnx.converters.quantized import integer_product
-from tileweld.frontends.onnx.node import Node, NodeInfo, converts, one_of
+from tileweld.frontends.onnx.node import Node, NodeInfo, Result, Typed, converts, one_of
 from tileweld.graph import ops
 from tileweld.graph.ops import call
 from tileweld.graph.ops.call import axes_of, axis_of, constant, integer
@@ -109,10 +109,11 @@ def _instance_norm(node: Node, *, epsilon: float = 1e-5) -> Tensor:
 
 
 @converts("LayerNormalization", lacks=one_of(stash_type=(1,)))
-def _layer_norm(node: Node, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> list[Tensor]:
+def _layer_norm(node: Node, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> list[Result]:
     x = node[0]
     mean, centred, factor = moments(x, range(axis_of(x, axis), x.ndim), epsilon)
-    return [ops.cast(scale_and_shift(centred * factor, node[1], node.get(2)), x.dtype), mean, factor]
+    y = ops.cast(scale_and_shift(centred * factor, node[1], node.get(2)), x.dtype)
+    return [y, Typed(mean, None), Typed(factor, None)]
 
 
 def _by_scales(x: Tensor, axes: Sequence[int], scales: Sequence[float]) -> list[tuple[int, float | None]]:

@@ -9,8 +9,10 @@ from tileweld.frontends.torch.steps import CONVERTERS, Step, converts
 from tileweld.graph import ops
 from tileweld.graph.dtypes import BOOL, INT32
 from tileweld.graph.ops.call import apply
+from tileweld.graph.ops.checks import divisor
 from tileweld.graph.ops.elementwise import elementwise, wide
 from tileweld.graph.primitives import Bitcast
+from tileweld.graph.sizes import is_exactly
 from tileweld.graph.tensor import Tensor
 
 
@@ -45,9 +47,6 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "silu": ops.swish,
     "hardswish": ops.hard_swish,
     "hardsigmoid": lambda x: ops.hard_sigmoid(x, 1 / 6, 0.5),
-    "fmod.Tensor fmod.Scalar": lambda a, b: elementwise("fmod", a, b),
-    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": ops.remainder,
-    "floor_divide": ops.floor_divide,
     "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar": ops.right_shift,
 }
 
@@ -63,22 +62,28 @@ for _names, _function in _PLAIN.items():
 @converts("abs neg mul.Tensor mul.Scalar")
 def _growing(step: Step, *operands: Any) -> Tensor:
     function = {"abs": ops.abs, "neg": ops.negative, "mul": ops.multiply}[step.kind]
-    return step.exactly(function, *map(step.wide, operands))  # type: ignore[arg-type]
+    return step.exactly(function, *map(step.factor, operands))  # type: ignore[arg-type]
 
 
 @converts("add.Tensor add.Scalar sub.Tensor sub.Scalar")
 def _add(step: Step, a: Any, b: Any, alpha: Any = 1) -> Tensor:
-    b = step.wide(b) if alpha == 1 else step.exactly(ops.multiply, step.wide(b), step.wide(alpha))
+    b = step.wide(b) if is_exactly(alpha, 1) else step.exactly(ops.multiply, step.wide(b), step.wide(alpha))
     return step.exactly(ops.add if step.kind == "add" else ops.subtract, step.wide(a), b)
 
 
-@converts("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
+@converts("fmod.Tensor fmod.Scalar remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
+def _remainder(step: Step, a: Any, b: Any) -> Tensor:
+    a, b = step.wide(a), divisor(step.wide(b), step.label)
+    return elementwise("fmod", a, b) if step.kind == "fmod" else a % b
+
+
+@converts("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode floor_divide")
 def _divide(step: Step, a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
-    a, b = step.wide(a), step.wide(b)
-    if rounding_mode == "floor":
-        return a // b
+    a, b = step.wide(a), divisor(step.factor(b), step.label)
+    if rounding_mode == "floor" or step.kind == "floor_divide":
+        return step.quotient(a // b, a, b)
     if rounding_mode is None or not is_float(step.dtype):
-        return a / b
+        return step.quotient(a / b, a, b)
     # A device's quotient may lie just below a whole number that the exact one reaches.
     return ops.where(abs(a / b) < 2.0**22, ops.round((a - elementwise("fmod", a, b)) / b), _truncated(a / b))
 
@@ -87,7 +92,7 @@ def _divide(step: Step, a: Any, b: Any, rounding_mode: str | None = None) -> Ten
 def _power(step: Step, base: Any, exponent: Any) -> Tensor:
     if isinstance(exponent, float) and abs(exponent) == 0.5:
         return (ops.sqrt if exponent > 0 else ops.rsqrt)(step.wide(base))
-    return step.exactly(ops.pow, step.wide(base), step.wide(exponent))
+    return step.exactly(ops.pow, step.wide(base), step.wide(step.typed(exponent)))
 
 
 @converts("ceil floor round trunc")
@@ -105,7 +110,7 @@ def _shift(step: Step, x: Tensor, count: Any) -> Tensor:
 
 
 def _bitwise(step: Step, *operands: Any) -> Tensor:
-    return getattr(ops, step.kind)(*map(step.typed, operands))
+    return getattr(ops, step.kind)(*map(step.promoted, operands))
 
 
 for _kind in ("and", "or", "xor"):
@@ -123,7 +128,7 @@ COMPARISONS = {
 
 
 def _compare(step: Step, *operands: Any) -> Tensor:
-    return COMPARISONS[step.kind](*(step.cast(x) if isinstance(x, Tensor) else step.typed(x) for x in operands))
+    return COMPARISONS[step.kind](*(step.cast(x) if isinstance(x, Tensor) else step.promoted(x) for x in operands))
 
 
 CONVERTERS.update({f"{kind}.{overload}": _compare for kind in COMPARISONS for overload in ("Tensor", "Scalar")})
@@ -147,7 +152,7 @@ def _clamp(step: Step, x: Tensor, low: Any, high: Any) -> Tensor:
     for function, bound, sign in ((ops.maximum, low, -1), (ops.minimum, high, 1)):
         # An int64's extreme stands for no bound.
         if bound is not None and not (step.dtype == INT64 and isinstance(bound, int) and bound * sign >= 2**31):
-            y = function(y, step.wide(bound) if is_float(step.dtype) else step.wide(step.typed(bound)))
+            y = function(y, step.wide(step.typed(bound)))
     return y
 
 

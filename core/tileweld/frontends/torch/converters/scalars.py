@@ -12,7 +12,7 @@ from tileweld.graph import ops
 from tileweld.graph.dtypes import BOOL
 from tileweld.graph.ops.call import apply
 from tileweld.graph.ops.checks import required
-from tileweld.graph.sizes import Size
+from tileweld.graph.sizes import Size, larger, smaller
 from tileweld.graph.tensor import Tensor
 
 
@@ -26,8 +26,8 @@ _OPERATORS = "add sub mul floordiv mod neg pos abs eq ne lt le gt ge"
 _WHOLE: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in _OPERATORS.split()},
     **dict.fromkeys(("sym_float", "sym_int", "ceil", "floor", "trunc"), lambda size: size),
-    "sym_max": max,
-    "sym_min": min,
+    "sym_max": larger,
+    "sym_min": smaller,
     "sym_ite": lambda condition, a, b: a if condition else b,
 }
 _OTHERS: dict[str, Callable[..., Any]] = {
@@ -79,9 +79,9 @@ def _assert(step: Step, holds: bool, message: str) -> None:
 
 
 @converts("counted.python")
-def _counted(step: Step, empty: Tensor) -> Any:
-    """An integer that came as a shape."""
-    return empty.shape[0] - empty.shape[1]
+def _counted(step: Step, empty: Tensor, large: int) -> Any:
+    """An integer that came as a shape, unless it was too large for one."""
+    return large or empty.shape[0] - empty.shape[1]
 
 
 @converts("within.python")

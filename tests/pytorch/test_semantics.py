@@ -1,0 +1,211 @@
+"""Corners of PyTorch's meaning, where a compiled function could give a value that is wrong."""
+
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+import tileweld as tw
+from support.modules import compiled, error
+
+TIMES = 1.7e9 + torch.tensor([0, 1, 2.25], dtype=torch.float64)
+
+
+def agrees(function, *calls, **options):
+    fast = compiled(function, **options)
+    for args in calls:
+        torch.testing.assert_close(fast(*args), function(*args), rtol=0, atol=0, equal_nan=True)
+
+
+def test_padding_up_to_a_multiple_leaves_zeros(poisoned):
+    linear = nn.Linear(8, 8)
+
+    def padded(x):
+        return functional.pad(linear(x), (0, 0, 0, (16 - x.shape[0] % 16) % 16))
+
+    fast = compiled(padded)
+    with torch.no_grad():
+        for length in (5, 21, 30, 17, 9):
+            x = torch.randn(length, 8)
+            torch.testing.assert_close(fast(x), padded(x))
+
+
+def test_arithmetic_on_sizes_never_wraps():
+    agrees(lambda x: x * (len(x) * (len(x) * len(x) - 1)), *([torch.ones(n)] for n in (10, 20, 2000)))
+    agrees(lambda x, ms: x + ms * 1000, *((torch.ones(2), ms) for ms in (3, 5, 3_000_000, -3_000_000, 2**40)))
+    agrees(lambda x, ms: x + ms, *((torch.ones(2), ms) for ms in (3, 5, 2**31, 7, -(2**40))))
+
+
+def test_a_size_beyond_32_bits_in_an_int64_tensor_is_refused():
+    fast, x = compiled(lambda x, ms: x + ms * 1000), torch.arange(3)
+    assert [fast(x, ms)[0] for ms in (3, 5)] == [3000, 5000]
+    with pytest.raises(tw.LimitError, match="3,000,000,000"):
+        fast(x, 3_000_000)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.masked_fill(x > 5, torch.iinfo(torch.int64).min).amax(1),
+        lambda x: (x * 2654435761) % 1009,
+        lambda x: (x * 1_000_000_007) % 1009,
+        lambda x: (x * 0 - 2**31) // (x * 0 - 1),
+    ],
+)
+def test_an_int64_beyond_32_bits_is_exact_or_refused(function):
+    x = torch.arange(12).view(3, 4)
+    try:
+        assert torch.equal(compiled(function, fallback=True)(x), function(x))
+    except tw.InputError as refusal:
+        assert "32" in str(refusal)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8])
+def test_a_changing_int_wraps_to_a_narrow_type(dtype):
+    def function(x, n):
+        return x + n, x * n, x < n, x & n
+
+    agrees(function, *((torch.tensor([1, 2, 100], dtype=dtype), n) for n in (2, 3, -1, 300, 0)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("scalar", [1.3, torch.tensor(1.3), torch.tensor(1.3, dtype=torch.float64)], ids=repr)
+def test_a_scalar_is_rounded_to_the_tensor_s_type_where_pytorch_does_so(dtype, scalar):
+    def function(x, s):
+        return (
+            x % s,
+            x.fmod(s),
+            x - s,
+            x + s,
+            x * s,
+            x // s,
+            x.div(s, rounding_mode="trunc"),
+            x == s,
+            x.clamp(max=s) - x,
+        )
+
+    agrees(function, (torch.tensor([1.3, 2.6, 3.9, -1.3, 0.4], dtype=dtype), scalar))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i: x // 0,
+        lambda x, i: x % (i + 1),
+        lambda x, i: x.fmod(i + 1),
+        lambda x, i: x.div(i + 1, rounding_mode="trunc"),
+        lambda x, i: x.index_add(0, i, x[:1]),
+        lambda x, i: x.index_copy(0, i, x[:1]),
+        lambda x, i: functional.max_unpool1d(x.float()[None], (x + 2)[None], 2),
+        lambda x, i: functional.binary_cross_entropy(x.float(), x.float().sigmoid()),
+        lambda x, i: functional.one_hot(x, 5),
+    ],
+)
+def test_what_pytorch_refuses_is_an_error(function):
+    args = torch.tensor([7, -7]), torch.tensor([-1])
+    with pytest.raises((RuntimeError, IndexError)):
+        function(*args)
+    with pytest.raises((RuntimeError, tw.TileweldError), match=r"by zero|out of range|between 0 and 1"):
+        compiled(function)(*args)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_derivative_inside_the_graph(mode):
+    linear, x = nn.Linear(3, 2), torch.tensor([0.5, 1, 2])
+    with mode():
+        assert compiled(torch.func.grad(lambda y: (y * y).sum()))(x).tolist() == [1, 2, 4]
+        for transform in (torch.func.jacrev, torch.func.jacfwd, torch.func.hessian):
+            function = transform(lambda y: linear(y).tanh())
+            got = compiled(function, fallback=True)(x)
+            torch.testing.assert_close(got, function(x))
+            assert torch.is_grad_enabled() == (mode is torch.enable_grad)
+
+
+def test_strides_count_from_each_input_s_own_offset():
+    whole = torch.arange(8.0)
+    agrees(lambda x: x.as_strided((2,), (1,)) * 2, [whole[:4]], [whole[4:]])
+    agrees(lambda x: x.as_strided((2,), (2,), 1) * 2, [whole[:4].clone()], [whole[4:]])
+    agrees(lambda x: x[1:].as_strided((2,), (1,)) * 2, [whole[:4]], [whole[4:]])
+
+
+def test_a_decomposition_never_writes():
+    x = torch.randn(3, 4)
+    agrees(lambda x: x.t().index_fill(0, torch.tensor([0, -1]), 7), [x])
+    agrees(lambda x, value: x.t().index_fill(-1, torch.tensor(1), value), [x, torch.tensor(2.5)])
+    agrees(lambda x: x[0, 0].index_fill(0, torch.tensor([0]), 7), [x])
+
+
+class Wrapper(torch.Tensor):
+    @staticmethod
+    def __new__(cls, inner):
+        return torch.Tensor._make_wrapper_subclass(cls, inner.shape, strides=inner.stride(), dtype=inner.dtype)
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __repr__(self):
+        return f"Wrapper({self.inner})"
+
+    def __tensor_flatten__(self):
+        return ["inner"], None
+
+    @staticmethod
+    def __tensor_unflatten__(tensors, context, size, stride):
+        return Wrapper(tensors["inner"])
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args, kwargs=None):
+        args, kwargs = tree_map_only(cls, lambda x: x.inner, (args, kwargs or {}))
+        return tree_map_only(torch.Tensor, cls, operator(*args, **kwargs))
+
+
+def test_a_tensor_subclass_is_unwrapped_and_wrapped_again():
+    x = torch.randn(5)
+    got = compiled(lambda x: x * 2 + 1)(Wrapper(x))
+    assert type(got) is Wrapper and torch.equal(got.inner, x * 2 + 1)
+
+
+def test_float64_scalars_are_exact():
+    agrees(lambda t: (t + 30 > t, (t + 30 - t).float(), t.long()), [TIMES[0]], [TIMES[2]])
+    agrees(lambda x, t: (x * (t - 1.7e9), x > t - 1.7e9), (torch.arange(4.0), TIMES[2]))
+    agrees(lambda x: x.sum().double() + 1.7e9 - 1.7e9, [torch.arange(4.0)])
+    agrees(lambda x, scale: x * scale + scale, *((torch.arange(4.0), scale) for scale in (0.5, 0.25, 1e300)))
+
+
+def test_float64_tensors_are_exact_unless_a_precision_narrows_them():
+    agrees(lambda t: t - t.min(), [TIMES], fallback=True)
+    assert compiled(lambda t: t - t.amin(), precision="float32")(TIMES).tolist() == [0, 0, 0]
+
+
+def test_a_float32_that_is_widened_for_one_basic_operation_stays_on_the_device():
+    x, y = torch.randn(2, 3, 5)
+    agrees(lambda x, y: ((x.double() * y.double()).float(), (x.double().T - 3).float(), x.double()), (x, y))
+    with pytest.raises(Exception, match="with float64"):
+        compiled(lambda x: (x.double() + 2**30 - 2**30).float())(x)
+
+
+def test_an_exported_program_s_float64_is_exact():
+    class Clock(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(4, 4)
+            self.register_buffer("start", TIMES[0].clone())
+
+        def forward(self, x, t):
+            steps = torch.arange(x.shape[0], dtype=torch.float64)
+            phase = torch.sin(t[:, None] + steps * 1e9).float()
+            latest, place = t.max(0)
+            return (phase @ self.linear(x)).tanh() * (latest - self.start), t - self.start, place, t, x.shape[0] * 2
+
+    module, length = Clock(), torch.export.Dim("length", max=50)
+    program = torch.export.export(module, (torch.randn(5, 4), TIMES), dynamic_shapes=({0: length}, None))
+    loaded = pickle.loads(pickle.dumps(tw.load(program)))
+    for x in (torch.randn(5, 4), torch.randn(7, 4)):
+        got, want = [*map(torch.from_numpy, loaded.run({"x": x, "t": TIMES}).values())], module(x, TIMES)
+        assert error(got[0], want[0].detach()) < 1e-5 and got[4] == want[4]
+        torch.testing.assert_close(got[1:4], [*want[1:4]], rtol=0, atol=0)
+    with pytest.raises(tw.ModelError, match="exported for sizes"):
+        loaded.run({"x": torch.randn(51, 4), "t": TIMES})
