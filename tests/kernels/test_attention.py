@@ -85,9 +85,13 @@ def by_hand(x):
     return powers / tw.sum(powers, -1, keepdims=True)
 
 
-def forgiving(x):
+def without_nan(x):
     weights = tw.softmax(x)
     return tw.where(tw.not_equal(weights, weights), 0, weights)
+
+
+def safe_softmax(x):
+    return tw.where(tw.equal(tw.max(x, -1, keepdims=True), -np.inf), 0, tw.softmax(x))
 
 
 GAPS = np.arange(70) - np.arange(70)[:, None]
@@ -103,7 +107,8 @@ SPELLINGS = {
     ),
     "padding and a triangle": (lambda s, keep: tw.where(keep & (GAPS <= 0), s, -np.inf), tw.softmax, (None, 0, 1)),
     "finite padding": (lambda s, keep: s + tw.where(keep & (GAPS <= 0), 0.0, LEAST), tw.softmax, (None, None, 1)),
-    "forgiven": (lambda s, keep: s + tw.where(keep & (GAPS <= 0), 0.0, -np.inf), forgiving, (None, 0, 1)),
+    "NaN zeroed": (lambda s, keep: s + tw.where(keep & (GAPS <= 0), 0.0, -np.inf), without_nan, (None, 0, 1)),
+    "a safe softmax": (lambda s, keep: s + tw.where(keep & (GAPS <= 0), 0.0, -np.inf), safe_softmax, (None, 0, 1)),
     "a triangle with empty rows": (lambda s, keep: tw.where(GAPS < -3, s, LEAST), tw.softmax, (None, None, 1)),
 }
 
@@ -118,6 +123,46 @@ def test_a_spelling_is_found_and_a_row_with_no_key_is_what_it_is_unfused(name, p
     assert found == ([expected] if expected else [])
     got = tw.compile(graph, device=as_gpu("vulkan-direct"), precision=precision).run(feeds)["y"]
     np.testing.assert_allclose(got, tw.reference(graph, feeds)["y"], atol=2e-2 if precision else 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("backend", "switch", "dtype", "queries", "keys", "kinds"),
+    [
+        ("vulkan-direct", "gpu", "float16", 20, 70, {"fragments", "streamed"}),
+        ("vulkan-direct", "gpu", "float32", 2, 601, {"streamed"}),
+        ("opencl", "native", "float32", 19, 23, {"buffered", "streamed"}),
+    ],
+)
+@pytest.mark.parametrize("softmax", [safe_softmax, pytest.param(without_nan, marks=pytest.mark.full)])
+def test_each_family_gives_zeros_only_where_the_graph_does(backend, switch, dtype, queries, keys, kinds, softmax):
+    device = tw.devices(backend)[0]
+    device = device.with_capabilities(switched(device.capabilities, switch))
+    feeds = operands(4, 4, queries, keys, 16, 16, dtype) | {"bias": np.zeros((4, queries, keys), dtype)}
+    feeds["bias"][:, 0] = feeds["bias"][..., 5] = -np.inf
+    feeds["k"][0, 0, -1, 0] = feeds["k"][0, 1, 5, 0] = feeds["q"][0, 2, 1, 0] = np.nan
+    feeds["bias"][3, 1, 7] = np.inf
+    want = attend(**feeds)
+    want[1, :, 0] = want[0, 2:, 0] = 0
+    want = want if softmax is safe_softmax else np.nan_to_num(want)
+    attention = spelled(lambda s, bias: s / 4 + bias, softmax)
+    graph = graph_of(lambda *inputs: attention(*(tw.cast(x, "float32") for x in inputs)), feeds)
+    for kind in kinds if device.capabilities.fragments else kinds - {"fragments"}:
+
+        def scheduler(plan, device, kind=kind):
+            body = plan.groups[0].body
+            assert isinstance(body.root.op, Attention) and len(plan.groups) == 1 + (keys > 512)
+            chosen = next(each for each in kernels.schedules(body, device.capabilities) if each.kind == kind)
+            return [chosen, None][: len(plan.groups)]
+
+        got = driver.compile(graph, device, scheduler=scheduler).run(feeds)["y"]
+        np.testing.assert_allclose(got, want, atol=2e-3 if dtype == "float16" else 2e-6, err_msg=kind)
+
+
+def test_a_safe_softmax_keeps_the_tuning_results_of_one_that_zeroes_nan():
+    feeds = operands(2, 2, 70, 70, 8, 8) | {"bias": np.zeros((70, 70), np.float32)}
+    graphs = (graph_of(spelled(tw.add, softmax), feeds) for softmax in (safe_softmax, without_nan))
+    safe, zeroing = (fusion.plan(graph.computation(), LARGE).groups[0].body for graph in graphs)
+    assert safe.key == zeroing.key and safe.text != zeroing.text
 
 
 def test_weights_that_are_an_output_too_are_left_in_memory():

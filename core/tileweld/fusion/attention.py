@@ -93,7 +93,7 @@ class _Match:
         #: The tensors of the scores' size that it takes the place of.
         self.inner: set[Tensor] = set()
         self.keys: Any = None
-        self.forgives = False
+        self.safe = self.zeroes_nan = False
         scores = self._before_softmax(result.inputs[0])
         self.batch, (self.queries, self.count) = result.shape[:-2], scores.shape[-2:]
         _expect(scores.size == math.prod(self.batch) * self.queries * self.count > 0)
@@ -125,10 +125,21 @@ class _Match:
 
     def _before_softmax(self, x: Tensor) -> Tensor:
         x = self._bare(x)
-        if _kind(x) == "where":
-            test, zero, x = self._take(x).inputs
-            _expect(_kind(test) == "not_equal" and self._take(test).inputs == (x, x) and _is(zero, 0))
-            x, self.forgives = self._bare(x), True
+        if _kind(x) != "where":
+            return self._before_plain_softmax(x)
+        test, zero, weights = self._take(x).inputs
+        _expect(_kind(self._take(test)) in ("equal", "not_equal") and _is(zero, 0))
+        scores = self._before_plain_softmax(self._bare(weights))
+        if _kind(test) == "equal":
+            peak, least = test.inputs
+            _expect(_is(least, -math.inf) and self._reduced(peak, "max") is self._bare(scores))
+            self.safe = True
+        else:
+            _expect(test.inputs == (weights, weights))
+            self.zeroes_nan = True
+        return scores
+
+    def _before_plain_softmax(self, x: Tensor) -> Tensor:
         _expect(_kind(x) in ("multiply", "divide"))
         powers, total = self._take(x).inputs
         if _kind(x) == "multiply":
@@ -233,7 +244,7 @@ class _Match:
         _expect(4 + sum(not (x.size == 1 and known(x) is not None) for x in others) <= capabilities.max_buffers)
         for x in (q, k, v, *others):
             check_limits(x.shape)
-        op = Attention(tuple(change for change, _ in self.changes), *band[:2], self.keys, self.forgives)
+        op = Attention(tuple(change for change, _ in self.changes), *band[:2], self.keys, self.safe, self.zeroes_nan)
         parts = min(int(self.count) // _PART, 4 * capabilities.compute_units // math.prod(q.shape[:-1]))
         if capabilities.kind == "gpu" and self.queries <= _FEW_QUERIES and parts >= 4 and q.ndim < 8:
             y = self._combined(self._then(replace(op, parts=parts), q, k, v, *others), parts)
@@ -253,10 +264,12 @@ class _Match:
         def total(y: Tensor, kind: str = "sum") -> Tensor:
             return then(Reduce(kind, (rank - 2,)), y)
 
-        zero, least = (then(Constant(np.array(value, FLOAT32))) for value in (0, np.finfo(FLOAT32).min))
+        zero, half, least = (then(Constant(np.array(value, FLOAT32))) for value in (0, 0.5, np.finfo(FLOAT32).min))
         peaks = then(Broadcast(shape), columns(width, 1))
         shares = then("exp", then("subtract", peaks, then("maximum", total(peaks, "max"), least)))
         # With `abs`, the rules for float16 can see that no terms cancel in this divisor.
         weight = total(then("multiply", shares, then("abs", columns(width + 1, 1))))
-        y = then("divide", total(then("multiply", shares, columns(0, width))), weight)
-        return then("where", then("less", zero, weight), y, zero) if self.forgives else y
+        sums = total(then("multiply", shares, columns(0, width)))
+        # The greatest score weighs 1, so only a row that sees no key has less than half. A NaN stays one.
+        y = then("divide", sums, then("maximum", weight, half) if self.safe else weight)
+        return then("where", then("less", zero, weight), y, zero) if self.zeroes_nan else y

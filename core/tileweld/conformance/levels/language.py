@@ -113,6 +113,30 @@ def _attention(
     _check(trial, "The output", got, _attended([np.asarray(feeds[name]) for name in "qkv"], bias, causal), dtype)
 
 
+def _non_finite_scores(trial: Trial, sizes: tuple[int, int], dtype: str) -> None:
+    """In a safe softmax, only a wholly masked row gives zeros. Each of the first four heads has a fault of its own."""
+    (queries, keys), heads, width = sizes, 5, 16
+    q, k, v = (trial.values((1, heads, count, width), dtype) for count in (queries, keys, keys))
+    bias = np.where(trial.random.rand(heads, queries, keys) < 0.3, -np.inf, 0).astype(dtype)
+    bias[0, 0] = -np.inf
+    k[0, 1, keys - 2, 3] = np.nan
+    bias[2, -1, keys // 2] = np.inf
+    bias[3, 0] = -np.inf
+    bias[3, 0, 1] = np.nan
+    graph, feeds = Graph(), {"q": q, "k": k, "v": v, "bias": bias}
+    given = {name: ops.cast(graph.input(name, x.shape, dtype), "float32") for name, x in feeds.items()}
+    scores = given["q"] @ ops.permute(given["k"], (0, 1, 3, 2)) * width**-0.5 + given["bias"]
+    wholly_masked = ops.equal(ops.max(scores, -1, keepdims=True), -np.inf)
+    graph.output("y", ops.where(wholly_masked, 0, ops.softmax(scores)) @ given["v"])
+    for array in feeds.values():
+        trial.note_input(array)
+    with _compiled(trial, graph) as program:
+        got = program.run(feeds)["y"]
+    want = _attended([q, k, v], bias, causal=False)
+    want[0, 0, 0] = 0
+    _check(trial, "The output", got, want, dtype)
+
+
 def _blocks(trial: Trial, graph: Graph, bits: int, lines: int, block: int, depth: int) -> tuple[Tensor, Array]:
     codes = trial.random.randint(0, 2**bits, (lines, depth))
     zeros = trial.random.randint(0, 2**bits, (lines, depth // block)).astype(np.uint8)
@@ -169,6 +193,8 @@ def cases() -> Iterator[Case]:
             f"attention/ragged/{dtype}": bind(attention, sizes=(3, 3, 37, 131, 10, 7), mask="bias"),
             f"attention/causal/{dtype}": bind(attention, sizes=(4, 2, 150, 171, 32, 32), causal=True),
             f"attention/masked_row/{dtype}": bind(attention, sizes=(2, 1, 33, 66, 16, 24), mask="bool"),
+            f"attention/non_finite/{dtype}": bind(_non_finite_scores, sizes=(70, 150), dtype=dtype),
+            f"attention/non_finite/few_queries/{dtype}": bind(_non_finite_scores, sizes=(2, 700), dtype=dtype),
             f"attention/wide/{dtype}": bind(attention, sizes=(1, 1, 70, 40, 128, 80)),
             f"attention/one_query/{dtype}": bind(attention, sizes=(6, 2, 1, 777, 64, 64), varying=True),
             f"attention/lengths/{dtype}": bind(attention, sizes=(2, 2, 40, 99, 16, 16), causal=True, varying=True),

@@ -38,15 +38,18 @@ class Attention(Root):
     behind: Any = None
     ahead: Any = None
     keys: Any = None
-    #: Whether a row whose softmax is NaN gives zeros.
-    forgives: bool = False
+    #: A safe softmax: a row whose scores are all -inf has weights of 0, and not NaN.
+    safe: bool = False
+    #: Whether every row whose softmax is NaN gives zeros, as a graph may ask with `where(isnan(weights), 0, weights)`.
+    zeroes_nan: bool = False
     #: With more than one, the keys are dealt out. A row then has each part's unscaled results and `STATISTICS`.
     parts: int = 1
 
     @property
     def KEY(self) -> str:
         changes = "".join(f"{op.KEY.format(**vars(op))} {at}, " for op, at, _ in self.changes)
-        return f"Attention({changes}{{behind}}, {{ahead}}, {{keys}}, {{forgives}}, {{parts}})"
+        # The two differ in one instruction after the loop, so they share tuning results.
+        return f"Attention({changes}{{behind}}, {{ahead}}, {{keys}}, {self.safe or self.zeroes_nan}, {{parts}})"
 
     @property
     def accesses(self) -> tuple[Access, ...]:
@@ -80,7 +83,8 @@ class Attention(Root):
         weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
         total = weights.sum(-1, keepdims=True)
         if self.parts == 1:
-            return np.where(self.forgives & ~(total > 0), 0, weights @ v / total)
+            results = weights @ v / np.where(self.safe & (total == 0), 1, total)
+            return np.where(self.zeroes_nan & ~(total > 0), 0, results)
         result = np.zeros((*q.shape[:-1], self.parts, v.shape[-1] + STATISTICS), q.dtype)
         result[..., -STATISTICS] = -np.inf
         result[..., 0, :-2] = np.concatenate([weights @ v, peak, total], -1)

@@ -195,10 +195,15 @@ class Tile:
         return problem.op.changed(products, map(operand, problem.others), apply)
 
     def normalized(self, sums: Expr, total: Expr) -> Expr:
-        """A sum over no keys at all is 0, where a row that sees none of them is NaN."""
+        """`total` is 0 in a row that sees no key, and NaN after a score that is NaN or +inf.
+
+        In a plain softmax, a sum over no keys at all is 0, where a row that sees none of them is NaN.
+        """
         k, op = self.k, self.problem.op
-        if op.forgives:
+        if op.zeroes_nan:
             return k.select(total > 0, sums * (1 / total), 0)
+        if op.safe:
+            return sums * k.select(total.eq(0), 0, 1 / total)
         return sums * (1 / total) if op.keys is None else sums * k.select(self.keys > 0, 1 / total, 0)
 
     def store(self, row: Row, start: Index, values: Expr, size: int, wanted: Expr, offset: Index | int = 0) -> None:

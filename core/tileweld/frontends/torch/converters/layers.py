@@ -8,7 +8,7 @@ import numpy as np
 
 from tileweld.errors import GraphError
 from tileweld.frontends.onnx.converters import windows
-from tileweld.frontends.torch.converters.reductions import forgiving
+from tileweld.frontends.torch.converters.reductions import safe_softmax
 from tileweld.frontends.torch.converters.shapes import unshaped
 from tileweld.frontends.torch.steps import Step, converts
 from tileweld.graph import ops
@@ -65,7 +65,7 @@ def _attention(
         scores = ops.where(attn_mask, scores, -math.inf) if attn_mask.dtype == BOOL else scores + wide(attn_mask)
     if causal:  # PyTorch aligns the first query with the first key.
         scores = ops.where(positions(k.shape[2], 1, 2) <= positions(q.shape[2], 0, 2), scores, -math.inf)
-    weights = ops.softmax(scores) if attn_mask is None else forgiving(ops.softmax(scores))
+    weights = ops.softmax(scores) if attn_mask is None else safe_softmax(scores, [-1])
     return [weights @ wide(with_heads(v, q.shape[1])), ops.logsumexp(scores, -1)]
 
 

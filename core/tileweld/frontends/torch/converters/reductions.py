@@ -62,14 +62,15 @@ def _softmax(step: Step, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return getattr(ops, step.kind[1:])(step.wide(x), _axes(x, dim))
 
 
-def forgiving(weights: Tensor) -> Tensor:
-    """PyTorch's attention gives zeros for a row with no key in sight. Fusion knows this spelling."""
-    return ops.where(ops.not_equal(weights, weights), 0, weights)
+def safe_softmax(scores: Tensor, axes: list[int]) -> Tensor:
+    """Gives zeros for a row whose scores are all -inf. Fusion knows this spelling."""
+    wholly_masked = ops.equal(ops.max(scores, axes, keepdims=True), -math.inf)
+    return ops.where(wholly_masked, 0, ops.softmax(scores, axes))
 
 
 @converts("_safe_softmax")
 def _safe_softmax(step: Step, x: Tensor, dim: int) -> Tensor:
-    return forgiving(ops.softmax(step.wide(x), _axes(x, dim)))
+    return safe_softmax(step.wide(x), _axes(x, dim))
 
 
 @converts("linalg_vector_norm")
