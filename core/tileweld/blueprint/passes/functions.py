@@ -92,10 +92,11 @@ def _erf(k: Writer, x: Expr) -> Expr:
 
 def _decompose(k: Writer, x: Expr) -> tuple[Expr, Expr]:
     """Writes a positive x as m × 2^e, with m from √½ to √2."""
+    # Float arithmetic may take a subnormal for 0. Its bits count it in units of 2^-149.
     subnormal = x < 2.0**-126
-    offset = k.select(subnormal, x * 2.0**23, x).bitcast("u32") - _SQRT_HALF
+    offset = k.select(subnormal, k.convert(x.bitcast("i32"), "f32"), x).bitcast("u32") - _SQRT_HALF
     exponent = k.convert(offset.bitcast("i32") >> 23, "f32")
-    return ((offset & _FRACTION) + _SQRT_HALF).bitcast("f32"), k.select(subnormal, exponent - 23.0, exponent)
+    return ((offset & _FRACTION) + _SQRT_HALF).bitcast("f32"), k.select(subnormal, exponent - 149.0, exponent)
 
 
 def _log(k: Writer, x: Expr) -> Expr:
@@ -103,7 +104,8 @@ def _log(k: Writer, x: Expr) -> Expr:
     f = mantissa - 1.0
     small_terms = k.fma(f * f, _polynomial(k, f, _LOG), exponent * _LN2_LOW)
     result = k.fma(exponent, _LN2_HIGH, f + small_terms)
-    return k.select(x > 0.0, k.select(x < math.inf, result, x), k.select(x.eq(0.0), -math.inf, math.nan))
+    positive, zero = x.bitcast("i32") > 0, (x.bitcast("u32") << 1).eq(0)
+    return k.select(positive, k.select(x < math.inf, result, x), k.select(zero, -math.inf, math.nan))
 
 
 def _high_product(a: Expr, b: Expr) -> Expr:

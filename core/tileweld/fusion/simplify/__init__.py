@@ -11,6 +11,7 @@ from tileweld.errors import GraphError
 from tileweld.fusion.simplify.layout import sink_permutes
 from tileweld.fusion.simplify.scales import fold_scales
 from tileweld.fusion.simplify.simplifier import Simplifier
+from tileweld.fusion.simplify.underflow import avoid_underflow
 from tileweld.graph.primitives import Constant
 from tileweld.graph.tensor import Check, Computation, Tensor
 
@@ -18,9 +19,12 @@ __all__ = ["simplify"]
 
 
 def simplify(computation: Computation, fuse: bool = True) -> Computation:
-    """Without `fuse`, no arithmetic moves from one operator into another. Constants fold either way."""
+    """Without `fuse`, no arithmetic moves from one operator into another, except to avoid an underflow.
+
+    Constants fold either way.
+    """
     simplifier = Simplifier(fuse)
-    results = [simplifier.settled(x) for x in sink_permutes(computation.results, simplifier)]
+    results = [simplifier.settled(x) for x in sink_permutes(avoid_underflow(computation.results), simplifier)]
     return _with_results(computation, fold_scales(results) if fuse else results)
 
 
