@@ -36,7 +36,7 @@ OPERANDS = {
     "weighted sum": (lambda x, w: tw.sum(tw.exp(x) * w, 1), lambda x, w: (np.exp(x) * w).sum(1)),
     "signed product": (lambda x, w: tw.exp(x)[:3] * -w[:3] * -2, lambda x, w: np.exp(x)[:3] * w[:3] * 2),
     "two terms": (lambda x, w: tw.exp(x) + tw.sigmoid(x[::-1]) / 2, lambda x, w: np.exp(x) + sigmoid(x[::-1]) / 2),
-    "a plain term": (lambda x, w: tw.exp(x) + abs(w), lambda x, w: np.exp(x) + abs(w)),
+    "a plain term": (lambda x, w: tw.exp(x) + abs(w[::-1]), lambda x, w: np.exp(x) + abs(w[::-1])),
     "difference": (lambda x, w: tw.exp(x) - tw.exp(x - 1), lambda x, w: np.exp(x) - np.exp(x - 1)),
     "odds": (lambda x, w: (p := tw.sigmoid(x[:3])) / (1 - p), lambda x, w: np.exp(x[:3])),
     "roots": (lambda x, w: tw.sqrt(tw.softmax(x)) ** 3, lambda x, w: softmax(x) ** 1.5),
@@ -109,10 +109,10 @@ def test_an_input_that_is_subnormal_already(backend):
 
 def test_far_outside_float32_s_range():
     functions = {"y": lambda x, w: tw.log(tw.softmax(x)), "z": lambda x, w: tw.log(tw.sum(tw.exp(x) * w, 1))}
-    got = tw.compile(graph_of(functions), backend="vulkan-direct").run({"x": X * 4, "w": WEIGHTS})
-    with np.errstate(divide="ignore"):
+    got = tw.compile(graph_of(functions), backend="vulkan-direct").run({"x": X * 4, "w": abs(WEIGHTS)})
+    with np.errstate(all="ignore"):
         check(got["y"], np.log(softmax(X.astype(np.float64) * 4)))
-    check(got["z"], np.log((np.exp(X.astype(np.float64) * 4) * WEIGHTS).sum(1)))
+        check(got["z"], np.log((np.exp(X.astype(np.float64) * 4) * abs(WEIGHTS)).sum(1)))
 
 
 def test_onnx():
