@@ -101,6 +101,11 @@ def test_shapes_as_spreadsheets_save_them(tmp_path, content):
         (b"M,N,K,B\n1,024,500,64,1\n", "more numbers than columns"),
         (b"1,024,500,64\n", "'024'"),
         (b"M,N,K,K\n1,2,3,4\n", "twice"),
+        (b"M,N,K\n1,2,3\n4,5,6\nTotal,5,7,9\n", "line 4 is a row of totals"),
+        (b"layer,M,N,K\na,1,2,3\nb,4,5,6\nTotal,5,7,9\n", "line 4 is a row of totals"),
+        (b",1,2,3\n,4,5,6\nGrand total:,5,7,9\n", "line 3 is a row of totals"),
+        (b",1,2,3\n,4,5,6\nSumme,5,7,9\n", "line 3 begins with 'Summe'"),
+        (b"M,N,K\n1,2,3\nSumme,1,2,3\n", "line 3 begins with 'Summe'"),
         (b"N,M,depth\n1,2,3\n", "M, N and K"),
     ],
 )

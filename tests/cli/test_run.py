@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 from onnx import numpy_helper
+from safetensors.numpy import save as as_safetensors
 
 import tileweld as tw
 from support.samples import layers, save_model, seeded
@@ -97,6 +99,52 @@ def test_a_bad_input_file_gets_one_line(cli, want, name, content, words):
 )
 def test_a_wrong_request_gets_one_line(cli, want, line, words):
     assert words in cli(line, status=1).err
+
+
+@pytest.mark.parametrize(
+    ("content", "size", "words"),
+    [
+        (as_safetensors({"w": X}), None, "a safetensors file"),
+        (as_safetensors({"w": X}), 2**31, "a safetensors file"),
+        (pickle.dumps({"w": 1}), None, "a pickle"),
+        (b'{\n  "model_type": "llama"}', None, "a JSON file"),
+        (b"\x1c\0\0\0TFL3\0\0", None, "TensorFlow Lite"),
+    ],
+    ids=["safetensors", "large safetensors", "pickle", "json", "tflite"],
+)
+def test_a_model_in_another_format_is_named(cli, content, size, words):
+    Path("model").write_bytes(content)
+    os.truncate("model", size or len(content))
+    assert words in cli("run model", status=1).err
+
+
+@pytest.fixture
+def scalars(cli):
+    text = """<ir_version: 8, opset_import: ["": 17]>
+    scalars (int32 sr, float[1] gain, bool on, float[n] x) => (float[n] y) {
+        rate = Cast<to = 1>(sr)
+        scaled = Mul(x, gain)
+        y = Where(on, scaled, rate)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), "scalars.onnx")
+    return "run scalars.onnx -i gain=-2.5e-1 -i x=[1,2.5] -o y.npy"
+
+
+def test_an_input_may_be_written_out(cli, scalars):
+    for on, want in (("true", [-0.25, -0.625]), ("False", [16000, 16000])):
+        cli(f"{scalars} --input sr=16000 -i on={on}")
+        assert np.load("y.npy").tolist() == want
+    Path("16000").write_bytes(saved(np.save, np.int32(7)))
+    cli(f"{scalars} --input sr=16000 -i on=0")
+    assert np.load("y.npy").tolist() == [7, 7], "a file of that name comes first"
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [("0.5", "can't hold 0.5"), ("3000000000", "can't hold"), ("16,000", "neither a file nor"), ("[1,2]", "shape")],
+)
+def test_a_written_input_is_never_bent_to_fit(cli, scalars, value, words):
+    assert words in cli(f"{scalars} -i on=true -i sr={value}", status=1).err
 
 
 def test_a_failed_write_leaves_the_old_output(cli, want, monkeypatch):

@@ -33,7 +33,7 @@ _MODEL = (
         "inputs",
         multiple=True,
         metavar="[NAME=]FILE",
-        help="An input's values, from a .npy, .npz or .pb file. Repeat it for each input.",
+        help="An input's values: a .npy, .npz or .pb file, or a number or list, as in sr=16000. Repeat it for each.",
     ),
     backend,
     device,

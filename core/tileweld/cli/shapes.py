@@ -14,6 +14,7 @@ from typing import NamedTuple
 from tileweld.errors import TileweldError
 
 _HEADINGS = {"m": "M", "n": "N", "k": "K", "b": "B", "batch": "B", "batches": "B", "batchsize": "B"}
+_TOTAL = re.compile(r"(grand |sub-?)?totals?:?", re.IGNORECASE)
 _FORM = "Give rows of M,N,K,B, where B may be left out"
 
 Rows = list[tuple[int, list[str]]]
@@ -51,7 +52,9 @@ def read_shapes(path: Path) -> list[GemmShape]:
         for line, cells in rows[:start]:
             if sum(_heading(cell) is not None for cell in cells) > 1:
                 raise TileweldError(f"{path}, line {line} names only some of the columns. Head them M, N and K")
-        first = min((next(n for n, cell in enumerate(cells) if cell) for _, cells in rows[start:]), default=0)
+        # A label to the left of the table, as a row of sums has, doesn't move the columns.
+        sized = [cells for _, cells in rows[start:] if not _label(cells)] or [cells for _, cells in rows[start:]]
+        first = min((next(n for n, cell in enumerate(cells) if cell) for cells in sized), default=0)
         columns, headed = dict(zip("MNKB", range(first, first + 4), strict=True)), False
     else:
         columns, headed = {}, True
@@ -69,6 +72,10 @@ def read_shapes(path: Path) -> list[GemmShape]:
             raise TileweldError(f"{where} holds sizes, but lies above the headings. Move it below them")
         if shapes and sum(map(bool, cells)) == 1 and not any(cell[:1].isdecimal() for cell in cells):
             continue  # A note under the table.
+        if any(map(_TOTAL.fullmatch, cells)):
+            raise TileweldError(f"{where} is a row of totals, not a shape. Remove it")
+        if (label := _label(cells)) and (not headed or cells.index(label) in columns.values()):
+            raise TileweldError(f"{where} begins with {label!r}, not with a size. {_FORM}")
         if any(cell[:1].isdecimal() for cell in cells[width if headed else columns["B"] + 1 :]):
             raise TileweldError(f"{where} has more numbers than columns. {_FORM}, with no thousands separators")
         values = {name: cells[column] if column < len(cells) else "" for name, column in columns.items()}
@@ -92,6 +99,12 @@ def _is_comment(cells: list[str], labelled: bool) -> bool:
         return False
     error = re.fullmatch(r"#[A-Z/0]+[!?]?|#{3,}", cells[0]) and any(cell.isdecimal() for cell in cells)
     return not (error or (labelled and re.fullmatch(r"#\d+", cells[0])))
+
+
+def _label(cells: list[str]) -> str | None:
+    """The word that a row begins with, if any."""
+    first = next(filter(None, cells))
+    return first if first[0].isalpha() else None
 
 
 def _heading(cell: str) -> str | None:

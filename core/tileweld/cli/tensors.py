@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import os
+import re
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
@@ -16,6 +19,11 @@ from tileweld.errors import InputError, TileweldError
 from tileweld.files import atomic
 from tileweld.graph.tensor import Array
 
+if TYPE_CHECKING:
+    from tileweld.frontends.onnx.network import TensorInfo
+
+#: What begins so is meant as values, unless a file has that name.
+_LITERAL = re.compile(r"\[.*|[-+.]*\d[-+.,\de ]*|true|false", re.IGNORECASE)
 _DAMAGE = (ValueError, EOFError, SyntaxError, MemoryError, OverflowError, RuntimeError, TypeError)
 
 
@@ -27,8 +35,8 @@ def split_name(text: str, names: Collection[str]) -> tuple[str | None, str]:
     return None, text
 
 
-def read_inputs(arguments: Sequence[str], names: Collection[str]) -> dict[str, Array]:
-    """Reads each [NAME=]FILE. A name that the model doesn't list is passed on: it may have a default there."""
+def read_inputs(arguments: Sequence[str], names: Mapping[str, TensorInfo]) -> dict[str, Array]:
+    """Reads each [NAME=]FILE or VALUE. A name that the model doesn't list is passed on: it may have a default there."""
     feeds: dict[str, Array] = {}
     listed = ", ".join(map(repr, names)) or "none"
     for argument in arguments:
@@ -37,7 +45,11 @@ def read_inputs(arguments: Sequence[str], names: Collection[str]) -> dict[str, A
             name, _, file = file.partition("=")
         if not file:
             raise InputError(f"--input {argument} names no file. Write --input NAME=FILE")
-        found = read_file(Path(file).expanduser())
+        if _LITERAL.fullmatch(file) and not os.path.exists(file):
+            info = next(iter(names.values())) if name is None and len(names) == 1 else names.get(name or "")
+            found = {"": read_literal(file, info)}
+        else:
+            found = read_file(Path(file).expanduser())
         if name is None and len(found) == len(names) == 1:
             name = next(iter(names))
         if name is not None:
@@ -51,6 +63,26 @@ def read_inputs(arguments: Sequence[str], names: Collection[str]) -> dict[str, A
             raise InputError(f"Input {min(twice)!r} is given twice. Give it once")
         feeds |= found
     return feeds
+
+
+def read_literal(text: str, info: TensorInfo | None) -> Array:
+    """Reads a number, a truth value or a list of them, in JSON. The input's type must be able to hold it."""
+    try:
+        values = np.array(json.loads(text.lower()))
+        if values.dtype.kind not in "biuf":
+            raise ValueError
+    except ValueError:
+        raise InputError(f"{text} is neither a file nor a value. Write one such as 16000, 0.5, true or [1,2]") from None
+    if info is None:
+        return values
+    if not values.shape and info.shape and all(size == 1 or not isinstance(size, int) for size in info.shape):
+        values = values.reshape((1,) * len(info.shape))  # Exporters often give a scalar the shape [1].
+    with np.errstate(all="ignore"):
+        typed = values.astype(info.dtype)
+    fits = np.isfinite(typed).all() if "float" in info.dtype.name else typed.tolist() == values.tolist()
+    if not fits:
+        raise InputError(f"Input {info.name!r} is {info.dtype}, which can't hold {text}. Give a value of that type")
+    return typed
 
 
 def read_file(path: Path) -> dict[str, Array]:

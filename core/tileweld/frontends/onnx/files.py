@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,13 +20,19 @@ from tileweld.frontends.onnx.wire import split_weights
 from tileweld.graph.tensor import Array
 
 _LFS_POINTER = b"version https://git-lfs"
+#: How other files begin. The first three begin with a length, which may look like any of the rest.
 _OTHER_FORMATS = {
-    b"PK\x03\x04": "a ZIP archive, such as a PyTorch checkpoint",
-    b"\x93NUMPY": "a NumPy array",
-    b"\x89HDF": "an HDF5 file",
-    b"\x1f\x8b": "a gzip archive",
-    b"GGUF": "a GGUF file",
-    b"<": "a web page",
+    rb'.{4}\0{4}\{\s*"': "a safetensors file, which holds only weights",
+    rb".{4}TFL3": "a TensorFlow Lite model",
+    rb".{4}ORTM": "a model in ONNX Runtime's own format",
+    rb"PK\x03\x04": "a ZIP archive, such as a PyTorch checkpoint",
+    rb"\x80[\x02-\x05]": "a pickle, such as an old PyTorch checkpoint",
+    rb"\x93NUMPY": "a NumPy array",
+    rb"\x89HDF": "an HDF5 file",
+    rb"\x1f\x8b": "a gzip archive",
+    rb"GGUF": "a GGUF file",
+    rb"\s*<": "a web page",
+    rb'\s*\{\s*"': "a JSON file",
 }
 
 
@@ -35,6 +42,15 @@ def _opened(source: Path | bytes, what: str) -> Iterator[BinaryIO]:
     name = repr(str(source)) if isinstance(source, Path) else "The data"
     if isinstance(source, Path) and "\0" in str(source):
         raise ModelError(f"{name} is not a path")
+    start = b""
+
+    def refusal(problem: str) -> ModelError:
+        # Protobuf has no signature, and a sound file may begin like another format. So only a failure asks.
+        for signature, kind in _OTHER_FORMATS.items():
+            if re.match(signature, start, re.DOTALL):
+                return ModelError(f"{name} is not an {what}: it looks like {kind}. Export or download it as ONNX")
+        return ModelError(f"{name} {problem}")
+
     try:
         with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as opened:
             file = opened if opened.seekable() else io.BytesIO(opened.read())
@@ -42,17 +58,14 @@ def _opened(source: Path | bytes, what: str) -> Iterator[BinaryIO]:
                 raise ModelError(f"{name} is empty. Download or export it again")
             if start == _LFS_POINTER:
                 raise ModelError(f"{name} is a Git LFS pointer, not the {what} itself. Fetch that with `git lfs pull`")
-            for magic, kind in _OTHER_FORMATS.items():
-                if start.startswith(magic):
-                    raise ModelError(f"{name} is not an {what}: it looks like {kind}. Export or download it as ONNX")
             if file.seek(0, io.SEEK_END) >= 2**31:
-                raise ModelError(f"{name} is over 2 GiB, which no {what} can be. Export it with external data")
+                raise refusal(f"is over 2 GiB, which no {what} can be. Export it with external data")
             file.seek(0)
             yield file
     except OSError as error:
         raise ModelError(f"Can't read {name}: {error.strerror}. Check the path") from None
     except (DecodeError, ValueError):
-        raise ModelError(f"{name} is truncated, or is not an {what}. Download or export it again") from None
+        raise refusal(f"is truncated, or is not an {what}. Download or export it again") from None
 
 
 def read_model(source: Path | bytes) -> tuple[ModelProto, dict[str, Array | None]]:
