@@ -2,7 +2,7 @@
 
 import argparse
 import functools
-import importlib.util
+import importlib
 import json
 import resource
 import statistics
@@ -57,10 +57,8 @@ def attention(backends: list[str]) -> None:
 
 
 def example() -> Any:
-    spec = importlib.util.spec_from_file_location("generate", Path(__file__).parents[1] / "examples/generate.py")
-    assert spec is not None and spec.loader is not None
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    return importlib.import_module("generate")
 
 
 def save_decoder(folder: Path) -> None:

@@ -4,35 +4,61 @@ python examples/classify.py photo.jpg --backend opencl
 """
 
 import argparse
-import json
 import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+from model_folder import BOOKKEEPING, Fields, any_value, settings, weights_in
 
 import tileweld as tw
 
 MODEL = "microsoft/resnet-50"
 SIZE = 224
-MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+DEPTHS = [3, 4, 6, 3]
+#: What the example implements of config.json and preprocessor_config.json.
+CONFIG: Fields = {
+    **BOOKKEEPING,
+    **any_value("embedding_size hidden_sizes out_features out_indices stage_names"),
+    "model_type": ("resnet",),
+    "layer_type": ("bottleneck",),
+    "depths": (DEPTHS,),
+    "hidden_act": ("relu",),
+    "num_channels": (3,),
+    "downsample_in_*": (False,),
+    "problem_type": ("single_label_classification",),
+}
+PREPROCESSOR: Fields = {
+    **BOOKKEEPING,
+    "*_type": ("ConvNextFeatureExtractor", "ConvNextImageProcessor", "ConvNextImageProcessorFast"),
+    **dict.fromkeys(("do_resize", "do_rescale", "do_normalize"), (True,)),
+    "size": (SIZE, {"shortest_edge": SIZE}),
+    "crop_pct": (SIZE / 256,),
+    "resample": (3,),  # Bicubic.
+    "rescale_factor": (1 / 255,),
+    "image_mean": (MEAN,),
+    "image_std": (STD,),
+}
 
 
-def load_pretrained(folder: Path | None = None) -> tuple[dict[str, np.ndarray], list[str]]:
-    """The weights and the class names: from a folder, or else from Hugging Face, which is asked only once."""
-    from safetensors.numpy import load_file
+def download() -> Path:
+    """Hugging Face is asked only once."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    def find(name: str) -> Path:
-        if folder is not None:
-            return Path(folder, name)
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
+    for name in ("config.json", "model.safetensors"):
         cached = try_to_load_from_cache(MODEL, name)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(MODEL, name))
+        path = cached if isinstance(cached, str) else hf_hub_download(MODEL, name)
+    return Path(path).parent
 
-    labels = json.loads(find("config.json").read_text(encoding="utf-8"))["id2label"]
-    return load_file(find("model.safetensors")), [labels[str(number)] for number in range(len(labels))]
+
+def load_pretrained(folder: Path | None = None) -> tuple[Mapping[str, np.ndarray], list[str]]:
+    """The weights and the class names: from a folder, or else from Hugging Face."""
+    folder = folder or download()
+    labels = settings(folder / "config.json", required=True).check(CONFIG)["id2label"]
+    settings(folder / "preprocessor_config.json").check(PREPROCESSOR)
+    return weights_in(folder), [labels[str(number)] for number in range(len(labels))]
 
 
 def resnet50(weights: Mapping[str, np.ndarray], batch: int = 1, size: int = SIZE) -> tw.Graph:
@@ -56,7 +82,7 @@ def resnet50(weights: Mapping[str, np.ndarray], batch: int = 1, size: int = SIZE
 
     x = graph.input("image", (batch, size, size, 3), "float32")
     x = tw.max_pool(tw.relu(conv(x, "resnet.embedder.embedder", stride=2)), 3, stride=2, padding=1)
-    for stage, depth in enumerate((3, 4, 6, 3)):
+    for stage, depth in enumerate(DEPTHS):
         for layer in range(depth):
             x = bottleneck(x, f"resnet.encoder.stages.{stage}.layers.{layer}", 2 if stage and not layer else 1)
     graph.output("logits", tw.mean(x, (1, 2)) @ weights["classifier.1.weight"].T + weights["classifier.1.bias"])
@@ -75,7 +101,7 @@ def preprocess(photo: Path) -> np.ndarray:
     side = min(image.size) * SIZE / 256
     left, top = (image.width - side) / 2, (image.height - side) / 2
     middle = image.convert("RGB").resize((SIZE, SIZE), Image.Resampling.BICUBIC, (left, top, left + side, top + side))
-    return (np.asarray(middle, np.float32)[None] / 255 - MEAN) / STD
+    return (np.asarray(middle, np.float32)[None] / 255 - np.float32(MEAN)) / np.float32(STD)
 
 
 def sample_photo() -> Path:
@@ -126,5 +152,5 @@ if __name__ == "__main__":
         sys.exit(main())
     except ModuleNotFoundError as error:
         sys.exit(f"Error: {error}. Install what the examples need with: pip install 'tileweld[examples]'")
-    except (tw.TileweldError, OSError) as error:
+    except (tw.TileweldError, OSError, ValueError) as error:
         sys.exit(f"Error: {error}")

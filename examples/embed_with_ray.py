@@ -10,35 +10,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from rank_sentences import find, tokenizer_definition
+from tokenizing import tokenizer_from
 
 import tileweld as tw
-
-MODEL = "Xenova/all-MiniLM-L6-v2"
-
-
-def find(name: str, folder: Path | None) -> Path:
-    if folder is not None:
-        return Path(folder, name)
-    from huggingface_hub import hf_hub_download
-
-    return Path(hf_hub_download(MODEL, name))
 
 
 class Embedder:
     """One for each worker. The Model arrives pickled, and compiles for the GPU that Ray has given the worker."""
 
-    def __init__(self, model: tw.Model, tokenizer: str, column: str) -> None:
-        from tokenizers import Tokenizer
-
-        self.model, self.column, self.started = model, column, False
-        self.tokenizer = Tokenizer.from_str(tokenizer).compile()
+    def __init__(self, model: tw.Model, tokenizer: Any, column: str) -> None:
+        self.model, self.tokenizer, self.column, self.started = model, tokenizer, column, False
 
     def __call__(self, table: Any) -> Any:
         import pyarrow as pa
-        from tokenizers import Padding, Truncation
 
         texts = table[self.column].to_pylist()
-        encoded = self.tokenizer.encode_batch([x or "" for x in texts], padding=Padding(), truncation=Truncation(256))
+        encoded = self.tokenizer.encode_batch([x or "" for x in texts])
         fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
         feeds = {name: np.array([getattr(each, field) for each in encoded]) for name, field in fields.items()}
         sums = (self.model.run(feeds)["last_hidden_state"] * feeds["attention_mask"][..., None]).sum(axis=1)
@@ -67,7 +55,7 @@ def main(arguments: list[str] | None = None) -> int:
     import ray
 
     model = tw.load(find("onnx/model.onnx", args.weights), args.backend)
-    tokenizer = find("tokenizer.json", args.weights).read_text(encoding="utf-8")
+    tokenizer = tokenizer_from(tokenizer_definition(args.weights))
     # Ray would hide a GPU that it hasn't recognized from the workers that ask for none.
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
     ray.init(args.address, **({"include_dashboard": False} if args.address == "local" else {}))

@@ -4,11 +4,15 @@ python examples/rank_sentences.py "How do I get the bread to rise?" "Knead in mo
 """
 
 import argparse
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from model_folder import any_value, settings
+from tokenizing import tokenizer_from
 
 import tileweld as tw
 
@@ -33,12 +37,34 @@ def find(name: str, folder: Path | None = None) -> Path:
     return Path(cached if isinstance(cached, str) else hf_hub_download(MODEL, name))
 
 
+def tokenizer_definition(folder: Path | None = None) -> dict[str, Any]:
+    """tokenizer.json, set to pad a batch to its longest sentence and to cut one where sentence-transformers does.
+
+    A folder may hold that library's settings, which must ask for no more than the mean of the tokens.
+    """
+    path = find("tokenizer.json", folder)
+    definition, folder = settings(path, required=True), path.parent
+    pooling = {"pooling_mode": ("mean",), "pooling_mode_mean_tokens": (True,), "pooling_mode_*": (False,)}
+    settings(folder / "1_Pooling/config.json").check(pooling | any_value("*embedding_dimension include_prompt"))
+    settings(folder / "config_sentence_transformers.json").check(
+        any_value("__version__ model_type prompts") | {"similarity_fn_name": ("cosine",)}
+    )
+    for module in json.loads((folder / "modules.json").read_bytes()) if (folder / "modules.json").exists() else ():
+        if not module["type"].endswith((".Transformer", ".Pooling", ".Normalize")):
+            raise ValueError(f"modules.json lists {module['type']}, which this example doesn't implement")
+    options = settings(folder / "sentence_bert_config.json")
+    options.check(any_value("max_seq_length") | {"do_lower_case": (False,)})
+
+    padding = definition.get("padding") or {"pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"}
+    padding |= {"strategy": "BatchLongest", "direction": "Right", "pad_to_multiple_of": None}
+    longest = options.get("max_seq_length") or 256
+    truncation = {"max_length": longest, "strategy": "LongestFirst", "direction": "Right", "stride": 0}
+    return definition | {"padding": padding, "truncation": truncation}
+
+
 def tokenize(sentences: Sequence[str], folder: Path | None = None) -> dict[str, np.ndarray]:
     """The model's inputs, padded to the longest sentence."""
-    from tokenizers import Padding, Tokenizer, Truncation
-
-    tokenizer = Tokenizer.from_file(str(find("tokenizer.json", folder))).compile()
-    encoded = tokenizer.encode_batch(list(sentences), padding=Padding(), truncation=Truncation(256))
+    encoded = tokenizer_from(tokenizer_definition(folder)).encode_batch(list(sentences))
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     return {name: np.array([getattr(each, field) for each in encoded]) for name, field in fields.items()}
 
@@ -76,5 +102,5 @@ if __name__ == "__main__":
         sys.exit(main())
     except ModuleNotFoundError as error:
         sys.exit(f"Error: {error}. Install what the examples need with: pip install 'tileweld[examples]'")
-    except (tw.TileweldError, OSError) as error:
+    except (tw.TileweldError, OSError, ValueError) as error:
         sys.exit(f"Error: {error}")

@@ -4,28 +4,32 @@ python examples/transcribe.py speech.wav
 """
 
 import argparse
-import json
+import re
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from model_folder import Settings, Weights, folder_of, weights_in
+from sampling import Sampler, end_tokens, generation_in
+from tokenizing import tokenizer_in
+from whisper_settings import (
+    CHUNK,
+    FRAME,
+    HOP,
+    RATE,
+    WHISPER_GENERATION,
+    WHISPER_TOKENIZER,
+    config_in,
+    longest_transcript,
+    prompt_of,
+)
 
 import tileweld as tw
 
 MODEL = "openai/whisper-tiny"
-#: Samples: in a second, in a frame of the spectrum, between frames, and in what the model hears at a time.
-RATE, FRAME, HOP, CHUNK = 16000, 400, 160, 30 * 16000
-
-
-def folder_of(model: str) -> Path:
-    if Path(model).is_dir():
-        return Path(model)
-    from huggingface_hub import snapshot_download
-
-    files = ["model.safetensors", "config.json", "generation_config.json", "tokenizer.json"]
-    return Path(snapshot_download(model, allow_patterns=files))
 
 
 def samples_of(path: Path) -> np.ndarray:
@@ -53,13 +57,18 @@ def spectrum(samples: np.ndarray, bands: int) -> np.ndarray:
 
 
 class Network:
-    def __init__(self, config: dict[str, Any], weights: dict[str, np.ndarray]) -> None:
-        self.config, self.weights = config, {name.removeprefix("model."): values for name, values in weights.items()}
-        self.heads = config["decoder_attention_heads"]
-        self.width = config["d_model"] // self.heads
+    def __init__(self, config: Settings, weights: Weights) -> None:
+        self.config = config
+        self.weights = Settings("The model", {name.removeprefix("model."): weights[name] for name in weights})
 
     def linear(self, x: tw.Tensor, name: str) -> tw.Tensor:
-        return x @ self.weights[f"{name}.weight"].T + self.weights.get(f"{name}.bias", 0)
+        y = x @ self.weights[f"{name}.weight"].T
+        return y if name.endswith("k_proj") else y + self.weights[f"{name}.bias"]
+
+    def heads(self, name: str) -> tuple[int, int]:
+        """Their number and width, in the half of the network that `name` belongs to."""
+        count = self.config[f"{name.partition('.')[0]}_attention_heads"]
+        return count, self.config["d_model"] // count
 
     def norm(self, x: tw.Tensor, name: str) -> tw.Tensor:
         return tw.layer_norm(x, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"])
@@ -67,7 +76,7 @@ class Network:
     def project(self, x: tw.Tensor, name: str, parts: str) -> Iterator[tw.Tensor]:
         for part in parts:
             y = self.linear(x, f"{name}.{part}_proj")
-            yield tw.permute(tw.reshape(y, (*y.shape[:2], self.heads, self.width)), (0, 2, 1, 3))
+            yield tw.permute(tw.reshape(y, (*y.shape[:2], *self.heads(name))), (0, 2, 1, 3))
 
     def attend(self, x: tw.Tensor, name: str, *operands: tw.Tensor, causal: bool = False) -> tw.Tensor:
         y = tw.permute(tw.attention(*operands, causal=causal), (0, 2, 1, 3))
@@ -106,7 +115,8 @@ class Network:
         x = tw.gather(table, g.input("token", (1, 1), "int32")) + places[past : past + 1]
 
         def given(name: str, length: Any) -> tw.Tensor:
-            return g.input(name, (1, self.heads, length, self.width))
+            count, width = self.heads(name)
+            return g.input(name, (1, count, length, width))
 
         for layer in self.layers("decoder"):
             name = f"{layer}.self_attn"
@@ -117,12 +127,16 @@ class Network:
             heard = (given(f"{layer}.heard.{part}", self.config["max_source_positions"]) for part in "kv")
             x = self.attend(x, name, *self.project(self.norm(x, f"{name}_layer_norm"), name, "q"), *heard)
             x = self.feed_forward(x, layer)
-        g.output("logits", self.norm(x[0], "decoder.layer_norm") @ tw.permute(table, (1, 0)))
+        is_tied = self.config.get("tie_word_embeddings", True) and "proj_out.weight" not in self.weights
+        head = table if is_tied else g.constant(self.weights["proj_out.weight"], "float32")
+        g.output("logits", self.norm(x[0], "decoder.layer_norm") @ tw.permute(head, (1, 0)))
         return g
 
 
-def tokens_of(heard: dict[str, Any], decoder: tw.Program, settings: dict[str, Any], language: str | None) -> list[int]:
-    """Decodes greedily. Unless it is told the language, the model's first guess decides."""
+def tokens_of(
+    heard: dict[str, Any], decoder: tw.Program, generation: Settings, prompt: list[int | None]
+) -> Iterator[int]:
+    """Decodes greedily, up to the end mark. Where the prompt leaves the language open, the model's guess decides."""
     specs = ((name, spec.shape) for name, spec in decoder.inputs.items() if ".said." in name)
     cache: dict[str, Any] = {name: np.empty((*shape[:2], 0, shape[3]), np.float32) for name, shape in specs}
 
@@ -137,48 +151,44 @@ def tokens_of(heard: dict[str, Any], decoder: tw.Program, settings: dict[str, An
         except tw.InputError:  # If a tensor left float16's range, it is float32 from now on.
             return step(feeds)
 
-    logits, prompt = after(settings["decoder_start_token_id"]), [settings["no_timestamps_token_id"]]
-    if languages := settings.get("lang_to_id"):
-        if language and f"<|{language}|>" not in languages:
-            raise ValueError(f"The model knows no language {language!r}. Give a code such as en or de")
-        spoken = languages[f"<|{language}|>"] if language else max(languages.values(), key=logits.__getitem__)
-        prompt[:0] = spoken, settings["task_to_id"]["transcribe"]
-    *_, logits = map(after, prompt)
-    logits[settings["begin_suppress_tokens"]] = -np.inf
-    tokens: list[int] = []
-    while len(tokens) + len(prompt) + 1 < settings["max_length"]:
-        logits[settings["suppress_tokens"]] = -np.inf
-        if (token := int(logits[: settings["eos_token_id"] + 1].argmax())) == settings["eos_token_id"]:
-            break
+    tokens, logits = prompt[:1], after(prompt[0])
+    for token in prompt[1:]:
+        tokens.append(max(generation["lang_to_id"].values(), key=logits.__getitem__) if token is None else token)
+        logits = after(tokens[-1])
+    sampler, ends = Sampler.of(generation), end_tokens(generation)
+    while (token := sampler.choose(logits, tokens, is_first=len(tokens) == len(prompt))) not in ends:
+        yield token
         tokens.append(token)
         logits = after(token)
-    return tokens
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    from safetensors.numpy import load_file
-    from tokenizers import Tokenizer
-
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sound", type=Path)
     parser.add_argument("--model", default=MODEL, help="a folder, or a name on Hugging Face")
-    parser.add_argument("--language", help="a code such as en; by default the model guesses")
+    parser.add_argument("--language", help="a code such as en; by default the model's own, or its guess")
+    parser.add_argument("--task", choices=("transcribe", "translate"), help="by default the model's own")
     parser.add_argument("--backend", help="a backend, or auto")
     parser.add_argument("--device", help="an index, or part of a name")
     parser.add_argument("--precision", choices=("float16", "float32"), default="float16")
     args = parser.parse_args(arguments)
 
     samples, folder = samples_of(args.sound), folder_of(args.model)
-    config, settings = (json.loads((folder / name).read_bytes()) for name in ("config.json", "generation_config.json"))
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
-    network = Network(config, load_file(folder / "model.safetensors"))
+    config, generation = config_in(folder), generation_in(folder, WHISPER_GENERATION)
+    prompt = prompt_of(config, generation, args.language, args.task)
+    limit = longest_transcript(config, generation, len(prompt))
+    tokenizer, network = tokenizer_in(folder, WHISPER_TOKENIZER), Network(config, weights_in(folder))
     options = {"backend": args.backend, "device": args.device, "precision": args.precision}
     encoder, decoder = (tw.compile(graph, **options) for graph in (network.encoder(), network.decoder()))
     for start in range(0, len(samples), CHUNK):
         heard = encoder.run(
             {"spectrum": spectrum(samples[start : start + CHUNK], config["num_mel_bins"])}, to_host=False
         )
-        print(tokenizer.decode(tokens_of(heard, decoder, settings, args.language)).strip(), flush=True)
+        tokens = list(islice(tokens_of(heard, decoder, generation, prompt), limit))
+        # The tokenizer drops the other marks, but takes a timestamp for text.
+        print(re.sub(r"<\|\d+\.\d+\|>", "", tokenizer.decode(tokens)).strip(), flush=True)
+        if len(tokens) == limit:
+            print(f"[The text from {start // RATE} s on was cut at the model's {limit} tokens]", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Installs Tileweld as a user would: in a new environment outside the checkout, on a machine with no compiler."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -116,6 +117,14 @@ def test_the_repository_installs_and_runs_a_model(install):
     # An older pip refuses such a URL if it names no host.
     url = CHECKOUT.as_uri().replace("file://", "git+file://localhost")
     install(f"tileweld[cpu] @ {url}").check_model("opencl")
+
+
+def test_the_examples_hold_transformers_back_at_no_older_version(wheel):
+    def transformers_beside(requirement):
+        pins = run(sys.executable, "-m", "uv", "pip", "compile", "-", input=f"{requirement}\ntransformers")
+        return re.search(r"^transformers==(.+)", pins, re.MULTILINE)[1]
+
+    assert transformers_beside(f"tileweld[examples] @ {wheel.as_uri()}") == transformers_beside("")
 
 
 @pytest.mark.full

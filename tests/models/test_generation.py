@@ -1,31 +1,20 @@
 """Greedy decoding with a cache that grows on the device, against transformers."""
 
 import json
-import os
-import subprocess
-import sys
 from itertools import islice
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 import tileweld as tw
-from support.examples import example
+from support.examples import example, with_transformers
 from support.onnx_cases import relative_error
 from tileweld.compiler import driver
 
 pytestmark = pytest.mark.tools
 
 generate, transcribe = example("generate"), example("transcribe")
-
-
-def with_transformers(script, *arguments):
-    environment = {key: value for key, value in os.environ.items() if key != "LD_LIBRARY_PATH"}
-    command = [Path(sys.prefix, "exporters/bin/python"), "-I", Path(__file__).parents[1] / "support" / script]
-    return subprocess.check_output([*command, *arguments], env=environment, text=True)
 
 
 def exported(folder, *name):
@@ -76,27 +65,6 @@ def test_the_example_and_the_exported_file_decode_as_transformers_does(small, co
     assert list(islice(chat.after(prompt + answer[:3]), 9)) == answer[3:12]
     assert list(islice(chat.after(prompt, ahead=False), 9)) == answer[:9]
     assert len(chat.program.kernels) <= 2 * 8 + 5, "products of one input share a kernel"
-
-
-def test_weights_in_4_bits_are_within_half_a_step():
-    weights = np.random.default_rng(0).standard_normal((5, 96)).astype(np.float32)
-    graph = tw.Graph()
-    graph.output("w", tw.dequantize_blocks(*map(graph.constant, parts := generate.in_4_bits(weights))))
-    assert (abs(tw.reference(graph, {})["w"] - weights) <= 0.501 * parts[1].repeat(32, 1)).all()
-
-
-def test_weights_in_4_bits_are_kept_until_their_file_changes(tmp_path):
-    def read():
-        return generate.kept_in_4_bits(generate.weights_in(tmp_path)("w"))
-
-    for seed in (1, 2):
-        weights = np.random.default_rng(seed).standard_normal((37, 8224)).astype(ml_dtypes.bfloat16)
-        save_file({"w": weights}, tmp_path / "model.safetensors")
-        os.utime(tmp_path / "model.safetensors", (seed, seed))
-        made, kept = read(), read()
-        assert not isinstance(made[0], np.memmap) and isinstance(kept[0], np.memmap)
-        for want, *got in zip(generate.in_4_bits(weights), made, kept, strict=True):
-            assert all(np.array_equal(each, want) for each in got)
 
 
 @pytest.mark.full

@@ -5,6 +5,7 @@ import pytest
 
 import tileweld as tw
 from support import llama
+from support.examples import example
 from support.onnx_cases import relative_error
 from support.samples import ROOT
 from support.sweeps import always_on
@@ -14,11 +15,9 @@ pytestmark = pytest.mark.tools
 
 @always_on("opencl")
 def test_float16_logits_follow_the_exact_ones(backend):
-    from tokenizers import Tokenizer
-
     config, weights, folder = llama.download()
     text = " ".join((ROOT / "LICENSE").read_text().split())
-    tokens = np.array(Tokenizer.from_file(str(folder / "tokenizer.json")).compile().encode(text).ids[:200])
+    tokens = np.array(example("tokenizing").tokenizer_in(folder).encode(text).ids[:200])
     graph, feeds = llama.graph(config, weights, 200), llama.feeds(tokens)
     want = tw.reference(graph, feeds)["logits"]
     assert np.mean(want.argmax(1)[:-1] == tokens[1:]) > 0.5, "the graph should be a model that knows this licence"
