@@ -106,7 +106,7 @@ def decoder(config: Settings, weights: Weights, context: int, half: bool, packed
         values = weights[name]
         if not packed or values.shape[1] % BLOCK:
             return constant(values)
-        parts = kept_in_4_bits(values, Path(f"{weights.paths[name]}.4-bit", f"{name}.safetensors"))
+        parts = kept_in_4_bits(values, Path(f"{weights.places[name].path}.4-bit", f"{name}.safetensors"))
         return tw.dequantize_blocks(*(g.constant(x, copy=False) for x in parts))
 
     def linear(x: tw.Tensor, name: str) -> tw.Tensor:

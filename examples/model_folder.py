@@ -5,13 +5,16 @@ and any other field is an error.
 """
 
 import json
+import math
+import re
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 #: By a field's name or a pattern, the values that an example implements. None stands for any value.
 Fields = dict[str, tuple[Any, ...] | None]
 
@@ -69,45 +72,68 @@ def folder_of(model: str) -> Path:
     return Path(snapshot_download(model, allow_patterns=files, ignore_patterns="*/*"))
 
 
+class Place(NamedTuple):
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def places_in(path: Path) -> dict[str, Place]:
+    """Where each tensor of a safetensors file lies."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as file:
+            tensors = {name: file.get_slice(name) for name in file.offset_keys()}
+    except SafetensorError as error:
+        raise ValueError(
+            f"{path} is not a whole safetensors file ({error}). If it is a Git LFS pointer, run git lfs pull"
+        ) from None
+    # The library has checked that the tensors follow each other with no gap, up to the end of the file.
+    places, offset = {}, path.stat().st_size
+    for name, tensor in reversed(tensors.items()):
+        dtype, shape = tensor.get_dtype(), tuple(tensor.get_shape())
+        bits = 8 if dtype == "BOOL" else int(re.findall(r"\d+", dtype)[0])
+        offset -= math.prod(shape) * bits // 8
+        places[name] = Place(path, offset, dtype, shape)
+    return places
+
+
 class Weights(Mapping[str, np.ndarray]):
-    """The tensors of some safetensors files. Each is read when it is asked for, and isn't kept here."""
+    """The tensors of some safetensors files, if they have one of `types`.
 
-    def __init__(self, paths: list[Path]) -> None:
-        from safetensors import SafetensorError, safe_open
+    They are memory-mapped, which lets Tileweld give up their pages once they are on the device. The library's own
+    `get_tensor` would keep a copy of the whole model on the host.
+    """
 
-        self.paths: dict[str, Path] = {}
-        self._files: dict[Path, Any] = {}
+    def __init__(self, paths: list[Path], types: Mapping[str, str] = FLOATS) -> None:
+        self.places: dict[str, Place] = {}
+        self.types = types
         for path in paths:
-            try:
-                # A tensor is a copy. Mapping the file as well would double the resident memory.
-                self._files[path] = safe_open(path, "numpy", backend="pread")
-            except SafetensorError as error:
-                raise ValueError(
-                    f"{path} is not a whole safetensors file ({error}). If it is a Git LFS pointer, run git lfs pull"
-                ) from None
-            for name in self._files[path].offset_keys():
-                if self.paths.setdefault(name, path) != path:
-                    raise ValueError(f"Both {self.paths[name].name} and {path.name} hold the tensor {name!r}")
+            places = places_in(path)
+            if twice := places.keys() & self.places.keys():
+                raise ValueError(f"{path} holds the tensor {min(twice)!r}, which another of the model's files does too")
+            self.places |= places
 
     def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self.paths:
+        if name not in self.places:
             raise ValueError(f"The model's safetensors have no tensor {name!r}")
-        file = self._files[self.paths[name]]
-        dtype = file.get_slice(name).get_dtype()
-        if dtype not in ("F32", "F16", "BF16"):
+        path, offset, dtype, shape = self.places[name]
+        if dtype not in self.types:
             raise ValueError(f"The tensor {name!r} is of type {dtype}, which this example doesn't implement")
         if dtype == "BF16":
             import ml_dtypes  # noqa: F401  It teaches NumPy that type, and takes half a second.
-        return file.get_tensor(name)
+        return np.memmap(path, self.types[dtype], "r", offset, shape)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.paths
+        return name in self.places
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.paths)
+        return iter(self.places)
 
     def __len__(self) -> int:
-        return len(self.paths)
+        return len(self.places)
 
 
 def weights_in(folder: Path) -> Weights:

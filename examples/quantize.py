@@ -6,10 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from model_folder import Weights
 
 #: Weights that share one scale.
 BLOCK = 32
 PARTS = ("words", "scales", "zeros")
+TYPES = {"I32": "int32", "F32": "float32", "U8": "uint8"}
 
 
 def in_4_bits(weights: np.ndarray) -> list[np.ndarray]:
@@ -29,28 +31,28 @@ def in_4_bits(weights: np.ndarray) -> list[np.ndarray]:
     return [np.concatenate(each) for each in zip(*pieces, strict=True)]
 
 
-def digest(weights: np.ndarray, parts: list[np.ndarray]) -> str:
+def digest(weights: np.ndarray, parts: list[np.ndarray]) -> np.ndarray:
     """Of both together: it changes if the model does, and if what was kept is damaged."""
     arrays = [weights, *parts]
     pieces = [piece for x in arrays for piece in np.array_split(x.ravel().view(np.uint8), x.nbytes // 2**21 + 1)]
     with ThreadPoolExecutor(8) as pool:
         digests = list(pool.map(lambda piece: hashlib.sha256(piece).hexdigest(), pieces))
     layout = [(x.dtype.name, x.shape) for x in arrays]
-    return hashlib.sha256(repr((layout, digests)).encode()).hexdigest()
+    return np.frombuffer(hashlib.sha256(repr((layout, digests)).encode()).digest(), np.uint8)
 
 
 def kept_in_4_bits(weights: np.ndarray, path: Path) -> list[np.ndarray]:
     """Reads them from `path` if that was made from these very weights. Otherwise it writes there, if it can."""
-    from safetensors import SafetensorError, safe_open
+    from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    with suppress(OSError, SafetensorError), safe_open(path, "numpy", backend="pread") as file:
-        parts = [file.get_tensor(name) for name in PARTS]
-        if file.metadata() == {"digest": digest(weights, parts)}:
-            return parts
+    with suppress(OSError, ValueError):
+        kept = Weights([path], TYPES)
+        if np.array_equal(kept["digest"], digest(weights, [kept[name] for name in PARTS])):
+            return [kept[name] for name in PARTS]  # Mapped anew, they take no memory until they are read.
     parts = in_4_bits(weights)
     with suppress(OSError, SafetensorError):
         path.parent.mkdir(exist_ok=True)
         # It writes a temporary file, which it renames or removes.
-        save_file(dict(zip(PARTS, parts, strict=True)), path, {"digest": digest(weights, parts)})
+        save_file(dict(zip(PARTS, parts, strict=True), digest=digest(weights, parts)), path)
     return parts

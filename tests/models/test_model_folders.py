@@ -199,6 +199,20 @@ def test_weights_that_are_cut_short_are_named(root, tmp_path):
         chat(path.parent)
 
 
+def test_tensors_are_found_among_others_of_any_type(tmp_path):
+    random = np.random.default_rng(0)
+    types = ("float64", "int64", "float32", ml_dtypes.bfloat16, "float16", ml_dtypes.float8_e4m3fn, "uint8", "bool")
+    shapes = {f"{np.dtype(dtype)} {shape}": (dtype, shape) for dtype in types for shape in ((3, 5), (7,), (), (0, 2))}
+    tensors = {name: np.asarray(random.uniform(0, 9, shape)).astype(dtype) for name, (dtype, shape) in shapes.items()}
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    weights = generate.weights_in(tmp_path)
+    for name, want in tensors.items():
+        if want.size and want.dtype.name in ("float32", "float16", "bfloat16"):
+            assert weights[name].dtype == want.dtype and np.array_equal(weights[name], want)
+    with pytest.raises(ValueError, match="F8_E4M3"):
+        weights["float8_e4m3fn (7,)"]
+
+
 def test_the_settings_of_llama_3_are_known():
     config = {
         **{"architectures": ["LlamaForCausalLM"], "attention_bias": False, "attention_dropout": 0.0, "head_dim": 64},
