@@ -60,13 +60,13 @@ class Dispatch:
 
 
 class Watch(NamedTuple):
-    """A tensor that kernels round to float16, and the words of a run's report that tell how large it was."""
+    """A tensor that kernels round to float16, with one word of a run's report that tells how large it was."""
 
     label: str
     #: Names it among the sizes that runs have observed.
     fingerprint: str
-    start: int
-    end: int
+    #: Whether the word tells of values that were too small, and not of those that were too large.
+    underflow: bool
 
 
 @dataclass(frozen=True)
@@ -104,5 +104,5 @@ class Executable:
     @property
     def report(self) -> tuple[Port, ...]:
         """One port if anything is watched. Its buffer must start as zeros."""
-        size, word = padded(4 * self.watches[-1].end) if self.watches else 0, np.dtype(np.uint32)
+        size, word = padded(4 * len(self.watches)) if self.watches else 0, np.dtype(np.uint32)
         return (Port("report", (size // 4,), word, word, size),) if size else ()

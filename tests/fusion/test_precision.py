@@ -6,6 +6,7 @@ import pytest
 import tileweld as tw
 from support.gpus import LARGE
 from tileweld import fusion
+from tileweld.fusion.body import Overflow
 
 RANDOM = np.random.default_rng(0)
 
@@ -79,5 +80,5 @@ def test_ordinary_layers_stay_narrow(build):
 
 def test_only_what_could_leave_the_range_is_watched():
     first, second, third, last = plan(lambda x, g: tw.relu(biased(tw.clip(biased(biased(x)), 0, 6))))
-    assert [(guard.samples, guard.signed) for guard in first.body.guards] == [(False, True), (True, True)]
+    assert [(type(guard), guard.signed) for guard in first.body.guards] == [(Overflow, True)] * 2
     assert second.body.guards == third.body.guards == last.body.guards == ()

@@ -17,6 +17,7 @@ from tileweld.compiler.memory import MemoryPlan, plan_memory
 from tileweld.errors import LimitError
 from tileweld.executable import Dispatch, Executable, Memory, Port, Slot, Watch, padded
 from tileweld.fusion import Body, Edge, Group, Plan
+from tileweld.fusion.body import Parameter, Underflow
 from tileweld.graph.tensor import Array
 from tileweld.kernels import Layout, Schedule
 from tileweld.progress import progress
@@ -63,13 +64,14 @@ def assemble(
     if weights is None:
         weights = [uploads[n % count].result()[n // count] for n in range(len(packed))]
 
-    dispatches, reports, reporting = [], [], False
+    dispatches, reports, reporting, word = [], [], False, 0
     for placement, bound, watched, (schedule, kernel, cached) in zip(
         layout.placements, slots, watches, built, strict=True
     ):
         group, code = placement.group, kernel.code
         if watched:
-            bound += (Slot("offset", watched[0].start), Slot("result", len(plan.results)))
+            bound += (Slot("offset", word), Slot("result", len(plan.results)))
+            word += len(watched)
         # The report is one buffer, so two launches that write it have a barrier between them.
         waits = placement.waits or (reporting and bool(watched))
         reporting = bool(watched) or (reporting and not waits)
@@ -88,12 +90,15 @@ def assemble(
 
 def _watches(plan: Plan) -> list[list[Watch]]:
     """Lays out the report, launch by launch."""
-    watches, end = list[list[Watch]](), 0
+    watches, writers = list[list[Watch]](), {edge: at for at, group in enumerate(plan.groups) for edge in group.writes}
     for number, group in enumerate(plan.groups):
         watches.append([])
         for guard, (label, fingerprint) in zip(group.body.guards, group.guarded, strict=True):
-            watches[-1].append(Watch(f"{label} (kernel {number}, {group.name})", fingerprint, end, end + guard.words))
-            end += guard.words
+            # A stored tensor is guarded by a kernel that reads it, and named by the one that wrote it.
+            op = group.body.steps[guard.step].op
+            maker = writers.get(group.reads[op.index], number) if isinstance(op, Parameter) else number
+            name = f"{label} (kernel {maker}, {plan.groups[maker].name})"
+            watches[-1].append(Watch(name, fingerprint, isinstance(guard, Underflow)))
     return watches
 
 
@@ -160,6 +165,6 @@ def _ports(plan: Plan) -> tuple[tuple[Port, ...], tuple[Port, ...], tuple[Port, 
 def _memory(plan: Plan, layout: MemoryPlan, weights: Sequence[int], watches: Sequence[Sequence[Watch]]) -> Memory:
     own = [edge for at, edge in enumerate(plan.results) if at not in dict(plan.appends)]
     inputs, outputs = (sum(padded(x.size * x.dtype.itemsize) for x in edges) for edges in (plan.inputs.values(), own))
-    if ends := [watched[-1].end for watched in watches if watched]:
-        weights, outputs = [*weights, *[4] * len(ends)], outputs + padded(4 * ends[-1])
+    if counts := [len(watched) for watched in watches if watched]:
+        weights, outputs = [*weights, *[4] * len(counts)], outputs + padded(4 * sum(counts))
     return Memory(sum(map(padded, weights)), sum(layout.scratch), inputs, outputs, layout.largest_live_set)

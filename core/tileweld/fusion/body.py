@@ -60,23 +60,26 @@ class Step:
         return self.spelled(repr(self.op))
 
 
-#: Invocations that report their largest value, where a tensor may be too small for float16.
-SAMPLES = 64
-
-
-class Guard(NamedTuple):
-    """A write, or an operand of matrix units, that the kernel watches as it rounds it to float16."""
+class Overflow(NamedTuple):
+    """Guards a write, or an operand of matrix units, whose values may be too large as the kernel rounds them."""
 
     step: int
-    #: Whether all its values could be too small. Any guard notices one that is too large.
-    samples: bool
     #: False if no value can be negative.
     signed: bool
 
-    @property
-    def words(self) -> int:
-        """Its room in the run's report."""
-        return 1 + SAMPLES * self.samples
+
+class Underflow(NamedTuple):
+    """Guards a read, or an operand of matrix units, of which a whole row or column may be too small for float16."""
+
+    step: int
+    #: Each way to cut it into lines: their length, and the distance between neighbours in one. A row's is 1.
+    lines: tuple[tuple[int, int], ...]
+    #: A line that isn't all zeros must have a value this large.
+    least: float
+
+
+#: Each has one word in the run's report.
+Guard = Overflow | Underflow
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +101,8 @@ class Body:
     guards: tuple[Guard, ...] = ()
     #: Whether its last read is the buffer of live lengths.
     varies: bool = False
+    #: The writes, by step, that a later kernel guards against underflow. In these, only what underflowed is -0.
+    marked: tuple[int, ...] = ()
 
     @cached_property
     def key(self) -> str:
@@ -107,7 +112,7 @@ class Body:
     @cached_property
     def text(self) -> str:
         """All that there is to it. Together with the capabilities and a schedule, this decides the blueprint."""
-        return "\n".join([*map(repr, self.steps), self._ending, *map(repr, self.guards)])
+        return "\n".join([*map(repr, self.steps), self._ending, *map(repr, self.guards), *map(str, self.marked)])
 
     @property
     def _ending(self) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from tileweld.fusion.body import Body, Literal, Parameter, Step
+from tileweld.fusion.body import Body, Literal, Parameter, Step, Underflow
 from tileweld.fusion.reach import VIEWS
 from tileweld.graph.dtypes import FLOAT32
 from tileweld.graph.primitives import Reshape
@@ -101,7 +102,7 @@ class Group:
         if (body := self.body).root is not None:
             return ()
         size = body.members[0].size
-        elsewhere: set[Step] = set()
+        elsewhere = {body.steps[guard.step] for guard in body.guards if isinstance(guard, Underflow)}
         for step in reversed(body.steps):
             keeps_position = step.member or isinstance(step.op, Reshape) or not isinstance(step.op, VIEWS)
             if step in elsewhere or not keeps_position or step.size != size:
@@ -135,6 +136,8 @@ class Plan:
     constants: dict[Edge, Array]
     #: The same for the same model at other batch sizes and lengths. Only a plan with `half` has one.
     fingerprint: str = ""
+    #: What `underflow.py` found, while the constants were at hand.
+    underflows: Mapping[Step, float] = field(default_factory=dict)
 
     @property
     def results(self) -> tuple[Edge, ...]:

@@ -13,6 +13,8 @@ Reasons = dict[Step, str]
 SAFE_SIZE = 4 * LEAST
 #: Up to here, an angle's rounding costs no more than a few roundings of its sine.
 _SMALL_ANGLE = 8.0
+#: A guard may ask a row's peak to be this many times float16's least normal number.
+_MOST_MARGIN = 2.0**10
 _ROOTS = {"log": "a logarithm", "sqrt": "a root", "rsqrt": "a root", "pow": "a root", "divide": "a division"}
 
 
@@ -27,7 +29,7 @@ def _upstream(flow: Flow, starts: Iterable[Step], passes: Callable[[Step], bool]
     return found
 
 
-def _downstream(flow: Flow, starts: Callable[[Step], bool], passes: Callable[[Step], bool]) -> set[Step]:
+def downstream(flow: Flow, starts: Callable[[Step], bool], passes: Callable[[Step], bool]) -> set[Step]:
     found: set[Step] = set()
     for step, operands in flow.operands.items():
         if starts(step) or (passes(step) and not found.isdisjoint(operands)):
@@ -56,7 +58,7 @@ def _operands(flow: Flow, wanted: Callable[[Step], bool]) -> Iterator[Step]:
 def within_norms(flow: Flow) -> Reasons:
     """What a norm or a softmax computes on the way, where it is spelled out over several kernels."""
     statistics: set[Step] = set()
-    swept = _downstream(flow, lambda step: step in flow.inputs or not _is_local(step), _is_local)
+    swept = downstream(flow, lambda step: step in flow.inputs or not _is_local(step), _is_local)
     for step, operands in flow.operands.items():
         varying = [each for each in operands if each in swept]
         derived = _is_local(step) and varying and statistics.issuperset(varying)
@@ -71,7 +73,7 @@ def within_norms(flow: Flow) -> Reasons:
     summed = _upstream(
         flow, _operands(flow, lambda step: is_sum(step) and not isinstance(step.op, Contraction)), keeps_power
     )
-    powers = summed & _downstream(flow, lambda step: kind(step) in ("square", "exp"), keeps_power)
+    powers = summed & downstream(flow, lambda step: kind(step) in ("square", "exp"), keeps_power)
     bases = _upstream(flow, _operands(flow, lambda step: step in powers and not keeps_power(step)), _moves)
     centred = [step for step in bases if kind(step) == "subtract" and step.inputs[1] in statistics]
     return (
@@ -142,9 +144,15 @@ def masks(flow: Flow, outliers: Mapping[Step, float]) -> Reasons:
     """A mask swamps the scores that it is added to, and they are all that tells a wholly masked row's keys apart."""
     biases = [x for step, operands in flow.operands.items() if isinstance(step.op, Attention) for x in operands[3:]]
     exponents = _upstream(flow, [*biases, *_operands(flow, lambda step: kind(step) == "exp")], _is_local)
-    given = _downstream(flow, flow.inputs.__contains__, lambda step: _is_local(step) and kind(step) not in SQUASHING)
+    given = downstream(flow, flow.inputs.__contains__, lambda step: _is_local(step) and kind(step) not in SQUASHING)
     masked = (step for step in exponents if step in given or outliers.get(step, 0) > ORDINARY)
     return dict.fromkeys(masked, "it may hold a mask, and feeds an exponential")
+
+
+def faint(underflows: Mapping[Step, float]) -> Reasons:
+    """Where the channels that matter are far below the largest, a guard on the largest would tell nothing of them."""
+    found = (step for step, margin in underflows.items() if margin > _MOST_MARGIN)
+    return dict.fromkeys(found, "part of it is too small for float16, and matters later")
 
 
 def out_of_range(flow: Flow, outliers: Mapping[Step, float], observed: Mapping[str, float]) -> Reasons:

@@ -78,7 +78,7 @@ class Flow:
                 match step.op:
                     case Literal(value):
                         size = abs(value) if math.isfinite(value) else 0.0
-                        self.constants[step] = Extent(value, value, size, size, size)
+                        self.constants[step] = Extent(value, value, size, size)
                     case Parameter(index) if (edge := group.reads[index]) in self.writers:
                         operands = (self.writers[edge],)
                     case Parameter(index, constant=False):
@@ -119,6 +119,25 @@ class Flow:
                 found[step] = size if math.isfinite(size) else 0.0
         return found
 
+    @cached_property
+    def unmixed(self) -> set[Step]:
+        """The values in which an input's channels are still apart, so that their sizes may differ by any factor."""
+        found = set(self.inputs)
+        for step, operands in self.operands.items():
+            if not self.mixes(step) and not found.isdisjoint(operands):
+                found.add(step)
+        return found
+
+    def mixes(self, step: Step) -> bool:
+        """Whether it is a product in which each result takes most of the channels."""
+        if not isinstance(step.op, Contraction) or getattr(step.op, "groups", 1) > 1:
+            return False
+        return not any(self.constants[x].sparse for x in step.inputs if x in self.constants)
+
+    def growth(self, step: Step) -> float:
+        """A sum's size over that of its terms. Those of either sign add up as the root of their number."""
+        return float(_terms(step) ** (1 if self.bounds[step][0] >= 0 else 0.5))
+
     def outliers(self, observed: Mapping[str, float]) -> dict[Step, float]:
         """Estimates for the values that an unusual constant, or an `observed` size by fingerprint, makes unusual."""
         found: dict[Step, float] = {}
@@ -156,8 +175,7 @@ class Flow:
     def _estimate(self, step: Step, sizes: Sequence[float]) -> float:
         """A tensor's typical size, from those of its operands. A whole number's is 1."""
         if is_sum(step):
-            # Terms of either sign add up as the root of their number.
-            return math.prod(sizes) * _terms(step) ** (1 if self.bounds[step][0] >= 0 else 0.5)
+            return math.prod(sizes) * self.growth(step)
         if isinstance(step.op, Attention):
             return sizes[2]
         if isinstance(step.op, Unpack):

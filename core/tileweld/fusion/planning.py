@@ -14,6 +14,7 @@ from tileweld.fusion.prepare import prepare
 from tileweld.fusion.reach import VIEWS, is_literal
 from tileweld.fusion.simplify import simplify
 from tileweld.fusion.storage import with_storage
+from tileweld.fusion.underflow import underflows
 from tileweld.graph.ops.call import acting_as
 from tileweld.graph.primitives import Append, Constant, Contraction, Ramp, Reshape
 from tileweld.graph.sizes import mentions_lengths, needed
@@ -50,6 +51,8 @@ def plan(
         half=half,
         constants={edge: tensor.op.value for tensor, edge in edges.items() if isinstance(tensor.op, Constant)},
     )
+    if half:
+        planned = replace(planned, underflows=underflows(planned))
     planned = with_storage(planned, whole, {})
     for group in groups:
         if (count := len(group.reads) + len(group.writes)) > whole.max_buffers:

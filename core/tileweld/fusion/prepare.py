@@ -263,9 +263,10 @@ class _Preparer:
         if not isinstance(weights.op, Constant) or weights.dtype != FLOAT32 or fits(extent := weights.op.extent):
             return None
         factor = 2.0 ** min(14 - math.frexp(extent.peak)[1], 64)
-        if extent.median * factor < LEAST:
+        values = weights.op.value
+        if np.median(np.abs(values[np.isfinite(values) & (values != 0)])) < LEAST / factor:
             return None
-        scaled = derive(Constant(weights.op.value * np.float32(factor)), [], weights.origin, weights.name)
+        scaled = derive(Constant(values * np.float32(factor)), [], weights.origin, weights.name)
         inverse = derive(Constant(np.array(1 / factor, FLOAT32)), [], origin)
         return self.apply(Elementwise("multiply"), [self.apply(op, [x, scaled], origin), inverse], origin)
 

@@ -1,7 +1,8 @@
 """Decides the type in which each tensor of a plan is stored, and which of them kernels must watch."""
 
 import hashlib
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -9,14 +10,18 @@ import numpy as np
 from tileweld.blueprint.capabilities import Capabilities, fragment_shape
 from tileweld.errors import LimitError
 from tileweld.fusion import hazards
-from tileweld.fusion.body import Guard, Parameter, Step
+from tileweld.fusion.body import Guard, Overflow, Parameter, Step, Underflow
 from tileweld.fusion.dataflow import Edge, Group, Plan
-from tileweld.fusion.magnitudes import GREATEST, Flow, fits
-from tileweld.fusion.reach import AFFINE_VIEWS
+from tileweld.fusion.magnitudes import GREATEST, LEAST, Flow, fits
+from tileweld.fusion.underflow import behind_views
 from tileweld.graph.dtypes import FLOAT16, FLOAT32
-from tileweld.graph.primitives import Attention, Cast, Contraction, Root
+from tileweld.graph.primitives import Attention, Cast, Contraction, Matmul, Reshape, Root
 
 _NO_ROOM = "the device binds too few buffers to watch it"
+#: With fewer elements, a row or a column may be tiny by chance.
+_SHORTEST_ROW, _SHORTEST_COLUMN = 4, 16
+#: Weights whose lines differ by more than this may be making up for tiny channels.
+_EVEN = 16
 
 
 def with_storage(plan: Plan, capabilities: Capabilities, observed: Mapping[str, float]) -> Plan:
@@ -43,11 +48,21 @@ class _Chooser:
         self.types: dict[Edge, np.dtype] = {}
         self.least: dict[Edge, np.dtype] = {}
         self.within_norms = hazards.within_norms(flow)
+        self.underflows = plan.underflows
+        #: A kernel sees only part of each row that it writes. So the first reader with room looks for tiny rows.
+        self.checkers = {edge: group for group in plan.groups[::-1] if self._has_room(group) for edge in group.reads}
+        #: The tensors that await their checker.
+        self.unchecked: set[Edge] = set()
+        self.users: dict[Step, list[Step]] = {step: [] for step in flow.operands}
+        for step, operands in flow.operands.items():
+            for operand in operands:
+                self.users[operand].append(step)
         if plan.half:
+            self.mixed = hazards.downstream(flow, flow.mixes, lambda _: True)
             outliers = flow.outliers(observed)
             #: Steps that must be computed from 32 bits, and those that 16 can't hold.
             self.sensitive = hazards.small_values(flow) | hazards.angles(flow) | hazards.around_custom(flow)
-            self.out_of_range = hazards.out_of_range(flow, outliers, observed)
+            self.out_of_range = hazards.faint(plan.underflows) | hazards.out_of_range(flow, outliers, observed)
             self.reasons = hazards.masks(flow, outliers) | self.sensitive | self.within_norms | self.out_of_range
 
     def typed(self, group: Group) -> Group:
@@ -55,13 +70,16 @@ class _Chooser:
         body, wide = group.body, list[tuple[str, str]]()
         #: What is rounded to float16 here, with its label.
         rounded: dict[Step, str] = {}
-        has_room = len(group.reads) + len(group.writes) + 2 <= self.capabilities.max_buffers
+        has_room = self._has_room(group)
 
-        def narrowed(step: Step, label: str, reason: str) -> bool:
-            if reason := reason or (_NO_ROOM if not has_room and self._guard(step) else ""):
+        def narrowed(step: Step, label: str, reason: str, checked: bool = has_room) -> bool:
+            if (self._overflow(step) and not has_room) or (step in self.underflows and not checked):
+                reason = reason or _NO_ROOM
+            if reason:
                 wide.append((label, reason))
             return not reason
 
+        marked = []
         for edge, step in zip(group.writes, body.writes, strict=True):
             self.types[edge] = edge.dtype
             if edge not in self.spills:
@@ -72,14 +90,25 @@ class _Chooser:
             elif edge.dtype == FLOAT32 and self.half:
                 swept = edge.size == body.positions > 1
                 self.least[edge] = FLOAT16 if swept else FLOAT32
-                if narrowed(step, edge.label, self.reasons.get(step, "" if swept else "it is too small to matter")):
+                reason = self.reasons.get(step, "" if swept else "it is too small to matter")
+                if narrowed(step, edge.label, reason, edge in self.checkers):
                     self.types[edge], rounded[step] = FLOAT16, edge.label
+                    if step in self.underflows:
+                        self.unchecked.add(edge)
+                        marked.append(step.number)
+
+        guards: list[tuple[Guard, str]] = []
+        for step, edge in self._parameters(group):
+            if edge in self.unchecked and self.checkers[edge] is group:
+                self.unchecked.remove(edge)
+                guards.append((self._underflow(step, self.flow.writers[edge]), edge.label))
 
         weights = {edge: "" for step, edge in self._parameters(group) if self.half and step in self.flow.weights}
         for step, edge in self._parameters(group):
             if edge in weights and edge.dtype == FLOAT32:
                 fitting = "" if fits(self.flow.constants[step]) else "it has values outside float16's range"
-                weights[edge] = weights[edge] or fitting or self.sensitive.get(step, "")
+                faint = self.out_of_range[step] if step in self.underflows else ""
+                weights[edge] = weights[edge] or fitting or self.sensitive.get(step, "") or faint
         wide += [(edge.label, reason) for edge, reason in weights.items() if reason]
         read_types = tuple(
             FLOAT16 if weights.get(edge) == "" else self.types.get(edge, edge.dtype) for edge in group.reads
@@ -97,27 +126,74 @@ class _Chooser:
                 x: label for root in roots for x, label in self._unrounded_operands(group, root, read_types).items()
             }
             needed = next(filter(None, map(self.sensitive.get, roots)), "")
-            reasons = (needed or self.out_of_range.get(step, "") for step in operands)
+            reasons = (needed or self._unfit(step) for step in operands)
             if fragment_shape(FLOAT16, self.capabilities) is None:
                 half = not any(reasons)  # Nothing rounds them, so this only steers schedules.
             elif half := all(list(map(narrowed, operands, operands.values(), reasons))):
                 rounded |= operands
+                guards += [(self._underflow(x, x), label) for x, label in operands.items() if x in self.underflows]
 
-        guards = {step: guard for step in rounded if (guard := self._guard(step))}
+        guards += [(guard, label) for step, label in rounded.items() if (guard := self._overflow(step))]
         body = replace(
             body,
             read_types=read_types,
             write_types=tuple(self.types[edge] for edge in group.writes),
             half=half,
-            guards=tuple(guards.values()),
+            guards=tuple(guard for guard, _ in guards),
+            marked=tuple(marked),
         )
-        guarded = tuple((rounded[step], self.flow.fingerprints[step]) for step in guards)
+        guarded = tuple((label, self.flow.fingerprints[body.steps[guard.step]]) for guard, label in guards)
         return replace(group, body=body, wide=tuple(wide), narrowest=narrowest, guarded=guarded)
 
-    def _guard(self, step: Step) -> Guard | None:
-        may_vanish = self.flow.floors[step] < hazards.SAFE_SIZE and self.flow.bounds[step] != (0, 0)
-        may_overflow = max(map(abs, self.flow.bounds[step])) > GREATEST / 2
-        return Guard(step.number, may_vanish, self.flow.bounds[step][0] < 0) if may_vanish or may_overflow else None
+    def _has_room(self, group: Group) -> bool:
+        return len(group.reads) + len(group.writes) + 2 <= self.capabilities.max_buffers
+
+    def _unfit(self, operand: Step) -> str:
+        """Why matrix units can't round an operand, if they can't."""
+        source = behind_views(operand)
+        is_faint = source in self.flow.weights and source in self.underflows
+        return self.out_of_range.get(source if is_faint else operand, "")
+
+    def _overflow(self, step: Step) -> Overflow | None:
+        low, high = self.flow.bounds[step]
+        return Overflow(step.number, low < 0) if max(-low, high) > GREATEST / 2 else None
+
+    def _underflow(self, step: Step, rounded: Step) -> Underflow:
+        """The guard on a step that has the values of the one that is `rounded`."""
+        shape = step.shape or (1,)
+        widths = range(shape[-1], step.size, shape[-1])
+        width = next((n for n in widths if n >= _SHORTEST_ROW and step.size % n == 0), step.size)
+        lines = {(width, 1)}
+        if len(shape) > 1 and shape[-1] > 1:
+            lines.update((length, shape[-1]) for length in self._columns(rounded, step))
+        margin = 2.0 ** math.floor(math.log2(self.underflows[rounded]))
+        return Underflow(step.number, tuple(sorted(lines)), LEAST * margin)
+
+    def _columns(self, rounded: Step, step: Step) -> Iterator[int]:
+        """The length of its columns, for each use in which a run's data can make one of them tiny and yet matter."""
+        height = step.size // step.shape[-1]
+        is_tall = not step.live and height >= _SHORTEST_COLUMN
+        is_given = rounded in self.flow.unmixed and rounded not in self.mixed
+        for operand, user in self._uses(rounded):
+            first, weights = user.inputs[0], self.flow.constants.get(user.inputs[-1])
+            if isinstance(user.op, Matmul) and operand is not first and operand.shape[-2:] == step.shape[-2:]:
+                if not step.live and step.shape[-2] >= _SHORTEST_ROW:
+                    yield step.shape[-2]
+            elif is_given and isinstance(user.op, Contraction) and weights is not None and weights.lines:
+                peaks = weights.lines[user.op.depth_axis if self.flow.mixes(user) else user.op.output_axis]
+                is_uneven = peaks.max() > _EVEN * peaks.min(where=peaks > 0, initial=np.inf)
+                if is_uneven or (is_tall and not self.flow.mixes(user)):
+                    yield height
+            elif is_given and is_tall:
+                yield height
+
+    def _uses(self, step: Step) -> Iterator[tuple[Step, Step]]:
+        """Each user, with the operand as which it reads the step."""
+        for user in self.users[step]:
+            if isinstance(user.op, Parameter | Reshape):
+                yield from self._uses(user)
+            else:
+                yield step, user
 
     @staticmethod
     def _parameters(group: Group) -> list[tuple[Step, Edge]]:
@@ -128,9 +204,7 @@ class _Chooser:
         """Those that matrix units would have to round, with their labels."""
         found = {}
         for step, side in zip(root.inputs, ("first", "second", "third"), strict=False):
-            source = step
-            while isinstance(source.op, AFFINE_VIEWS):
-                source = source.inputs[0]
+            source = behind_views(step)
             if step.dtype == FLOAT16:
                 continue
             if not isinstance(source.op, Parameter):

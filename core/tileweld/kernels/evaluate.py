@@ -27,7 +27,7 @@ from tileweld.graph.primitives import (
     Unpack,
 )
 from tileweld.kernels.casts import cast, wrap
-from tileweld.kernels.guards import Guards
+from tileweld.kernels.guards import Guards, with_underflow_marked
 from tileweld.kernels.lengths import Lengths, by_lane
 from tileweld.kernels.place import Place, loads
 
@@ -48,7 +48,7 @@ class Tensors:
             for at, (step, dtype) in enumerate(zip(body.writes, body.write_types, strict=True))
         }
         self.lengths = Lengths(k, self.reads[-1].buffer if body.varies else None)
-        self.guards = Guards(k, body.guards)
+        self.guards = Guards(k, body, self._live_values)
         #: What a `Point` computes.
         self.members = body.members
         #: The values of the body's `statistics`, once a kernel has found them.
@@ -70,9 +70,14 @@ class Tensors:
 
     def watched(self, step: Step, place: Callable[[], Place], value: Expr) -> Expr:
         """Shows a value to its guard, if it has one. What lies past a live length is nobody's fault."""
-        if step.number in self.guards.guards:
+        self.guards.rounds(step)
+        if step.number in self.guards.peaks:
             self.guards.watch(step, self.k.select(self.lengths.has(step, place, value.lanes), value, 0))
         return value
+
+    def _live_values(self, step: Step, position: Index, lanes: int) -> Expr:
+        place = Place(step.shape, position)
+        return self.k.select(self.lengths.has(step, lambda: place, lanes), Evaluator(self, lanes).at(step, place), 0)
 
 
 class Evaluator:
@@ -221,4 +226,6 @@ class Point(Evaluator):
         for step in self.tensors.writes if steps is None else steps:
             value = self.values[step].widen(self.lanes) if step.live else self.values[step]
             self.tensors.watched(step, functools.partial(self.place, step), value)
+            if step.number in self.tensors.body.marked:
+                value = with_underflow_marked(self.k, value)
             self.tensors.writes[step].store(self.position, self.lanes, value)

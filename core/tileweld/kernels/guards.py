@@ -1,57 +1,109 @@
-"""Watches the values that a kernel rounds to float16, and writes what it saw into the run's report.
+"""Watches the values that kernels round to float16. Each guard has a word of the report, which only a fault sets.
 
-A guard's first word gains bit n if a finite value overflowed, and lay below 2^(19 + 4n). Any further words get the
-largest finite size that each of a sample of invocations saw, as a float32, but at most float16's least normal number.
+An overflow's word gains bit n if a finite value overflowed, and lay below 2^(19 + 4n). An underflow's gains bit n if a
+row or a column that wasn't all zeros was too small, and lay below 2^-(n + 1).
 """
 
 import functools
+import math
+from collections.abc import Callable
 
 from tileweld.blueprint import ir
 from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.writer import Writer
-from tileweld.fusion.body import SAMPLES, Guard, Step
+from tileweld.fusion.body import Body, Overflow, Parameter, Step, Underflow
+from tileweld.graph.dtypes import FLOAT16
 
-#: The bits of 65,520, the least size that rounds to infinity, and of float16's least normal number.
-_OVERFLOW, _LEAST = 0x477FF000, 0x38800000
+#: The bits of 65,520, the least size that rounds to infinity, and of 2⁻²⁵, the greatest that rounds to 0.
+_OVERFLOW, _UNDERFLOW = 0x477FF000, 0x33000000
+_SIGN = 1 << 31
 #: A size's key is its bits plus this, as an i32. That takes infinity and NaN round to below zero's key, so an addition
 #: and a maximum, which are one instruction on some GPUs, find the largest finite size.
 _BIAS = 1 << 23
+#: The elements that are loaded at once. So many hardly ever all come out of a relu as zeros.
+_RUN = 16
+
+
+def with_underflow_marked(k: Writer, value: Expr) -> Expr:
+    """Makes -0 of what would round to 0, and +0 of each true zero, so that a reader can tell them apart."""
+    bits = value.bitcast("u32")
+    size = bits & _SIGN - 1
+    return k.select(size <= _UNDERFLOW, (0 - size) & _SIGN, bits).bitcast("f32")
 
 
 class Guards:
-    def __init__(self, k: Writer, guards: tuple[Guard, ...]) -> None:
-        self.k, self.guards = k, {guard.step: guard for guard in guards}
-        self.peaks = {guard.step: k.variable(k.constant(_BIAS, "i32"), "peak") for guard in guards}
-        if guards:
+    def __init__(self, k: Writer, body: Body, values: Callable[[Step, Index, int], Expr]) -> None:
+        """`values` gives a vector of a step at a position, with zeros past its live lengths."""
+        self.k, self.body, self.values = k, body, values
+        self.overflows = {guard.step: guard for guard in body.guards if isinstance(guard, Overflow)}
+        self.peaks = {step: k.variable(k.constant(_BIAS, "i32"), "peak") for step in self.overflows}
+        #: Not every schedule rounds the operands that it may.
+        self._rounded: set[Step] = set()
+        if body.guards:
             # Equal layers share their code, so a launch is told where its part of the report starts.
             self.offset, self.report = k.buffer("offset", "read"), k.buffer("report", "update")
             k.at_end.append(self._write_report)
 
+    def rounds(self, step: Step) -> None:
+        self._rounded.add(step)
+
     def watch(self, step: Step, value: Expr) -> None:
         k, peak = self.k, self.peaks[step.number]
-        keys = (k.abs(value) if self.guards[step.number].signed else value).bitcast("i32") + _BIAS
+        keys = (k.abs(value) if self.overflows[step.number].signed else value).bitcast("i32") + _BIAS
         while keys.lanes > 8:  # A CPU's vectors are wide, and it is slow to take them apart.
             lanes, half = keys.split(), keys.lanes // 2
             keys = k.maximum(vector(lanes[:half]), vector(lanes[half:]))
         peak.set(functools.reduce(k.maximum, keys.split(), peak.get()))
 
     def _write_report(self) -> None:
-        k, first = self.k, 0
+        k = self.k
+        for word, guard in enumerate(self.body.guards):
+            step = self.body.steps[guard.step]
+            if isinstance(guard, Overflow):
+                peak = (self.peaks[guard.step].get() - _BIAS).bitcast("u32")
+                with k.when(peak >= _OVERFLOW):
+                    self._set(word, (peak >> 23) - (_OVERFLOW >> 23) >> 2)
+            elif step in self._rounded or self._is_stored(step):
+                for length, stride in guard.lines:
+                    self._check_lines(word, guard, length, stride)
 
-        def word(at: Index) -> Index:
-            return k.index(k.read(self.offset, ir.I32, Index()), 0, 2**30) + at
+    def _is_stored(self, step: Step) -> bool:
+        return isinstance(step.op, Parameter) and self.body.read_types[step.op.index] == FLOAT16
 
-        for guard in self.guards.values():
-            peak = (self.peaks[guard.step].get() - _BIAS).bitcast("u32")
-            with k.when(peak >= _OVERFLOW):
-                bit = 1 << ((peak >> 23) - (_OVERFLOW >> 23) >> 2)
-                k.emit(ir.Atomic("or", self.report, k.value(word(Index(first))).operand, bit.operand))
-            if guard.samples:
-                # The first invocations of workgroups all over the grid. Later ones may have nothing to store.
-                stride = -(-k.groups // SAMPLES)
-                each = min(k.workgroup, SAMPLES // -(-k.groups // stride))
-                with k.when(k.inside(k.group_id % stride, 1) & k.inside(k.local_id, each)):
-                    sample = k.group_id // stride * each + k.assume(k.local_id, each)
-                    k.write(self.report, word(sample + first + 1), k.minimum(peak, _LEAST))
-            first += guard.words
+    def _set(self, word: int, bit: Expr) -> None:
+        k = self.k
+        at = k.read(self.offset, ir.I32, Index()) + word
+        k.emit(ir.Atomic("or", self.report, at.operand, (1 << bit).operand))
+
+    def _check_lines(self, word: int, guard: Underflow, length: int, stride: int) -> None:
+        """Deals the lines out to the invocations. Each reads on past a line's first run only if all of that is tiny."""
+        k, step = self.k, self.body.steps[guard.step]
+        count, invocations = step.size // length, k.groups * k.workgroup
+        least = 127 + int(math.log2(guard.least)) << 23
+        with k.loop(-(-count // invocations)) as iteration:
+            number = iteration * invocations + k.group_id * k.workgroup + k.local_id
+            with k.when(k.inside(number, count)):
+                line = k.assume(number, count)
+                first = line // stride * (length * stride) + line % stride
+                peak = k.variable(self._peak_of_run(step, first, Index(), length, stride), "line_peak")
+                with k.when(peak.get() < least):
+                    if length > _RUN:
+                        with k.loop(-(-length // _RUN) - 1) as run, k.when(peak.get() < least):
+                            peak.set(k.maximum(peak.get(), self._peak_of_run(step, first, run + 1, length, stride)))
+                    size = peak.get()
+                    with k.when((size > 0) & (size < least)):
+                        self._set(word, k.minimum(125 - (size >> 23), 31))
+
+    def _peak_of_run(self, step: Step, first: Index, run: Index, length: int, stride: int) -> Expr:
+        """The bits of the largest size in one run of a line. A mark counts as the most that it may stand for."""
+        k, lanes = self.k, math.gcd(step.shape[-1], 4) if stride == 1 and step.shape else 1
+        sizes = []
+        for at in range(min(_RUN, length) // lanes):
+            number = k.clamp(run * (_RUN // lanes) + at, length // lanes)
+            position = first + number * (lanes * stride) + Index.lane(lanes)
+            bits = self.values(step, position, lanes).bitcast("u32")
+            if self._is_stored(step):
+                bits = k.select(bits.eq(_SIGN), _UNDERFLOW, bits)
+            sizes.append((bits & _SIGN - 1).widen(lanes))
+        return functools.reduce(k.maximum, functools.reduce(k.maximum, sizes).split())

@@ -37,7 +37,7 @@ class Testbed:
         self._guards: tuple[Any, ...] = ()
         if guards := group.body.guards:
             self._offset = self._session.weight(np.zeros(4, np.uint8))
-            self._guards = (self._offset.buffer, self._session.allocate(4 * sum(guard.words for guard in guards)))
+            self._guards = (self._offset.buffer, self._session.allocate(4 * len(guards)))
         self._expected: list[Array] | None = None
         once = self._record(default, 1)
         self._time(once)  # Drivers finish compiling, and page memory in, on a first launch.

@@ -109,6 +109,22 @@ def _uneven_weights(r: _Rig) -> tuple[Tensor, Array]:
     return ops.relu(r.input(x) @ (w * sizes)) / sizes, np.maximum(_wide(x) @ w, 0)
 
 
+def _tiny_weight_rows(r: _Rig) -> tuple[Tensor, Array]:
+    """Half of the features are large, and their weights as small."""
+    sizes = np.where(np.arange(64) % 2, 1e8, 1).astype(np.float32)
+    x, w = r.values((37, 64), 1) * sizes, r.weights(64, 40) / sizes[:, None]
+    return r.input(x) @ w, _wide(x) @ w
+
+
+def _tiny_line(r: _Rig, axis: int) -> tuple[Tensor, Array]:
+    """One row, or one column, of an input is tiny, and is scaled back up after two products."""
+    x, a, b = r.values((137, 64), 1), r.weights(64, 48), r.weights(48, 40)
+    sizes = np.where(np.indices(x.shape)[axis] == 37, 1e-8, 1).astype(np.float32)
+    rows, columns = (sizes[:, :1], 1) if axis == 0 else (1, sizes[:1].T)
+    y = ops.relu(r.input(x * sizes) @ (a / columns)) @ b
+    return y / rows, np.maximum(_wide(x) @ a, 0) @ b
+
+
 def _float16_norm(r: _Rig) -> tuple[Tensor, Array]:
     """The graph itself is float16. Its product is exact, so that all the error is the norm's."""
     values = np.round(r.values((37, 64), 8) * 4).astype(np.float16)
@@ -131,6 +147,9 @@ _GRAPHS: dict[str, Callable[[_Rig], tuple[Tensor, Array]]] = {
     "large_weights": lambda r: _scaled_layers(r, 1e-3, 1e7, 1e-9),
     "uneven_weights": _uneven_weights,
     "large_table": _wide_table,
+    "tiny_weight_rows": _tiny_weight_rows,
+    "tiny_row": lambda r: _tiny_line(r, 0),
+    "tiny_column": lambda r: _tiny_line(r, 1),
 }
 
 
