@@ -80,6 +80,8 @@ U32 = codes(2, 40, dtype=np.uint32) >> rng.integers(0, 3, (2, 40)).astype(np.uin
 ANGLES, MASK = normal(20, 8), (np.arange(7) < [[7], [4]]).astype(np.int32)
 ROIS = np.float32([[0, 1.5, 2, 9, 7.2], [1, -2, 0, 4, 12], [1, 3, 3, 3, 3]])
 CASES = {
+    "AffineGrid of one image": case("AffineGrid", normal(1, 2, 3), Fixed([1, 1, 3, 5])),
+    "AffineGrid 3-D": case("AffineGrid", normal(2, 3, 4), Fixed([2, 1, 3, 2, 5]), align_corners=1),
     "LSTM": recurrent("LSTM", 4, normal(2, 3, 5), Fixed(normal(2, 15))),
     "LSTM coupled": recurrent("LSTM", 4, input_forget=1, clip=0.7),
     "GRU": recurrent("GRU", 3),

@@ -21,6 +21,8 @@ Array = NDArray[Any]
 MAX_RANK = 8
 #: Kernels index with 32-bit integers.
 MAX_ELEMENTS = 2**31 - 1
+#: Elements of a table that is computed on the host while a graph is built, such as the pixels that a resize reads.
+MAX_TABLE = 2**27
 #: Primitives in one graph. A public operator makes from one to a few dozen.
 MAX_NODES = 500_000
 #: The name of a last input that a Program feeds itself, for random numbers: a random int32, and the number of the run.
@@ -144,6 +146,17 @@ def check_limits(shape: Shape) -> None:
         raise LimitError(f"shape {shape} has rank {len(shape)}, and the limit is {MAX_RANK}. Merge neighbouring axes")
     if (size := _elements(shape)) > MAX_ELEMENTS:
         raise LimitError(f"shape {shape} has {size:,} elements, and the limit is {MAX_ELEMENTS:,}. Split the tensor")
+
+
+def check_table(*shape: int) -> None:
+    if (size := math.prod(shape)) > MAX_TABLE:
+        raise LimitError(f"it needs a table of {size:,} elements, and the limit is {MAX_TABLE:,}. Split the tensor")
+
+
+def counting(count: int) -> Array:
+    """0 to `count` - 1, as the start of a table."""
+    check_table(count)
+    return np.arange(count)
 
 
 def ancestors(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -12,7 +12,7 @@ from tileweld.graph.sizes import is_fixed
 #: For each, the positions of the inputs whose values decide a shape.
 FUNCTIONS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), (0,)),
-    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Unpack"), (1,)),
+    **dict.fromkeys(("CenterCropPad", "Unpack"), (1,)),
     **dict.fromkeys(
         "Attention CausalConvWithState Celu GeGLU GroupNormalization GroupedMatMul LinearAttention "  # noqa: SIM905
         "LogCumSumExp MeanVarianceNormalization Mish NegativeLogLikelihoodLoss Pack RMSNormalization RotaryEmbedding "

@@ -14,11 +14,11 @@ from tileweld.frontends.onnx.node import Call, Converter, ImportedGraph, Node, N
 from tileweld.frontends.onnx.types import FLOAT64, INT64, UINT64, carrier, is_float, wrapped
 from tileweld.graph.dtypes import INT32
 from tileweld.graph.ops.call import acting_as, float64_constants
-from tileweld.graph.primitives import Constant
+from tileweld.graph.primitives import Constant, Input
 from tileweld.graph.primitives.rules import WrongType
 from tileweld.graph.reference import values
 from tileweld.graph.sizes import is_fixed
-from tileweld.graph.tensor import Origin, Tensor, check_limits
+from tileweld.graph.tensor import Origin, Tensor, ancestors, check_limits, check_table
 
 #: Larger constants stay tensors. The compiler folds those without a detour through float64.
 _SMALL = 64
@@ -133,6 +133,10 @@ def _as_value(result: Result, node: Node, name: str, deciding: bool) -> Value:
         if dtype == UINT64:
             x = node.guard(x, x >= 0)
         return Value(dtype, None, x, name, quantized=typed.quantized)
+    steps = ancestors([x])
+    given = max((each.size for each in steps if isinstance(each.op, Constant | Input)), default=0)
+    if (largest := max(each.size for each in steps)) > given:
+        check_table(largest)
     try:
         array = x.op.value if isinstance(x.op, Constant) else values([x], node.stand_ins)[x]
     except InputError as error:

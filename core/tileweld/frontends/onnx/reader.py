@@ -55,7 +55,9 @@ def read_network(model: ModelProto, raw_data: Mapping[str, Array | None], source
         model = _inlined(model)
     if not model.graph.output:
         raise _damaged("it has no outputs")
-    reader = _Reader({_domain(entry.domain): entry.version for entry in model.opset_import}, source)
+    # ONNX Runtime's own domain has one version, which its tools don't always list.
+    opsets = {"com.microsoft": 1} | {_domain(entry.domain): entry.version for entry in model.opset_import}
+    reader = _Reader(opsets, source)
     for value in (*model.graph.input, *model.graph.output):
         if (kind := value.type.WhichOneof("value")) not in (None, "tensor_type"):
             reader.lacks[f"the {kind.removesuffix('_type')} {value.name!r}"] += 1

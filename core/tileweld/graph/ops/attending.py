@@ -31,9 +31,10 @@ def scores_of(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
     return products * (1 / math.sqrt(q.shape[3] or 1) if scale is None else real(scale, "the scale"))
 
 
-def causally(scores: Tensor) -> Tensor:
+def causally(scores: Tensor, past: int) -> Tensor:
+    """Hides from each query the keys after its own. `past` keys come before the first query's."""
     queries, keys = scores.shape[-2:]
-    return where(positions(keys, 1, 2) <= positions(queries, 0, 2) + (keys - queries), scores, -math.inf)
+    return where(positions(keys, 1, 2) <= positions(queries, 0, 2) + past, scores, -math.inf)
 
 
 @operator
@@ -51,4 +52,6 @@ def attention(
     if mask is not None:
         Broadcast(scores.shape).infer(mask := tensor(mask))
         scores = where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + wide(mask)
-    return narrow(softmax(causally(scores) if causal else scores) @ wide(with_heads(v, q.shape[1])), q.dtype)
+    if causal:
+        scores = causally(scores, k.shape[2] - q.shape[2])
+    return narrow(softmax(scores) @ wide(with_heads(v, q.shape[1])), q.dtype)

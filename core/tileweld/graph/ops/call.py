@@ -41,6 +41,8 @@ def acting_as(origin: Origin, label: str = "") -> Iterator[None]:
     except (GraphError, LimitError) as error:
         error.args = (f"{label or origin.operator}: {error}",)
         raise
+    except MemoryError as error:
+        raise LimitError(f"{where}: the host is out of memory ({error}). Split the tensor") from None
     except (TypeError, ValueError) as error:
         error.add_note(where)
         raise

@@ -14,7 +14,7 @@ from tileweld.graph.ops.elementwise import cast, maximum, round, where
 from tileweld.graph.ops.shapes import along, broadcast_to, gather, positions, reshape, take
 from tileweld.graph.primitives.rules import require_type
 from tileweld.graph.sizes import is_empty, is_fixed, same
-from tileweld.graph.tensor import MAX_RANK, Array, Tensor, check_limits
+from tileweld.graph.tensor import MAX_RANK, Array, Tensor, check_limits, check_table, counting
 
 COORDINATES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
 ROUNDINGS: dict[str, Callable[[Array], Array]] = {
@@ -56,7 +56,7 @@ def _positions(extent: int, stretch: Stretch, sampling: Sampling) -> Array:
     # A float32 scale such as 1/3 would, in float64, put a position just beside the step between two nearest pixels.
     snaps = sampling.method == "nearest" and stretch.scale is not None and max(extent, stretch.size) < 2**16
     size = stretch.size
-    i: Array = np.arange(size, dtype=np.float32 if snaps else np.float64)
+    i: Array = counting(size).astype(np.float32 if snaps else np.float64)
     # Multiplying first keeps a position that is a tie exact.
     over, under = (extent, size) if stretch.scale is None else (1, stretch.scale)
     length = size if stretch.scale is None else extent * stretch.scale
@@ -81,6 +81,7 @@ def _taps(positions: Array, extent: int, scale: float, sampling: Sampling) -> tu
     """For each position, the indices that it reads and their weights."""
     narrowing = min(scale, 1.0) if sampling.antialias else 1.0
     reach = math.ceil((2 if sampling.method == "cubic" else 1) / narrowing)
+    check_table(len(positions), 2 * reach)
     indices = np.floor(positions)[:, None] + np.arange(1 - reach, 1 + reach)
     d, a = np.abs(indices - positions[:, None]) * narrowing, sampling.cubic_coefficient
     if sampling.method == "cubic":

@@ -29,7 +29,7 @@ from tileweld.graph.ops.call import (
 from tileweld.graph.primitives import Broadcast, Concat, Constant, Gather, Pad, Permute, Ramp, Reshape, Slice
 from tileweld.graph.primitives.rules import require_rank
 from tileweld.graph.sizes import bounds, is_at_most, is_exactly, is_fixed, larger, same, smaller
-from tileweld.graph.tensor import Tensor, check_limits
+from tileweld.graph.tensor import Tensor, check_limits, check_table
 
 
 @operator
@@ -204,6 +204,7 @@ def pad(x: Tensor, widths: Any, mode: str = "constant", value: Operand = 0) -> T
         if any(pair):
             if not x.shape[axis]:
                 raise GraphError(f"axis {axis} of {x} is empty, so there is nothing to repeat in mode {mode!r}")
+            check_table(int(shape[axis]))
             style: Any = mode
             x = gather(x, np.pad(np.arange(int(x.shape[axis])), [*map(int, pair)], style), axis)
     return x

@@ -14,7 +14,7 @@ from tileweld.graph.ops.shapes import reshape
 from tileweld.graph.primitives import Pool
 from tileweld.graph.primitives.rules import require_type
 from tileweld.graph.sizes import is_fixed
-from tileweld.graph.tensor import MAX_ELEMENTS, Array, Tensor
+from tileweld.graph.tensor import MAX_ELEMENTS, Array, Tensor, counting
 
 Sizes = int | Sequence[int]
 #: One width, one per axis, (top, left, bottom, right), ((top, bottom), (left, right)), or a rule's name.
@@ -62,7 +62,7 @@ class Slide(NamedTuple):
         """How many of each window's elements have a position from `low` to below `high`."""
         if not is_fixed(high) and low <= -self.before and high - self.extent >= self.after:
             return np.array([self.window])
-        first, high = np.arange(int(self.steps)) * self.stride - self.before, int(high)
+        first, high = counting(int(self.steps)) * self.stride - self.before, int(high)
         begin = np.clip(-((first - low) // self.dilation), 0, self.window)
         return np.clip(-((first - high) // self.dilation), begin, self.window) - begin
 

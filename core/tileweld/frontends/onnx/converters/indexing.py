@@ -11,7 +11,7 @@ from tileweld.graph.ops.call import axis_of, constant
 from tileweld.graph.ops.checks import required
 from tileweld.graph.ops.shapes import along, positions
 from tileweld.graph.primitives.rules import require_rank
-from tileweld.graph.tensor import Array, Tensor
+from tileweld.graph.tensor import Array, Tensor, check_table
 
 _REDUCTIONS = {"none": None, "add": "sum", "sub": "sum", "mul": "product", "max": "max", "min": "min"}
 
@@ -75,6 +75,7 @@ def _hardmax(node: Node, *, axis: int | None = None) -> Tensor:
 def _eye_like(node: Node, *, dtype: int = 0, k: int = 0) -> Array:
     if len(shape := node.value(0).shape) != 2:
         raise GraphError(f"its input must be a matrix, but has shape {shape}")
+    check_table(*map(int, shape))
     return np.eye(shape[0], shape[1], k, UINT8).astype(numpy_type(dtype) if dtype else node.value(0).dtype)
 
 

@@ -81,9 +81,12 @@ def _fused_conv(node: Node, *, activation: str = "", activation_params: Sequence
     lacks=_activation_lacks,
     shared=("alpha", "beta", "transA", "transB", "activation_alpha", "activation_beta"),
 )
-def _fused_gemm(node: Node, *, activation: str = "", **others: Any) -> Tensor:
-    parameters = [others.pop(name) for name in ("activation_alpha", "activation_beta") if name in others]
-    return _activated(gemm(node, **others), activation, parameters)
+def _fused_gemm(node: Node, *, activation: str = "", activation_gamma: float = 0.0, **others: Any) -> Tensor:
+    """Only Selu has a gamma, and that activation is refused."""
+    function, *defaults = _FUSED[activation.lower()]
+    given = [others.pop(name, None) for name in ("activation_alpha", "activation_beta")]
+    parameters = [default if value is None else value for value, default in zip(given, defaults, strict=False)]
+    return function(gemm(node, **others), *parameters)
 
 
 def _root_mean_square(x: Tensor, scale: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
@@ -150,13 +153,16 @@ def _rotary(node: Node, *, interleaved: int = 0, num_heads: int = 0, rotary_embe
     x = given if given.ndim == 4 else _heads(given, num_heads or given.shape[-1] // (2 * cos.shape[-1]))
     steps = steps if steps.ndim == 2 and steps.size > 1 else ops.reshape(steps, (1, 1)) + positions(x.shape[2], 0, 1)
     pairs = (rotary_embedding_dim or x.shape[3]) // 2
-    y = _rotated(x, ops.gather(cos[:, :pairs], steps), ops.gather(sin[:, :pairs], steps), interleaved)
+    # ONNX Runtime reads a wider table as if its rows were this short.
+    cos, sin = (ops.reshape(ops.reshape(table, -1)[: table.shape[0] * pairs], (-1, pairs)) for table in (cos, sin))
+    y = _rotated(x, ops.gather(cos, steps), ops.gather(sin, steps), interleaved)
     return y if given.ndim == 4 else _merged(y)
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, causal: int, scale: float, fill: float
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, past: Any, scale: float, fill: float
 ) -> Tensor:
+    """`past` is the number of keys before the first query's own, or None where queries also see later keys."""
     scores, batch, keys = scores_of(q, k, scale or None), q.shape[0], positions(k.shape[2], 0, 1)
     scores = scores if bias is None else scores + wide(bias)
     if mask is not None:
@@ -167,7 +173,12 @@ def _attend(
         else:
             seen = ops.reshape(mask, (mask.shape[0], 1, -1, mask.shape[-1])) > 0
         scores = scores + ops.where(seen, 0.0, fill)
-    return narrow(_merged(ops.softmax(causally(scores) if causal else scores) @ wide(v)), q.dtype)
+    if past is not None and past + q.shape[2] >= k.shape[2]:
+        scores = causally(scores, past)
+    elif past is not None:
+        # Where there are more new keys than queries, ONNX Runtime lets the last query see them all.
+        scores = ops.where(positions(q.shape[2], 0, 2) < q.shape[2] - 1, causally(scores, past), scores)
+    return narrow(_merged(ops.softmax(scores) @ wide(v)), q.dtype)
 
 
 @converts(
@@ -190,7 +201,8 @@ def _attention(
     q, k, v = (_heads(part, num_heads) for part in ops.split(projected, cuts, -1))
     if node.has(4):
         k, v = ops.concat([node[4][0], k], 2), ops.concat([node[4][1], v], 2)
-    y = _attend(q, k, v, node.get(3), node.get(5), unidirectional, scale, mask_filter_value)
+    past = k.shape[2] - q.shape[2] if unidirectional else None
+    y = _attend(q, k, v, node.get(3), node.get(5), past, scale, mask_filter_value)
     return [y, ops.stack([k, v]) if k.shape == v.shape else None]
 
 
@@ -210,10 +222,18 @@ def _multi_head(
     q, k, v = (part if part.ndim == 4 else _heads(part, num_heads) for part in parts)
     if node.has(6):
         k, v = ops.concat([node[6], k], 2), ops.concat([node[7], v], 2)
-    return [_attend(q, k, v, node.get(4), node.get(5), unidirectional, scale, mask_filter_value), k, v]
+    past = (node[6].shape[2] if node.has(6) else 0) if unidirectional else None
+    return [_attend(q, k, v, node.get(4), node.get(5), past, scale, mask_filter_value), k, v]
 
 
-@converts(MS + "GroupQueryAttention", by_value=(6,), lacks=without(12, qk_output=(0,)), shared=("qk_output",))
+_PLAIN_CACHE = {"qk_output": (0,), "sliding_window_cache": (0,), "k_quant_type": ("NONE",), "v_quant_type": ("NONE",)}
+#: These concern inputs that are refused.
+_UNUSED = ("kv_cache_bit_width", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
+
+
+@converts(
+    MS + "GroupQueryAttention", by_value=(6,), lacks=without(12, **_PLAIN_CACHE), shared=(*_PLAIN_CACHE, *_UNUSED)
+)
 def _group_query(
     node: Node,
     *,
@@ -225,12 +245,15 @@ def _group_query(
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
     smooth_softmax: int = 0,
-    **_: int,
+    causal: int = 1,
+    **_: Any,
 ) -> list[Tensor]:
     if node.has(1):
         q, k, v = _heads(node[0], num_heads), _heads(node[1], kv_num_heads), _heads(node[2], kv_num_heads)
     else:
         q, k, v = ops.split(_heads(node[0], num_heads + 2 * kv_num_heads), [num_heads, num_heads + kv_num_heads], 1)
+    if local_window_size == 0:
+        raise GraphError("a local_window_size of 0 leaves no key to attend to. -1 stands for no window")
     length, (total,) = q.shape[2], node.integers(6)
     capacity, ends = max(total, node[3].shape[2] if node.has(3) else 0), ops.reshape(node[5], q.shape[0]) + 1
     # A prompt starts at 0, and may be padded at its end.
@@ -238,7 +261,11 @@ def _group_query(
     starts = required(starts, (starts >= 0) & (ends <= capacity), f"{node.info.label}: seqlens_k is out of range")
     steps = starts[:, None] + positions(length, 0, 1)
     if do_rotary:
-        cos, sin = (ops.gather(node[at], node[9] if node.has(9) and node[9].size > 1 else steps) for at in (7, 8))
+        turns = steps
+        if node.has(9):
+            # For a first prompt, ONNX Runtime counts on from the first position that it is given.
+            turns = ops.reshape(node[9], -1)[:1] + steps if length == total else ops.reshape(node[9], steps.shape)
+        cos, sin = ops.gather(node[7], turns), ops.gather(node[8], turns)
         q, k = _rotated(q, cos, sin, rotary_interleaved), _rotated(k, cos, sin, rotary_interleaved)
 
     def appended(new: Tensor, position: int) -> Tensor:
@@ -250,9 +277,8 @@ def _group_query(
     scores = ops.tanh(scores / softcap) * softcap if softcap else scores
     scores = scores + wide(node[10])[..., :total] if node.has(10) else scores
     ages = ops.minimum(steps, ends[:, None] - 1)[:, None, :, None] - keys
-    scores = ops.where(
-        (ages >= 0) & (ages < local_window_size) if local_window_size > 0 else ages >= 0, scores, -np.inf
-    )
+    seen = ages >= 0 if causal else written
+    scores = ops.where(seen & (ages < local_window_size) if local_window_size > 0 else seen, scores, -np.inf)
     if node.has(11) or smooth_softmax == 1:
         sink = along(wide(node[11]), 1, 4) if node.has(11) else constant(0.0)
         scores = ops.concat([scores, ops.broadcast_to(sink, (*scores.shape[:3], 1))], 3)

@@ -107,7 +107,12 @@ def _block_zeros(node: Node, at: int, rows: int, blocks: int, bits: int) -> Any:
 
 
 # `accuracy_level` allows less accuracy, and asks for none.
-@converts(MS + "MatMulNBits", by_value=(1, 2, 3, 4), lacks=without(6, bits=(2, 4, 8)), shared=("accuracy_level",))
+@converts(
+    MS + "MatMulNBits",
+    by_value=(1, 2, 3, 4),
+    lacks=without(6, bits=(2, 4, 8), weight_prepacked=(0,)),
+    shared=("accuracy_level", "weight_prepacked"),
+)
 def _matmul_bits(node: Node, *, K: int, N: int, block_size: int, bits: int = 4, **_: int) -> Tensor:
     rows, blocks = integer(N, "N", least=1), -(-K // integer(block_size, "block_size", least=1))
     if node.array(1).size * 8 != rows * blocks * block_size * bits or node.array(2).size != rows * blocks:

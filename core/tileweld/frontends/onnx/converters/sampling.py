@@ -16,7 +16,7 @@ from tileweld.graph.ops.checks import required
 from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.ops.shapes import along, positions, take
 from tileweld.graph.primitives.rules import require_rank
-from tileweld.graph.tensor import Tensor
+from tileweld.graph.tensor import Tensor, counting
 
 #: Along one axis of an image, the pixels that each sample reads and their weights. The taps run along the last axis.
 Taps = tuple[Tensor, Tensor]
@@ -31,6 +31,22 @@ def _taps(place: Tensor, mode: str) -> Taps:
     if mode == "linear":
         return pixels, 1 - d
     return pixels, ops.where(d <= 1, (1.25 * d - 2.25) * d * d + 1, ((-0.75 * d + 3.75) * d - 6) * d + 3)
+
+
+@converts("AffineGrid", by_value=(1,))
+def _affine_grid(node: Node, *, align_corners: int = 0) -> Tensor:
+    """ONNX's own definition squeezes a batch of one away."""
+    theta, extents = wide(node[0]), node.integers(1)[2:]
+    rank = len(extents)
+    if theta.ndim != 3 or theta.shape[1:] != (rank, rank + 1):
+        raise GraphError(f"{theta} must hold a matrix of {rank} by {rank + 1} for each image")
+    theta = ops.reshape(theta, (theta.shape[0], *[1] * rank, rank, rank + 1))
+    grid = theta[..., rank]
+    for axis, extent in enumerate(map(int, extents)):
+        steps = counting(extent)
+        places = 2 * steps / max(extent - 1, 1) - 1 if align_corners else (2 * steps + 1) / extent - 1
+        grid = grid + theta[..., rank - 1 - axis] * along(constant(places, FLOAT32), 1 + axis, rank + 2)
+    return narrow(grid, node[0].dtype)
 
 
 def _weighted(x: Tensor, image: Tensor, axes: Sequence[Taps]) -> Tensor:

@@ -17,7 +17,7 @@ from tileweld.graph.ops.shapes import positions, with_rank
 from tileweld.graph.primitives import Ramp
 from tileweld.graph.primitives.rules import require_rank
 from tileweld.graph.sizes import is_fixed
-from tileweld.graph.tensor import Array, Shape, Tensor, check_limits
+from tileweld.graph.tensor import Array, Shape, Tensor, check_limits, counting
 
 Integers = Sequence[int] | None
 
@@ -76,8 +76,7 @@ def _range(node: Node, *, stash_type: int = 1) -> Result:
         raise GraphError("its start, limit and delta must be finite scalars, and the delta not 0")
     start, limit, delta = (node.scalar(position) for position in range(3))
     count = -((start - limit) // delta) if isinstance(delta, int) else math.ceil((limit - start) / delta)
-    check_limits((max(count, 0),))
-    return (start + np.arange(max(count, 0)) * delta).astype(node.value(0).dtype)
+    return (start + counting(max(count, 0)) * delta).astype(node.value(0).dtype)
 
 
 @converts("Reshape", by_value=(1,))

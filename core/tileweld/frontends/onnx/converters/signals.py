@@ -11,7 +11,7 @@ from tileweld.graph import ops
 from tileweld.graph.ops.call import axis_of, integer
 from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.ops.shapes import take
-from tileweld.graph.tensor import Array, Tensor, check_limits
+from tileweld.graph.tensor import Array, Tensor, check_table
 
 #: The longest transform that is one product.
 _DIRECT = 256
@@ -53,7 +53,7 @@ def _fourier(x: Tensor, length: int, inverse: bool, onesided: bool) -> Tensor:
     """Along the last axis but one, which is first cut or padded to the length."""
     if x.ndim < 2 or x.shape[-1] not in (1, 2):
         raise GraphError(f"the last axis of {x} must hold a real number, or the two parts of a complex one")
-    check_limits((length, 2))
+    check_table(length, 2)
     half, steps = length // 2 + 1, np.arange(length)
     kept = half if inverse and onesided else length
     y = ops.pad(wide(x), [(0, 0)] * (x.ndim - 2) + [(0, kept - x.shape[-2]), (0, 2 - x.shape[-1])])
@@ -82,6 +82,7 @@ def _stft(node: Node, *, onesided: int = 1) -> Tensor:
     x = node[0] if node[0].ndim != 2 else node[0][..., None]
     total, hop = x.shape[axis_of(x, 1)], integer(node.scalar(1), "frame_step", least=1)
     length = integer(node.scalar(3, node[2].size if node.has(2) else total), "frame_length", least=1)
+    check_table(int((total - length) // hop + 1), length)
     frames = take(x, np.arange(0, total - length + 1, hop)[:, None] + np.arange(length), 1)
     return _fourier(frames * node[2][:, None] if node.has(2) else frames, length, False, bool(onesided))
 
@@ -89,7 +90,7 @@ def _stft(node: Node, *, onesided: int = 1) -> Tensor:
 @converts("MelWeightMatrix", by_value=(0, 1, 2, 3, 4))
 def _mel_weights(node: Node, *, output_datatype: int = 1) -> Array:
     count, length, rate = (integer(node.scalar(at), "a size or rate", least=1) for at in range(3))
-    check_limits((length // 2 + 1, count))
+    check_table(length // 2 + 1, count)
     low, high = (2595 * math.log10(1 + max(node.scalar(at), 0) / 700) for at in (3, 4))
     hertz = 700 * (10 ** ((low + np.arange(count + 2) * (high - low) / (count + 2)) / 2595) - 1)
     edges, bins = (length + 1) * hertz // rate, np.arange(length // 2 + 1)[:, None]

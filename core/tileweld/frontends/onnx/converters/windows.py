@@ -16,7 +16,7 @@ from tileweld.graph.ops.call import constant, integer, integers
 from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.ops.shapes import take
 from tileweld.graph.ops.windows import Slide, slides, sum_pool
-from tileweld.graph.tensor import Array, Tensor, check_limits
+from tileweld.graph.tensor import Array, Tensor, check_table, counting
 
 CONV_ATTRIBUTES = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
 POOL_ATTRIBUTES = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
@@ -71,7 +71,7 @@ def _planar(axes: list[Slide]) -> list[Slide]:
 
 def _places(slide: Slide) -> Array:
     """Where each tap of each window lies."""
-    return np.arange(slide.steps)[:, None] * slide.stride + np.arange(slide.window) * slide.dilation - slide.before
+    return counting(slide.steps)[:, None] * slide.stride + np.arange(slide.window) * slide.dilation - slide.before
 
 
 def _folded(x: Tensor, places: Array, fill: Any = 0) -> Tensor:
@@ -138,7 +138,7 @@ def transposed(x: Tensor, w: Tensor, bias: Any, axes: list[Slide], extra: Sequen
     if len(axes) > 2:
         s = axes[0]
         steps = s.stride * (s.extent - 1) + extra[0] + s.span - s.before - s.after
-        places, between = np.divmod(np.arange(steps)[:, None] + s.before - np.arange(s.window) * s.dilation, s.stride)
+        places, between = np.divmod(counting(steps)[:, None] + s.before - np.arange(s.window) * s.dilation, s.stride)
         w = ops.reshape(ops.permute(w, (0, 2, 1, *range(3, w.ndim))), (-1, w.shape[1], *w.shape[3:]))
         y = transposed(_folded(x, np.where(between, -1, places)), w, bias, axes[1:], extra[1:], groups)
         return _unfolded(y, x.shape[0], steps)
@@ -169,7 +169,8 @@ def _flat_places(tables: Sequence[Array], extents: Sequence[int]) -> Array:
     """Joins each axis's table of (results, taps) into one for the flattened image. A place outside is -1."""
     flat = np.zeros((1, 1), np.int64)
     for table, extent in zip(tables, extents, strict=True):
-        check_limits(shape := (len(flat) * len(table), flat.shape[1] * table.shape[1]))
+        shape = (len(flat) * len(table), flat.shape[1] * table.shape[1])
+        check_table(*shape)
         outer, inner = flat[:, None, :, None], table[:, None]
         flat = np.where((outer < 0) | (inner < 0) | (inner >= extent), -1, outer * extent + inner).reshape(shape)
     return flat
@@ -226,7 +227,7 @@ def _col2im(
     if x.ndim != 3 or x.shape[1] % taps or x.shape[2] != count:
         raise GraphError(f"{x} must hold {count} windows, with {taps} elements for each channel")
     pairs = (
-        np.divmod(np.arange(s.extent)[:, None] + s.before - np.arange(s.window) * s.dilation, s.stride) for s in axes
+        np.divmod(counting(s.extent)[:, None] + s.before - np.arange(s.window) * s.dilation, s.stride) for s in axes
     )
     places = _flat_places([np.where(between, -1, step) for step, between in pairs], [s.steps for s in axes])
     columns = ops.reshape(x, (x.shape[0], x.shape[1] // taps, taps * count))

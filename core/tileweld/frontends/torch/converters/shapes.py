@@ -17,7 +17,7 @@ from tileweld.graph.ops.call import apply, constant
 from tileweld.graph.ops.shapes import positions, take, with_rank
 from tileweld.graph.primitives import Ramp, Reshape
 from tileweld.graph.sizes import is_fixed, same
-from tileweld.graph.tensor import Tensor, check_limits
+from tileweld.graph.tensor import Tensor, counting
 
 Sizes = list[Any]
 
@@ -52,8 +52,8 @@ def _range(step: Step, start: Any, end: Any, stride: Any) -> Tensor:
     if not is_fixed(start, end) and not any(isinstance(n, float) for n in (start, end, stride)):
         return step.typed(apply(Ramp((max(-((start - end) // int(stride)), 0),), start, int(stride))))
     start, end, stride = (int(n) if step.dtype.kind in "iu" else plain(n) for n in (start, end, stride))
-    check_limits((count := max(math.ceil((end - start) / stride), 0),))
-    return constant(carried((start + np.arange(count) * stride).astype(step.dtype), step.name))
+    count = max(math.ceil((end - start) / stride), 0)
+    return constant(carried((start + counting(count) * stride).astype(step.dtype), step.name))
 
 
 def unshaped(x: Tensor) -> Tensor:
