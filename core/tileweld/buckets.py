@@ -50,7 +50,7 @@ class Buckets:
         #: Each Dim in terms of the free ones, and for those that are a constant, the operator that needs it so.
         self._solved: dict[str, Any] = {name: unknown(*dim) for name, dim in self.measure.dims.items()}
         self.forced: dict[str, str] = {}
-        for (size, relation), operator in computation.conditions.items():
+        for (size, relation), operator in computation.guards.items():
             self._take_in(value_of(size, self._solved), relation, operator)
         self.free = [name for name, size in self._solved.items() if isinstance(size, Size) and size.name == name]
         ports = (*computation.inputs.values(), *computation.outputs.values())
@@ -65,7 +65,7 @@ class Buckets:
         self._lock = threading.Lock()
 
     def _take_in(self, size: Any, relation: str, operator: str) -> None:
-        """Learns what it can from a condition: a Dim's greatest length, or that it follows from others."""
+        """Learns what it can from a guard: a Dim's greatest length, or that it follows from others."""
         for dim in sorted(set(unknowns(size)), key=lambda dim: (dim.name in self._totals, dim.name)):
             alone = unknown(*dim)
             if relation == ">=" and is_fixed(most := size + alone):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tileweld.buckets import MAX_PROGRAMS, as_arrays
+from tileweld.dtypes import FLOAT32
 from tileweld.errors import InputError, ModelError, TileweldError
 from tileweld.frontends.onnx.importer import give_out, results_of
 from tileweld.frontends.onnx.network import Network, TensorInfo
@@ -17,7 +18,6 @@ from tileweld.frontends.onnx.node import ImportedGraph, Value
 from tileweld.frontends.onnx.stages import stages_of
 from tileweld.frontends.onnx.types import FLOAT64, carrier
 from tileweld.graph import Graph
-from tileweld.graph.dtypes import FLOAT32
 from tileweld.graph.sizes import same
 from tileweld.graph.tensor import Array, Computation, Shape
 from tileweld.runtime import Device, Program

@@ -8,7 +8,7 @@ from tileweld.buckets import MAX_PROGRAMS, Buckets
 from tileweld.errors import InputError
 from tileweld.graph import Graph
 from tileweld.graph.padding import appends
-from tileweld.graph.sizes import MAX_LENGTH, Condition, is_fixed, unknown, unknowns, value_of
+from tileweld.graph.sizes import MAX_LENGTH, Guard, is_fixed, unknown, unknowns, value_of
 from tileweld.graph.tensor import Computation, Shape
 from tileweld.runtime import Program
 from tileweld.runtime.padded import Padded
@@ -40,16 +40,16 @@ def symbolic(shapes: Shapes, first: Shapes, names: Names, varying: Collection[tu
 def _with_totals(computation: Computation) -> Computation:
     """A Dim that is as long as a cache will be, as a mask's is, then shares its buckets. Each run checks that it is."""
     dims = set(unknowns(*(size for x in computation.inputs.values() for size in x.shape)))
-    examples, conditions = {dim.name: dim.example for dim in dims}, dict(computation.conditions)
+    examples, guards = {dim.name: dim.example for dim in dims}, dict(computation.guards)
     for total in {x.shape[axis] for x, _, axis in appends(computation)}:
         for dim in dims.difference(unknowns(total)):
             if dim.example == value_of(total, examples):
-                conditions[Condition(unknown(*dim) - total, "==")] = "the cache"
-    return replace(computation, conditions=conditions)
+                guards[Guard(unknown(*dim) - total, "==")] = "the cache"
+    return replace(computation, guards=guards)
 
 
 class Traces:
-    """Each trace holds for the lengths that meet its conditions. Call it under a lock."""
+    """Each trace holds for the lengths that meet its guards. Call it under a lock."""
 
     def __init__(self, names: Names, compile: Callable[[Computation], Program]) -> None:
         self._names, self._compile = names, compile

@@ -29,7 +29,7 @@ def _backend(number):
 
 @pytest.fixture
 def poisoned(monkeypatch):
-    """Bytes of all ones are NaN in each float type. They fill new buffers, and the room past an input's length."""
+    """Bytes of all ones are NaN in each float type. They fill new buffers, and the capacity past an input's length."""
     allocate = Session.allocate
 
     def spoilt_buffer(session, size):
@@ -39,11 +39,11 @@ def poisoned(monkeypatch):
                 session.open().write(buffer, np.full(size, 255, np.uint8))
         return buffer
 
-    def spoilt_room(array, room):
-        result = np.empty(room, array.dtype)
+    def spoilt_capacity(array, capacity):
+        result = np.empty(capacity, array.dtype)
         result.reshape(-1).view(np.uint8)[:] = 255
         result[tuple(map(slice, array.shape))] = array
         return result
 
     monkeypatch.setattr(Session, "allocate", spoilt_buffer)
-    monkeypatch.setattr(padded, "with_room", spoilt_room)
+    monkeypatch.setattr(padded, "with_capacity", spoilt_capacity)

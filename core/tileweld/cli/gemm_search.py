@@ -19,7 +19,7 @@ from tileweld.fusion import Group
 from tileweld.graph import ops
 from tileweld.graph.graph import Graph
 from tileweld.graph.ops import GemmConfig
-from tileweld.graph.primitives import Matmul, Stored
+from tileweld.graph.primitives import Materialize, Matmul
 from tileweld.graph.tensor import Array
 from tileweld.progress import progress
 from tileweld.runtime import Device, DeviceArray
@@ -179,6 +179,6 @@ def _fit(width: int, extent: int) -> int:
 def _stage(group: Group, last: Group) -> str:
     if group is last or any(isinstance(step.op, Matmul) for step in group.body.steps):
         return "multiply"
-    if not any(isinstance(step.op, Stored) for step in group.body.steps):
+    if not any(isinstance(step.op, Materialize) for step in group.body.steps):
         return "zero_points"
     return "reshape_lhs" if any(edge.name == "a" for edge in group.reads) else "reshape_rhs"

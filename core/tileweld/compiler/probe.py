@@ -17,9 +17,9 @@ from tileweld.blueprint.passes import legalize
 from tileweld.blueprint.squads import LINE, ROWS, SQUAD
 from tileweld.blueprint.writer import Writer
 from tileweld.compiler.codegen import KernelCompiler
+from tileweld.dtypes import FLOAT16
 from tileweld.errors import DeviceError
 from tileweld.fusion import Plan
-from tileweld.graph.dtypes import FLOAT16
 from tileweld.graph.primitives import Attention, Contraction
 from tileweld.graph.tensor import Array
 from tileweld.plugin.backend import Launch

@@ -15,14 +15,14 @@ from tileweld.custom import lines, simulation
 from tileweld.custom.lines import Mistake, blaming
 from tileweld.custom.recorder import Recorder
 from tileweld.custom.writer import Buffer, KernelWriter
+from tileweld.dtypes import as_dtype
 from tileweld.errors import GraphError
 from tileweld.graph import Graph
-from tileweld.graph.dtypes import as_dtype
 from tileweld.graph.ops import call
 from tileweld.graph.primitives import Constant, Custom
 from tileweld.graph.primitives.custom import Script, walk
 from tileweld.graph.reference import widen
-from tileweld.graph.sizes import Condition, Size, is_empty, noting, unknowns, value_of
+from tileweld.graph.sizes import Guard, Size, is_empty, noting, unknowns, value_of
 from tileweld.graph.tensor import Array, Origin, Scope, Shape, Tensor
 
 #: A simulation of this cost takes a second or so. Beyond it, the check tries smaller sizes first.
@@ -111,7 +111,7 @@ class _Operator:
                 raise GraphError(f"infer must give (shape, dtype), or a list of those, but gave {inferred!r}")
             results = [(call.sizes(shape, least=0), as_dtype(dtype)) for shape, dtype in pairs]
         recorder, notes = Recorder(len(operands)), noting.get()
-        k, scope = KernelWriter(recorder), Scope(conditions=notes[0] if notes else {})
+        k, scope = KernelWriter(recorder), Scope(guards=notes[0] if notes else {})
         buffers = [Buffer(recorder, at, x.shape, x.dtype, False) for at, x in enumerate(operands)]
         buffers += [Buffer(recorder, at, *result, True) for at, result in enumerate(results)]
         try:
@@ -221,13 +221,13 @@ def _shrunk(shapes: Sequence[Shape]) -> list[Shape]:
     return list(shapes)
 
 
-def _example_lengths(sizes: Sequence[Any], conditions: Sequence[Condition]) -> dict[str, int]:
-    """Short lengths for the Dims, which differ if the conditions let them."""
+def _example_lengths(sizes: Sequence[Any], guards: Sequence[Guard]) -> dict[str, int]:
+    """Short lengths for the Dims, which differ if the guards let them."""
     names = {dim.name for dim in unknowns(*sizes)}
-    conditions = [each for each in conditions if names & {dim.name for dim in unknowns(each.size)}]
-    dims = sorted({*unknowns(*sizes, *(each.size for each in conditions))})
+    guards = [each for each in guards if names & {dim.name for dim in unknowns(each.size)}]
+    dims = sorted({*unknowns(*sizes, *(each.size for each in guards))})
     for length, gap in itertools.product(_LENGTHS, (_STEP, 0)):
         lengths = {dim.name: min(dim.high, length + gap * at) for at, dim in enumerate(dims)}
-        if all(each.holds(lengths) for each in conditions):
+        if all(each.holds(lengths) for each in guards):
             return lengths
     return {dim.name: dim.high if dim.example is None else dim.example for dim in dims}

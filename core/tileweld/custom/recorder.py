@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from tileweld.custom import lines
+from tileweld.dtypes import BOOL, INT32
 from tileweld.errors import GraphError
 from tileweld.graph import primitives as p
-from tileweld.graph.dtypes import BOOL, INT32
 from tileweld.graph.ops import call
 from tileweld.graph.primitives.custom import Extent, Kind, Length, Statement
 from tileweld.graph.sizes import Size, is_fixed
@@ -24,7 +24,7 @@ from tileweld.graph.tensor import Array, Shape, Tensor
 
 #: Tiles and Python's loops are unrolled, and a driver takes minutes over much more code than this.
 MAX_OPERATIONS = 50_000
-_MOVES = (p.Reshape, p.Permute, p.Broadcast, p.Slice, p.Pad, p.Concat, p.Stored)
+_MOVES = (p.Reshape, p.Permute, p.Broadcast, p.Slice, p.Pad, p.Concat, p.Materialize)
 _FOLDS = {"sum": "add", "max": "maximum", "min": "minimum"}
 
 
@@ -118,12 +118,12 @@ class Recorder:
         match op := x.op:
             case Recorded(statement):
                 return self.seen(statement)
-            case p.Ramp((), Size() as size):
+            case p.Iota((), Size() as size):
                 length = self.add("load", (), self.extent(size).operand, 1, INT32).number  # type: ignore[union-attr]
                 if x.dtype == INT32:
                     return length
                 return self.add("apply", [length], (p.Cast(x.dtype), INT32), 1, x.dtype).number
-            case p.Constant() | p.Ramp() if is_fixed(getattr(op, "start", 0)):
+            case p.Constant() | p.Iota() if is_fixed(getattr(op, "start", 0)):
                 return self.add("constant", (), tuple(op.reference().ravel().tolist()), x.size, x.dtype).number
             case p.Elementwise() | p.Cast():
                 args = [self._pick([each], np.broadcast_to(_places(each), x.shape)) for each in x.inputs]

@@ -10,9 +10,9 @@ import numpy as np
 
 from tileweld.custom import lines
 from tileweld.custom.recorder import Recorder, check_tile
+from tileweld.dtypes import BOOL, FLOAT32, INT32
 from tileweld.errors import GraphError
 from tileweld.graph import ops
-from tileweld.graph.dtypes import BOOL, FLOAT32, INT32
 from tileweld.graph.ops import call
 from tileweld.graph.primitives.custom import Extent, Script
 from tileweld.graph.sizes import Size, is_fixed

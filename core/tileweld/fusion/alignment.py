@@ -5,7 +5,7 @@ waiting two thirds of the time.
 """
 
 from tileweld.blueprint.capabilities import Capabilities, fragment_shape
-from tileweld.graph.dtypes import FLOAT16, FLOAT32
+from tileweld.dtypes import FLOAT16, FLOAT32
 from tileweld.graph.primitives import Constant, Contraction, Conv2d, Matmul
 from tileweld.graph.sizes import needed
 from tileweld.graph.tensor import Tensor

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tileweld.blueprint.capabilities import Capabilities
+from tileweld.dtypes import FLOAT16, FLOAT32, FLOATS
 from tileweld.fusion.bands import Band, band_of, band_of_bias, hides, known
-from tileweld.graph.dtypes import FLOAT16, FLOAT32, FLOATS
 from tileweld.graph.primitives import (
     Attention,
     Broadcast,
@@ -27,7 +27,7 @@ from tileweld.graph.primitives import (
     Slice,
 )
 from tileweld.graph.primitives.attention import STATISTICS, Change
-from tileweld.graph.sizes import Room, is_fixed, same
+from tileweld.graph.sizes import Capacity, is_fixed, same
 from tileweld.graph.tensor import Computation, Op, Origin, Shape, Tensor, ancestors, check_limits, derive
 
 #: An invocation holds a query and its results in registers.
@@ -219,7 +219,7 @@ class _Match:
         def at_least_0(size: Any) -> bool:
             return (size if is_fixed(size) else size.low) >= 0
 
-        queries = self.queries.live if isinstance(self.queries, Room) else self.queries
+        queries = self.queries.live if isinstance(self.queries, Capacity) else self.queries
         keys = self.count if self.keys is None else self.keys
         first = band.ahead is None or at_least_0(band.ahead)
         if band.behind is None:
@@ -232,7 +232,7 @@ class _Match:
 
     def fused(self, capabilities: Capabilities) -> Tensor:
         (q, k), v = self.product.inputs, self.result.inputs[1]
-        _expect(0 < q.shape[-1] <= _MAX_WIDTH and v.shape[-1] <= _MAX_WIDTH and not isinstance(v.shape[-1], Room))
+        _expect(0 < q.shape[-1] <= _MAX_WIDTH and v.shape[-1] <= _MAX_WIDTH and not isinstance(v.shape[-1], Capacity))
         if self.keys is not None:
             _expect(isinstance(v.op, Masked) and same((v.op.axis, v.op.length), (v.ndim - 2, self.keys)))
             v = v.inputs[0]

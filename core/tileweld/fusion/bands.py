@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tileweld.graph.dtypes import FLOAT16, INT32
-from tileweld.graph.primitives import Broadcast, Cast, Constant, Elementwise, Ramp, Require, Reshape
+from tileweld.dtypes import FLOAT16, INT32
+from tileweld.graph.primitives import Broadcast, Cast, Constant, Elementwise, Iota, Require, Reshape
 from tileweld.graph.reference import values
 from tileweld.graph.sizes import is_fixed, mentions_lengths
 from tileweld.graph.tensor import Array, Tensor
@@ -40,7 +40,7 @@ def known(x: Tensor, depth: int = 0) -> Array | None:
     """The value of a tensor of modest size, if a few steps make it from constants."""
     if isinstance(x.op, Constant):
         return x.op.value
-    if depth > 8 or x.size > _MOST_EVALUATED or mentions_lengths(x.op) or not (x.inputs or isinstance(x.op, Ramp)):
+    if depth > 8 or x.size > _MOST_EVALUATED or mentions_lengths(x.op) or not (x.inputs or isinstance(x.op, Iota)):
         return None
     found = {}
     for each in x.inputs:
@@ -135,7 +135,7 @@ def _linear(x: Tensor, axes: Axes, depth: int) -> list[Any] | None:
         return None
     if isinstance(x.op, Elementwise) and x.op.kind in ("add", "subtract"):
         return _sum(x.inputs, (1, 1 if x.op.kind == "add" else -1), axes, depth)
-    if isinstance(x.op, Ramp):
+    if isinstance(x.op, Iota):
         start, step = x.op.start, x.op.step
     elif all(axes) or (value := known(x)) is None or len(steps := set(np.diff(value.ravel()).tolist())) > 1:
         return None

@@ -79,7 +79,7 @@ class Underflow(NamedTuple):
 
 
 #: Each has one word in the run's report.
-Guard = Overflow | Underflow
+RangeCheck = Overflow | Underflow
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +98,7 @@ class Body:
     #: Pairs of a read and a write that are the same buffer.
     in_place: tuple[tuple[int, int], ...] = ()
     #: If there are any, the kernel binds two more buffers: one that holds its offset in the report, and the report.
-    guards: tuple[Guard, ...] = ()
+    guards: tuple[RangeCheck, ...] = ()
     #: Whether its last read is the buffer of live lengths.
     varies: bool = False
     #: The writes, by step, that a later kernel guards against underflow. In these, only what underflowed is -0.

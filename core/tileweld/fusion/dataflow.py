@@ -9,9 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
+from tileweld.dtypes import FLOAT32
 from tileweld.fusion.body import Body, Literal, Parameter, Step, Underflow
 from tileweld.fusion.reach import VIEWS
-from tileweld.graph.dtypes import FLOAT32
 from tileweld.graph.primitives import Reshape
 from tileweld.graph.primitives.sources import Extent
 from tileweld.graph.tensor import Array, Shape

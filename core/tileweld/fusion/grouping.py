@@ -22,12 +22,12 @@ from tileweld.graph.primitives import (
     Constant,
     Contraction,
     Custom,
+    Materialize,
     Matmul,
     Permute,
     Reduce,
     Reshape,
     Root,
-    Stored,
     Unpack,
 )
 from tileweld.graph.sizes import need_the_same, needed
@@ -188,7 +188,7 @@ class _Grouper:
                     return "fusion is off"
                 if tensor in self.late and source not in self.late:
                     return f"less goes through memory before {name} than after it"
-                if isinstance(source.op, Stored | Append):
+                if isinstance(source.op, Materialize | Append):
                     return f"the result of {maker} is laid out in memory"
                 if reach.same is None:
                     return f"{name} reads the result of {maker} in another order"
@@ -276,7 +276,7 @@ class _Grouper:
         if producer.rooted or len(producer.users) != 1 or producer.writes & self.results:
             return
         (user,) = producer.users
-        if any(isinstance(tensor.op, Stored) for tensor in producer.members):
+        if any(isinstance(tensor.op, Materialize) for tensor in producer.members):
             return
         readers = {reader for tensor in producer.writes for reader in self.readers[tensor]} - producer.members
         if not self.fuse and len({tensor.origin for tensor in readers | producer.members}) > 1:

@@ -8,9 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
+from tileweld.dtypes import extremes
 from tileweld.fusion.body import Literal, Parameter, Step
 from tileweld.fusion.dataflow import Edge, Plan
-from tileweld.graph.dtypes import extremes
 from tileweld.graph.primitives import (
     Attention,
     Bitcast,

@@ -16,7 +16,7 @@ from tileweld.fusion.simplify import simplify
 from tileweld.fusion.storage import with_storage
 from tileweld.fusion.underflow import underflows
 from tileweld.graph.ops.call import acting_as
-from tileweld.graph.primitives import Append, Constant, Contraction, Ramp, Reshape
+from tileweld.graph.primitives import Append, Constant, Contraction, Iota, Reshape
 from tileweld.graph.sizes import mentions_lengths, needed
 from tileweld.graph.tensor import LENGTHS, Computation, Op, Shape, Tensor, ancestors, check_limits, is_oversized
 
@@ -155,7 +155,7 @@ class _Extractor:
         if tensor not in self.step_of:
             if is_literal(tensor):
                 self.step_of[tensor] = self._add(tensor, Literal(tensor.op.reference().flat[0].item()))
-            elif isinstance(tensor.op, Ramp):
+            elif isinstance(tensor.op, Iota):
                 self.step_of[tensor] = self._add(tensor, tensor.op)
             else:
                 self.step_of[tensor] = self._read(tensor)

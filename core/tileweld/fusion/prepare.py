@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from tileweld.blueprint.capabilities import Capabilities, most_sweeps
+from tileweld.dtypes import BYTES, FLOAT16, FLOAT32, INT32, extremes
 from tileweld.fusion.alignment import depth_padding, depth_parts, joins_pixels
 from tileweld.fusion.magnitudes import LEAST, fits
 from tileweld.fusion.reach import AFFINE_VIEWS, SOURCES, VIEWS, Reaches
 from tileweld.fusion.tables import Tables
-from tileweld.graph.dtypes import BYTES, FLOAT16, FLOAT32, INT32, extremes
 from tileweld.graph.primitives import (
     Broadcast,
     Cast,
@@ -26,6 +26,7 @@ from tileweld.graph.primitives import (
     Conv2d,
     Elementwise,
     Gather,
+    Materialize,
     Pad,
     Permute,
     Pool,
@@ -34,7 +35,6 @@ from tileweld.graph.primitives import (
     Root,
     Slice,
     SplitMatmul,
-    Stored,
     Unpack,
 )
 from tileweld.graph.primitives.roots import Access
@@ -80,7 +80,7 @@ def prepare(computation: Computation, capabilities: Capabilities, fuse: bool, ha
         if isinstance(tensor.op, VIEWS):
             tensor = preparer.stored(tensor)
         if tensor in taken or isinstance(tensor.op, SOURCES):
-            tensor = derive(Stored(), [tensor], Origin("copy"))
+            tensor = derive(Materialize(), [tensor], Origin("copy"))
         taken.add(tensor)
         return tensor
 
@@ -121,7 +121,7 @@ class _Preparer:
 
     def stored(self, tensor: Tensor) -> Tensor:
         if tensor not in self._stored:
-            self._stored[tensor] = derive(Stored(), [tensor], tensor.origin)
+            self._stored[tensor] = derive(Materialize(), [tensor], tensor.origin)
         return self._stored[tensor]
 
     def rebuild(self, tensor: Tensor, inputs: list[Tensor]) -> Tensor:

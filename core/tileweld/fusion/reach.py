@@ -10,9 +10,9 @@ from tileweld.graph.primitives import (
     Constant,
     Gather,
     Input,
+    Iota,
     Pad,
     Permute,
-    Ramp,
     Reshape,
     Slice,
     Unpack,
@@ -22,7 +22,7 @@ from tileweld.graph.tensor import Tensor
 #: Views whose every element comes from one place, found by arithmetic alone.
 AFFINE_VIEWS = (Reshape, Permute, Broadcast, Slice)
 VIEWS = (*AFFINE_VIEWS, Pad, Concat, Gather, Unpack)
-SOURCES = (Input, Constant, Ramp)
+SOURCES = (Input, Constant, Iota)
 
 
 def is_literal(tensor: Tensor) -> bool:
@@ -51,7 +51,7 @@ class Reaches(dict[Tensor, Reach]):
             same = self[tensor.inputs[0]].same if isinstance(tensor.op, Reshape) else None
             reach = Reach(self.sources(tensor.inputs), same, 1 + max(self[each].depth for each in tensor.inputs))
         else:
-            in_memory = not is_literal(tensor) and not isinstance(tensor.op, Ramp)
+            in_memory = not is_literal(tensor) and not isinstance(tensor.op, Iota)
             reach = Reach(Counter([tensor] * in_memory), tensor, 0)
         self[tensor] = reach
         return reach

@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from tileweld.blueprint.capabilities import Capabilities, fragment_shape
+from tileweld.dtypes import FLOAT16, FLOAT32
 from tileweld.errors import LimitError
 from tileweld.fusion import hazards
-from tileweld.fusion.body import Guard, Overflow, Parameter, Step, Underflow
+from tileweld.fusion.body import Overflow, Parameter, RangeCheck, Step, Underflow
 from tileweld.fusion.dataflow import Edge, Group, Plan
 from tileweld.fusion.magnitudes import GREATEST, LEAST, Flow, fits
 from tileweld.fusion.underflow import behind_views
-from tileweld.graph.dtypes import FLOAT16, FLOAT32
 from tileweld.graph.primitives import Attention, Cast, Contraction, Matmul, Reshape, Root
 
 _NO_ROOM = "the device binds too few buffers to watch it"
@@ -97,7 +97,7 @@ class _Chooser:
                         self.unchecked.add(edge)
                         marked.append(step.number)
 
-        guards: list[tuple[Guard, str]] = []
+        guards: list[tuple[RangeCheck, str]] = []
         for step, edge in self._parameters(group):
             if edge in self.unchecked and self.checkers[edge] is group:
                 self.unchecked.remove(edge)

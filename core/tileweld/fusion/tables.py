@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tileweld.graph.dtypes import FLOAT32
+from tileweld.dtypes import FLOAT32
 from tileweld.graph.primitives import Constant, Gather
 from tileweld.graph.tensor import Array, Tensor, derive
 

@@ -18,11 +18,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tileweld.dtypes import FLOAT32
 from tileweld.fusion.body import Literal, Parameter, Step
 from tileweld.fusion.dataflow import Edge, Plan
 from tileweld.fusion.magnitudes import ORDINARY, Flow, is_sum, kind
 from tileweld.fusion.reach import AFFINE_VIEWS
-from tileweld.graph.dtypes import FLOAT32
 from tileweld.graph.primitives import (
     Attention,
     Broadcast,

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from tileweld.dtypes import DTYPES, FLOAT32, INT32, extremes
 from tileweld.errors import GraphError
-from tileweld.graph.dtypes import DTYPES, FLOAT32, INT32, extremes
 from tileweld.graph.tensor import Array
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from tileweld.dtypes import as_dtype
 from tileweld.errors import GraphError
-from tileweld.graph.dtypes import as_dtype
 from tileweld.graph.measure import Measure
 from tileweld.graph.ops import call
 from tileweld.graph.ops.checks import anywhere
@@ -82,7 +82,7 @@ class Graph:
         order = ancestors(self._outputs.values())
         checks = tuple(check for x in order if (check := self._check(x)) is not None)
         state = {x.name: x for x in order if isinstance(x.op, Input) and x.name == RUN_STATE}
-        return Computation(self._inputs | state, dict(self._outputs), checks, conditions=dict(self._scope.conditions))
+        return Computation(self._inputs | state, dict(self._outputs), checks, guards=dict(self._scope.guards))
 
     def _check(self, x: Tensor) -> Check | None:
         """What a run must make sure of, if it computes x."""

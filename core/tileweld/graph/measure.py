@@ -13,7 +13,7 @@ class Measure:
         self._shapes = {
             name: distinct.setdefault(x.shape, x.shape) for name, x in computation.inputs.items() if name != RUN_STATE
         }
-        self._conditions = computation.conditions
+        self._conditions = computation.guards
         self.dims: dict[str, Unknown] = {}
         #: The input and the axis that give each Dim its length.
         self._sources: dict[str, tuple[str, int]] = {}
@@ -51,8 +51,8 @@ class Measure:
                 others = [dim for dim in dims if self._sources[dim][0] != name] or dims
                 told = "".join(f", and input {self._sources[dim][0]!r} makes {dim} = {lengths[dim]}" for dim in others)
                 raise InputError(f"Input {name!r} has shape {shapes[name]}, but must have {shape}{told}")
-        for condition, operator in self._conditions.items():
-            if not condition.holds(lengths):
-                given = ", ".join(sorted({f"{x.name} = {lengths[x.name]}" for x in unknowns(condition.size)}))
-                raise InputError(f"{operator} needs {condition}, but the inputs make {given}")
+        for guard, operator in self._conditions.items():
+            if not guard.holds(lengths):
+                given = ", ".join(sorted({f"{x.name} = {lengths[x.name]}" for x in unknowns(guard.size)}))
+                raise InputError(f"{operator} needs {guard}, but the inputs make {given}")
         return lengths

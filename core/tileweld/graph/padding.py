@@ -1,6 +1,6 @@
 """Turns a graph with symbolic sizes into one of fixed shapes, which serves every length up to a capacity.
 
-Each axis gets room for its greatest length, and its live elements come first. The rest may hold anything, NaN too, so
+An axis's capacity is its greatest length, and its live elements come first. The rest may hold anything, NaN too, so
 it is replaced wherever a primitive would combine it with live ones.
 """
 
@@ -10,9 +10,9 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from tileweld.dtypes import FLOAT32, INT32, extremes
 from tileweld.errors import LimitError
 from tileweld.graph import primitives as p
-from tileweld.graph.dtypes import FLOAT32, INT32, extremes
 from tileweld.graph.ops import call
 from tileweld.graph.ops.call import apply
 from tileweld.graph.ops.elementwise import cast, minimum, where
@@ -20,9 +20,9 @@ from tileweld.graph.ops.scans import scanned
 from tileweld.graph.ops.shapes import take
 from tileweld.graph.sizes import (
     MAX_LENGTH,
-    Condition,
+    Capacity,
+    Guard,
     Lengths,
-    Room,
     Size,
     bounds,
     is_exactly,
@@ -47,12 +47,12 @@ def appends(computation: Computation) -> Iterator[tuple[Tensor, Tensor, int]]:
             yield x, past, x.op.axis
 
 
-def pad_to(computation: Computation, lengths: Lengths, rooms: Mapping[Size, int]) -> Computation:
+def pad_to(computation: Computation, lengths: Lengths, capacities: Mapping[Size, int]) -> Computation:
     """`lengths` gives each Dim as an int, or in terms of unknowns, whose names are their places in `LENGTHS`.
 
-    An axis has room for the greatest value of its size, unless `rooms` says otherwise.
+    An axis has capacity for the greatest value of its size, unless `capacities` says otherwise.
     """
-    padder = _Padder(lengths, rooms, {x for x, _, _ in appends(computation)}, _pinned(computation.conditions))
+    padder = _Padder(lengths, capacities, {x for x, _, _ in appends(computation)}, _pinned(computation.guards))
     new: dict[Tensor, Tensor] = {}
     for x in ancestors((*computation.inputs.values(), *computation.results)):
         new[x] = padder.padded(x, [new[each] for each in x.inputs])
@@ -65,18 +65,18 @@ def pad_to(computation: Computation, lengths: Lengths, rooms: Mapping[Size, int]
         inputs=inputs,
         outputs={name: new[x] for name, x in computation.outputs.items()},
         checks=tuple(dataclasses.replace(check, failed=new[check.failed]) for check in computation.checks),
-        conditions={},
+        guards={},
     )
 
 
-def _pinned(guards: Iterable[Condition]) -> dict[Size, int]:
+def _pinned(guards: Iterable[Guard]) -> dict[Size, int]:
     """The sizes that a guard ties to one value, without their constant terms. An axis of n // 2 == 1 broadcasts."""
     zeros = (sign * size for size, relation in guards if relation == "==" for sign in (1, -1))
     return {zero - zero.offset: -zero.offset for zero in zeros}
 
 
 def _live(extent: int) -> Any:
-    return extent.live if isinstance(extent, Room) else extent
+    return extent.live if isinstance(extent, Capacity) else extent
 
 
 def _with(shape: Shape, axis: int, extent: int) -> Shape:
@@ -84,7 +84,7 @@ def _with(shape: Shape, axis: int, extent: int) -> Shape:
 
 
 def _fit(x: Tensor, shape: Shape, exactly: bool = True) -> Tensor:
-    """Gives x this room. Two ways of computing one size may give it different bounds."""
+    """Gives x these capacities. Two ways of computing one size may give it different bounds."""
     if (short := tuple(map(min, shape, x.shape))) != x.shape:
         x = apply(p.Slice((0,) * x.ndim, (1,) * x.ndim, short), x)
     if short != shape:
@@ -102,10 +102,10 @@ def _broadcast_within(x: Tensor, shape: Shape, own: int = 0) -> Tensor:
 
 def _masked(x: Tensor, axis: int, fill: float, margin: int | None = None) -> Tensor:
     """x with `fill` past an axis's live length: all the way, or for `margin` elements at least."""
-    if not isinstance(room := x.shape[axis], Room) or margin == 0:
+    if not isinstance(capacity := x.shape[axis], Capacity) or margin == 0:
         return x
-    extent = int(room) if margin is None else Room(room, room.live, margin)
-    return apply(p.Masked(axis, room.live, _with(x.shape, axis, extent)), x, call.constant(fill, x.dtype))
+    extent = int(capacity) if margin is None else Capacity(capacity, capacity.live, margin)
+    return apply(p.Masked(axis, capacity.live, _with(x.shape, axis, extent)), x, call.constant(fill, x.dtype))
 
 
 def _runs(old: Sequence[Any], new: Sequence[Any]) -> Iterator[tuple[int, int]]:
@@ -137,8 +137,8 @@ def _places(source: Shape, target: Shape) -> Tensor:
     """For each element of the target, where the one with the same live position lies in the source."""
     position = call.constant(0, INT32)
     for axis, extent in enumerate(target):
-        ramp = apply(p.Reshape((extent,) + (1,) * (len(target) - axis - 1)), apply(p.Ramp((extent,))))
-        position = position * _live(extent) + ramp if axis else ramp
+        iota = apply(p.Reshape((extent,) + (1,) * (len(target) - axis - 1)), apply(p.Iota((extent,))))
+        position = position * _live(extent) + iota if axis else iota
     place, stride = call.constant(0, INT32), 1
     for extent in reversed(source[1:]):
         outer = position / _live(extent)
@@ -148,9 +148,9 @@ def _places(source: Shape, target: Shape) -> Tensor:
 
 class _Padder:
     def __init__(
-        self, lengths: Lengths, rooms: Mapping[Size, int], appended: set[Tensor], pinned: Mapping[Size, int]
+        self, lengths: Lengths, capacities: Mapping[Size, int], appended: set[Tensor], pinned: Mapping[Size, int]
     ) -> None:
-        self.lengths, self.rooms, self.appended, self.pinned = lengths, rooms, appended, pinned
+        self.lengths, self.capacities, self.appended, self.pinned = lengths, capacities, appended, pinned
         self.scope = Scope(sealed=True)
         self.size = functools.cache(self._size)
         self.origin = functools.cache(lambda origin: dataclasses.replace(origin, scope=self.scope))
@@ -161,13 +161,13 @@ class _Padder:
         low, high = bounds(size := value_of(size, self.lengths))
         return low if low == high else size
 
-    def room(self, size: Any) -> int:
+    def capacity(self, size: Any) -> int:
         if not isinstance(size := self.size(size), Size):
             return size
-        return Room(self.rooms.get(size) or max(2, size.high), size)  # An axis of 1 would broadcast.
+        return Capacity(self.capacities.get(size) or max(2, size.high), size)  # An axis of 1 would broadcast.
 
     def padded(self, x: Tensor, inputs: list[Tensor]) -> Tensor:
-        shape, op = tuple(map(self.room, x.shape)), x.op
+        shape, op = tuple(map(self.capacity, x.shape)), x.op
         if not isinstance(op, p.Constant):
             fields = {name: self._bound(value) for name, value in vars(op).items()}
             op = dataclasses.replace(op, **fields | {"shape": shape} if "shape" in fields else fields)  # type: ignore
@@ -175,9 +175,9 @@ class _Padder:
             if isinstance(op, p.Input | p.Constant):
                 return apply(op, name=x.name)
             if isinstance(op, p.FloatSize):
-                return call.constant(float(op.start), FLOAT32) if is_fixed(op.start) else cast(_ramp(op), FLOAT32)
-            if isinstance(op, p.Ramp):
-                return _ramp(op)
+                return call.constant(float(op.start), FLOAT32) if is_fixed(op.start) else cast(_iota(op), FLOAT32)
+            if isinstance(op, p.Iota):
+                return _iota(op)
             symbolic = any(needed(each.shape) for each in inputs) or needed(shape)
             if not symbolic and is_fixed(*getattr(op, "starts", ()), *getattr(op, "before", ())):
                 return apply(op, *inputs)
@@ -191,7 +191,7 @@ class _Padder:
     def _rule(self, op: Any, inputs: list[Tensor], shape: Shape, appended: bool) -> Tensor:
         x = inputs[0]
         match op:
-            case p.Cast() | p.Bitcast() | p.Permute() | p.Stored() | p.Require():
+            case p.Cast() | p.Bitcast() | p.Permute() | p.Materialize() | p.Require():
                 pass
             case p.Elementwise() | p.Broadcast():
                 inputs = [_broadcast_within(each, shape) for each in inputs]
@@ -203,8 +203,8 @@ class _Padder:
                 return _joined(inputs, axis, shape, appended)
             case p.Pad(before, after):
                 return _bordered(x, inputs[1], before, after, shape)
-            case p.Gather(axis) if isinstance(room := x.shape[axis], Room):
-                inputs[1] = minimum(where(inputs[1] < 0, inputs[1] + room.live, inputs[1]), room.live - 1)
+            case p.Gather(axis) if isinstance(capacity := x.shape[axis], Capacity):
+                inputs[1] = minimum(where(inputs[1] < 0, inputs[1] + capacity.live, inputs[1]), capacity.live - 1)
                 inputs[1] = where(inputs[1] < 0, 0, inputs[1])
             case p.Gather() | p.Custom():
                 pass
@@ -212,7 +212,7 @@ class _Padder:
                 return _reduced(x, kind, axes)
             case p.Matmul():
                 a, b = (_broadcast_within(each, shape, 2) for each in inputs)
-                depth = max(a.shape[-1], b.shape[-2], key=lambda extent: type(extent) is not Room)
+                depth = max(a.shape[-1], b.shape[-2], key=lambda extent: type(extent) is not Capacity)
                 a, b = _fit(a, _with(a.shape, a.ndim - 1, depth)), _fit(b, _with(b.shape, b.ndim - 2, depth))
                 inputs = [_masked(a, a.ndim - 1, 0), _masked(b, b.ndim - 2, 0)]
             case p.Conv2d() | p.Pool():
@@ -227,19 +227,19 @@ class _Padder:
         return apply(op, *inputs)
 
 
-def _ramp(op: p.Ramp) -> Tensor:
+def _iota(op: p.Iota) -> Tensor:
     """If a capacity is at fault, the run is then compiled for its exact lengths."""
     reach = (math.prod(op.shape) - 1) * op.step
     for end in (*bounds(op.start), *bounds(op.start + reach)):
         if abs(end) > MAX_LENGTH:
             raise LimitError(f"arithmetic on sizes gives {end:,}, which doesn't fit the device's 32-bit integers")
-    return apply(p.Ramp(op.shape, op.start, op.step))
+    return apply(p.Iota(op.shape, op.start, op.step))
 
 
 def _sliced(x: Tensor, starts: Shape, steps: Shape, shape: Shape) -> Tensor:
     for axis, (start, step, count) in enumerate(zip(starts, steps, shape, strict=True)):
         if not is_fixed(start) or (count and not 0 <= start + (int(count) - 1) * step < x.shape[axis]):
-            x = take(x, apply(p.Ramp((count,), start, step)), axis)
+            x = take(x, apply(p.Iota((count,), start, step)), axis)
         elif start or step != 1 or not same([_live(count)], [_live(x.shape[axis])]):
             moves = (_with((0,) * x.ndim, axis, start), _with((1,) * x.ndim, axis, step))
             x = apply(p.Slice(*moves, _with(x.shape, axis, count)), x)
@@ -248,18 +248,18 @@ def _sliced(x: Tensor, starts: Shape, steps: Shape, shape: Shape) -> Tensor:
 
 def _joined(parts: list[Tensor], axis: int, shape: Shape, appended: bool) -> Tensor:
     parts = [_fit(x, _with(shape, axis, x.shape[axis]), False) for x in parts if x.shape[axis]] or parts[:1]
-    first = next((at for at, x in enumerate(parts[:-1]) if isinstance(x.shape[axis], Room)), None)
+    first = next((at for at, x in enumerate(parts[:-1]) if isinstance(x.shape[axis], Capacity)), None)
     if first is None:
         return apply(p.Concat(axis), *parts)
     head = parts[0] if not first else apply(p.Concat(axis), *parts[: first + 1])
     length = _live(head.shape[axis])
     rest = parts[first + 1 :]
-    room, live = sum(int(x.shape[axis]) for x in rest), sum(_live(x.shape[axis]) for x in rest)
-    room = Room(room, live) if isinstance(live, Size) else room
-    tail = rest[0] if len(rest) == 1 else _joined(rest, axis, _with(shape, axis, room), False)
+    capacity, live = sum(int(x.shape[axis]) for x in rest), sum(_live(x.shape[axis]) for x in rest)
+    capacity = Capacity(capacity, live) if isinstance(live, Size) else capacity
+    tail = rest[0] if len(rest) == 1 else _joined(rest, axis, _with(shape, axis, capacity), False)
     if appended and isinstance(head.op, p.Input) and head.shape == shape and tail.size:
         return apply(p.Append(axis, length, shape), head, tail)
-    moved = take(tail, apply(p.Ramp((shape[axis],), -length)), axis)
+    moved = take(tail, apply(p.Iota((shape[axis],), -length)), axis)
     return apply(p.Masked(axis, length, shape), _fit(head, shape, False), moved)
 
 
@@ -269,10 +269,10 @@ def _bordered(x: Tensor, fill: Tensor, before: Sequence[Any], after: Shape, shap
     ends = [_live(extent) + width for extent, width in zip(x.shape, before, strict=True)]
     for axis, width in enumerate(before):
         if not is_fixed(width):
-            moved = take(x, apply(p.Ramp((shape[axis],), -width)), axis)
+            moved = take(x, apply(p.Iota((shape[axis],), -width)), axis)
             x = apply(p.Masked(axis, width, moved.shape), apply(p.Broadcast(moved.shape), fill), moved)
     before = tuple(width if is_fixed(width) else 0 for width in before)
-    # After a fixed end, any room is border.
+    # After a fixed end, all spare capacity is border.
     extra = (int(shape[axis]) - end if is_fixed(end) else 0 for axis, end in enumerate(ends))
     x = _fit(apply(p.Pad(before, tuple(extra)), x, fill), shape, False)
     for axis, end in enumerate(ends):

@@ -3,7 +3,7 @@
 Operators compute with them as with integers. A question about a size (`==`, `<`, its truth, its value) has three ends:
 
 - The bounds of the Dims prove the answer for all lengths.
-- While an operator is applied, it gets one answer, and the graph a guard: a `Condition` that each run must meet.
+- While an operator is applied, it gets one answer, and the graph a `Guard` that each run must meet.
 - Anywhere else it raises. That includes every stage after the graph is built.
 
 `same`, `is_exactly` and `is_empty` ask only what is proved. They suit a shortcut whose general case is always right.
@@ -60,7 +60,7 @@ Monomial = tuple[Unknown | Quotient, ...]
 Terms = tuple[tuple[Monomial, Any], ...]
 
 
-class Condition(NamedTuple):
+class Guard(NamedTuple):
     """That a size stands in this relation to 0."""
 
     size: Size
@@ -74,8 +74,8 @@ class Condition(NamedTuple):
         return f"{left} {self.relation} {right}"
 
 
-#: While an operator is applied: its graph's conditions, each with the operator that needs it, and this one's label.
-noting: ContextVar[tuple[dict[Condition, str], str] | None] = ContextVar("noting", default=None)
+#: While an operator is applied: its graph's guards, each with the operator that needs it, and this one's label.
+noting: ContextVar[tuple[dict[Guard, str], str] | None] = ContextVar("noting", default=None)
 
 
 def _terms(size: Any) -> Terms:
@@ -264,7 +264,7 @@ class Size:
         if self._example() is None or noting.get() is None:
             raise GraphError(f"this needs the value of {self}, which shows only in a run. Give that axis a fixed size")
         value = self._example()
-        _note(Condition(self - value, "=="))
+        _note(Guard(self - value, "=="))
         return value
 
     def __eq__(self, other: object) -> bool:
@@ -279,7 +279,7 @@ class Size:
         # With no example, sizes are taken to differ, unless the question is whether one divides evenly.
         divides = len({type(factor) for monomial, _ in gap.terms for factor in monomial}) > 1
         equal = (divides or gap._example() is not None) and gap._likely() == 0
-        _note(Condition(gap, "==" if equal else "!="))
+        _note(Guard(gap, "==" if equal else "!="))
         return equal
 
     def __bool__(self) -> bool:
@@ -293,7 +293,7 @@ class Size:
         if gap.low >= 0 or gap.high < 0:
             return gap.low >= 0
         holds = gap._likely() >= 0
-        _note(Condition(gap if holds else -gap - 1, ">="))
+        _note(Guard(gap if holds else -gap - 1, ">="))
         return holds
 
     def __gt__(self, other: Any) -> bool:
@@ -314,7 +314,7 @@ class Size:
         return self.at({x.name: x.high if x.example is None else x.example for x in unknowns(self)})
 
 
-def _note(guard: Condition) -> None:
+def _note(guard: Guard) -> None:
     if (notes := noting.get()) is None:
         raise GraphError(f"whether {guard} shows only in a run, so Python can't branch on it")
     notes[0].setdefault(guard, notes[1])
@@ -348,7 +348,7 @@ class Dim(Size):
 def is_at_most(a: Any, b: Any) -> bool:
     """a <= b. With no example to go by, it is taken for granted if any lengths allow it."""
     if isinstance(gap := b - a, Size) and gap._example() is None and gap.low < 0 <= gap.high:
-        _note(Condition(gap, ">="))
+        _note(Guard(gap, ">="))
         return True
     return a <= b
 
@@ -405,7 +405,7 @@ def dividends(size: Size) -> Iterator[Size]:
         yield from dividends(factor.dividend)
 
 
-class Room(int):
+class Capacity(int):
     """The capacity of an axis in a graph of fixed shapes, of which only the first `live` + `margin` are ever needed.
 
     That lets kernels skip work, and changes no result: arithmetic that forgets it is safe.
@@ -415,15 +415,15 @@ class Room(int):
     #: What a window reads past the live length, as its padding.
     margin: int
 
-    def __new__(cls, capacity: int, live: Size, margin: int = 0) -> Room:
-        room = super().__new__(cls, capacity)
-        room.live, room.margin = live, margin
-        return room
+    def __new__(cls, capacity: int, live: Size, margin: int = 0) -> Capacity:
+        padded = super().__new__(cls, capacity)
+        padded.live, padded.margin = live, margin
+        return padded
 
     def __add__(self, other: Any) -> Any:
         if type(other) is not int:
             return int(self) + other
-        return Room(int(self) + other, self.live + other) if other else self
+        return Capacity(int(self) + other, self.live + other) if other else self
 
     __radd__ = __add__
 
@@ -431,12 +431,14 @@ class Room(int):
         return self + -other
 
     def __floordiv__(self, other: Any) -> Any:
-        return Room(int(self) // other, self.live // other) if type(other) is int and other > 0 else int(self) // other
+        return (
+            Capacity(int(self) // other, self.live // other) if type(other) is int and other > 0 else int(self) // other
+        )
 
 
 def needed(shape: Iterable[int]) -> tuple[tuple[int, Size], ...]:
     """The axes of which only a part is needed, each with that part's length."""
-    return tuple((axis, n.live + n.margin) for axis, n in enumerate(shape) if type(n) is Room)
+    return tuple((axis, n.live + n.margin) for axis, n in enumerate(shape) if type(n) is Capacity)
 
 
 def need_the_same(a: Iterable[int], b: Iterable[int]) -> bool:

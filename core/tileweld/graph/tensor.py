@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileweld.errors import GraphError, LimitError
-from tileweld.graph.sizes import Condition, Size
+from tileweld.graph.sizes import Guard, Size
 
 #: Until a graph is padded or bound to exact lengths, a size may be a `Size`, which acts as an int.
 Shape = tuple[int, ...]
@@ -54,7 +54,7 @@ class Scope:
 
     nodes: int = 0
     #: What its operators took for granted of symbolic sizes, each with the first one that did.
-    conditions: dict[Condition, str] = field(default_factory=dict)
+    guards: dict[Guard, str] = field(default_factory=dict)
     #: Whether its guards are settled, so that no operator may add one.
     sealed: bool = False
 
@@ -190,7 +190,7 @@ class Computation:
     host_types: dict[str, np.dtype] = field(default_factory=dict)
     #: The same for inputs whose range isn't that of the type that holds them, such as int16 and uint32.
     input_types: dict[str, np.dtype] = field(default_factory=dict)
-    conditions: dict[Condition, str] = field(default_factory=dict)
+    guards: dict[Guard, str] = field(default_factory=dict)
 
     @property
     def results(self) -> tuple[Tensor, ...]:

@@ -5,7 +5,7 @@ import numpy as np
 from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.sampler import pack, register_type, unpack
 from tileweld.blueprint.writer import Writer
-from tileweld.graph.dtypes import FLOAT16, INT8, INT32, INTEGERS, UINT8, extremes
+from tileweld.dtypes import FLOAT16, INT8, INT32, INTEGERS, UINT8, extremes
 
 
 def wrap(value: Expr, dtype: np.dtype) -> Expr:

@@ -13,10 +13,10 @@ from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.ir import Blueprint
 from tileweld.blueprint.sampler import bound, register_type
 from tileweld.blueprint.writer import Variable, Writer
+from tileweld.dtypes import INT32, extremes
 from tileweld.errors import LimitError
 from tileweld.fusion.body import Body, Literal, Step
-from tileweld.graph.dtypes import INT32, extremes
-from tileweld.graph.primitives import Bitcast, Cast, Custom, Elementwise, Ramp
+from tileweld.graph.primitives import Bitcast, Cast, Custom, Elementwise, Iota
 from tileweld.graph.primitives.custom import Extent, Length, Statement
 from tileweld.kernels.casts import cast, wrap
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
@@ -39,7 +39,7 @@ def _capacity(root: Step, extent: Extent) -> int:
     if not isinstance(extent, Length):
         return extent
     op = root.inputs[extent.operand].op
-    assert isinstance(op, Literal | Ramp)
+    assert isinstance(op, Literal | Iota)
     return max(0, int(op.value) if isinstance(op, Literal) else op.start.high)
 
 

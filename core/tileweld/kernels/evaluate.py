@@ -10,20 +10,20 @@ from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.sampler import Sampler, bound, is_uniform, register_type
 from tileweld.blueprint.writer import Writer
+from tileweld.dtypes import BYTES
 from tileweld.fusion.body import Body, Literal, Parameter, Step
-from tileweld.graph.dtypes import BYTES
 from tileweld.graph.primitives import (
     Bitcast,
     Cast,
     Concat,
     Elementwise,
     Gather,
+    Iota,
     Masked,
+    Materialize,
     Pad,
-    Ramp,
     Reduce,
     Root,
-    Stored,
     Unpack,
 )
 from tileweld.kernels.casts import cast, wrap
@@ -106,7 +106,7 @@ class Evaluator:
                 return k.constant(value, register_type(step.dtype))
             case Parameter(index):
                 return self.tensors.reads[index].load(place.position, self.lanes, self.block)
-            case Ramp(_, start, stride):
+            case Iota(_, start, stride):
                 return self.tensors.lengths.value(start) + by_lane(k, place.position, self.lanes) * stride
             case Pad(before):
                 return self._pad(step, place, before)
@@ -129,7 +129,7 @@ class Evaluator:
                 return operands[0].bitcast(register_type(dtype))
             case Cast(dtype, rounds):
                 return cast(k, operands[0], dtype) if rounds else operands[0]
-        assert isinstance(step.op, Stored), step
+        assert isinstance(step.op, Materialize), step
         return operands[0]
 
     def _lane_by_lane(self, step: Step, place: Place) -> Expr:

@@ -12,8 +12,8 @@ from tileweld.blueprint import ir
 from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.writer import Writer
+from tileweld.dtypes import FLOAT16
 from tileweld.fusion.body import Body, Overflow, Parameter, Step, Underflow
-from tileweld.graph.dtypes import FLOAT16
 
 #: The bits of 65,520, the least size that rounds to infinity, and of 2⁻²⁵, the greatest that rounds to 0.
 _OVERFLOW, _UNDERFLOW = 0x477FF000, 0x33000000

@@ -8,7 +8,7 @@ from functools import cached_property
 from tileweld.blueprint.index import Atom, Index, ravel, unravel
 from tileweld.blueprint.ir import I32, Value
 from tileweld.fusion.body import Parameter, Step
-from tileweld.graph.primitives import Broadcast, Cast, Elementwise, Masked, Permute, Reshape, Slice, Stored, Unpack
+from tileweld.graph.primitives import Broadcast, Cast, Elementwise, Masked, Materialize, Permute, Reshape, Slice, Unpack
 from tileweld.graph.tensor import Shape
 
 
@@ -91,5 +91,5 @@ def loads(step: Step, place: Place) -> Iterator[tuple[Step, Index]]:
             pending.append((each.inputs[0], inner))
         elif isinstance(each.op, Unpack):
             yield each, place.position  # Its codes lie in this order.
-        elif isinstance(each.op, Elementwise | Cast | Masked | Stored):
+        elif isinstance(each.op, Elementwise | Cast | Masked | Materialize):
             pending += [(operand, place.within(operand)) for operand in each.inputs]

@@ -4,8 +4,8 @@ from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.ir import Combination
 from tileweld.blueprint.writer import Writer
+from tileweld.dtypes import extremes
 from tileweld.fusion.body import Step
-from tileweld.graph.dtypes import extremes
 from tileweld.graph.primitives import Reduce
 from tileweld.kernels.casts import wrap
 

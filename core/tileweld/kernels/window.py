@@ -12,8 +12,8 @@ from tileweld.blueprint.ir import Blueprint
 from tileweld.blueprint.sampler import bound, register_type
 from tileweld.blueprint.tile import Accumulator
 from tileweld.blueprint.writer import Writer
+from tileweld.dtypes import extremes
 from tileweld.fusion.body import Body, Parameter, Step
-from tileweld.graph.dtypes import extremes
 from tileweld.graph.primitives import Conv2d, Pool
 from tileweld.kernels.casts import wrap
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors

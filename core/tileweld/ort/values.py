@@ -10,8 +10,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from tileweld.dtypes import DTYPES
 from tileweld.frontends.onnx.types import CODES, numpy_type
-from tileweld.graph.dtypes import DTYPES
 from tileweld.graph.tensor import Array
 from tileweld.ort.description import type_string
 from tileweld.ort.errors import Fail, InvalidArgument, error, translated

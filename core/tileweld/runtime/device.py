@@ -136,7 +136,7 @@ class DeviceArray:
     """An immutable array on a device, from `Device.upload` or `Program.run(to_host=False)`."""
 
     __slots__ = (
-        *("__weakref__", "_arriving", "_block", "_family", "_pending", "_room", "_session", "_stored"),
+        *("__weakref__", "_arriving", "_block", "_family", "_pending", "_capacity", "_session", "_stored"),
         *("device", "dtype", "shape"),
     )
 
@@ -153,7 +153,7 @@ class DeviceArray:
         #: Finishes a copy to the host that has been started.
         self._arriving: Callable[[], Sequence[Bytes]] | None = None
         #: The shape of its memory, in which its own elements come first along each axis.
-        self._room = shape
+        self._capacity = shape
         #: Once it has been extended: the array that owns the block (None for itself), and all that lie in it.
         self._family: tuple[DeviceArray | None, list[ref[DeviceArray]]] | None = None
         self.device = device
@@ -177,7 +177,7 @@ class DeviceArray:
     def numpy(self) -> Array:
         """Waits for the array, and copies it to the host."""
         with self._session.lock:
-            if self._pending and math.prod(self._room) <= _SMALL:
+            if self._pending and math.prod(self._capacity) <= _SMALL:
                 self.prefetch()
             arriving, self._arriving = self._arriving, None
         if arriving is not None:
@@ -195,7 +195,7 @@ class DeviceArray:
     def _span(self) -> Shape:
         """The shape of as much of its memory as holds all its elements."""
         first = next((axis + 1 for axis, size in enumerate(self.shape) if size > 1), self.ndim)
-        return self.shape[:first] + self._room[first:]
+        return self.shape[:first] + self._capacity[first:]
 
     def _settle(self) -> None:
         if any(pending.report is not None for pending in self._pending):
@@ -232,7 +232,7 @@ class DeviceArray:
                 return None
             longer = object.__new__(DeviceArray)
             longer._block, longer._session, longer._stored = self._block, self._session, self._stored
-            longer._pending, longer._room, longer._family = self._pending, self._room, (owner or self, members)
+            longer._pending, longer._capacity, longer._family = self._pending, self._capacity, (owner or self, members)
             longer.device, longer.shape, longer.dtype, longer._arriving = self.device, shape, self.dtype, None
             if len(members) > 1 and members[-2]() is None:
                 del members[-2]

@@ -128,9 +128,9 @@ def live_part(array: Array, shape: Shape) -> Array:
     return array if array.shape == shape else array[tuple(map(slice, shape))].copy()
 
 
-def with_room(array: Array, room: Shape) -> Array:
-    if array.shape == room:
+def with_capacity(array: Array, capacity: Shape) -> Array:
+    if array.shape == capacity:
         return array
-    result = np.zeros(room, array.dtype)
+    result = np.zeros(capacity, array.dtype)
     result[tuple(map(slice, array.shape))] = array
     return result

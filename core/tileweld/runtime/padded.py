@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tileweld.graph.tensor import LENGTHS, Array, Shape
 from tileweld.runtime.device import DeviceArray
-from tileweld.runtime.feeds import convert, live_part, with_room
+from tileweld.runtime.feeds import convert, live_part, with_capacity
 from tileweld.runtime.program import Program
 from tileweld.runtime.report import Profile
 from tileweld.runtime.restride import restride
@@ -32,16 +32,16 @@ class Padded(NamedTuple):
 
     def _feeds(self, arrays: Arrays, to_host: bool) -> dict[str, Any]:
         program, feeds, blocks = self.program, dict[str, Any](), list[object]()
-        for name, room, _, shown, _ in program._inputs:
+        for name, capacity, _, shown, _ in program._inputs:
             value = self.lengths if name == LENGTHS else arrays[name]
             if isinstance(value, DeviceArray):
                 blocks.append(value._block)
                 feeds[name] = value
             else:
-                feeds[name] = with_room(convert(value, value.shape, shown, name), room)
+                feeds[name] = with_capacity(convert(value, value.shape, shown, name), capacity)
         shared = len(set(blocks)) < len(blocks)
         for output, number in program._appends.items():
-            name, room, stored, _, _ = program._inputs[number]
+            name, capacity, stored, _, _ = program._inputs[number]
             past, longer = feeds[name], None
             if type(past) is not DeviceArray:
                 if to_host:
@@ -50,7 +50,7 @@ class Padded(NamedTuple):
             elif past._session is not program._session or past._stored != stored:
                 continue  # The run refuses it.
             # A buffer that is written must not be bound as another input too.
-            if past._room == room and not (shared and blocks.count(past._block) > 1):
+            if past._capacity == capacity and not (shared and blocks.count(past._block) > 1):
                 longer = past._extended(self.shapes[output])
-            feeds[name] = restride(past, room)._extended(self.shapes[output]) if longer is None else longer
+            feeds[name] = restride(past, capacity)._extended(self.shapes[output]) if longer is None else longer
         return feeds

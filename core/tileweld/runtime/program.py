@@ -125,7 +125,7 @@ class Program:
                 fits = value.shape == shape or self._padded
                 if value._session is not self._session or not fits or value._stored != dtype:
                     self._refuse(name, value)
-                if value._room != shape and size:
+                if value._capacity != shape and size:
                     value = restride(value, shape)
                 blocks.append(value._block if size else None)
                 held.append(value)

@@ -1,4 +1,4 @@
-"""Copies a device array into memory with other room, without a visit to the host."""
+"""Copies a device array into memory with other capacity, without a visit to the host."""
 
 import math
 
@@ -17,17 +17,17 @@ from tileweld.runtime.feeds import as_bytes
 from tileweld.runtime.session import Built
 
 
-def restride(array: DeviceArray, room: Shape) -> DeviceArray:
+def restride(array: DeviceArray, capacity: Shape) -> DeviceArray:
     session, itemsize = array._session, array._stored.itemsize
     with session.lock:
-        block = session.block(math.prod(room) * itemsize)
-        copy = DeviceArray(array.device, session, block, room, array.dtype, array._stored)
+        block = session.block(math.prod(capacity) * itemsize)
+        copy = DeviceArray(array.device, session, block, capacity, array.dtype, array._stored)
         copy.shape, copy._pending = array.shape, array._pending
         if array.size:
             # The shapes are data, and the grids grow sixteenfold, so that few kernels serve all arrays.
             most = min(16 ** max(4, -(-(array.size - 1).bit_length() // 4)), MAX_ELEMENTS - 2**20)
             built = _kernel(array.device, array.ndim, itemsize, most)
-            shapes = np.array([array.size, *array.shape, *array._room, *room], np.int32)
+            shapes = np.array([array.size, *array.shape, *array._capacity, *capacity], np.int32)
             session.open().write(sizes := session.allocate(shapes.nbytes), as_bytes(shapes))
             launch = Launch(built.handle, built.code.signature, (sizes, array._block.buffer, block.buffer))
             session.open().record([launch], (), ()).run((), ())
@@ -52,10 +52,10 @@ def _blueprint(rank: int, itemsize: int, most: int, workgroup: int) -> Blueprint
     k.only_if(number < count)
     places, strides = [k.constant(0, "i32")] * 2, [k.constant(1, "i32")] * 2
     for axis in reversed(range(rank)):
-        extent, *rooms = extents[axis::rank]
+        extent, *capacities = extents[axis::rank]
         outer = apply("div", number, extent)
         places = [place + (number - outer * extent) * stride for place, stride in zip(places, strides, strict=True)]
-        strides, number = [stride * room for stride, room in zip(strides, rooms, strict=True)], outer
+        strides, number = [stride * capacity for stride, capacity in zip(strides, capacities, strict=True)], outer
     old, new = (k.index(place, 0, MAX_ELEMENTS) for place in places)
     k.write(target, new, k.read(source, U32, old, 8 * itemsize), 8 * itemsize)
     return k.finish()

@@ -18,7 +18,7 @@ from tileweld.conformance.case import Case
 from tileweld.conformance.guard import poison
 from tileweld.conformance.levels.operations import DTYPES
 from tileweld.conformance.trial import Trial, as_bytes
-from tileweld.graph.dtypes import FLOAT16
+from tileweld.dtypes import FLOAT16
 from tileweld.graph.tensor import Array
 
 _WORDS = Type("u32", 4)

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from tileweld.dtypes import BOOL, FLOAT32
 from tileweld.frontends.float64 import Float64Use, Kind, fits_float32, needing_float64
 from tileweld.frontends.onnx.network import Network
 from tileweld.frontends.onnx.node import Converter, NodeInfo
 from tileweld.frontends.onnx.types import CODES, FLOAT64, INT64, TYPE_ATTRIBUTES, is_float, numpy_type
-from tileweld.graph.dtypes import BOOL, FLOAT32
 from tileweld.graph.tensor import Array
 
 Types = dict[str, np.dtype]

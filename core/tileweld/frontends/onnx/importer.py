@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from tileweld.dtypes import INT32
 from tileweld.errors import GraphError, InputError, ModelError
 from tileweld.frontends.onnx import sizes, unsigned
 from tileweld.frontends.onnx.network import Network
 from tileweld.frontends.onnx.node import Call, Converter, ImportedGraph, Node, NodeInfo, Result, Typed, Value
 from tileweld.frontends.onnx.types import FLOAT64, INT64, UINT64, carrier, is_float, wrapped
-from tileweld.graph.dtypes import INT32
 from tileweld.graph.ops.call import acting_as, float64_constants
 from tileweld.graph.primitives import Constant, Input
 from tileweld.graph.primitives.rules import WrongType

@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tileweld.dtypes import FLOAT32, INT32
 from tileweld.errors import GraphError, ModelError, TileweldError
 from tileweld.frontends.onnx.types import FLOAT64, INT64, UINT32, UINT64, carried, carrier
 from tileweld.graph import Graph, ops
-from tileweld.graph.dtypes import FLOAT32, INT32
 from tileweld.graph.ops.call import apply, constant
 from tileweld.graph.ops.checks import required
 from tileweld.graph.primitives import Constant, Input

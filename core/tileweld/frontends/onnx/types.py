@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from tileweld.dtypes import DTYPES, FLOAT32, INT8, INT32, UINT8
 from tileweld.errors import GraphError, LimitError
 from tileweld.frontends.onnx.protos import TensorProto
 from tileweld.graph import arrays, ops
-from tileweld.graph.dtypes import DTYPES, FLOAT32, INT8, INT32, UINT8
 from tileweld.graph.ops.call import apply
 from tileweld.graph.ops.integers import unsigned_shift
 from tileweld.graph.primitives import Bitcast

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from tileweld.dtypes import BOOL
 from tileweld.frontends.onnx.network import TensorInfo
 from tileweld.frontends.onnx.types import INT64
 from tileweld.frontends.torch import reader
 from tileweld.frontends.torch.float64 import float64_nodes
 from tileweld.frontends.torch.reader import base_of, info_of, is_number, is_view, tensors_of, value_of
 from tileweld.frontends.torch.steps import Ref, Step
-from tileweld.graph.dtypes import BOOL
 
 
 @dataclass(frozen=True)

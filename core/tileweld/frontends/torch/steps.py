@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tileweld.dtypes import FLOAT32, INT32
 from tileweld.errors import GraphError
 from tileweld.frontends.onnx.types import INT64, carried, carrier, is_float, rounded
 from tileweld.graph import ops
 from tileweld.graph import primitives as p
-from tileweld.graph.dtypes import FLOAT32, INT32
 from tileweld.graph.ops.call import constant
 from tileweld.graph.ops.checks import required
 from tileweld.graph.ops.elementwise import narrow
@@ -164,7 +164,7 @@ def _bound(x: Tensor, depth: int = 12) -> float:
     match x.op:
         case p.Constant(value):
             return max(-int(value.min(initial=0)), int(value.max(initial=0)))
-        case p.Ramp(shape, start, step):
+        case p.Iota(shape, start, step):
             return most(start) + abs(step) * most(math.prod(shape))
         case p.Cast() | p.Reshape() | p.Permute() | p.Broadcast() | p.Slice() | p.Gather() | p.Require():
             return next(inner)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tileweld.graph.dtypes import FLOAT16, FLOAT32
+from tileweld.dtypes import FLOAT16, FLOAT32
 from tileweld.graph.primitives import (
     Attention,
     Broadcast,
@@ -14,12 +14,12 @@ from tileweld.graph.primitives import (
     Custom,
     Elementwise,
     Gather,
+    Materialize,
     Pad,
     Permute,
     Reduce,
     Reshape,
     Slice,
-    Stored,
     Unpack,
 )
 from tileweld.graph.tensor import Array, Op, Shape
@@ -35,7 +35,7 @@ def compact(value: Array) -> Array:
 
 def fold(op: Op, values: Sequence[Array], shape: Shape) -> Array | None:
     """The result, or None if a kernel had better compute it. Floats that were computed come as float32."""
-    if isinstance(op, Reshape | Permute | Slice | Stored):
+    if isinstance(op, Reshape | Permute | Slice | Materialize):
         return op.reference(*values)
     if op == Cast(FLOAT32) and values[0].dtype == FLOAT16:
         return values[0]

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from tileweld.dtypes import FLOAT16, FLOAT32, INT32, extremes
 from tileweld.fusion.simplify.patterns import Match, Rule
 from tileweld.fusion.simplify.patterns import Pattern as P
-from tileweld.graph.dtypes import FLOAT16, FLOAT32, INT32, extremes
 from tileweld.graph.primitives import (
     Broadcast,
     Cast,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tileweld.graph.dtypes import FLOAT32
+from tileweld.dtypes import FLOAT32
 from tileweld.graph.primitives import Constant, Contraction, Elementwise
 from tileweld.graph.tensor import Array, Tensor, ancestors, derive
 

@@ -5,16 +5,16 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from tileweld.dtypes import FLOAT16, FLOAT32
 from tileweld.fusion.simplify.folding import SMALL, compact, fold
 from tileweld.fusion.simplify.patterns import rewritten
 from tileweld.fusion.simplify.rules import OF_NOTHING, RULES
-from tileweld.graph.dtypes import FLOAT16, FLOAT32
 from tileweld.graph.primitives import (
     Broadcast,
     Constant,
     Contraction,
-    Ramp,
-    Stored,
+    Iota,
+    Materialize,
 )
 from tileweld.graph.sizes import mentions_lengths, needed
 from tileweld.graph.tensor import Array, Op, Origin, Tensor, derive
@@ -44,7 +44,7 @@ class Simplifier:
             return self.constant(self._unrounded[x].astype(x.dtype), x.origin)
 
     def make(self, op: Op, inputs: Sequence[Tensor], origin: Origin) -> Tensor:
-        if isinstance(op, Contraction | Stored):
+        if isinstance(op, Contraction | Materialize):
             inputs = [self.settled(x) for x in inputs]
         key = (op, needed(getattr(op, "shape", ())), *inputs, None if self.fuse else origin)
         if key in self._made:
@@ -60,7 +60,7 @@ class Simplifier:
     def _folded(self, x: Tensor) -> Tensor | None:
         if mentions_lengths(x.op):
             return None
-        if isinstance(x.op, Ramp):
+        if isinstance(x.op, Iota):
             # A table of it would forget how much is needed.
             return None if needed(x.shape) else self.constant(x.op.reference(), x.origin)
         values = []

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tileweld.graph.dtypes import FLOAT32
+from tileweld.dtypes import FLOAT32
 from tileweld.graph.primitives import (
     Broadcast,
     Cast,

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from tileweld.dtypes import NUMBERS, extremes
 from tileweld.graph import arrays
-from tileweld.graph.dtypes import NUMBERS, extremes
 from tileweld.graph.ops.call import Operand, apply, choice, operator, real
 from tileweld.graph.ops.elementwise import maximum, minimum, where
 from tileweld.graph.primitives import Elementwise

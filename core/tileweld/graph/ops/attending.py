@@ -2,8 +2,8 @@
 
 import math
 
+from tileweld.dtypes import BOOL, FLOAT32
 from tileweld.errors import GraphError
-from tileweld.graph.dtypes import BOOL, FLOAT32
 from tileweld.graph.ops.call import Operand, constant, operands, operator, real, tensor
 from tileweld.graph.ops.elementwise import narrow, where, wide
 from tileweld.graph.ops.reductions import softmax

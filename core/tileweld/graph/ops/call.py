@@ -12,10 +12,10 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tileweld.dtypes import FLOAT32
 from tileweld.errors import GraphError, LimitError
 from tileweld.graph import arrays
-from tileweld.graph.dtypes import FLOAT32
-from tileweld.graph.primitives import Cast, Constant, FloatSize, Ramp
+from tileweld.graph.primitives import Cast, Constant, FloatSize, Iota
 from tileweld.graph.sizes import Size, noting
 from tileweld.graph.tensor import MAX_NODES, Op, Origin, Tensor, derive
 from tileweld.memo import borrowed
@@ -35,7 +35,7 @@ def acting_as(origin: Origin, label: str = "") -> Iterator[None]:
     """Gives one origin to all that is made within, by whichever operators, and puts its name before any error."""
     where = f"{label or origin.operator} at {origin.line}" if origin.line else label or origin.operator
     scope = origin.scope
-    token, notes = _origin.set(origin), noting.set(None if scope is None or scope.sealed else (scope.conditions, where))
+    token, notes = _origin.set(origin), noting.set(None if scope is None or scope.sealed else (scope.guards, where))
     try:
         yield
     except (GraphError, LimitError) as error:
@@ -107,7 +107,7 @@ def apply(op: Op, *inputs: Tensor, name: str = "") -> Tensor:
 def constant(value: Any, dtype: np.dtype | None = None, name: str = "", copy: bool = True) -> Tensor:
     """With `copy` it has memory of its own, so that later changes to `value` don't reach it."""
     if isinstance(value, Size):
-        length = apply((FloatSize if dtype is not None and dtype.kind == "f" else Ramp)((), value))
+        length = apply((FloatSize if dtype is not None and dtype.kind == "f" else Iota)((), value))
         return length if dtype is None or dtype == length.dtype else apply(Cast(dtype), length)
     what = f"the constant {name!r}" if name else "a constant operand"
     given = arrays.numeric(value, what)

@@ -1,10 +1,10 @@
 """Conditions that a run makes sure of."""
 
-from tileweld.graph.dtypes import INT32
+from tileweld.dtypes import INT32
 from tileweld.graph.ops import reductions
 from tileweld.graph.ops.call import apply
 from tileweld.graph.ops.elementwise import cast, not_equal
-from tileweld.graph.primitives import Broadcast, Concat, Constant, Ramp, Require, Reshape
+from tileweld.graph.primitives import Broadcast, Concat, Constant, Iota, Require, Reshape
 from tileweld.graph.sizes import bounds
 from tileweld.graph.tensor import Tensor
 
@@ -22,7 +22,7 @@ def _is_never_zero(x: Tensor) -> bool:
     match x.op:
         case Constant(value):
             return bool(value.all())
-        case Ramp((), size):
+        case Iota((), size):
             return bounds(size)[0] > 0
         case Broadcast() | Concat() | Reshape():
             return all(map(_is_never_zero, x.inputs))

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tileweld.graph.dtypes import BOOL, FLOAT16, FLOAT32, FLOATS, as_dtype
+from tileweld.dtypes import BOOL, FLOAT16, FLOAT32, FLOATS, as_dtype
 from tileweld.graph.ops.call import Operand, apply, operands, operator, tensor
 from tileweld.graph.primitives import Cast, Elementwise
 from tileweld.graph.primitives.rules import require_type

@@ -2,7 +2,7 @@
 
 import math
 
-from tileweld.graph.dtypes import NUMBERS
+from tileweld.dtypes import NUMBERS
 from tileweld.graph.ops.call import operator
 from tileweld.graph.ops.elementwise import abs, cast, cos, elementwise, exp, log, narrow, sin, sqrt, where, wide
 from tileweld.graph.primitives.rules import require_type

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from numpy.typing import DTypeLike
 
+from tileweld.dtypes import INT32, as_dtype
 from tileweld.errors import GraphError
-from tileweld.graph.dtypes import INT32, as_dtype
 from tileweld.graph.ops.call import Operand, apply, axis_of, choice, constant, integer, operator, tensor
 from tileweld.graph.ops.checks import required
 from tileweld.graph.ops.elementwise import cast, elementwise, equal, narrow, not_equal, where, wide

@@ -9,7 +9,7 @@ import numpy as np
 from tileweld.errors import GraphError
 from tileweld.graph.ops.call import apply, integer, operator
 from tileweld.graph.ops.shapes import pad, permute, reshape
-from tileweld.graph.primitives import Stored
+from tileweld.graph.primitives import Materialize
 from tileweld.graph.tensor import Shape, Tensor
 
 _WIDTHS = (1, 2, 3, 4, 8, 16)
@@ -97,7 +97,7 @@ class Packing:
     def pack(self, x: Tensor) -> Tensor:
         x = pad(x, [(0, want - have) for have, want in zip(self.shape, self._padded, strict=True)])
         x = _reorder(reshape(x, self._extents(self.plain)), self.plain, self.packed)
-        return apply(Stored(), reshape(x, (*self.shape[:-2], *self._extents(("g", "dvmk")))))
+        return apply(Materialize(), reshape(x, (*self.shape[:-2], *self._extents(("g", "dvmk")))))
 
     def unpack(self, packed: Tensor) -> Tensor:
         """The matrix again, as a view through which a kernel reads the packed memory."""

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from tileweld.dtypes import FLOATS
 from tileweld.errors import GraphError
-from tileweld.graph.dtypes import FLOATS
 from tileweld.graph.ops.call import Operand, apply, choice, integer, integers, operands, operator, tensor
 from tileweld.graph.ops.packing import GemmConfig, Packing, checked
 from tileweld.graph.ops.shapes import pad, permute, reshape, with_rank

@@ -6,8 +6,8 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tileweld.dtypes import BYTES, FLOAT32, FLOATS, INT8, INT32, INTEGERS, NUMBERS, UINT8, as_dtype, spell
 from tileweld.errors import GraphError
-from tileweld.graph.dtypes import BYTES, FLOAT32, FLOATS, INT8, INT32, INTEGERS, NUMBERS, UINT8, as_dtype, spell
 from tileweld.graph.ops import reductions
 from tileweld.graph.ops.activations import clip
 from tileweld.graph.ops.call import Operand, apply, axis_of, constant, integer, is_zero, operator, tensor

@@ -3,8 +3,8 @@
 import builtins
 import math
 
+from tileweld.dtypes import FLOAT32, INT32, NUMBERS, extremes
 from tileweld.errors import GraphError
-from tileweld.graph.dtypes import FLOAT32, INT32, NUMBERS, extremes
 from tileweld.graph.ops.call import Axes, Operand, apply, axes_of, operator, real, tensor
 from tileweld.graph.ops.elementwise import cast, exp, log, narrow, reciprocal, rsqrt, where, wide
 from tileweld.graph.ops.shapes import pad, permute, reshape

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tileweld.dtypes import BYTES, FLOAT32, FLOATS
 from tileweld.errors import GraphError
-from tileweld.graph.dtypes import BYTES, FLOAT32, FLOATS
 from tileweld.graph.ops import reductions
 from tileweld.graph.ops.call import Axes, axes_of, choice, constant, is_sequence, operator, real, sizes
 from tileweld.graph.ops.elementwise import cast, maximum, round, where

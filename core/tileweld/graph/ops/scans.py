@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tileweld.graph.dtypes import INT32, NUMBERS
+from tileweld.dtypes import INT32, NUMBERS
 from tileweld.graph.ops.call import Axes, apply, axes_of, axis_of, constant, operator
 from tileweld.graph.ops.elementwise import cast, elementwise, narrow, where, wide
 from tileweld.graph.ops.shapes import broadcast_to, pad, permute, reshape

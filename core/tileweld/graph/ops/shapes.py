@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tileweld.dtypes import INT32
 from tileweld.errors import GraphError
-from tileweld.graph.dtypes import INT32
 from tileweld.graph.ops.call import (
     Axes,
     Operand,
@@ -26,7 +26,7 @@ from tileweld.graph.ops.call import (
     sizes,
     tensor,
 )
-from tileweld.graph.primitives import Broadcast, Concat, Constant, Gather, Pad, Permute, Ramp, Reshape, Slice
+from tileweld.graph.primitives import Broadcast, Concat, Constant, Gather, Iota, Pad, Permute, Reshape, Slice
 from tileweld.graph.primitives.rules import require_rank
 from tileweld.graph.sizes import bounds, is_at_most, is_exactly, is_fixed, larger, same, smaller
 from tileweld.graph.tensor import Tensor, check_limits, check_table
@@ -230,7 +230,7 @@ def take(x: Tensor, indices: Operand, axis: int = 0) -> Tensor:
 
 def positions(extent: int, axis: int, rank: int) -> Tensor:
     """0 to extent - 1, shaped to broadcast along one axis of a tensor of that rank."""
-    return along(apply(Ramp((extent,))), axis, rank)
+    return along(apply(Iota((extent,))), axis, rank)
 
 
 @operator

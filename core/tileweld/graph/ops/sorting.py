@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from tileweld.dtypes import INT32, NUMBERS
 from tileweld.errors import GraphError
-from tileweld.graph.dtypes import INT32, NUMBERS
 from tileweld.graph.ops import reductions
 from tileweld.graph.ops.call import apply, axis_of, constant, integer, operator
 from tileweld.graph.ops.elementwise import cast, equal, where, wide

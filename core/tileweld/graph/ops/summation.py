@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tileweld.dtypes import NUMBERS
 from tileweld.errors import GraphError
-from tileweld.graph.dtypes import NUMBERS
 from tileweld.graph.ops import reductions
 from tileweld.graph.ops.call import Operand, operands, operator
 from tileweld.graph.ops.elementwise import cast

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tileweld.dtypes import BYTES, FLOAT32, FLOATS
 from tileweld.errors import GraphError
-from tileweld.graph.dtypes import BYTES, FLOAT32, FLOATS
 from tileweld.graph.ops.call import apply, choice, integers, is_sequence, operator
 from tileweld.graph.ops.elementwise import cast, elementwise, narrow
 from tileweld.graph.ops.shapes import reshape

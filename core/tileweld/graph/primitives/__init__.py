@@ -4,7 +4,7 @@ from tileweld.graph.primitives.arithmetic import Writer
 from tileweld.graph.primitives.attention import Attention
 from tileweld.graph.primitives.custom import Custom
 from tileweld.graph.primitives.elementwise import Bitcast, Cast, Elementwise
-from tileweld.graph.primitives.lengths import Append, FloatSize, Masked, Ramp
+from tileweld.graph.primitives.lengths import Append, FloatSize, Iota, Masked
 from tileweld.graph.primitives.orders import Locate, Merge, Scan
 from tileweld.graph.primitives.roots import Contraction, Conv2d, Matmul, Pool, Reduce, Root, SplitMatmul
 from tileweld.graph.primitives.sources import Constant, Input
@@ -12,12 +12,12 @@ from tileweld.graph.primitives.views import (
     Broadcast,
     Concat,
     Gather,
+    Materialize,
     Pad,
     Permute,
     Require,
     Reshape,
     Slice,
-    Stored,
     Unpack,
 )
 
@@ -36,14 +36,15 @@ __all__ = [
     "FloatSize",
     "Gather",
     "Input",
+    "Iota",
     "Locate",
     "Masked",
+    "Materialize",
     "Matmul",
     "Merge",
     "Pad",
     "Permute",
     "Pool",
-    "Ramp",
     "Reduce",
     "Require",
     "Reshape",
@@ -51,7 +52,6 @@ __all__ = [
     "Scan",
     "Slice",
     "SplitMatmul",
-    "Stored",
     "Unpack",
     "Writer",
 ]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from tileweld.graph.dtypes import FLOAT32
+from tileweld.dtypes import FLOAT32
 from tileweld.graph.primitives.elementwise import Cast, Elementwise
 from tileweld.graph.primitives.roots import Access, Root
 from tileweld.graph.tensor import Array, Shape, Tensor

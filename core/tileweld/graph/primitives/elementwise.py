@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tileweld.graph.dtypes import BOOL, DTYPES, FLOAT32, FLOATS, INTEGERS, NUMBERS, extremes
+from tileweld.dtypes import BOOL, DTYPES, FLOAT32, FLOATS, INTEGERS, NUMBERS, extremes
 from tileweld.graph.primitives import arithmetic as fn
 from tileweld.graph.primitives.arithmetic import Expression, Writer
 from tileweld.graph.primitives.rules import broadcast_shape, common_type, require_type

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.graph.dtypes import FLOAT32, INT32
+from tileweld.dtypes import FLOAT32, INT32
 from tileweld.graph.primitives.roots import Root
 from tileweld.graph.sizes import Size
 from tileweld.graph.tensor import Array, Shape, Tensor
@@ -14,7 +14,7 @@ _EXACT = "the reference takes a graph at its exact lengths, which has no padding
 
 
 @dataclass(frozen=True)
-class Ramp:
+class Iota:
     """The int32 numbers `start + i * step`. With a shape of rank 0 it is the value of a size. Kernels compute it."""
 
     shape: Shape
@@ -31,7 +31,7 @@ class Ramp:
 
 
 @dataclass(frozen=True)
-class FloatSize(Ramp):
+class FloatSize(Iota):
     """The value of a size as a float32, which needn't fit an int32 on the way. Padding leaves none in a graph."""
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:

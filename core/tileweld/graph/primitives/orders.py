@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tileweld.graph.dtypes import INT32, NUMBERS
+from tileweld.dtypes import INT32, NUMBERS
 from tileweld.graph.primitives.roots import Access, Root
 from tileweld.graph.primitives.rules import require_fixed, require_type
 from tileweld.graph.tensor import Array, Shape, Tensor

@@ -8,8 +8,8 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
+from tileweld.dtypes import DTYPES, INT32, NUMBERS, extremes
 from tileweld.errors import GraphError
-from tileweld.graph.dtypes import DTYPES, INT32, NUMBERS, extremes
 from tileweld.graph.primitives.rules import broadcast_shape, common_type, require_fixed, require_rank, require_type
 from tileweld.graph.tensor import Array, Shape, Tensor
 

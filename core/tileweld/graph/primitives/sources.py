@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tileweld.dtypes import FLOAT16, FLOAT32
 from tileweld.errors import GraphError
-from tileweld.graph.dtypes import FLOAT16, FLOAT32
 from tileweld.graph.tensor import Array, Shape, Tensor
 from tileweld.memo import notes_on, page_out
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tileweld.dtypes import INT32
 from tileweld.errors import GraphError, InputError
-from tileweld.graph.dtypes import INT32
 from tileweld.graph.primitives.rules import broadcasts, common_type, require_type
 from tileweld.graph.sizes import is_exactly, is_fixed
 from tileweld.graph.tensor import Array, Shape, Tensor
@@ -163,7 +163,7 @@ class Gather:
 
 
 @dataclass(frozen=True)
-class Stored:
+class Materialize:
     """The identity, whose result is always written out densely, unless it is a constant."""
 
     KEY = "Stored()"

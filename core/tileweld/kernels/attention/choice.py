@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape, largest_team
 from tileweld.blueprint.squads import ROWS, SQUAD
+from tileweld.dtypes import FLOAT16
 from tileweld.fusion.body import Body
-from tileweld.graph.dtypes import FLOAT16
 from tileweld.graph.primitives import Attention
 from tileweld.kernels.attention import buffered, fragments, squads, streamed
 from tileweld.kernels.attention.problem import Problem

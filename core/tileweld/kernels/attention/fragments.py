@@ -12,8 +12,8 @@ from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.tile import Accumulator
 from tileweld.blueprint.writer import Writer
+from tileweld.dtypes import FLOAT16
 from tileweld.fusion.body import Body, Step
-from tileweld.graph.dtypes import FLOAT16
 from tileweld.kernels.attention.problem import PER_CHUNK, Problem, tile_of
 from tileweld.kernels.attention.softmax import Band
 from tileweld.kernels.contraction.staging import shares

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.sampler import pack
+from tileweld.dtypes import FLOAT16, FLOAT32
 from tileweld.fusion.body import Body, Literal, Step
-from tileweld.graph.dtypes import FLOAT16, FLOAT32
 from tileweld.graph.primitives import Attention, Cast, Elementwise
 from tileweld.kernels.casts import cast
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors

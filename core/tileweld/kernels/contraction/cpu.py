@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from tileweld.blueprint.capabilities import Capabilities
-from tileweld.graph.dtypes import FLOAT16
+from tileweld.dtypes import FLOAT16
 from tileweld.kernels.contraction.problem import Problem
 from tileweld.kernels.schedule import ceil_div, ceil_power, dividing_power
 

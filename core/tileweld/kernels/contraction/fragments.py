@@ -13,8 +13,8 @@ from tileweld.blueprint.expression import Expr
 from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.tile import Accumulator, add_outer_product
 from tileweld.blueprint.writer import Writer
+from tileweld.dtypes import FLOAT16
 from tileweld.fusion.body import Body
-from tileweld.graph.dtypes import FLOAT16
 from tileweld.kernels.contraction.epilogue import Epilogue
 from tileweld.kernels.contraction.exchange import Exchange
 from tileweld.kernels.contraction.matrices import Matrix, Results, tile_origin, workgroup_counts

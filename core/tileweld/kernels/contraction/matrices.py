@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from tileweld.blueprint.expression import Expr, apply, vector
 from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.sampler import bound, pack
+from tileweld.dtypes import INT8
 from tileweld.fusion.body import Parameter
-from tileweld.graph.dtypes import INT8
 from tileweld.kernels.contraction.problem import Problem, Side
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
 from tileweld.kernels.operand import Address, address, fill_word, guarded, read, sample

@@ -11,8 +11,8 @@ import numpy as np
 
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.index import Index, ravel, unravel
+from tileweld.dtypes import FLOAT16, FLOAT32
 from tileweld.fusion.body import Body, Parameter, Step
-from tileweld.graph.dtypes import FLOAT16, FLOAT32
 from tileweld.graph.primitives import Conv2d, Matmul, SplitMatmul, Unpack
 from tileweld.graph.tensor import Shape
 from tileweld.kernels.layout import Blocked

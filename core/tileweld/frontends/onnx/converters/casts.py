@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tileweld.dtypes import BOOL, DTYPES, FLOAT16, FLOAT32, INT32
 from tileweld.errors import GraphError
 from tileweld.frontends.onnx.node import Node, Result, Typed, converts, one_of, tensor_of_sizes
 from tileweld.frontends.onnx.types import (
@@ -18,7 +19,6 @@ from tileweld.frontends.onnx.types import (
     wrapped,
 )
 from tileweld.graph import ops
-from tileweld.graph.dtypes import BOOL, DTYPES, FLOAT16, FLOAT32, INT32
 from tileweld.graph.ops.call import apply
 from tileweld.graph.ops.elementwise import wide
 from tileweld.graph.primitives import Bitcast

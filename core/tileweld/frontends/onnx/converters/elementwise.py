@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tileweld.dtypes import FLOAT32, INT32, extremes
 from tileweld.frontends.onnx.node import CONVERTERS, Converter, Node, Result, converts, one_of
 from tileweld.frontends.onnx.types import FLOAT64, INT64, UINT32
 from tileweld.graph import ops
-from tileweld.graph.dtypes import FLOAT32, INT32, extremes
 from tileweld.graph.ops.checks import divisor
 from tileweld.graph.ops.elementwise import elementwise, narrow, wide
 from tileweld.graph.ops.integers import unsigned_shift

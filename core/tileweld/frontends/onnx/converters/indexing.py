@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from tileweld.dtypes import BOOL, INT32, UINT8
 from tileweld.errors import GraphError
 from tileweld.frontends.onnx.node import Node, Typed, converts, one_of
 from tileweld.frontends.onnx.types import INT64, numpy_type
 from tileweld.graph import ops
-from tileweld.graph.dtypes import BOOL, INT32, UINT8
 from tileweld.graph.ops.call import axis_of, constant
 from tileweld.graph.ops.checks import required
 from tileweld.graph.ops.shapes import along, positions

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from tileweld.dtypes import INT32, UINT8
 from tileweld.frontends.onnx.types import carried
-from tileweld.graph.dtypes import INT32, UINT8
 from tileweld.graph.ops.call import apply
 from tileweld.graph.primitives import Constant, Unpack
 from tileweld.graph.tensor import Array, Tensor

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tileweld.dtypes import INT32
 from tileweld.errors import GraphError
 from tileweld.frontends.onnx.converters.indexing import overwritten
 from tileweld.frontends.onnx.converters.layers import gemm
@@ -12,7 +13,6 @@ from tileweld.frontends.onnx.converters.recurrent import ACTIVATIONS
 from tileweld.frontends.onnx.converters.windows import CONV_ATTRIBUTES, conv, conv_lacks
 from tileweld.frontends.onnx.node import Node, NodeInfo, converts, one_of
 from tileweld.graph import ops
-from tileweld.graph.dtypes import INT32
 from tileweld.graph.ops.attending import causally, scores_of, with_heads
 from tileweld.graph.ops.call import axis_of, constant, integer
 from tileweld.graph.ops.checks import required

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tileweld.dtypes import FLOAT32, UINT8
 from tileweld.errors import GraphError
 from tileweld.frontends.onnx.converters.packed import block_weights, unpacked
 from tileweld.frontends.onnx.converters.quantized import dequantize_linear, dynamic_quantize, quantize_linear
@@ -12,7 +13,6 @@ from tileweld.frontends.onnx.converters.windows import POOL_ATTRIBUTES, average_
 from tileweld.frontends.onnx.node import Node, Typed, converts, one_of
 from tileweld.frontends.onnx.types import bits_of, limits
 from tileweld.graph import ops
-from tileweld.graph.dtypes import FLOAT32, UINT8
 from tileweld.graph.ops.call import axis_of, integer
 from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.tensor import Tensor

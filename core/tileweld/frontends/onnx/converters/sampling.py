@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from tileweld.dtypes import FLOAT32, INT32
 from tileweld.errors import GraphError
 from tileweld.frontends.onnx.converters.windows import CONV_ATTRIBUTES, conv_slides
 from tileweld.frontends.onnx.node import Node, converts, one_of
 from tileweld.graph import ops
-from tileweld.graph.dtypes import FLOAT32, INT32
 from tileweld.graph.ops.call import constant, integer, integers
 from tileweld.graph.ops.checks import required
 from tileweld.graph.ops.elementwise import narrow, wide

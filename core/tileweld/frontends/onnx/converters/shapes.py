@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tileweld.dtypes import INT32
 from tileweld.errors import GraphError
 from tileweld.frontends.onnx.node import Node, Result, Typed, Value, converts, one_of
 from tileweld.frontends.onnx.sizes import of_sizes
 from tileweld.frontends.onnx.types import INT64, carried
 from tileweld.graph import ops
-from tileweld.graph.dtypes import INT32
 from tileweld.graph.ops.call import apply, axes_of, axis_of, constant, integer, sizes
 from tileweld.graph.ops.shapes import positions, with_rank
-from tileweld.graph.primitives import Ramp
+from tileweld.graph.primitives import Iota
 from tileweld.graph.primitives.rules import require_rank
 from tileweld.graph.sizes import is_fixed
 from tileweld.graph.tensor import Array, Shape, Tensor, check_limits, counting
@@ -71,7 +71,7 @@ def _size(node: Node) -> Value:
 def _range(node: Node, *, stash_type: int = 1) -> Result:
     if any(node.value(at).sizes is not None for at in range(2)) and (step := node.scalar(2)):
         (first,), (last,) = node.integers(0), node.integers(1)
-        return apply(Ramp((max(-((first - last) // step), 0),), first, step))
+        return apply(Iota((max(-((first - last) // step), 0),), first, step))
     if any(node.array(at).size != 1 or not np.isfinite(node.array(at)) for at in range(3)) or not node.array(2):
         raise GraphError("its start, limit and delta must be finite scalars, and the delta not 0")
     start, limit, delta = (node.scalar(position) for position in range(3))

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from tileweld.dtypes import FLOAT32
 from tileweld.errors import GraphError
 from tileweld.frontends.onnx.node import Node, Result, Typed, converts, one_of
 from tileweld.frontends.onnx.types import INT64
 from tileweld.graph import ops
-from tileweld.graph.dtypes import FLOAT32
 from tileweld.graph.ops.call import constant, integer, integers
 from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.ops.shapes import take

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from tileweld.dtypes import BOOL, INT32
 from tileweld.frontends.onnx.types import INT64, is_float
 from tileweld.frontends.torch.steps import CONVERTERS, Step, converts
 from tileweld.graph import ops
-from tileweld.graph.dtypes import BOOL, INT32
 from tileweld.graph.ops.call import apply
 from tileweld.graph.ops.checks import divisor
 from tileweld.graph.ops.elementwise import elementwise, wide

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
+from tileweld.dtypes import BOOL, INT32, extremes
 from tileweld.errors import GraphError
 from tileweld.frontends.torch.steps import Step, converts
 from tileweld.graph import ops
-from tileweld.graph.dtypes import BOOL, INT32, extremes
 from tileweld.graph.ops.call import constant
 from tileweld.graph.ops.checks import required
 from tileweld.graph.ops.shapes import positions, take, with_rank

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from tileweld.dtypes import BOOL, FLOAT32, INT32
 from tileweld.errors import GraphError
 from tileweld.frontends.onnx.converters import windows
 from tileweld.frontends.torch.converters.reductions import safe_softmax
 from tileweld.frontends.torch.converters.shapes import unshaped
 from tileweld.frontends.torch.steps import Step, converts
 from tileweld.graph import ops
-from tileweld.graph.dtypes import BOOL, FLOAT32, INT32
 from tileweld.graph.ops.attending import scores_of, with_heads
 from tileweld.graph.ops.call import constant
 from tileweld.graph.ops.elementwise import narrow, wide

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
+from tileweld.dtypes import BOOL, FLOAT32, INT32
 from tileweld.frontends.torch.steps import Step, converts
 from tileweld.graph import ops
-from tileweld.graph.dtypes import BOOL, FLOAT32, INT32
 from tileweld.graph.ops.call import constant
 from tileweld.graph.ops.elementwise import wide
 from tileweld.graph.ops.shapes import with_rank

@@ -6,10 +6,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from tileweld.dtypes import BOOL
 from tileweld.errors import GraphError
 from tileweld.frontends.torch.steps import CONVERTERS, Step, converts
 from tileweld.graph import ops
-from tileweld.graph.dtypes import BOOL
 from tileweld.graph.ops.call import apply
 from tileweld.graph.ops.checks import required
 from tileweld.graph.sizes import Size, larger, smaller

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from tileweld.dtypes import INT32
 from tileweld.errors import GraphError
 from tileweld.frontends.onnx.converters.shapes import tiled
 from tileweld.frontends.onnx.types import carried
 from tileweld.frontends.torch.converters.scalars import plain
 from tileweld.frontends.torch.steps import Step, converts
 from tileweld.graph import ops
-from tileweld.graph.dtypes import INT32
 from tileweld.graph.ops.call import apply, constant
 from tileweld.graph.ops.shapes import positions, take, with_rank
-from tileweld.graph.primitives import Ramp, Reshape
+from tileweld.graph.primitives import Iota, Reshape
 from tileweld.graph.sizes import is_fixed, same
 from tileweld.graph.tensor import Tensor, counting
 
@@ -50,7 +50,7 @@ def _scalar(step: Step, value: Any) -> Tensor:
 @converts("arange.start_step")
 def _range(step: Step, start: Any, end: Any, stride: Any) -> Tensor:
     if not is_fixed(start, end) and not any(isinstance(n, float) for n in (start, end, stride)):
-        return step.typed(apply(Ramp((max(-((start - end) // int(stride)), 0),), start, int(stride))))
+        return step.typed(apply(Iota((max(-((start - end) // int(stride)), 0),), start, int(stride))))
     start, end, stride = (int(n) if step.dtype.kind in "iu" else plain(n) for n in (start, end, stride))
     count = max(math.ceil((end - start) / stride), 0)
     return constant(carried((start + counting(count) * stride).astype(step.dtype), step.name))
@@ -161,7 +161,7 @@ def _pad(step: Step, x: Tensor, widths: Sizes, value: Any) -> Tensor:
 def _mirror(step: Step, x: Tensor, widths: Sizes) -> Tensor:
     for axis, (before, after) in enumerate(_widths(x, widths)):
         if before or after:
-            last, places = x.shape[axis] - 1, apply(Ramp((x.shape[axis] + before + after,), -before))
+            last, places = x.shape[axis] - 1, apply(Iota((x.shape[axis] + before + after,), -before))
             x = take(x, last - abs(last - abs(places)) if "reflection" in step.kind else ops.relu(places), axis)
     return x
 
