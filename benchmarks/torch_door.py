@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 import tileweld as tw
+from tileweld.dynamo.backend import backend
 from tileweld.runtime.selection import select
-from tileweld.torch_backend import backend
 
 
 class Block(nn.Module):

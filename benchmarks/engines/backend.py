@@ -13,8 +13,8 @@ from benchmarks.context import Context, Unavailable, untimed
 from benchmarks.engines import Prepared
 from benchmarks.workloads import Network, Operator
 from tileweld import runtime
-from tileweld.compiler import driver
 from tileweld.compiler.tuning.search import Tuner
+from tileweld.model.programs import program_of
 
 
 class _Ops:
@@ -60,7 +60,7 @@ class Engine:
         # With no store, each mode starts from the default schedules, and leaves nothing for other rows to find.
         tuner = Tuner(self._tune, None, self._context.settings.budget)
         with untimed():
-            return driver.compile(graph, device=self.target, precision=precision, cache=False, scheduler=tuner)
+            return program_of(graph, device=self.target, precision=precision, cache=False, scheduler=tuner)
 
     @contextmanager
     def prepare(self, workload: Operator | Network) -> Iterator[Prepared]:

@@ -22,7 +22,7 @@ from tileweld.runtime.selection import select, warm_up
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from tileweld.frontends.onnx.network import Network
+    from tileweld.frontends.common.source import Source
     from tileweld.frontends.onnx.protos import ModelProto
     from tileweld.model import Model
 
@@ -50,10 +50,10 @@ def compile(
         fuse: False gives one kernel for each operator.
         cache: False neither reads nor writes the cache folder, tuning results included.
     """
-    from tileweld.buckets import VaryingProgram
-    from tileweld.compiler import driver
     from tileweld.compiler.tuning.search import Tuner
     from tileweld.compiler.tuning.store import TuningStore
+    from tileweld.model.programs import program_of
+    from tileweld.model.symbolic import SymbolicProgram
 
     tuner = Tuner(tune, TuningStore() if cache else None)
     if not isinstance(graph, Graph | Computation):
@@ -62,11 +62,11 @@ def compile(
         raise TileweldError(f"precision must be 'float16', or 'float32' or None for the graph's own, not {precision!r}")
     chosen = select(backend, device)
     fixed = functools.partial(
-        driver.compile, device=chosen, precision=precision, fuse=bool(fuse), cache=cache, scheduler=tuner
+        program_of, device=chosen, precision=precision, fuse=bool(fuse), cache=cache, scheduler=tuner
     )
     if all(is_fixed(*x.shape) for x in graph.inputs.values()):
         return fixed(graph)
-    return VaryingProgram(graph.computation() if isinstance(graph, Graph) else graph, chosen, fixed)
+    return SymbolicProgram(graph.computation() if isinstance(graph, Graph) else graph, chosen, fixed)
 
 
 def load(
@@ -86,16 +86,12 @@ def load(
     warm_up(backend, device)
     from tileweld.model import Model
 
-    options = _Options(backend, device, {"precision": precision, "tune": tune, "fuse": fuse, "cache": cache})
+    options = Options(backend, device, {"precision": precision, "tune": tune, "fuse": fuse, "cache": cache})
     return Model(_read(source, exact=precision is None), options.compile, options.select)
 
 
-def _read(source: Any, exact: bool) -> Network:
+def _read(source: Any, exact: bool) -> Source:
     """Unless `exact`, float64 is narrowed."""
-    from tileweld.frontends.onnx.files import read_model
-    from tileweld.frontends.onnx.float64 import with_exact_float64
-    from tileweld.frontends.onnx.reader import read_network
-
     kinds = {kind.__name__ for kind in type(source).__mro__ if kind.__module__.partition(".")[0] == "torch"}
     is_path = isinstance(source, str | os.PathLike)
     if "ExportedProgram" in kinds or (is_path and Path(source).suffix.lower() == ".pt2"):
@@ -104,25 +100,20 @@ def _read(source: Any, exact: bool) -> Network:
         from tileweld.frontends.torch import exported
 
         return exported.read_file(Path(source), exact) if is_path else exported.read_program(source, exact)
-    if is_path:
-        network = read_network(*read_model(Path(source)), Path(source))
-    elif isinstance(source, bytes | bytearray | memoryview):
-        network = read_network(*read_model(bytes(source)), None)
-    elif type(source).__name__ == "ModelProto":
-        network = read_network(source, {}, None)
-    elif "Module" in kinds:
+    if is_path or isinstance(source, bytes | bytearray | memoryview) or type(source).__name__ == "ModelProto":
+        from tileweld.frontends.onnx.source import read
+
+        return read(source, exact)
+    if "Module" in kinds:
         raise ModelError(
             f"{type(source).__name__} is a PyTorch module, which has no graph until it is traced. Call it through "
             'torch.compile(module, backend="tileweld"), or load torch.export.export(module, example_inputs)'
         )
-    else:
-        name = type(source).__name__
-        raise ModelError(f"load takes a path, bytes, an onnx.ModelProto or an ExportedProgram, not {name}")
-    return with_exact_float64(network) if exact else network
+    raise ModelError(f"load takes a path, bytes, an onnx.ModelProto or an ExportedProgram, not {type(source).__name__}")
 
 
 @dataclass(frozen=True)
-class _Options:
+class Options:
     """What `load` was given. A pickled Model takes them along, and chooses its device where it lands."""
 
     backend: str | None
@@ -137,5 +128,5 @@ class _Options:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(self.device, Device):
-            return _Options, (self.device.backend, self.device.index, self.others)
-        return _Options, (self.backend, self.device, self.others)
+            return Options, (self.device.backend, self.device.index, self.others)
+        return Options, (self.backend, self.device, self.others)

@@ -17,6 +17,14 @@ NUMBERS: tuple[np.dtype, ...] = (*FLOATS, *INTEGERS)
 DTYPES: tuple[np.dtype, ...] = (*NUMBERS, BOOL)
 
 
+def named(name: str) -> np.dtype:
+    if hasattr(np, name):
+        return np.dtype(name)
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))
+
+
 def spell(dtypes: tuple[np.dtype, ...]) -> str:
     *most, last = (dtype.name for dtype in dtypes)
     return f"{', '.join(most)} or {last}" if most else last

@@ -1,16 +1,32 @@
-"""What the compiler ends in, and the runtime starts from. It is plain data: no graph, no weights, no device."""
+"""What the compiler ends in, and the runtime starts from: an Executable and its weights. Both are plain data."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from tileweld.blueprint.ir import Signature
+from tileweld.graph.tensor import Array
 
 
 def padded(size: int) -> int:
     """The size of a buffer that holds `size` bytes."""
     return max(16, -(-size // 16) * 16)
+
+
+class Packing(Protocol):
+    """How a kernel wants a constant to lie in memory. It is hashable."""
+
+    def pack(self, array: Array) -> Array: ...
+
+    def nbytes(self, shape: tuple[int, ...]) -> int: ...
+
+
+class PackedWeight(NamedTuple):
+    """Its bytes are made as it is loaded, one weight at a time, so the host never holds a model twice."""
+
+    values: Array
+    packing: Packing
 
 
 class Port(NamedTuple):
@@ -57,6 +73,9 @@ class Dispatch:
     ops: tuple[str, ...]
     bytes: int
     flops: int
+    schedule: Any = None
+    #: Whether its code came from the program cache, with no lowering.
+    from_cache: bool = False
 
 
 class Watch(NamedTuple):
@@ -96,6 +115,7 @@ class Executable:
     dispatches: tuple[Dispatch, ...]
     #: The size of each scratch buffer.
     scratch: tuple[int, ...]
+    #: Which weights are equal, and so share a buffer, shows for certain only when they are loaded.
     memory: Memory
     watches: tuple[Watch, ...] = ()
     #: Pairs of an output and the input that it extends, in the same buffer, by their numbers.

@@ -8,6 +8,7 @@ from support.onnx_cases import relative_error
 from tileweld import kernels
 from tileweld.compiler import driver
 from tileweld.conformance.switches import switched
+from tileweld.model.programs import program_of
 
 RANDOM = np.random.default_rng(0)
 
@@ -33,7 +34,7 @@ def check(device, build, x, wants, number=0, **options):
         offered = (kernels.schedules(group.body, device.capabilities) for group in plan.groups)
         return [some[number % len(some)] for some in offered]
 
-    with driver.compile(graph, device, scheduler=scheduler, **options) as program:
+    with program_of(graph, device, scheduler=scheduler, **options) as program:
         for got, want in zip(program.run({"x": x}).values(), wants, strict=True):
             assert relative_error(got, want) < (2e-3 if x.dtype == np.float16 or options else 1e-5)
         return driver.plan_of(program).groups

@@ -7,9 +7,9 @@ import tileweld as tw
 from support.gpus import LARGE
 from support.onnx_cases import relative_error
 from tileweld import fusion, kernels
-from tileweld.compiler import driver
 from tileweld.conformance.switches import switched
 from tileweld.graph.primitives import Attention
+from tileweld.model.programs import program_of
 
 LEAST = float(np.finfo(np.float32).min)
 
@@ -70,7 +70,7 @@ def test_schedules_agree(backend, switch, dtype, shape, kinds, stride):
 
     number = 0
     while number < max(1, len(offered)):
-        got = driver.compile(graph, device, scheduler=scheduler).run(feeds)["y"]
+        got = program_of(graph, device, scheduler=scheduler).run(feeds)["y"]
         assert relative_error(got, want) < (1e-3 if dtype == "float16" else 1e-6), offered[number]
         number += stride
     assert {each.kind for each in offered} == kinds or not device.capabilities.fragments
@@ -154,7 +154,7 @@ def test_each_family_gives_zeros_only_where_the_graph_does(backend, switch, dtyp
             chosen = next(each for each in kernels.schedules(body, device.capabilities) if each.kind == kind)
             return [chosen, None][: len(plan.groups)]
 
-        got = driver.compile(graph, device, scheduler=scheduler).run(feeds)["y"]
+        got = program_of(graph, device, scheduler=scheduler).run(feeds)["y"]
         np.testing.assert_allclose(got, want, atol=2e-3 if dtype == "float16" else 2e-6, err_msg=kind)
 
 

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import tileweld as tw
 from support.onnx_cases import relative_error
 from tileweld import fusion, kernels
-from tileweld.compiler import driver
+from tileweld.model.programs import program_of
 
 
 def cpu(lanes=8, **changes):
@@ -23,7 +23,7 @@ def offered(graph, device):
 
 
 def compiled(graph, device, schedule):
-    return driver.compile(graph, device, cache=False, scheduler=lambda *_: [schedule])
+    return program_of(graph, device, cache=False, scheduler=lambda *_: [schedule])
 
 
 def convolution(shape, outputs, window, padding, stride=(1, 1), dilation=(1, 1), groups=1, special=False):

@@ -8,8 +8,8 @@ import pytest
 import tileweld as tw
 from support.onnx_cases import relative_error
 from tileweld import kernels
-from tileweld.compiler import driver
 from tileweld.conformance.switches import switched
+from tileweld.model.programs import program_of
 from tileweld.plugin import FragmentShape
 
 STRIDES = pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.full)])
@@ -43,7 +43,7 @@ def check_schedules(graph, x, wanted, stride, **stated):
         return [offered[number]]
 
     while number < max(1, len(offered)):
-        got = driver.compile(graph, device, scheduler=scheduler).run({"x": x})
+        got = program_of(graph, device, scheduler=scheduler).run({"x": x})
         for name, want in wanted.items():
             assert relative_error(got[name], want) < 1e-6, offered[number]
         number += stride

@@ -10,9 +10,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 import tileweld as tw
 from support.gpus import KINDS
 from tileweld import fusion, kernels, runtime
-from tileweld.compiler import driver
 from tileweld.compiler.codegen import blueprint_of
 from tileweld.conformance.switches import switched
+from tileweld.model.programs import program_of
 
 
 class Layer:
@@ -123,7 +123,7 @@ def test_any_schedule_gives_the_exact_result(backend, seed):
             return chosen
 
         options = {"device": gpu, "precision": layer.precision, "cache": False, "scheduler": scheduler}
-        with driver.compile(layer.graph, **options) as program:
+        with program_of(layer.graph, **options) as program:
             got = program.run(layer.feeds)["y"]
         assert np.array_equal(got, layer.want), f"layer {number}, {[str(each) for each in chosen]}"
 

@@ -10,8 +10,9 @@ import tileweld as tw
 from support.onnx_cases import relative_error
 from tileweld import kernels
 from tileweld.blueprint.passes import legalize
-from tileweld.compiler import driver, probe
+from tileweld.compiler import probe
 from tileweld.conformance.switches import switched
+from tileweld.model.programs import program_of
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def run(graph, device, feeds, seed, turns=False):
         assert any(mine)
         return [random.Random(seed).choice(some or [None]) for some in mine]
 
-    with driver.compile(graph, device, scheduler=scheduler, cache=False) as program:
+    with program_of(graph, device, scheduler=scheduler, cache=False) as program:
         return program.run(feeds)["y"], [str(kernel.schedule) for kernel in program.kernels]
 
 
@@ -114,7 +115,7 @@ def test_squads_that_fail_their_probe_are_left_alone(with_squads, monkeypatch):
             next((x for x in kernels.schedules(plan.groups[0].body, device.capabilities) if x.kind == "squads"), None)
         ]
 
-    with driver.compile(graph, device, scheduler=scheduler) as program:
+    with program_of(graph, device, scheduler=scheduler) as program:
         assert program.kernels[0].schedule.kind != "squads"
         assert np.array_equal(program.run({"a": a.astype(np.float16)})["y"], a @ a)
     assert device.capabilities.squad_memory and not seen[-1].capabilities.squad_memory

@@ -108,7 +108,7 @@ def test_a_float32_that_is_widened_for_one_basic_operation_stays_on_the_device(m
     source = model(nodes, {"x": x}, {"constant": constant})
     loaded = load(source)
     assert loaded.run({"x": x})["y"].tolist() == ReferenceEvaluator(source).run(None, {"x": x})[0].tolist()
-    assert (loaded._runner is None) == stays
+    assert loaded._has_breaks != stays
 
 
 def test_a_wide_integer_is_not_rounded_on_its_way():

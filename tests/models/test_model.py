@@ -7,7 +7,7 @@ import pytest
 
 import tileweld as tw
 from support.onnx_cases import model, node
-from tileweld.frontends.onnx.network import TensorInfo
+from tileweld.frontends.common.source import TensorInfo
 from tileweld.plugin import OnnxNode, registry
 
 WEIGHTS = np.arange(12, dtype=np.float32).reshape(3, 4)

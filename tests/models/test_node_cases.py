@@ -57,7 +57,7 @@ def test_reference_before_and_after_simplifying(shard):
             with pytest.raises(tw.TileweldError, match=message):
                 tw.load(case.model).graph(feeds)
         # The tests on a device have those that have cuts.
-        elif (model := tw.load(case.model))._runner is None:
+        elif not (model := tw.load(case.model))._has_breaks:
             graph = model.graph(feeds)
             feeds = {name: feeds[name] for name in graph.inputs}
             judge(case, tw.reference(graph, feeds), exact_types=False)

@@ -16,7 +16,7 @@ SHORT, LONG = ["A cat sat.", "Prices rose sharply in March."], [" ".join(rank_se
 
 
 def weights_on(program):
-    return {id(weight.buffer): weight.size for weight in program._bindings.loaded.weights}
+    return {id(weight.buffer): weight.size for weight in program._widening.launcher.open().loaded.weights}
 
 
 @always_on("vulkan-direct")

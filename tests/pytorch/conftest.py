@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from tileweld import torch_backend
+from tileweld.dynamo import runner
 
 
 @pytest.fixture(autouse=True)
 def _fresh(monkeypatch):
     monkeypatch.setenv("TILEWELD_BACKEND", "vulkan-direct")  # The quickest to compile.
-    monkeypatch.setattr(torch_backend, "_warned", set())
+    monkeypatch.setattr(runner, "_warned", set())
     torch.compiler.reset()
     torch.manual_seed(0)

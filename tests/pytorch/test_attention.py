@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from support.modules import compiled
-from tileweld.compiler import driver
+from tileweld.model import programs as loading
 
 
 def operands(length):
@@ -20,8 +20,10 @@ def operands(length):
 
 @pytest.mark.parametrize(("rank", "mask"), [(4, "bool"), (4, "float"), (3, "bool"), (3, None)])
 def test_only_a_wholly_masked_row_gives_zeros(rank, mask, monkeypatch):
-    programs, original = [], driver.compile
-    monkeypatch.setattr(driver, "compile", lambda *args, **kw: programs.append(original(*args, **kw)) or programs[-1])
+    programs, original = [], loading.program_of
+    monkeypatch.setattr(
+        loading, "program_of", lambda *args, **kw: programs.append(original(*args, **kw)) or programs[-1]
+    )
     fast = compiled(lambda q, k, v, mask: scaled_dot_product_attention(q, k, v, mask))
     for length in (20, 27):  # The second makes the length a Dim.
         *inputs, seen = operands(length)

@@ -13,7 +13,7 @@ from torch import nn
 import tileweld as tw
 from support.modules import compiled, error, in_float64
 from tileweld import api
-from tileweld.compiler import driver
+from tileweld.model import programs as loading
 
 
 def mlp():
@@ -23,8 +23,8 @@ def mlp():
 @pytest.fixture
 def programs(monkeypatch):
     """Those that get compiled."""
-    made, original = [], driver.compile
-    monkeypatch.setattr(driver, "compile", lambda *args, **kw: made.append(original(*args, **kw)) or made[-1])
+    made, original = [], loading.program_of
+    monkeypatch.setattr(loading, "program_of", lambda *args, **kw: made.append(original(*args, **kw)) or made[-1])
     return made
 
 

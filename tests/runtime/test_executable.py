@@ -11,7 +11,8 @@ import pytest
 import tileweld as tw
 from support.samples import layers, layers_reference, seeded
 from support.spy import spied
-from tileweld.runtime.loading import Loaded
+from tileweld.compiler import driver
+from tileweld.runtime.loading import Loaded, upload
 
 
 @pytest.mark.parametrize("options", [{}, {"precision": "float16"}, {"tune": "rapid"}])
@@ -34,19 +35,15 @@ def test_a_program_holds_no_graph_and_no_host_weights(monkeypatch, options):
     assert program.run({"x": seeded(5, 1024)})["y"].any() and program.kernels[0].blueprint.body
 
 
-def test_an_executable_is_pickled_and_loaded_on_a_device_that_never_compiled():
+def test_compiling_uploads_nothing_and_its_result_loads_on_a_device_that_never_compiled():
     weights, x = [seeded(7, 9, seed=1), seeded(9, 4, seed=2)], seeded(5, 7)
     spy, device = spied()
-    packed = []
-    spy.faults["write"] = lambda data: packed.append(data.copy())
-    program = tw.compile(layers(weights), device=device, cache=False)
-    loaded = program._bindings.loaded
-    data = [next(each for each in packed if device._session().weight(each) is weight) for weight in loaded.weights]
+    compiled = driver.compile(layers(weights).computation(), device, cache=False)
+    assert spy.calls["allocate"] == spy.calls["write"] == 0 and spy.calls["lower"] > 0
 
     other_spy, other = spied()
-    session, executable = other._session(), pickle.loads(pickle.dumps(loaded.executable))
-    again = tw.Program(
-        other, session, Loaded(session, executable, list(map(session.weight, data))), program._compilation
-    )
-    np.testing.assert_array_equal(again.run({"x": x})["y"], layers_reference(x, weights))
+    executable, packed = pickle.loads(pickle.dumps((compiled.executable, compiled.weights)))
+    loaded = Loaded(other._session(), executable, upload(other._session(), packed))
+    program = tw.Program(other, loaded, compiled.compilation)
+    np.testing.assert_array_equal(program.run({"x": x})["y"], layers_reference(x, weights))
     assert other_spy.calls["lower"] == 0

@@ -159,7 +159,7 @@ def test_overflows_that_hide_one_another_take_a_bounded_number_of_compiles(caplo
     graph.output("y", x)
     feeds, program = {"x": np.full((2, 8), 100)}, tw.compile(graph, "vulkan-direct", precision="float16")
     assert relative_error(program.run(feeds)["y"], tw.reference(graph, feeds)["y"]) < 2e-3
-    assert len(warnings(caplog)) == 1 and program._compilation.revision <= 8
+    assert len(warnings(caplog)) == 1 and program._widening.compilation.revision <= 8
 
 
 def test_a_device_with_no_buffer_to_spare_keeps_32_bits(caplog):

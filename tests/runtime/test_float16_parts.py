@@ -172,7 +172,7 @@ def test_zeros_and_stray_tiny_values_raise_no_alarm(caplog, activation):
     program = compiled(m.graph, "vulkan-direct", "gpu")
     assert_each_line_is_close(program.run(m.feeds)["y"], tw.reference(m.graph, m.feeds)["y"])
     assert any(isinstance(guard, Underflow) for group in driver.plan_of(program).groups for guard in group.body.guards)
-    assert program._compilation.revision == 0 and "too small" not in caplog.text
+    assert program._widening.compilation.revision == 0 and "too small" not in caplog.text
 
 
 def test_dead_channels_keep_float16_and_need_no_guard():

@@ -8,7 +8,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
-from tileweld.frontends.onnx.types import NAMES, is_float
+from tileweld.frontends.common.types import is_float
+from tileweld.frontends.onnx.types import NAMES
 
 
 @functools.cache

@@ -13,10 +13,10 @@ import tileweld as tw
 from support.samples import layers, layers_reference, seeded
 from support.spy import spied
 from tileweld import files, fusion, kernels
-from tileweld.compiler import driver
 from tileweld.compiler.tuning import search
 from tileweld.compiler.tuning.search import Mode, Tuner
 from tileweld.compiler.tuning.store import Result, TuningStore
+from tileweld.model.programs import program_of
 from tileweld.plugin import Timing
 
 pytestmark = pytest.mark.usefixtures("cache_dir")
@@ -147,13 +147,13 @@ def test_the_budget_goes_to_the_costliest_kernel_first_and_then_ends(monkeypatch
     rig = Rig(monkeypatch, [5, 4, 3, 2, 1], layers([seeded(40, 50), *[seeded(50, 50)] * 9], rows=30))
     tuner = Tuner("normal", TuningStore(), budget=3)
     monkeypatch.setattr(tuner, "_elapsed", lambda: sum(one.measured for one in tuner.searches))
-    driver.compile(rig.graph, device=rig.device, scheduler=tuner)
+    program_of(rig.graph, device=rig.device, scheduler=tuner)
     assert [(one.launches, one.measured) for one in tuner.searches] == [(1, 0), (9, 3)]
 
     timed = rig.spy.calls["time"]
     tw.compile(rig.graph, device=rig.device, tune="normal")
     assert rig.spy.calls["time"] == timed, "a compile tunes once in each mode"
-    driver.compile(rig.graph, device=rig.device, scheduler=(tuner := Tuner("normal", TuningStore(), resume=True)))
+    program_of(rig.graph, device=rig.device, scheduler=(tuner := Tuner("normal", TuningStore(), resume=True)))
     assert [one.measured for one in tuner.searches] == [4, 1]
 
 

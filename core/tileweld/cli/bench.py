@@ -51,10 +51,10 @@ def command(
     how: dict[str, Any] = {"precision": precision, "fuse": not no_fuse, "cache": not no_cache}
     loaded, chosen = open_model(model, backend, device, tune=tune, **how)
     given, others = inputs_and_shapes(loaded, inputs, shapes, dims)
-    if loaded._runner is None:
+    if not loaded._has_breaks:
         loaded.specialize(given, others)
     feeds = made_up(loaded, given, others)
-    stages = [(stage.program, stage.feeds) for stage in loaded._traced(feeds)[1] if stage.program is not None]
+    stages = [(stage.program, stage.feeds) for stage in loaded._recorded(feeds)[1] if stage.program is not None]
     first = time.perf_counter() - start
 
     profiles = [program.profile(own, repeats=repeats) for program, own in stages]

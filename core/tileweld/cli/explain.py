@@ -54,10 +54,10 @@ def command(
     loaded, chosen = open_model(model, backend, device)
     capabilities = chosen.capabilities
     given, others = inputs_and_shapes(loaded, inputs, shapes, dims)
-    if loaded._runner is None:
+    if not loaded._has_breaks:
         stages: list[tuple[Sequence[str], Graph]] = [((), loaded.graph(given, others))]
     else:
-        stages = [(stage.cuts, stage.graph()) for stage in loaded._traced(made_up(loaded, given, others))[1]]
+        stages = [(stage.breaks, stage.graph()) for stage in loaded._recorded(made_up(loaded, given, others))[1]]
     groups: list[fusion.Group] = []
     tuned: list[kernels.Schedule | None] = []
     cuts, plans, half = [], [], precision == "float16"
@@ -89,7 +89,7 @@ def command(
                 entry["source"] = chosen._backend.source(chosen._backend.lower(written, chosen._info))
         entries.append(entry)
     fused, unfused = sum(group.traffic for group in groups), sum(group.unfused_traffic(half) for group in groups)
-    exact = loaded._exact_lengths(given, others) if loaded._runner is None else []
+    exact = loaded._exact_lengths(given, others) if not loaded._has_breaks else []
     if as_json:
         totals = {"device": device_json(chosen), "bytes": fused, "unfused_bytes": unfused}
         say_json({**totals, "groups": entries, "cuts": cuts, "exact_lengths": exact})

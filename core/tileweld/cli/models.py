@@ -66,7 +66,7 @@ def inputs_and_shapes(
         if not guessed:
             return feeds, given
         try:
-            model.graph(feeds, given) if model._runner is None else model.run(made_up(model, feeds, given))
+            model.graph(feeds, given) if not model._has_breaks else model.run(made_up(model, feeds, given))
         except (ModelError, LimitError) as error:
             errors.append(error)
             continue

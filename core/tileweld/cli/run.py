@@ -65,10 +65,10 @@ def command(
             f"No value was given for {', '.join(map(repr, missing))}{unknown}. Add --input {missing[0]}=FILE"
         )
     files = plan_outputs(targets, loaded.outputs)
-    if loaded._runner is None:
+    if not loaded._has_breaks:
         loaded.specialize(given)
     ready = time.perf_counter()
-    outputs, stages = loaded._traced(given)
+    outputs, stages = loaded._recorded(given)
     done = time.perf_counter()
     for path, names in files.items():
         write_file(path, {name: outputs[name] for name in names})
@@ -80,7 +80,7 @@ def command(
         for _, graph, program, feeds in stages:
             if program is not None and not (verdict and verdict.fault):
                 arrays = {name: x.numpy() if isinstance(x, DeviceArray) else x for name, x in feeds.items()}
-                got = outputs if loaded._runner is None else program.run(arrays)
+                got = outputs if not loaded._has_breaks else program.run(arrays)
                 verdict = compare(program, graph().computation(), arrays, got, tolerance, not no_fuse)
     kernels = [kernel for stage in stages if stage.program is not None for kernel in stage.program.kernels]
     restored = sum(kernel.from_cache for kernel in kernels)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tileweld.frontends.onnx.types import carrier
+from tileweld.frontends.common.types import carrier
 from tileweld.runtime import Device
 
 if TYPE_CHECKING:
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 
 def ways_to_run(model: Model, device: Device, feeds: Mapping[str, Any]) -> dict[str, Callable[[], object]]:
-    """Calls that wait for their run, by the name of their figure. Without cuts, they are the Program's."""
-    runs = model.specialize(feeds) if model._runner is None else model
+    """Calls that wait for their run, by the name of their figure. Without graph breaks, they are the Program's."""
+    runs = model.specialize(feeds) if not model._has_breaks else model
     feeds = feeds if runs is model else {name: feeds[name] for name in runs.inputs}
     resident = {name: device.upload(x, carrier(model._open().inputs[name].dtype)) for name, x in feeds.items()}
 

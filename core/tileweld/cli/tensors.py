@@ -20,7 +20,7 @@ from tileweld.files import atomic
 from tileweld.graph.tensor import Array
 
 if TYPE_CHECKING:
-    from tileweld.frontends.onnx.network import TensorInfo
+    from tileweld.frontends.common.source import TensorInfo
 
 #: What begins so is meant as values, unless a file has that name.
 _LITERAL = re.compile(r"\[.*|[-+.]*\d[-+.,\de ]*|true|false", re.IGNORECASE)

@@ -10,7 +10,6 @@ import click
 from tileweld.cli import options
 from tileweld.cli.models import inputs_and_shapes, open_model
 from tileweld.cli.output import counted, device_json, device_line, duration, say, say_json, table
-from tileweld.compiler.driver import compile
 from tileweld.compiler.tuning.search import Tuner
 from tileweld.compiler.tuning.store import TuningStore
 from tileweld.errors import TileweldError
@@ -50,7 +49,7 @@ def command(
         say(device_line(chosen))
     tuner = Tuner(mode, TuningStore(), budget, resume=True)
     # Compiling puts the winners in the program cache too.
-    compile(graph, device=chosen, precision=precision, fuse=not no_fuse, scheduler=tuner).close()
+    program_of(graph, device=chosen, precision=precision, fuse=not no_fuse, scheduler=tuner).close()
     if tuner.unsaved:
         raise TileweldError(f"{tuner.unsaved}. Set TILEWELD_CACHE_DIR to a folder with room, and tune again")
 

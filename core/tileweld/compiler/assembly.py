@@ -1,4 +1,4 @@
-"""From a plan to an Executable on a device. Packing weights and building kernels overlap with lowering."""
+"""From a plan to an Executable. The driver builds each kernel while the next is lowered, and says if it spills."""
 
 from __future__ import annotations
 
@@ -6,24 +6,25 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 from tileweld import kernels
 from tileweld.blueprint.capabilities import Capabilities
+from tileweld.blueprint.ir import Blueprint
 from tileweld.compiler import spills
 from tileweld.compiler.codegen import KernelCompiler, device_blueprint
 from tileweld.compiler.memory import MemoryPlan, plan_memory
 from tileweld.errors import LimitError
-from tileweld.executable import Dispatch, Executable, Memory, Port, Slot, Watch, padded
+from tileweld.executable import Dispatch, Executable, Memory, PackedWeight, Port, Slot, Watch, padded
 from tileweld.fusion import Body, Edge, Group, Plan
 from tileweld.fusion.body import Parameter, Underflow
 from tileweld.graph.tensor import Array
 from tileweld.kernels import Layout, Schedule
 from tileweld.progress import progress
-from tileweld.runtime import Device, Kernel
-from tileweld.runtime.loading import Loaded
-from tileweld.runtime.session import Built, Session, Weight
+from tileweld.runtime import Device
+from tileweld.runtime.session import Built
 
 #: Gives a schedule for each of a plan's groups. For None, or one that isn't valid, the default is used.
 Scheduler = Callable[[Plan, Device], Sequence[Schedule | None]]
@@ -39,53 +40,56 @@ def usable_schedule(group: Group, wanted: Schedule | None, capabilities: Capabil
     return kernels.default_schedule(group.body, capabilities)
 
 
-def assemble(
-    plan: Plan, compiler: KernelCompiler, scheduler: Scheduler | None, weights: Sequence[Weight] | None = None
-) -> Loaded:
-    """Without `weights`, from an earlier assembly of the same kernels, it uploads the plan's constants."""
+class Assembly(NamedTuple):
+    executable: Executable
+    #: For each dispatch, a function that writes its blueprint again.
+    blueprints: list[Callable[[], Blueprint]]
+    #: The driver's builds. While they are alive, loading needn't repeat them.
+    builds: list[Built]
+
+
+def weights_of(plan: Plan, capabilities: Capabilities) -> list[PackedWeight]:
+    """In the order that the Executable numbers them."""
+    packed, _ = _number_weights(plan_memory(plan), capabilities)
+    return [PackedWeight(plan.constants[edge], layout) for edge, layout in packed]
+
+
+def bytes_of(weights: Sequence[PackedWeight]) -> int:
+    """Equal weights will share a buffer, and a sample of each tells near enough which those are."""
+    distinct = {(packing, values.shape, _sample(values)) for values, packing in weights}
+    return sum(padded(packing.nbytes(shape)) for packing, shape, _ in distinct)
+
+
+def assemble(plan: Plan, compiler: KernelCompiler, scheduler: Scheduler | None, weight_bytes: int) -> Assembly:
     device, layout, watches = compiler.device, plan_memory(plan), _watches(plan)
-    packed, slots = _number_weights(layout, device.capabilities)
-    if weights is None:
-        # Equal weights will share a buffer, and a sample of each tells near enough which those are.
-        distinct = {(how, edge.shape, _sample(plan.constants[edge])): how.nbytes(edge.shape) for edge, how in packed}
-        sizes = list(distinct.values())
-    else:
-        sizes = [weight.size for weight in set(weights)]
-    if device.memory and (total := _memory(plan, layout, sizes, watches).total) > device.memory:
+    memory = _memory(plan, layout, weight_bytes, watches)
+    if device.memory and memory.total > device.memory:
         raise LimitError(
-            f"The graph needs {total:,} bytes, and {device} has {device.memory:,}. "
+            f"The graph needs {memory.total:,} bytes, and {device} has {device.memory:,}. "
             f"Use a smaller batch{'' if plan.half else ', or precision=' + repr('float16')}"
         )
     wanted = scheduler(plan, device) if scheduler else [None] * len(plan.groups)
-    # One task for many weights would hold up the builds, and one for each would swamp a graph of tiny constants.
-    count = max(1, compiler.workers // 2) if weights is None else 0
-    uploads = [compiler.submit(_upload, packed[n::count], plan, compiler.session) for n in range(count)]
-    built = _build([placement.group for placement in layout.placements], wanted, compiler)
-    if weights is None:
-        weights = [uploads[n % count].result()[n // count] for n in range(len(packed))]
+    chosen = _build([placement.group for placement in layout.placements], wanted, compiler)
+    _, slots = _number_weights(layout, device.capabilities)
 
-    dispatches, reports, reporting, word = [], [], False, 0
-    for placement, bound, watched, (schedule, kernel, cached) in zip(
-        layout.placements, slots, watches, built, strict=True
+    dispatches, blueprints, reporting, word = [], list[Callable[[], Blueprint]](), False, 0
+    for placement, bound, watched, (schedule, built, cached) in zip(
+        layout.placements, slots, watches, chosen, strict=True
     ):
-        group, code = placement.group, kernel.code
+        group = placement.group
         if watched:
             bound += (Slot("offset", word), Slot("result", len(plan.results)))
             word += len(watched)
         # The report is one buffer, so two launches that write it have a barrier between them.
         waits = placement.waits or (reporting and bool(watched))
         reporting = bool(watched) or (reporting and not waits)
-        dispatches.append(Dispatch(code, bound, waits, group.name, group.ops, group.traffic, group.body.flops))
-        source, blueprint = (
-            partial(device._backend.source, code.text),
-            partial(device_blueprint, group, schedule, device),
-        )
-        reports.append(Kernel(group.name, group.ops, cached, schedule, source, blueprint))
-    memory = _memory(plan, layout, [weight.size for weight in set(weights)], watches)
+        profiled = (group.name, group.ops, group.traffic, group.body.flops)
+        dispatches.append(Dispatch(built.code, bound, waits, *profiled, schedule, cached))
+        blueprints.append(partial(device_blueprint, group, schedule, device))
     executable = Executable(
         *_ports(plan), tuple(dispatches), layout.scratch, memory, tuple(chain(*watches)), plan.appends
     )
-    return Loaded(compiler.session, executable, weights, reports)
+    return Assembly(executable, blueprints, [built for _, built, _ in chosen])
 
 
 def _watches(plan: Plan) -> list[list[Watch]]:
@@ -119,10 +123,6 @@ def _number_weights(layout: MemoryPlan, capabilities: Capabilities) -> tuple[lis
 
 def _sample(values: Array) -> bytes:
     return np.asarray(values.flat[:: values.size // _SAMPLES + 1]).tobytes()
-
-
-def _upload(packed: Sequence[Packed], plan: Plan, session: Session) -> list[Weight]:
-    return [session.packed(plan.constants[edge], layout, layout.pack) for edge, layout in packed]
 
 
 def _build(groups: Sequence[Group], wanted: Sequence[Schedule | None], compiler: KernelCompiler) -> list[spills.Choice]:
@@ -162,9 +162,9 @@ def _ports(plan: Plan) -> tuple[tuple[Port, ...], tuple[Port, ...], tuple[Port, 
     )
 
 
-def _memory(plan: Plan, layout: MemoryPlan, weights: Sequence[int], watches: Sequence[Sequence[Watch]]) -> Memory:
+def _memory(plan: Plan, layout: MemoryPlan, weights: int, watches: Sequence[Sequence[Watch]]) -> Memory:
     own = [edge for at, edge in enumerate(plan.results) if at not in dict(plan.appends)]
     inputs, outputs = (sum(padded(x.size * x.dtype.itemsize) for x in edges) for edges in (plan.inputs.values(), own))
-    if counts := [len(watched) for watched in watches if watched]:
-        weights, outputs = [*weights, *[4] * len(counts)], outputs + padded(4 * sum(counts))
-    return Memory(sum(map(padded, weights)), sum(layout.scratch), inputs, outputs, layout.largest_live_set)
+    if count := sum(map(len, watches)):
+        outputs += padded(4 * count)
+    return Memory(weights, sum(layout.scratch), inputs, outputs, layout.largest_live_set)

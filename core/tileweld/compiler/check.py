@@ -25,7 +25,8 @@ from tileweld.graph.primitives import Elementwise
 from tileweld.graph.tensor import RUN_STATE, Array, Computation
 from tileweld.progress import progress
 from tileweld.runtime.feeds import as_bytes, convert
-from tileweld.runtime.program import Feeds, Program
+from tileweld.runtime.inputs import Feeds
+from tileweld.runtime.program import Program
 
 #: An element may be off by this share of its own size plus its tensor's typical size.
 TOLERANCE = {"float32": 1e-4, "float16": 5e-3}
@@ -135,13 +136,13 @@ def _reference(body: Body, reads: Sequence[Array]) -> list[Array]:
 
 def _stepwise(program: Program, plan: Plan, arrays: Mapping[str, Array]) -> Iterator[list[Array]]:
     """Runs the Program's own launches one by one, and yields what each wrote."""
-    session = program._session
+    session, loaded = program.device._session(), program._widening.launcher.open().loaded
     with session.lock:  # Held throughout, since another run would overwrite the scratch buffers.
         resident = [program.device.upload(array) for array in arrays.values()]
         bound = {Slot("input", n): array._block.buffer for n, array in enumerate(resident)}
         bound |= {Slot("result", n): session.allocate(x.size * x.dtype.itemsize) for n, x in enumerate(plan.results)}
-        bound |= {Slot("result", len(plan.results)): session.allocate(port.size) for port in program._report}
-        for placement, launch in zip(plan_memory(plan).placements, program._open().loaded.launches(bound), strict=True):
+        bound |= {Slot("result", len(plan.results)): session.allocate(port.size) for port in loaded.executable.report}
+        for placement, launch in zip(plan_memory(plan).placements, loaded.launches(bound), strict=True):
             group = placement.group
             session.open().record([dataclasses.replace(launch, waits=True)], (), ()).run((), ())
             buffers = dict(zip(group.slots, launch.buffers, strict=False))

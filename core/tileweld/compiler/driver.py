@@ -1,67 +1,82 @@
-"""From a graph to a Program, and back to the compiler when a run leaves float16's range."""
+"""From a graph to an Executable and its weights, and to another Executable when a run leaves float16's range.
+
+It asks the device what only the device knows: its matrix layout, which kernels spill, and for the tuner how long they
+take. It loads no weight and makes no Program.
+"""
 
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from tileweld import fusion
+from tileweld.blueprint.ir import Blueprint
 from tileweld.compiler import observations
-from tileweld.compiler.assembly import Scheduler, assemble
+from tileweld.compiler.assembly import Assembly, Scheduler, assemble, bytes_of, weights_of
 from tileweld.compiler.codegen import KernelCompiler
 from tileweld.compiler.observations import Observations
 from tileweld.compiler.probe import fitted, squads_fail
 from tileweld.compiler.tuning.search import Tuner
 from tileweld.compiler.tuning.store import TuningStore
 from tileweld.errors import DeviceError, LimitError
+from tileweld.executable import Executable, PackedWeight
 from tileweld.fusion import Plan
-from tileweld.graph import Graph
 from tileweld.graph.tensor import Computation
 from tileweld.kernels import Schedule
 from tileweld.runtime import Device, Program
-from tileweld.runtime.loading import Loaded
 from tileweld.runtime.ranges import Faults, describe
 
 #: Each overflow hides those after it. After so many compiles, all that is still watched stays in float32.
 _MAX_ROUNDS = 8
 
 
+class Compiled(NamedTuple):
+    executable: Executable
+    weights: list[PackedWeight]
+    compilation: Compilation
+
+
 def compile(
-    graph: Graph | Computation,
+    computation: Computation,
     device: Device,
     *,
     precision: str | None = None,
     fuse: bool = True,
     cache: bool = True,
     scheduler: Scheduler | None = None,
-) -> Program:
-    computation = graph if isinstance(graph, Computation) else graph.computation()
-    try:
-        with KernelCompiler(device, cache) as compiler:
-            compiler.submit(compiler.session.open)
-            plan = fusion.plan(computation, device.capabilities, precision=precision, fuse=fuse)
-            while True:
-                compiler.device = fitted(compiler, plan)
-                compilation = Compilation(plan, compiler.device, cache)
-                try:
-                    loaded = assemble(replace(compilation.plan, constants=plan.constants), compiler, scheduler)
-                except DeviceError:
-                    if not squads_fail(compiler):
-                        raise
-                else:
-                    if all(kernel.schedule.kind != "squads" for kernel in loaded.kernels) or not squads_fail(compiler):
-                        return Program(device, compiler.session, loaded, compilation)
-    except MemoryError as error:
-        raise DeviceError("The host ran out of memory while compiling. Free some, or use a smaller graph") from error
+) -> Compiled:
+    with KernelCompiler(device, cache) as compiler:
+        compiler.submit(compiler.session.open)
+        plan = fusion.plan(computation, device.capabilities, precision=precision, fuse=fuse)
+        # A driver that fails on warpgroup instructions is fitted again without them.
+        while True:
+            compiler.device = fitted(compiler, plan)
+            compilation = Compilation(plan, compiler.device, cache)
+            stored = replace(compilation.plan, constants=plan.constants)
+            weights = weights_of(stored, compiler.device.capabilities)
+            try:
+                compilation.assembly = assemble(stored, compiler, scheduler, bytes_of(weights))
+            except DeviceError:
+                if not squads_fail(compiler):
+                    raise
+            else:
+                executable = compilation.assembly.executable
+                if all(each.schedule.kind != "squads" for each in executable.dispatches) or not squads_fail(compiler):
+                    return Compiled(executable, weights, compilation)
 
 
 def plan_of(program: Program) -> Plan:
-    assert isinstance(program._compilation, Compilation)
-    return program._compilation.plan
+    compilation = program._widening.compilation
+    assert isinstance(compilation, Compilation)
+    return compilation.plan
 
 
 class Compilation:
     """What a Program keeps, to compile again: its kernels' bodies, with no graph and no weights."""
+
+    assembly: Assembly
 
     def __init__(self, plan: Plan, device: Device, cache: bool) -> None:
         self.plan, self.device = replace(plan, constants={}), device
@@ -73,6 +88,10 @@ class Compilation:
         self._lock = threading.Lock()
         if self._observed:
             self.plan = fusion.with_storage(self.plan, device.capabilities, self._observed)
+
+    @property
+    def blueprints(self) -> list[Callable[[], Blueprint]]:
+        return self.assembly.blueprints
 
     def learn(self, faults: Faults) -> bool:
         with self._lock:
@@ -87,9 +106,9 @@ class Compilation:
                 self._store.save(self._name, self._observed)
             return True
 
-    def compile_again(self, old: Loaded) -> Loaded:
+    def compile_again(self, old: Executable) -> Executable:
         with self._lock, KernelCompiler(self.device, self._store is not None) as compiler:
-            kept = {group.body: kernel.schedule for group, kernel in zip(self.plan.groups, old.kernels, strict=True)}
+            kept = {group.body: each.schedule for group, each in zip(self.plan.groups, old.dispatches, strict=True)}
 
             def scheduler(plan: Plan, device: Device) -> list[Schedule | None]:
                 stored = Tuner("off", TuningStore() if self._store else None)(plan, device)
@@ -97,8 +116,8 @@ class Compilation:
 
             try:
                 plan = fusion.with_storage(self.plan, self.device.capabilities, self._observed)
-                loaded = assemble(plan, compiler, scheduler, old.weights)
+                self.assembly = assemble(plan, compiler, scheduler, old.memory.weights)
             except LimitError as error:
                 raise LimitError(f"{describe(self._latest)}, and float32 doesn't fit the device. {error}") from None
             self.plan = plan
-            return loaded
+            return self.assembly.executable

@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tileweld.compiler.assembly import Scheduler
-from tileweld.compiler.driver import compile, plan_of
+from tileweld.compiler.driver import plan_of
 from tileweld.conformance.bounds import Bounded, exact, through
 from tileweld.conformance.case import Case
 from tileweld.conformance.result import Failure
 from tileweld.conformance.trial import Trial
 from tileweld.graph.graph import Graph
 from tileweld.graph.tensor import Array, Shape, Tensor
+from tileweld.model.programs import program_of
 from tileweld.runtime import Program
 
 FLOAT16 = np.dtype("float16")
@@ -119,7 +120,7 @@ class TwinGraph:
 
     def run(self, *, fuse: bool = True, scheduler: Scheduler | None = None) -> None:
         options: dict[str, Any] = {"precision": self.precision, "fuse": fuse, "scheduler": scheduler}
-        with compile(self.graph, device=self.trial.device, cache=False, **options) as program:
+        with program_of(self.graph, device=self.trial.device, cache=False, **options) as program:
             first, second = program.run(self.feeds), program.run(self.feeds)
             for name, want in self.wanted.items():
                 source = functools.partial(_source, program, name)

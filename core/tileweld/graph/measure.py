@@ -1,6 +1,8 @@
-"""Reads a run's lengths off the shapes of its inputs."""
+"""Reads a run's lengths off its inputs."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
 
 from tileweld.errors import GraphError, InputError
 from tileweld.graph.sizes import Size, Unknown, unknowns, value_of
@@ -8,7 +10,9 @@ from tileweld.graph.tensor import RUN_STATE, Computation, Shape, ancestors
 
 
 class Measure:
-    def __init__(self, computation: Computation) -> None:
+    def __init__(self, computation: Computation, numbers: Mapping[str, Size] = MappingProxyType({})) -> None:
+        """`numbers` has the integers that a run is given beside its arrays, in Dims."""
+        self.numbers = numbers
         distinct: dict[Shape, Shape] = {}
         self._shapes = {
             name: distinct.setdefault(x.shape, x.shape) for name, x in computation.inputs.items() if name != RUN_STATE
@@ -21,18 +25,25 @@ class Measure:
             for axis, size in enumerate(shape):
                 if isinstance(size, Size) and size.name:
                     self._sources.setdefault(size.name, (name, axis))
+        #: For a Dim that is no axis, the number that gives it its length, and that one's sign.
+        self._counted: dict[str, tuple[str, int]] = {}
+        for name, number in numbers.items():
+            self.dims.update((dim.name, dim) for dim in unknowns(number))
+            for sign in (1, -1):
+                if (alone := (sign * number).name) and alone not in self._sources:
+                    self._counted[alone] = name, sign
         for x in ancestors((*computation.inputs.values(), *computation.results)):
             for dim in unknowns(
                 *x.shape, getattr(x.op, "start", 0), *getattr(x.op, "starts", ()), *getattr(x.op, "before", ())
             ):
                 if (first := self.dims.setdefault(dim.name, dim)) != dim:
                     raise GraphError(f"two Dims are named {dim.name!r}, with a max of {first.high} and {dim.high}")
-                if dim.name not in self._sources:
+                if dim.name not in self._sources and dim.name not in self._counted:
                     raise GraphError(
                         f"no axis of an input is the Dim {dim.name!r} alone, so no run can tell its length"
                     )
 
-    def lengths(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
+    def lengths(self, shapes: Mapping[str, Shape], values: Mapping[str, Any] = MappingProxyType({})) -> dict[str, int]:
         """Raises unless the graph holds for inputs of these shapes."""
         lengths = {}
         for dim, (name, axis) in self._sources.items():
@@ -42,12 +53,17 @@ class Measure:
                     f"Input {name!r} has shape {shapes[name]}, which makes {dim} = {length}, but the max of {dim} is "
                     f"{limits.high}. Pass a shorter input, or compile with a larger max"
                 )
+        for dim, (name, sign) in self._counted.items():
+            lengths[dim] = sign * values[name]
+        for name, number in self.numbers.items():
+            if not number.low <= values[name] <= number.high or number.at(lengths) != values[name]:
+                raise InputError(f"Input {name!r} is {values[name]}, but must be {number}")
         wanted: dict[int, Shape] = {}
         for name, shape in self._shapes.items():
             if id(shape) not in wanted:
                 wanted[id(shape)] = tuple([value_of(size, lengths) for size in shape])
             if shapes[name] != wanted[id(shape)]:
-                dims = dict.fromkeys(x.name for x in unknowns(*shape))
+                dims = dict.fromkeys(x.name for x in unknowns(*shape) if x.name in self._sources)
                 others = [dim for dim in dims if self._sources[dim][0] != name] or dims
                 told = "".join(f", and input {self._sources[dim][0]!r} makes {dim} = {lengths[dim]}" for dim in others)
                 raise InputError(f"Input {name!r} has shape {shapes[name]}, but must have {shape}{told}")

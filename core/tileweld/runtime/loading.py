@@ -1,30 +1,40 @@
-"""An Executable on a device, with all the buffers that don't change from run to run."""
+"""Puts an Executable and its weights on a device, with all the buffers that don't change from run to run."""
 
+import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tileweld.executable import Executable, Slot
+from tileweld.executable import Executable, PackedWeight, Slot
 from tileweld.plugin.backend import Launch
 from tileweld.runtime.feeds import as_bytes
-from tileweld.runtime.report import Kernel
 from tileweld.runtime.session import Session, Weight
+
+#: Each thread holds one packed weight on the host.
+_MOST_THREADS = 8
+
+
+def upload(session: Session, weights: Sequence[PackedWeight]) -> list[Weight]:
+    """Packs them side by side. One task for each weight would swamp a graph of tiny constants."""
+    count = min(_MOST_THREADS, os.cpu_count() or 1)
+    with ThreadPoolExecutor(count, "tileweld") as pool:
+        shares = [*pool.map(lambda first: [session.packed(*each) for each in weights[first::count]], range(count))]
+    return [shares[number % count][number // count] for number in range(len(weights))]
 
 
 class Loaded:
-    def __init__(
-        self, session: Session, executable: Executable, weights: Sequence[Weight], kernels: Sequence[Kernel] = ()
-    ) -> None:
-        self.executable, self.weights = executable, weights
-        #: What users are told of each dispatch.
-        self.kernels = list(kernels)
+    def __init__(self, session: Session, executable: Executable, weights: Sequence[Weight]) -> None:
+        self.session, self.executable, self.weights = session, executable, weights
         self._built = [session.kernel(dispatch.code) for dispatch in executable.dispatches]
-        self._buffers = {Slot("weight", n): weight.buffer for n, weight in enumerate(weights)}
         offsets = {slot for each in executable.dispatches for slot in each.slots if slot.kind == "offset"}
-        self._offsets = {slot: session.weight(as_bytes(np.array(slot.number, np.int32))) for slot in offsets}
-        self._buffers |= {slot: offset.buffer for slot, offset in self._offsets.items()}
+        self._constants = {slot: session.weight(as_bytes(np.array(slot.number, np.int32))) for slot in offsets}
+        self._constants |= {Slot("weight", number): weight for number, weight in enumerate(weights)}
+        self._buffers = {slot: constant.buffer for slot, constant in self._constants.items()}
         self._buffers |= {Slot("scratch", n): session.allocate(size) for n, size in enumerate(executable.scratch)}
+        self.memory = replace(executable.memory, weights=sum(each.size for each in {*self._constants.values()}))
 
     def launches(self, external: Mapping[Slot, Any]) -> list[Launch]:
         """`external` gives the buffers of the inputs and the results."""

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tileweld.graph.tensor import LENGTHS, Array, Shape
+from tileweld.runtime.copies import restride
 from tileweld.runtime.device import DeviceArray
 from tileweld.runtime.feeds import convert, live_part, with_capacity
 from tileweld.runtime.program import Program
 from tileweld.runtime.report import Profile
-from tileweld.runtime.restride import restride
 
 Arrays = Mapping[str, Array | DeviceArray]
 
@@ -32,7 +32,7 @@ class Padded(NamedTuple):
 
     def _feeds(self, arrays: Arrays, to_host: bool) -> dict[str, Any]:
         program, feeds, blocks = self.program, dict[str, Any](), list[object]()
-        for name, capacity, _, shown, _ in program._inputs:
+        for name, capacity, _, shown, _ in program._inputs.ports:
             value = self.lengths if name == LENGTHS else arrays[name]
             if isinstance(value, DeviceArray):
                 blocks.append(value._block)
@@ -40,8 +40,8 @@ class Padded(NamedTuple):
             else:
                 feeds[name] = with_capacity(convert(value, value.shape, shown, name), capacity)
         shared = len(set(blocks)) < len(blocks)
-        for output, number in program._appends.items():
-            name, capacity, stored, _, _ = program._inputs[number]
+        for output, number in program._widening.launcher.appends.items():
+            name, capacity, stored, _, _ = program._inputs.ports[number]
             past, longer = feeds[name], None
             if type(past) is not DeviceArray:
                 if to_host:

@@ -1,43 +1,25 @@
-"""Reads a run's report of the tensors that left float16's range. `kernels/guards.py` writes it."""
+"""Reads a run's report of the tensors that left float16's range, which the kernels' range checks write."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
 
 import numpy as np
 
 from tileweld.executable import Watch
 from tileweld.graph.tensor import Array
-from tileweld.runtime.loading import Loaded
 
 #: The size of each tensor that didn't fit, in launch order.
 Faults = Mapping[Watch, float]
 
 
-class Widener(Protocol):
-    """The compiler's part in mending such a run."""
-
-    #: How often it has learnt of new faults.
-    revision: int
-
-    def learn(self, faults: Faults) -> bool:
-        """False if it knew of them all, as when another thread met them first."""
-
-    def compile_again(self, old: Loaded) -> Loaded: ...
-
-
-class Reader:
-    def __init__(self, watches: Sequence[Watch]) -> None:
-        self.watches = watches
-
-    def faults(self, report: Array) -> Faults:
-        data = report.tobytes()
-        if data.count(0) == len(data):  # NumPy would take longer to tell.
-            return {}
-        found = {}
-        for watch, word in zip(self.watches, report.view(np.uint32).tolist(), strict=False):
-            if bits := word.bit_length():
-                found[watch] = 2.0**-bits if watch.underflow else 2.0 ** (13 + 4 * bits)
-        return found
+def faults_in(report: Array, watches: Sequence[Watch]) -> Faults:
+    data = report.tobytes()
+    if data.count(0) == len(data):  # NumPy would take longer to tell.
+        return {}
+    found = {}
+    for watch, word in zip(watches, report.view(np.uint32).tolist(), strict=False):
+        if bits := word.bit_length():
+            found[watch] = 2.0**-bits if watch.underflow else 2.0 ** (13 + 4 * bits)
+    return found
 
 
 def describe(faults: Faults) -> str:

@@ -8,13 +8,13 @@ import functools
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 from weakref import WeakSet, WeakValueDictionary, ref
 
 from tileweld.errors import TileweldError
-from tileweld.executable import Code, padded
+from tileweld.executable import Code, Packing, padded
 from tileweld.graph.tensor import Array
 from tileweld.memo import notes_on, page_out
 from tileweld.plugin.backend import Backend, Bytes, Runtime
@@ -71,7 +71,7 @@ class Pool(dict["ref[Block]", object]):
 class Tenant(Protocol):
     def close(self) -> None: ...
 
-    def _drop_recordings(self) -> None: ...
+    def drop_recordings(self) -> None: ...
 
 
 class Session:
@@ -91,8 +91,8 @@ class Session:
         self._weights: WeakValueDictionary[bytes, Weight] = WeakValueDictionary()
         #: What the compiler has found out about its matrix units, and the schedules that it has stepped down to.
         self.probed: dict[str, Any] = {}
-        #: The kernels of `restride`.
-        self.copiers: dict[str, Built] = {}
+        #: The runtime's own kernels, which copy arrays.
+        self.copiers: dict[str, Any] = {}
         self._pools: WeakValueDictionary[int, Pool] = WeakValueDictionary()
         self._runtime: Runtime | None = None
         self._builds = 0
@@ -142,11 +142,11 @@ class Session:
                 self._weights[key] = weight
             return weight
 
-    def packed(self, values: Array, layout: Hashable, pack: Callable[[Array], Array]) -> Weight:
-        """As `weight`, but it doesn't read a constant again whose memory, in that layout, is alive on the device."""
-        notes, key = notes_on(values), (ref(self), layout)
+    def packed(self, values: Array, packing: Packing) -> Weight:
+        """As `weight`, but it doesn't read a constant again whose memory, so packed, is alive on the device."""
+        notes, key = notes_on(values), (ref(self), packing)
         if (weight := notes.get(key, lambda: None)()) is None:
-            notes[key] = ref(weight := self.weight(as_bytes(pack(values))))
+            notes[key] = ref(weight := self.weight(as_bytes(packing.pack(values))))
             page_out(values)
         return weight
 
@@ -158,7 +158,7 @@ class Session:
             except (TileweldError, MemoryError):
                 # Cached recordings may be all that keeps pooled blocks alive.
                 for program in list(self.programs):
-                    program._drop_recordings()
+                    program.drop_recordings()
                 runtime.synchronize()
             return runtime.allocate(padded(size))
 

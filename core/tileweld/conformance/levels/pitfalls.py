@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.compiler.driver import compile
 from tileweld.conformance import mirror as m
 from tileweld.conformance.case import Case
 from tileweld.conformance.guard import GUARD_BYTES
@@ -23,6 +22,7 @@ from tileweld.conformance.twins import Twin, TwinGraph, graph_case
 from tileweld.graph import ops
 from tileweld.graph.graph import Graph
 from tileweld.graph.tensor import Array, Shape
+from tileweld.model.programs import program_of
 
 #: Makes an input of a shape and a type.
 Source = Callable[[Shape, str], Twin]
@@ -86,7 +86,7 @@ def _many_workgroups(trial: Trial, distinct: bool) -> None:
     values = (np.arange(size, dtype=np.uint32) * distinct + 0x3F800000).view(np.float32)
     graph = Graph()
     graph.output("y", ops.relu(graph.input("x", (size,))))
-    with compile(graph, device=trial.device, cache=False) as program:
+    with program_of(graph, device=trial.device, cache=False) as program:
         got = program.run({"x": values})["y"]
         right = got == values
         if not right.all():

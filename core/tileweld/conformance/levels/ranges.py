@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.compiler.driver import compile
 from tileweld.conformance.bounds import exact
 from tileweld.conformance.case import Case
 from tileweld.conformance.trial import Trial
 from tileweld.errors import InputError
 from tileweld.graph import Graph, ops
 from tileweld.graph.tensor import Array, Shape, Tensor
+from tileweld.model.programs import program_of
 
 #: Each element may be off by this share of the result's root mean square.
 _SHARE = 2.0**-10 * 8
@@ -158,7 +158,7 @@ def _run(trial: Trial, build: Callable[[_Rig], tuple[Tensor, Array]], distinct: 
     y, want = build(rig)
     rig.graph.output("y", y)
     bounds = exact(want).widen(0, _SHARE * np.sqrt(np.mean(want**2)))
-    with compile(rig.graph, trial.device, cache=False, **options) as program:
+    with program_of(rig.graph, trial.device, cache=False, **options) as program:
         for _ in range(2):
             got = program.run(rig.feeds)["y"]
             trial.check("The output", got, bounds, lambda: "\n".join(kernel.source for kernel in program.kernels))
@@ -169,7 +169,7 @@ def _on_the_device(trial: Trial) -> None:
     rig = _Rig(trial, distinct=True)
     y, want = _scaled_layers(rig, 1, 100, 1)
     rig.graph.output("y", y)
-    with compile(rig.graph, trial.device, precision="float16", cache=False) as program:
+    with program_of(rig.graph, trial.device, precision="float16", cache=False) as program:
         for size in (1, 1e4, 1e4):
             feeds = {"x0": rig.feeds["x0"] * np.float32(size)}
             try:

@@ -14,8 +14,9 @@ import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from tileweld.errors import ModelError
+from tileweld.frontends.common.types import bits_of
 from tileweld.frontends.onnx.protos import ModelProto, TensorProto
-from tileweld.frontends.onnx.types import NAMES, bits_of, numpy_type, type_name
+from tileweld.frontends.onnx.types import NAMES, numpy_type, type_name
 from tileweld.frontends.onnx.wire import split_weights
 from tileweld.graph.tensor import Array
 

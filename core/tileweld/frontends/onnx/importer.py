@@ -9,13 +9,13 @@ import numpy as np
 
 from tileweld.dtypes import INT32
 from tileweld.errors import GraphError, InputError, ModelError
+from tileweld.frontends.common.source import building
+from tileweld.frontends.common.types import FLOAT64, INT64, UINT64, carrier, is_float, wrapped
 from tileweld.frontends.onnx import sizes, unsigned
 from tileweld.frontends.onnx.network import Network
 from tileweld.frontends.onnx.node import Call, Converter, ImportedGraph, Node, NodeInfo, Result, Typed, Value
-from tileweld.frontends.onnx.types import FLOAT64, INT64, UINT64, carrier, is_float, wrapped
 from tileweld.graph.ops.call import acting_as, float64_constants
 from tileweld.graph.primitives import Constant, Input
-from tileweld.graph.primitives.rules import WrongType
 from tileweld.graph.reference import values
 from tileweld.graph.sizes import is_fixed
 from tileweld.graph.tensor import Origin, Tensor, ancestors, check_limits, check_table
@@ -28,13 +28,9 @@ def results_of(
     network: Network, given: Mapping[str, Value], graph: ImportedGraph, call: Call | None = None
 ) -> list[Value]:
     """Converts the nodes. Subgraphs become part of the graph, unless a `call` runs them."""
-    try:
+    shapes = {name: v.shape for name, v in given.items() if v.items is None and (v.is_input or v.array is None)}
+    with building(shapes):
         return _inline(network, given, graph, False, call)
-    except WrongType as error:
-        raise ModelError(f"{error.fault}. Export the model with a Cast before it") from None
-    except GraphError as error:
-        shapes = {name: v.shape for name, v in given.items() if v.items is None and (v.is_input or v.array is None)}
-        raise ModelError(f"The model doesn't work with inputs of shapes {shapes}. {error}") from None
 
 
 def give_out(graph: ImportedGraph, name: str, value: Value, declared: np.dtype | None = None) -> None:
@@ -43,9 +39,7 @@ def give_out(graph: ImportedGraph, name: str, value: Value, declared: np.dtype |
             tensor = graph.tensor_of(value)
         except GraphError as error:
             raise ModelError(f"The output {name!r} can't be computed: {error}") from None
-    graph.output(name, tensor)
-    if (shown := INT64 if tensor.dtype == INT32 and declared == INT64 else value.dtype) != tensor.dtype:
-        graph.host_types[name] = shown
+    graph.typed_output(name, tensor, INT64 if tensor.dtype == INT32 and declared == INT64 else value.dtype)
 
 
 def _inline(

@@ -3,20 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
+from tileweld.frontends.common.source import TensorInfo
 from tileweld.frontends.onnx.node import Converter, NodeInfo
 from tileweld.graph.tensor import Array
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    """An input or output as the file declares it."""
-
-    name: str
-    dtype: np.dtype
-    #: A symbolic size is its name, or None if it has none. The shape is None if even the rank is open.
-    shape: tuple[int | str | None, ...] | None
 
 
 @dataclass(frozen=True, eq=False)

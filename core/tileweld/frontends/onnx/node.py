@@ -5,23 +5,23 @@ exact in int64. Otherwise it is a tensor, of the type that carries its own.
 """
 
 import functools
-import importlib
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tileweld.dtypes import FLOAT32, INT32
 from tileweld.errors import GraphError, ModelError, TileweldError
-from tileweld.frontends.onnx.types import FLOAT64, INT64, UINT32, UINT64, carried, carrier
-from tileweld.graph import Graph, ops
+from tileweld.frontends.common.source import SourceGraph
+from tileweld.frontends.common.types import FLOAT64, INT64, UINT32, UINT64, carried, carrier
+from tileweld.graph import ops
 from tileweld.graph.ops.call import apply, constant
 from tileweld.graph.ops.checks import required
 from tileweld.graph.primitives import Constant, Input
-from tileweld.graph.tensor import RUN_STATE, Array, Computation, Tensor
+from tileweld.graph.tensor import Array, Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,31 +113,13 @@ def tensor_of_sizes(sizes: Array, dtype: np.dtype) -> Tensor:
     return ops.reshape(ops.stack([constant(size, dtype) for size in sizes.flat]), sizes.shape)
 
 
-class ImportedGraph(Graph):
-    """A graph whose inputs and outputs may have types that tensors lack."""
-
+class ImportedGraph(SourceGraph):
     def __init__(self) -> None:
         super().__init__()
-        self.host_types: dict[str, np.dtype] = {}
-        self.input_types: dict[str, np.dtype] = {}
         #: How often each node has drawn random numbers: more than once in a loop.
         self.draws: Counter[NodeInfo] = Counter()
         #: Whether a product has run on bytes. What follows differs from the model's floats in the last bits anyway.
         self.requantizes = False
-        self._state: Tensor | None = None
-
-    def computation(self) -> Computation:
-        return replace(super().computation(), host_types=dict(self.host_types), input_types=dict(self.input_types))
-
-    def run_state(self) -> Tensor:
-        if self._state is None:
-            self._state = apply(Input(RUN_STATE, (2,), INT32), name=RUN_STATE)
-        return self._state
-
-    def typed_input(self, name: str, shape: Sequence[int], dtype: np.dtype) -> Tensor:
-        if dtype.kind in "iu" and dtype.itemsize < 8 and dtype != carrier(dtype):
-            self.input_types[name] = dtype
-        return self.input(name, shape, carrier(dtype))
 
     def tensor_of(self, value: Value) -> Tensor:
         if value.tensor is None:
@@ -268,17 +250,6 @@ class Converter:
 
     def read(self, inputs: Sequence[str]) -> list[str]:
         return [name for position, name in enumerate(inputs) if name and position not in self.unread]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Many built-in converters are closures, so they go by name. `lacks` has done its work by now."""
-        name = next((name for name, known in CONVERTERS.items() if known.convert is self.convert), None)
-        traits = {key: value for key, value in vars(self).items() if key not in ("convert", "lacks")}
-        return _unpickled, (name or self.convert, traits)
-
-
-def _unpickled(convert: Any, traits: dict[str, Any]) -> Converter:
-    known = importlib.import_module("tileweld.frontends.onnx.converters").CONVERTERS
-    return Converter(known[convert].convert if isinstance(convert, str) else convert, **traits)
 
 
 CONVERTERS: dict[str, Converter] = {}

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from tileweld.errors import LimitError, ModelError
+from tileweld.frontends.common.source import TensorInfo
 from tileweld.frontends.onnx import schemas
 from tileweld.frontends.onnx.converters import CONVERTERS
 from tileweld.frontends.onnx.files import to_array
 from tileweld.frontends.onnx.functions import FUNCTIONS, definition
-from tileweld.frontends.onnx.network import Network, TensorInfo
+from tileweld.frontends.onnx.network import Network
 from tileweld.frontends.onnx.node import Converter, Node, NodeInfo, Value, plugin_converter
 from tileweld.frontends.onnx.protos import AttributeProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
-from tileweld.frontends.onnx.stages import stages_of
+from tileweld.frontends.onnx.stages import has_breaks
 from tileweld.frontends.onnx.types import NAMES, TYPE_ATTRIBUTES, numpy_type, type_name
 from tileweld.graph.tensor import MAX_NODES, Array
 
@@ -192,7 +193,7 @@ class _Reader:
                 converter,
                 by_value=(*converter.by_value, *deciding),
                 unread=tuple(at for at, name in enumerate(captured, len(inputs)) if name not in read),
-                on_host=converter.on_host or any(stage.cuts for body in bodies for stage in stages_of(body)),
+                on_host=converter.on_host or any(map(has_breaks, bodies)),
                 random=any(inner.random for body in bodies for _, inner in body.nodes),
             )
             inputs += (*captured,)

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from tileweld.dtypes import INT32
+from tileweld.frontends.common.types import SIGN, UINT32
 from tileweld.frontends.onnx.node import Converter, Node, Typed
-from tileweld.frontends.onnx.types import SIGN, UINT32
 from tileweld.graph import ops
 from tileweld.graph.ops.checks import divisor, required
 from tileweld.graph.ops.integers import unsigned_shift

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from tileweld.frontends.onnx.types import CODES, numpy_type
+from tileweld.dtypes import named
 from tileweld.graph.tensor import Array
 
 _TYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int8", "uint8", "bool")
@@ -19,7 +19,7 @@ _TYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int8",
 def type_of(dtype: torch.dtype) -> np.dtype | None:
     """None for one that Tileweld lacks."""
     name = str(dtype).removeprefix("torch.")
-    return numpy_type(CODES[name]) if name in _TYPES else None
+    return named(name) if name in _TYPES else None
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Reads an ExportedProgram, or the .pt2 file of one."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,18 @@ from torch import fx
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from tileweld.errors import ModelError
-from tileweld.frontends.onnx.network import Network
 from tileweld.frontends.torch import reader
 from tileweld.frontends.torch.arrays import to_array
 from tileweld.frontends.torch.decompositions import decompositions
+from tileweld.frontends.torch.dims import dims_of
 from tileweld.frontends.torch.float64 import float64_nodes
-from tileweld.frontends.torch.host import split_network
+from tileweld.frontends.torch.host import staged
 from tileweld.frontends.torch.reader import info_of, is_number, tensors_of, value_of
-from tileweld.frontends.torch.routine import network_of
+from tileweld.frontends.torch.routine import Routine
 from tileweld.frontends.torch.steps import Ref, Step
 
 
-def read_file(path: Path, exact: bool) -> Network:
+def read_file(path: Path, exact: bool) -> Routine:
     try:
         with path.open("rb") as file:
             program = torch.export.load(file)
@@ -38,11 +39,11 @@ def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
-def read_program(program: torch.export.ExportedProgram, exact: bool, copy: bool = True) -> Network:
+def read_program(program: torch.export.ExportedProgram, exact: bool, copy: bool = True) -> Routine:
     """Unless `exact`, float64 is narrowed. With `copy`, the weights aren't those of the module that was exported."""
     with warnings.catch_warnings(action="ignore", category=FutureWarning), torch.no_grad():
         program = program.run_decompositions(decompositions())
-    signature, graph = program.graph_signature, program.graph
+    graph = program.graph
     reader.prepare(graph, dense_inputs=True)
     on_host = {node.name for node in float64_nodes(graph)} if exact else set()
     faults = _faults(program)
@@ -51,31 +52,41 @@ def read_program(program: torch.export.ExportedProgram, exact: bool, copy: bool 
             f"The model needs what Tileweld lacks: {'; '.join(faults)}. "
             'torch.compile(module, backend="tileweld") leaves such parts to PyTorch'
         )
-    inputs, weights, numbers, steps = [], {}, [], []
-    stored = {**program.state_dict, **program.constants}
-    for spec, node in zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True):
+    whole = _routine(program, copy)
+    if on_host or (exact and any(x.dtype == torch.float64 for x in tensors_of(*graph.find_nodes(op="placeholder")))):
+        numbers = {node.name for node in graph.nodes if is_number(node)}
+        values = [node for node in graph.nodes if is_number(node) or torch.is_tensor(value_of(node))]
+        return staged(whole, {node.name: info_of(node.name, node) for node in values}, numbers, on_host)
+    if checks := [Ref(step.name) for step in whole.steps if step.kind == "_assert_async"]:
+        tensors = [node.name for node in graph.output_node().all_input_nodes if not is_number(node)]
+        checked = [Step(name, "after.python", (Ref(name), checks), {}) for name in tensors]
+        return replace(whole, steps=[*whole.steps, *checked])
+    return whole
+
+
+def _routine(program: torch.export.ExportedProgram, copy: bool) -> Routine:
+    graph, stored = program.graph, {**program.state_dict, **program.constants}
+    inputs, weights = [], {}
+    for spec, node in zip(program.graph_signature.input_specs, graph.find_nodes(op="placeholder"), strict=True):
         if spec.kind != InputKind.USER_INPUT:
             if node.users:
                 array = to_array(stored[spec.target])
                 weights[node.name] = array.copy("K") if copy else array
         elif not isinstance(spec.arg, ConstantArgument):
-            inputs.append(info_of(node.name, node))
-            numbers += [node.name] * is_number(node)
-            steps += _ranges(node, program.range_constraints)
+            inputs.append(node)
+    steps = [step for node in inputs for step in _ranges(node, program.range_constraints)]
     steps += [reader.step_of(node) for node in graph.nodes if node.op == "call_function"]
-    outputs: dict[str, Any] = {}
-    results = [(at, node) for at, node in enumerate(graph.output_node().args[0]) if isinstance(node, fx.Node)]
-    for at, node in results:
-        name = f"{node.name}_{at}" if node.name in outputs else node.name
-        outputs[name] = node.name, info_of(name, node)
+    outputs, aliases = {}, {}
+    for at, node in enumerate(graph.output_node().args[0]):
+        if isinstance(node, fx.Node):
+            name = f"{node.name}_{at}" if node.name in outputs else node.name
+            outputs[name], aliases[name] = info_of(name, node), node.name
     if not outputs:
         raise ModelError("The exported program gives no tensor. Export a module that returns one")
-    if on_host or (exact and any(x.dtype == torch.float64 for x in tensors_of(*graph.find_nodes(op="placeholder")))):
-        tensors = {node.name for node in graph.nodes if torch.is_tensor(value_of(node))}
-        return split_network(inputs, weights, steps, [*outputs.values()], numbers, tensors, on_host)
-    if checks := [Ref(step.name) for step in steps if step.kind == "_assert_async"]:
-        steps += [Step(x.name, "after.python", (Ref(x.name), checks), {}) for _, x in results if not is_number(x)]
-    return network_of(inputs, weights, steps, [*outputs.values()], numbers)
+    infos = {node.name: info_of(node.name, node) for node in inputs}
+    numbers = [node.name for node in inputs if is_number(node)]
+    dims = dims_of([node for node in inputs if not is_number(node)])
+    return Routine(infos, numbers, dims, weights, steps, outputs, aliases)
 
 
 def _faults(program: torch.export.ExportedProgram) -> list[str]:

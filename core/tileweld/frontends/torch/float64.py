@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tileweld.frontends.float64 import Float64Use, Kind, fits_float32, needing_float64
+from tileweld.frontends.common.float64 import Float64Use, Kind, fits_float32, needing_float64
 from tileweld.frontends.torch import reader
 from tileweld.frontends.torch.reader import is_number, is_view, tensors_of, value_of
 

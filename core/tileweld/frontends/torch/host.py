@@ -1,41 +1,70 @@
-"""Has PyTorch run the steps of an exported program that need float64, between the stages on the device."""
+"""An exported program with steps in float64. PyTorch runs those, between the stages on the device."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
-from tileweld.errors import InputError
-from tileweld.frontends.onnx.network import Network, TensorInfo
-from tileweld.frontends.onnx.node import Converter, Node, NodeInfo, Value
+from tileweld.errors import GraphError, InputError
+from tileweld.frontends.common.partition import Partition, Piece, Place
+from tileweld.frontends.common.source import Feeds, StageRunner, TensorInfo
 from tileweld.frontends.torch.arrays import to_array, to_tensor
-from tileweld.frontends.torch.routine import Routine, network_of
+from tileweld.frontends.torch.routine import Routine
 from tileweld.frontends.torch.steps import CONVERTERS, Ref, Step, resolved
 from tileweld.graph.tensor import Array
 
 
-@dataclass(frozen=True)
-class _InPyTorch(Routine):
-    def __call__(self, node: Node) -> list[Value]:
-        values: dict[str, Any] = {
-            name: node.scalar(at) if name in self.numbers else to_tensor(node.array(at))
-            for at, name in enumerate(self.inputs)
+@dataclass(frozen=True, eq=False)
+class _HostStep:
+    #: The last one, after the arithmetic on sizes that it needs.
+    steps: Sequence[Step]
+    inputs: Sequence[str]
+    breaks: Sequence[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Staged(Routine):
+    stages: Sequence[Routine | _HostStep] = ()
+
+    has_breaks = in_float64 = True
+
+    def run_stages(self, feeds: Feeds, runner: StageRunner) -> dict[str, Any]:
+        scope = {**self.weights, **feeds}
+        scope |= {name: np.asarray(feeds[name]).item() for name in self.by_value}
+        for stage in self.stages:
+            if isinstance(stage, Routine):
+                scope |= stage.run_stages(scope, runner)
+            else:
+                runner.note(stage, stage.breaks)
+                scope[stage.steps[-1].name] = _in_pytorch(stage, scope)
+        results = {name: scope[self.aliases.get(name, name)] for name in self.outputs}
+        return {
+            name: x if hasattr(x, "shape") else np.array(x, self.outputs[name].dtype) for name, x in results.items()
         }
-        for step in self.steps:
-            try:
-                values[step.name] = _run(step, values)
-            except (RuntimeError, IndexError) as error:
-                raise InputError(f"{step.label}: {error}") from None
-        return [Value(dtype, _as_array(values[name]).astype(dtype), name=name) for name, dtype in self.results]
 
 
-def _as_array(value: Any) -> Array:
-    return to_array(
-        value
-        if torch.is_tensor(value)
-        else torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-    )
+def _in_pytorch(stage: _HostStep, scope: Mapping[str, Any]) -> Any:
+    values = {name: _to_pytorch(scope[name]) for name in stage.inputs}
+    for step in stage.steps:
+        try:
+            values[step.name] = result = _run(step, values)
+        except (RuntimeError, IndexError, GraphError) as error:
+            raise InputError(f"{step.label}: {error}") from None
+    return _from_pytorch(result)
+
+
+def _to_pytorch(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_to_pytorch, value)]
+    return to_tensor(np.asarray(value)) if hasattr(value, "shape") else value
+
+
+def _from_pytorch(value: Any) -> Array | Any:
+    if isinstance(value, list | tuple):
+        return [*map(_from_pytorch, value)]
+    return to_array(value) if torch.is_tensor(value) else value
 
 
 def _run(step: Step, values: Mapping[str, Any]) -> Any:
@@ -58,56 +87,31 @@ def _references(given: Any) -> Iterator[str]:
         yield given.name
 
 
-def split_network(
-    inputs: Sequence[TensorInfo],
-    weights: Mapping[str, Array],
-    steps: Sequence[Step],
-    outputs: Sequence[tuple[str, TensorInfo]],
-    numbers: Collection[str],
-    tensors: Collection[str],
-    on_host: Collection[str],
-) -> Network:
-    """A node for each step that makes one of the `tensors`, so that the run can be cut around those `on_host`.
+def staged(
+    whole: Routine, infos: Mapping[str, TensorInfo], numbers: Collection[str], float64: Collection[str]
+) -> Staged:
+    """`infos` has every tensor and number, by name. Assertions go to the host too."""
+    steps = {step.name: step for step in whole.steps}
+    reads = {name: [*_references((step.args, *step.kwargs.values()))] for name, step in steps.items()}
+    results = [whole.aliases.get(name, name) for name in whole.outputs]
+    used = {name for names in reads.values() for name in names}.union(results)
+    partition = Partition[str, str]()
+    for name, step in steps.items():
+        place: Place = "anywhere" if name in numbers else "device"
+        if name in float64 or name not in used or (name in numbers and name in results):
+            place = "host"
+        elif step.kind == "getitem":
+            place = partition.place_of(reads[name][0])
+        partition.add(name, reads[name], [name], place)
 
-    Each node repeats the steps that it needs of the others, such as arithmetic on sizes. Assertions go to the host.
-    """
-    by_name = {step.name: step for step in steps}
-    order = {name: at for at, name in enumerate(by_name)}
-    sources = {step.name: [*_references((step.args, *step.kwargs.values()))] for step in steps}
-    used = {name for names in sources.values() for name in names}.union(name for name, _ in outputs)
+    def stage(piece: Piece[str, str]) -> Routine | _HostStep:
+        own = [steps[name] for name in piece.nodes]
+        if piece.on_host:
+            why = f"{own[-1].label} runs on the host{', in float64' * (own[-1].name in float64)}"
+            return _HostStep(own, piece.inputs, [why])
+        inputs = {name: infos[name] for name in piece.inputs if name not in whole.weights}
+        weights = {name: whole.weights[name] for name in piece.inputs if name in whole.weights}
+        outputs = {name: replace(infos[name], shape=None) for name in piece.outputs}
+        return Routine(inputs, [name for name in inputs if name in numbers], {}, weights, own, outputs)
 
-    def node(last: Step, results: Sequence[TensorInfo]) -> tuple[NodeInfo, Converter]:
-        own, given, pending = {last.name}, dict[str, None](), list(sources[last.name])
-        while pending:
-            if (name := pending.pop()) in tensors or name not in by_name:
-                given[name] = None
-            elif name not in own:
-                own.add(name)
-                pending += sources[name]
-        hosted = last.name not in tensors or not own.isdisjoint(on_host)
-        routine = (_InPyTorch if hosted else Routine)(
-            tuple(given),
-            frozenset(numbers),
-            tuple(by_name[name] for name in sorted(own, key=order.__getitem__)),
-            tuple((last.name, info.dtype) for info in results),
-        )
-        by_value = tuple(at for at, name in enumerate(given) if hosted or name in numbers)
-        info = NodeInfo(last.kind, last.name, 0, {}, tuple(given), tuple(info.name for info in results), True)
-        return info, Converter(routine, by_value=by_value, on_host=hosted, in_float64=not own.isdisjoint(on_host))
-
-    nodes = []
-    for step in steps:
-        results = {info.name: info for name, info in outputs if name == step.name}
-        if step.name in tensors:
-            results.setdefault(step.name, TensorInfo(step.name, step.dtypes[0] or step.dtype, None))
-        if results or step.name not in used:
-            nodes.append(node(step, [*results.values()]))
-    # An input that is given back twice has a second name.
-    for name, info in outputs:
-        if name not in by_name and name != info.name:
-            nodes.append((NodeInfo("Identity", info.name, 0, {}, (name,), (info.name,), True), Converter(_first)))
-    return replace(network_of(inputs, weights, (), outputs), nodes=tuple(nodes), needs_host=True)
-
-
-def _first(node: Node) -> Value:
-    return node.value(0)
+    return Staged(**vars(whole), stages=[stage(piece) for piece in partition.pieces(results)])

@@ -10,8 +10,8 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 from tileweld.errors import TileweldError
-from tileweld.frontends.onnx.network import TensorInfo
-from tileweld.frontends.onnx.types import INT64, carrier
+from tileweld.frontends.common.source import TensorInfo
+from tileweld.frontends.common.types import INT64, carrier
 from tileweld.frontends.torch.arrays import type_of
 from tileweld.frontends.torch.converters import CONVERTERS
 from tileweld.frontends.torch.converters.elementwise import COMPARISONS

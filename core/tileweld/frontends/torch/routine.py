@@ -1,54 +1,58 @@
-"""A run of steps, as the single node of a Network. So a Model has them, with Dims, as it has an ONNX file's nodes."""
+"""A run of steps that all compile, as a source of graphs."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from tileweld.frontends.onnx.network import Network, TensorInfo
-from tileweld.frontends.onnx.node import Converter, Node, NodeInfo, Value
+from tileweld.frontends.common.source import Feeds, Shapes, SourceGraph, StageRunner, TensorInfo, Values, building
+from tileweld.frontends.common.types import carried
 from tileweld.frontends.torch import converters  # noqa: F401
 from tileweld.frontends.torch.steps import Step, filled
-from tileweld.graph.ops.call import acting_as
+from tileweld.graph.ops.call import acting_as, apply
+from tileweld.graph.primitives import Constant
 from tileweld.graph.tensor import Array, Origin, Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Routine:
-    inputs: tuple[str, ...]
+    inputs: Mapping[str, TensorInfo]
     #: The inputs that are Python numbers.
-    numbers: frozenset[str]
-    steps: tuple[Step, ...]
-    results: tuple[tuple[str, np.dtype], ...]
+    by_value: Collection[str]
+    dims: Mapping[str, Any]
+    weights: Mapping[str, Array]
+    steps: Sequence[Step]
+    outputs: Mapping[str, TensorInfo]
+    #: For an output that isn't named after its value, that value's name.
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    #: As a stage, why the run stops before it.
+    breaks: Sequence[str] = ()
 
-    def __call__(self, node: Node) -> list[Value]:
-        values: dict[str, Any] = {
-            name: node.scalar(at) if name in self.numbers else node.graph.tensor_of(node.value(at))
-            for at, name in enumerate(self.inputs)
-        }
-        for step in self.steps:
-            with acting_as(Origin(step.kind, node.graph._scope, step.name), step.label):
-                values[step.name] = step.run(values)
-        return [
-            Value(dtype, None, x if isinstance(x := values[name], Tensor) else filled(x, dtype), name)
-            for name, dtype in self.results
-        ]
+    optional = ()
+    has_breaks = in_float64 = False
 
+    def build(self, shapes: Shapes, values: Values) -> SourceGraph:
+        graph = SourceGraph()
+        scope = {name: x.item() if isinstance(x, np.ndarray) else x for name, x in values.items()}
+        for name, info in self.inputs.items():
+            if name not in values:
+                scope[name] = graph.typed_input(name, shapes[name], info.dtype)
+        with building(shapes):
+            with acting_as(Origin("PyTorch", graph._scope)):
+                for name, array in self.weights.items():
+                    scope[name] = apply(Constant(carried(array, name)), name=name)
+            for step in self.steps:
+                with acting_as(Origin(step.kind, graph._scope, step.name), step.label):
+                    scope[step.name] = step.run(scope)
+            for name, info in self.outputs.items():
+                result = scope[self.aliases.get(name, name)]
+                with acting_as(Origin("output", graph._scope), f"output {name!r}"):
+                    tensor = result if isinstance(result, Tensor) else filled(result, info.dtype)
+                graph.typed_output(name, tensor, info.dtype)
+        return graph
 
-def network_of(
-    inputs: Sequence[TensorInfo],
-    weights: Mapping[str, Array],
-    steps: Sequence[Step],
-    outputs: Sequence[tuple[str, TensorInfo]],
-    numbers: Collection[str] = (),
-) -> Network:
-    """Each output comes with the name of its value. Each new value of one of the `numbers` compiles a new Program."""
-    given = tuple(dict.fromkeys((*(info.name for info in inputs), *weights)))
-    declared = {info.name: info for _, info in outputs}
-    routine = Routine(given, frozenset(numbers), tuple(steps), tuple((name, info.dtype) for name, info in outputs))
-    node = NodeInfo("PyTorch", "forward", 0, {}, given, tuple(declared), True)
-    converter = Converter(routine, by_value=tuple(at for at, name in enumerate(given) if name in numbers))
-    return Network(
-        {info.name: info for info in inputs}, node.outputs, dict(weights), ((node, converter),), (), declared
-    )
+    def run_stages(self, feeds: Feeds, runner: StageRunner) -> dict[str, Any]:
+        """It is its own one stage."""
+        arrays = {name: feeds[name] for name in self.inputs if name not in self.by_value}
+        return runner.run(self, arrays, {name: np.asarray(feeds[name]) for name in self.by_value})[0]

@@ -12,7 +12,7 @@ import numpy as np
 
 from tileweld.dtypes import FLOAT32, INT32
 from tileweld.errors import GraphError
-from tileweld.frontends.onnx.types import INT64, carried, carrier, is_float, rounded
+from tileweld.frontends.common.types import INT64, carried, carrier, is_float, rounded
 from tileweld.graph import ops
 from tileweld.graph import primitives as p
 from tileweld.graph.ops.call import constant

@@ -257,3 +257,12 @@ def depth_to_space(x: Tensor, block: int, mode: str = "dcr") -> Tensor:
     else:
         x = permute(reshape(x, (batch, height, width, depth, block, block)), (0, 1, 4, 2, 5, 3))
     return reshape(x, (batch, height * block, width * block, depth))
+
+
+def tiled(x: Tensor, counts: Sequence[int]) -> Tensor:
+    for axis, count in enumerate(counts):
+        if count != 1:
+            head, tail = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
+            repeated = broadcast_to(reshape(x, (head, 1, tail)), (head, count, tail))
+            x = reshape(repeated, (*x.shape[:axis], count * x.shape[axis], *x.shape[axis + 1 :]))
+    return x

@@ -1,5 +1,8 @@
 """A converter for each ONNX operator, following the meaning that it has in each opset."""
 
+import copyreg
+from typing import Any
+
 from tileweld.frontends.onnx.converters import (  # noqa: F401
     casts,
     control,
@@ -18,6 +21,20 @@ from tileweld.frontends.onnx.converters import (  # noqa: F401
     signals,
     windows,
 )
-from tileweld.frontends.onnx.node import CONVERTERS
+from tileweld.frontends.onnx.node import CONVERTERS, Converter
 
 __all__ = ["CONVERTERS"]
+
+
+def _pickled(converter: Converter) -> tuple[Any, ...]:
+    """Many built-in converters are closures, so they go by name. `lacks` has done its work by now."""
+    name = next((name for name, known in CONVERTERS.items() if known.convert is converter.convert), None)
+    traits = {key: value for key, value in vars(converter).items() if key not in ("convert", "lacks")}
+    return _unpickled, (name or converter.convert, traits)
+
+
+def _unpickled(convert: Any, traits: dict[str, Any]) -> Converter:
+    return Converter(CONVERTERS[convert].convert if isinstance(convert, str) else convert, **traits)
+
+
+copyreg.pickle(Converter, _pickled)

@@ -4,8 +4,7 @@ import numpy as np
 
 from tileweld.dtypes import BOOL, DTYPES, FLOAT16, FLOAT32, INT32
 from tileweld.errors import GraphError
-from tileweld.frontends.onnx.node import Node, Result, Typed, converts, one_of, tensor_of_sizes
-from tileweld.frontends.onnx.types import (
+from tileweld.frontends.common.types import (
     FLOAT64,
     SIGN,
     UINT32,
@@ -13,11 +12,12 @@ from tileweld.frontends.onnx.types import (
     carrier,
     is_float,
     limits,
-    numpy_type,
     rounded,
     unsigned_to_float,
     wrapped,
 )
+from tileweld.frontends.onnx.node import Node, Result, Typed, converts, one_of, tensor_of_sizes
+from tileweld.frontends.onnx.types import numpy_type
 from tileweld.graph import ops
 from tileweld.graph.ops.call import apply
 from tileweld.graph.ops.elementwise import wide

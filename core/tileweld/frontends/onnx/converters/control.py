@@ -9,9 +9,10 @@ import numpy as np
 
 from tileweld.dtypes import BOOL
 from tileweld.errors import GraphError, LimitError
+from tileweld.frontends.common.types import INT64
 from tileweld.frontends.onnx.network import Network
 from tileweld.frontends.onnx.node import Node, Result, Typed, Value, converts
-from tileweld.frontends.onnx.types import INT64, numpy_type
+from tileweld.frontends.onnx.types import numpy_type
 from tileweld.graph import ops
 from tileweld.graph.ops.call import axis_of, integer, integers
 from tileweld.graph.ops.shapes import take

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tileweld.dtypes import FLOAT32, INT32, extremes
+from tileweld.frontends.common.types import FLOAT64, INT64, UINT32
 from tileweld.frontends.onnx.node import CONVERTERS, Converter, Node, Result, converts, one_of
-from tileweld.frontends.onnx.types import FLOAT64, INT64, UINT32
 from tileweld.graph import ops
 from tileweld.graph.ops.checks import divisor
 from tileweld.graph.ops.elementwise import elementwise, narrow, wide

@@ -4,8 +4,9 @@ import numpy as np
 
 from tileweld.dtypes import BOOL, INT32, UINT8
 from tileweld.errors import GraphError
+from tileweld.frontends.common.types import INT64
 from tileweld.frontends.onnx.node import Node, Typed, converts, one_of
-from tileweld.frontends.onnx.types import INT64, numpy_type
+from tileweld.frontends.onnx.types import numpy_type
 from tileweld.graph import ops
 from tileweld.graph.ops.call import axis_of, constant
 from tileweld.graph.ops.checks import required

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tileweld.dtypes import INT32, UINT8
-from tileweld.frontends.onnx.types import carried
+from tileweld.frontends.common.types import carried
 from tileweld.graph.ops.call import apply
 from tileweld.graph.primitives import Constant, Unpack
 from tileweld.graph.tensor import Array, Tensor

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from tileweld.dtypes import BYTES, FLOAT16, FLOAT32, UINT8
+from tileweld.frontends.common.layouts import convolved
+from tileweld.frontends.common.types import bits_of, carrier, is_float, limits, rounded
 from tileweld.frontends.onnx.converters.packed import block_weights
-from tileweld.frontends.onnx.converters.windows import CONV_ATTRIBUTES, conv_lacks, convolved
+from tileweld.frontends.onnx.converters.windows import CONV_ATTRIBUTES, conv_lacks
 from tileweld.frontends.onnx.node import Node, NodeInfo, Quantized, Typed, converts
-from tileweld.frontends.onnx.types import NAMES, bits_of, carrier, is_float, limits, numpy_type, rounded, type_name
+from tileweld.frontends.onnx.types import NAMES, numpy_type, type_name
 from tileweld.graph import ops
 from tileweld.graph.ops.call import axis_of, integer
 from tileweld.graph.ops.elementwise import elementwise, narrow, wide

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tileweld.dtypes import FLOAT16, FLOAT32, INT32
+from tileweld.frontends.common.types import carrier
 from tileweld.frontends.onnx.node import Node, Typed, converts
-from tileweld.frontends.onnx.types import carrier, numpy_type
+from tileweld.frontends.onnx.types import numpy_type
 from tileweld.graph import ops
 from tileweld.graph.ops.call import constant, integers
 from tileweld.graph.ops.elementwise import wide

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tileweld.dtypes import FLOAT32, INT32
+from tileweld.frontends.common.types import INT64, limits
 from tileweld.frontends.onnx.node import Node, Result, converts
-from tileweld.frontends.onnx.types import INT64, limits
 from tileweld.graph import ops
 from tileweld.graph.ops.call import axes_of, axis_of, integer
 from tileweld.graph.ops.elementwise import narrow, wide

@@ -6,12 +6,13 @@ import numpy as np
 
 from tileweld.dtypes import FLOAT32, UINT8
 from tileweld.errors import GraphError
+from tileweld.frontends.common.layouts import average_pool
+from tileweld.frontends.common.types import bits_of, limits
 from tileweld.frontends.onnx.converters.packed import block_weights, unpacked
 from tileweld.frontends.onnx.converters.quantized import dequantize_linear, dynamic_quantize, quantize_linear
 from tileweld.frontends.onnx.converters.runtime_layers import MS, without
-from tileweld.frontends.onnx.converters.windows import POOL_ATTRIBUTES, average_pool
+from tileweld.frontends.onnx.converters.windows import POOL_ATTRIBUTES
 from tileweld.frontends.onnx.node import Node, Typed, converts, one_of
-from tileweld.frontends.onnx.types import bits_of, limits
 from tileweld.graph import ops
 from tileweld.graph.ops.call import axis_of, integer
 from tileweld.graph.ops.elementwise import narrow, wide

@@ -8,7 +8,8 @@ import numpy as np
 
 from tileweld.dtypes import FLOAT32, INT32
 from tileweld.errors import GraphError
-from tileweld.frontends.onnx.converters.windows import CONV_ATTRIBUTES, conv_slides
+from tileweld.frontends.common.layouts import conv_slides
+from tileweld.frontends.onnx.converters.windows import CONV_ATTRIBUTES
 from tileweld.frontends.onnx.node import Node, converts, one_of
 from tileweld.graph import ops
 from tileweld.graph.ops.call import constant, integer, integers

@@ -8,12 +8,12 @@ import numpy as np
 
 from tileweld.dtypes import INT32
 from tileweld.errors import GraphError
+from tileweld.frontends.common.types import INT64, carried
 from tileweld.frontends.onnx.node import Node, Result, Typed, Value, converts, one_of
 from tileweld.frontends.onnx.sizes import of_sizes
-from tileweld.frontends.onnx.types import INT64, carried
 from tileweld.graph import ops
 from tileweld.graph.ops.call import apply, axes_of, axis_of, constant, integer, sizes
-from tileweld.graph.ops.shapes import positions, with_rank
+from tileweld.graph.ops.shapes import positions, tiled, with_rank
 from tileweld.graph.primitives import Iota
 from tileweld.graph.primitives.rules import require_rank
 from tileweld.graph.sizes import is_fixed
@@ -132,15 +132,6 @@ def _tile(node: Node) -> Tensor:
     if len(counts := sizes(node.integers(1), least=0)) != x.ndim:
         raise GraphError(f"there are {len(counts)} repeats, but {x} has {x.ndim} axes")
     return tiled(x, counts)
-
-
-def tiled(x: Tensor, counts: Sequence[int]) -> Tensor:
-    for axis, count in enumerate(counts):
-        if count != 1:
-            head, tail = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
-            repeated = ops.broadcast_to(ops.reshape(x, (head, 1, tail)), (head, count, tail))
-            x = ops.reshape(repeated, (*x.shape[:axis], count * x.shape[axis], *x.shape[axis + 1 :]))
-    return x
 
 
 @converts("Concat")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tileweld.dtypes import BOOL, INT32
-from tileweld.frontends.onnx.types import INT64, is_float
+from tileweld.frontends.common.types import INT64, is_float
 from tileweld.frontends.torch.steps import CONVERTERS, Step, converts
 from tileweld.graph import ops
 from tileweld.graph.ops.call import apply

@@ -8,7 +8,7 @@ import numpy as np
 
 from tileweld.dtypes import BOOL, FLOAT32, INT32
 from tileweld.errors import GraphError
-from tileweld.frontends.onnx.converters import windows
+from tileweld.frontends.common import layouts
 from tileweld.frontends.torch.converters.reductions import safe_softmax
 from tileweld.frontends.torch.converters.shapes import unshaped
 from tileweld.frontends.torch.steps import Step, converts
@@ -109,8 +109,8 @@ def _convolution(step: Step, x: Tensor, w: Tensor, bias: Any, *options: Any) -> 
     if x.dtype.kind != "f":
         raise GraphError("it convolves integers")
     if transposed:
-        return windows.transposed(x, w, bias, windows.conv_slides(x, w, **window), extra, groups)
-    return windows.convolved(x, w, functools.partial(ops.conv2d, bias=bias), group=groups, **window)
+        return layouts.transposed(x, w, bias, layouts.conv_slides(x, w, **window), extra, groups)
+    return layouts.convolved(x, w, functools.partial(ops.conv2d, bias=bias), group=groups, **window)
 
 
 def _window(step: Step, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes) -> dict[str, Any]:
@@ -125,9 +125,9 @@ def _rank(step: Step) -> int:
 @converts("max_pool2d_with_indices max_pool3d_with_indices")
 def _max_pool(step: Step, x: Tensor, *options: Any) -> list[Tensor]:
     window, batch = _window(step, *options[:4]), with_rank(x, _rank(step) + 2)
-    results = [y := windows.pooled(batch, ops.max_pool, options[4], **window)]
+    results = [y := layouts.pooled(batch, ops.max_pool, options[4], **window)]
     if step.dtypes[1] is not None:
-        results.append(windows.peaks(batch, y, **window))
+        results.append(layouts.peaks(batch, y, **window))
     return [ops.reshape(each, y.shape[-x.ndim :]) for each in results]
 
 
@@ -136,9 +136,9 @@ def _average_pool(step: Step, x: Tensor, *options: Any) -> Tensor:
     size, stride, padding, ceil_mode, count_padding, divisor = options
     window, batch = _window(step, size, stride, padding, [1]), with_rank(wide(x), _rank(step) + 2)
     if divisor is None:
-        y = windows.average_pool(batch, ceil_mode, count_padding, **window)
+        y = layouts.average_pool(batch, ceil_mode, count_padding, **window)
     else:
-        y = windows.pooled(batch, sum_pool, ceil_mode, **window) / divisor
+        y = layouts.pooled(batch, sum_pool, ceil_mode, **window) / divisor
     return ops.reshape(y, y.shape[-x.ndim :])
 
 

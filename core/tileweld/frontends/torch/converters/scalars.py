@@ -78,12 +78,6 @@ def _assert(step: Step, holds: bool, message: str) -> None:
         raise GraphError(message)
 
 
-@converts("counted.python")
-def _counted(step: Step, empty: Tensor, large: int) -> Any:
-    """An integer that came as a shape, unless it was too large for one."""
-    return large or empty.shape[0] - empty.shape[1]
-
-
 @converts("within.python")
 def _within(step: Step, x: Any, axis: int | None, low: int | None, high: int | None) -> None:
     size = x if axis is None else x.shape[axis]

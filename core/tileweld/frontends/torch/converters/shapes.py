@@ -8,13 +8,12 @@ import numpy as np
 
 from tileweld.dtypes import INT32
 from tileweld.errors import GraphError
-from tileweld.frontends.onnx.converters.shapes import tiled
-from tileweld.frontends.onnx.types import carried
+from tileweld.frontends.common.types import carried
 from tileweld.frontends.torch.converters.scalars import plain
 from tileweld.frontends.torch.steps import Step, converts
 from tileweld.graph import ops
 from tileweld.graph.ops.call import apply, constant
-from tileweld.graph.ops.shapes import positions, take, with_rank
+from tileweld.graph.ops.shapes import positions, take, tiled, with_rank
 from tileweld.graph.primitives import Iota, Reshape
 from tileweld.graph.sizes import is_fixed, same
 from tileweld.graph.tensor import Tensor, counting

@@ -1,7 +1,6 @@
-"""Cuts an ATen graph into parts for the device, and leaves the nodes between them to PyTorch.
+"""Divides Dynamo's graph into parts for the device, and leaves the nodes between them to PyTorch.
 
-Each node goes to the earliest level that it can: the parts are the even ones. Arithmetic on sizes, and views of
-what PyTorch holds, belong to no level, and are repeated wherever they are needed.
+Arithmetic on sizes, and views of what PyTorch holds, are repeated wherever they are needed.
 """
 
 import operator
@@ -13,10 +12,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from tileweld.dtypes import BOOL
-from tileweld.frontends.onnx.network import TensorInfo
-from tileweld.frontends.onnx.types import INT64
+from tileweld.frontends.common.partition import Partition, Place
+from tileweld.frontends.common.source import TensorInfo
 from tileweld.frontends.torch import reader
+from tileweld.frontends.torch.dims import dims_of
 from tileweld.frontends.torch.float64 import float64_nodes
 from tileweld.frontends.torch.reader import base_of, info_of, is_number, is_view, tensors_of, value_of
 from tileweld.frontends.torch.steps import Ref, Step
@@ -24,19 +23,18 @@ from tileweld.frontends.torch.steps import Ref, Step
 
 @dataclass(frozen=True)
 class Part:
-    """It is called with its tensors, its integers, its other numbers and its weights, in that order."""
+    """It is called with its tensors, its numbers and its weights, in that order."""
 
     tensors: list[TensorInfo]
-    #: Each comes as the shape (max(n, 0), max(-n, 0), 0) of an empty array, and so becomes a Dim when it changes.
-    #: One that is too large for a shape comes by value instead, with "large" after its name.
-    integers: list[TensorInfo]
     numbers: list[TensorInfo]
     weights: list[TensorInfo]
+    #: The shapes of the tensors, and the values of the numbers that are integers, in Dims.
+    dims: dict[str, Any]
     steps: list[Step]
-    #: Each is in the order of its memory, with the name of its value.
-    outputs: list[tuple[str, TensorInfo]]
+    #: Each is in the order of its memory.
+    outputs: list[TensorInfo]
     #: For each output, the permutation that gives it the strides that PyTorch expects, if it needs one.
-    turns: list[list[int] | None]
+    permutations: list[list[int] | None]
 
 
 def _is_pythons(node: fx.Node) -> bool:
@@ -49,7 +47,7 @@ def _has_fixed_layout(tensor: torch.Tensor) -> bool:
     return all(isinstance(size, int) for size in (*tensor.shape, *tensor.stride()))
 
 
-class Partition:
+class Parts:
     def __init__(self, module: fx.GraphModule, weights: Collection[int], exact: bool) -> None:
         """`weights` has the positions of the inputs that seldom change. Unless `exact`, float64 is narrowed."""
         reader.prepare(module.graph, dense_inputs=False)
@@ -59,30 +57,20 @@ class Partition:
         self._weights = {inputs[at] for at in weights} | {node for node in self._nodes if node.op == "get_attr"}
         #: What runs in PyTorch because Tileweld can't convert it.
         self.lacking: dict[str, None] = {}
-        self._levels: dict[fx.Node, int] = {}
-        self._floating: set[fx.Node] = set()
+        self._partition = Partition[fx.Node, fx.Node]()
+        self._levels, self._places = self._partition.levels, self._partition.places
         self._tried: dict[str, str] = {}
         #: Results that share memory must go on doing so.
         self._shared = Counter(map(base_of, self._nodes[-1].all_input_nodes))
-        latest = -1
         for node in self._nodes[:-1]:
-            level = max((self._levels[each] for each in node.all_input_nodes), default=-1)
-            if (place := self._place(node)) == "anywhere":
-                self._floating.add(node)
-            elif place == "device":
-                level += level % 2
-            elif node.is_impure() and node.op == "call_function":  # Random numbers are drawn in order.
-                latest = level = max(latest, level | 1)
-            else:
-                level |= 1
-            self._levels[node] = level
+            is_random = node.op == "call_function" and node.is_impure()
+            self._partition.add(node, node.all_input_nodes, [node], self._place(node), in_order=is_random)
 
-    def _place(self, node: fx.Node) -> str:
+    def _place(self, node: fx.Node) -> Place:
         if node.op != "call_function":
             return "host"
         if node.target is operator.getitem:
-            source = reader.source_of(node)
-            return "anywhere" if source in self._floating else "device" if self._on_device(source) else "host"
+            return self._places[reader.source_of(node)]
         lacks = reader.lacks(node, self._tried)
         if is_number(node) and not lacks:
             return "anywhere"
@@ -102,7 +90,10 @@ class Partition:
         return "host" if lacks else "device"
 
     def _on_device(self, node: fx.Node) -> bool:
-        return node not in self._floating and self._levels[node] % 2 == 0
+        return self._places[node] == "device"
+
+    def _floats(self, node: fx.Node) -> bool:
+        return self._places[node] == "anywhere"
 
     def joined(self, runner: Callable[[Part], Callable[..., list[Any]]]) -> fx.GraphModule:
         """The graph with a call to a `runner` in place of each part."""
@@ -112,9 +103,9 @@ class Partition:
             for node in nodes:
                 if node not in wanted:
                     wanted.add(node)
-                    want(node.all_input_nodes if node in self._floating else ())
+                    want(node.all_input_nodes if self._floats(node) else ())
 
-        hosts = [node for node in self._levels if node not in self._floating and not self._on_device(node)]
+        hosts = [node for node, place in self._places.items() if place == "host"]
         want(each for node in (*hosts, self._nodes[-1]) for each in node.all_input_nodes)
         wanted.update(hosts)
         calls = {}
@@ -135,47 +126,59 @@ class Partition:
         return fx.GraphModule(self._module, graph)
 
     def _part(self, level: int, made: list[fx.Node]) -> tuple[Part, list[fx.Node]]:
+        """Also gives the nodes that it is called with."""
+        inside, given, sizes = self._behind(level, made)
+        weights = [node for node in given if node in self._weights and _has_fixed_layout(value_of(node))]
+        tensors = [node for node in given if node not in weights]
+        measures, arithmetic, numbers = self._origins(sizes, inside, given)
+        steps = measures + [reader.step_of(node) for node in self._nodes if node in inside or node in arithmetic]
+        outputs, permutations = [], list[list[int] | None]()
+        for node in made:
+            name, order = node.name, reader.memory_order(value_of(node))
+            if order == sorted(order):
+                permutations.append(None)
+            else:
+                permutations.append([order.index(axis) for axis in range(len(order))])
+                steps.append(Step(name := f"{name}.T", "permute.default", (Ref(node.name), order), {}))
+            outputs.append(replace(info_of(name, node), shape=None))
+        infos = [[info_of(node.name, node) for node in nodes] for nodes in (tensors, numbers, weights)]
+        part = Part(infos[0], infos[1], infos[2], dims_of([*tensors, *numbers]), steps, outputs, permutations)
+        return part, [*tensors, *numbers, *weights]
+
+    def _behind(self, level: int, made: list[fx.Node]) -> tuple[set[fx.Node], dict[fx.Node, None], list[fx.Node]]:
+        """The nodes of a level that these need, the tensors that those take from outside, and their numbers."""
         inside, given, sizes = set[fx.Node](), dict[fx.Node, None](), dict[fx.Node, None]()
         pending = list(made)
         while pending:
             if is_number(node := pending.pop()):
                 sizes[node] = None
-            elif node not in self._floating and self._levels[node] != level:
+            elif not self._floats(node) and self._levels[node] != level:
                 given[node] = None
             elif node not in inside:
                 inside.add(node)
                 pending += node.all_input_nodes
-        weights = [node for node in given if node in self._weights and _has_fixed_layout(value_of(node))]
-        tensors = [node for node in given if node not in weights]
-        axes = {str(n): (Ref(x.name), axis) for x in given for axis, n in enumerate(value_of(x).shape)}
-        steps, integers, numbers, pending = list[Step](), [], [], list(sizes)
+        return inside, given, list(sizes)
+
+    def _origins(
+        self, sizes: list[fx.Node], inside: Collection[fx.Node], given: Collection[fx.Node]
+    ) -> tuple[list[Step], set[fx.Node], list[fx.Node]]:
+        """A number is read off an axis of a given tensor, or computed in the part, or else passed to it."""
+        axes = {
+            size.node.expr: (Ref(x.name), axis)
+            for x in given
+            for axis, size in enumerate(value_of(x).shape)
+            if isinstance(size, torch.SymInt)
+        }
+        measures, arithmetic, passed = dict[fx.Node, Step](), set[fx.Node](), dict[fx.Node, None]()
+        pending = list(sizes)
         while pending:
-            if (node := pending.pop()) in inside:
-                continue
-            sources = node.all_input_nodes
-            if isinstance(value_of(node), torch.SymInt) and str(value_of(node)) in axes:
-                steps.append(Step(node.name, "sym_size.int", axes[str(value_of(node))], {}))
-            elif node in self._floating and all(is_number(each) or each in inside or each in given for each in sources):
-                inside.add(node)
+            node = pending.pop()
+            value, sources = value_of(node), node.all_input_nodes
+            if isinstance(value, torch.SymInt) and value.node.expr in axes:
+                measures[node] = Step(node.name, "sym_size.int", axes[value.node.expr], {})
+            elif not self._floats(node) or not all(is_number(x) or x in inside or x in given for x in sources):
+                passed[node] = None
+            elif node not in arithmetic:
+                arithmetic.add(node)
                 pending += filter(is_number, sources)
-            elif info_of("", node).dtype != INT64:
-                numbers += [node] * (node not in numbers)
-            elif node not in integers:
-                integers.append(node)
-                steps.append(Step(node.name, "counted.python", (Ref(f"{node.name}#"), Ref(f"{node.name}#large")), {}))
-        steps += [reader.step_of(node) for node in self._nodes if node in inside]
-        outputs, turns = [], list[list[int] | None]()
-        for node in made:
-            name, order = node.name, reader.memory_order(value_of(node))
-            turns.append([order.index(axis) for axis in range(len(order))] if order != sorted(order) else None)
-            if turns[-1]:
-                steps.append(Step(name := f"{name}.T", "permute.default", (Ref(node.name), order), {}))
-            outputs.append((name, replace(info_of(name, node), shape=None)))
-        infos = [[info_of(node.name, node) for node in nodes] for nodes in (tensors, numbers, weights)]
-        counts = [TensorInfo(f"{node.name}#", BOOL, (node.name, None, 0)) for node in integers]
-        return Part(infos[0], counts, infos[1], infos[2], steps, outputs, turns), [
-            *tensors,
-            *integers,
-            *numbers,
-            *weights,
-        ]
+        return [*measures.values()], arithmetic, list(passed)

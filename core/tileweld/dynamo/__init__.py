@@ -1,0 +1,1 @@
+"""`torch.compile(module, backend="tileweld")`. PyTorch finds `backend.backend` by its entry point."""

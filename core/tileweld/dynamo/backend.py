@@ -1,0 +1,92 @@
+"""Compiles one graph of Dynamo's: AOTAutograd lowers it to ATen, and each part that converts gets a runner."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from tileweld import api
+from tileweld.dynamo.gradients import detach_results, takes_a_derivative, with_gradients
+from tileweld.dynamo.runner import Runner, warn_once
+from tileweld.errors import ModelError, TileweldError
+from tileweld.frontends.torch.decompositions import check_one_hots, decompositions
+from tileweld.frontends.torch.parts import Parts
+from tileweld.frontends.torch.weights import Frozen, Watched
+
+#: The options that each of torch.compile's modes stands for. A run is always one replay, as with CUDA graphs.
+_MODES = {"reduce-overhead": {}, "max-autotune": {"tune": "normal"}, "max-autotune-no-cudagraphs": {"tune": "normal"}}
+
+
+def backend(
+    module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    """Compiles one graph of Dynamo's. The options are those of `tileweld.compile`, `fallback` and `freeze`."""
+    if mode is not None and mode not in _MODES:
+        raise TileweldError(f"mode must be one of {', '.join(map(repr, ('default', *_MODES)))}, not {mode!r}")
+    given = {**_MODES.get(mode or "", {}), **(options or {})}
+    fallback, watch = given.pop("fallback", True), Frozen if given.pop("freeze", False) else Watched
+    if unknown := given.keys() - {*api.OPTIONS}:
+        known = ", ".join(map(repr, (*api.OPTIONS, "fallback", "freeze")))
+        raise TileweldError(f"There is no option {', '.join(sorted(map(repr, unknown)))}. The options are: {known}")
+    chosen = api.Options(given.pop("backend", None), given.pop("device", None), given)
+    api.warm_up(chosen.backend, chosen.device)
+
+    bare: list[Callable[..., Any]] = []
+
+    def compile_aten(aten: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        parts = Parts(aten, _weights(), exact=given.get("precision") is None)
+        if parts.lacking and not fallback:
+            raise ModelError(
+                f"The model needs what Tileweld lacks: {'; '.join(parts.lacking)}. "
+                'Without "fallback": False, that runs in PyTorch'
+            )
+        for lacking in parts.lacking:
+            warn_once(f"Tileweld lacks {lacking}. That runs in PyTorch, on the CPU")
+        joined = parts.joined(lambda part: Runner(part, chosen, watch)).forward
+        if not parts.lacking and len(inputs) == len(examples) and _needs_no_wrapper():
+            bare.append(joined)
+        return make_boxed_func(joined)
+
+    switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    was_enabled = torch.is_grad_enabled()
+    is_enabled = switches[-1].args[0] if switches else was_enabled
+    results = [getattr(node, "meta", {}).get("example_value") for node in module.graph.output_node().args[0]]
+    tracked = [at for at, x in enumerate(results) if getattr(x, "requires_grad", False)]
+    sources = [at for at, x in enumerate(examples) if getattr(x, "requires_grad", False)]
+    # PyTorch must trace no backward graph, and keep nothing for one.
+    if differentiates := takes_a_derivative(module):
+        detach_results(module.graph, tracked)
+    else:
+        for node in switches:
+            module.graph.erase_node(node)
+    check_one_hots(module.graph)
+    module.recompile()
+    with torch.set_grad_enabled(was_enabled and differentiates):
+        run = aot_autograd(fw_compiler=compile_aten, decompositions=decompositions())(module, examples)
+    if bare and not any(map(is_traceable_wrapper_subclass, (*examples, *results))):
+        run = bare[0]
+    if not sources or not (was_enabled or switches):
+        return run if is_enabled == was_enabled else functools.partial(with_gradients, run, [], [], [], is_enabled)
+    inner = [at for at in sources if not examples[at].is_leaf]
+    return functools.partial(with_gradients, run, sources, inner, tracked, is_enabled)
+
+
+def _weights() -> set[int]:
+    """The positions of the modules' own tensors among the graph's inputs, unless the graph writes them."""
+    found = torch._guards.TracingContext.get().fw_metadata
+    return {
+        at for at in found.static_input_indices if at < len(found.input_info) and not found.input_info[at].mutates_data
+    }
+
+
+def _needs_no_wrapper() -> bool:
+    """Whether AOTAutograd has nothing to do around a call. Its wrappers take time for every weight even then."""
+    found = torch._guards.TracingContext.get().fw_metadata
+    writes = any(each.mutates_data or each.mutates_metadata for each in found.input_info)
+    plain = all(each.output_type.name == "non_alias" and not each.dynamic_dims for each in found.output_info)
+    return plain and not (writes or found.tokens or torch.is_autocast_enabled("cpu"))

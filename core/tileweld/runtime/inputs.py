@@ -1,0 +1,93 @@
+"""Checks what a run is given, and turns it into the buffers and bytes that a launch takes."""
+
+import itertools
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tileweld.errors import InputError, TileweldError
+from tileweld.executable import Port
+from tileweld.graph.tensor import LENGTHS, RUN_STATE
+from tileweld.runtime.copies import restride
+from tileweld.runtime.device import Device, DeviceArray
+from tileweld.runtime.feeds import as_array, check_names, check_shape, convert
+from tileweld.runtime.launcher import Arguments
+from tileweld.runtime.session import Block, Session
+
+Feeds = Mapping[str, Any]
+
+_BYTE = np.dtype(np.uint8)
+
+
+def as_arrays(feeds: Feeds) -> dict[str, Any]:
+    return {
+        name: value if type(value) in (np.ndarray, DeviceArray) else as_array(value, f"Input {name!r}")
+        for name, value in feeds.items()
+    }
+
+
+class Inputs:
+    def __init__(self, device: Device, session: Session, ports: Sequence[Port]) -> None:
+        self._device, self._session = device, session
+        #: Those that the caller feeds.
+        self.ports = tuple(port for port in ports if port.name != RUN_STATE)
+        self.names = dict.fromkeys(port.name for port in self.ports)
+        #: With live lengths, the shapes are capacities, which `Padded` has fitted the arrays to.
+        self._are_capacities = LENGTHS in self.names
+        #: For a graph that draws random numbers: its last input, which is a seed and the number of the run.
+        self._state = next((port for port in ports if port.name == RUN_STATE), None)
+        self._states = zip(itertools.repeat(secrets.randbits(31)), itertools.count())
+
+    def arguments(self, feeds: Feeds | None) -> Arguments:
+        if type(feeds) is not dict or len(feeds) != len(self.ports):
+            feeds = {} if feeds is None else feeds
+            check_names(feeds, self.names)
+        blocks: list[Block | None] = []
+        sources, resident = [], []
+        for port in self.ports:
+            name, shape, stored, shown, size = port
+            try:
+                value = feeds[name]
+            except KeyError:
+                check_names(feeds, self.names)
+                raise
+            if type(value) is DeviceArray:
+                fits = value.shape == shape or self._are_capacities
+                if value._session is not self._session or not fits or value._stored != stored:
+                    self._refuse(port, value)
+                if value._capacity != shape and size:
+                    value = restride(value, shape)
+                blocks.append(value._block if size else None)
+                resident.append(value)
+                continue
+            if type(value) is not np.ndarray or value.dtype != stored or value.shape != shape:
+                value = convert(value, shape, shown, name).astype(stored, copy=False)
+            blocks.append(None)
+            if size:
+                sources.append(value.ravel().view(_BYTE))  # ravel copies whatever isn't dense and row-major.
+        if self._state is not None:
+            blocks.append(None)
+            if self._state.size:
+                sources.append(np.array(next(self._states)).astype(np.int32).view(_BYTE))
+        return Arguments(blocks, sources, resident)
+
+    def uploaded(self, feeds: Feeds) -> dict[str, DeviceArray]:
+        check_names(feeds, self.names)
+        resident = {}
+        for name, shape, stored, shown, _ in self.ports:
+            if type(value := feeds[name]) is not DeviceArray:
+                value = self._device.upload(convert(value, shape, shown, name).astype(stored, copy=False))
+            resident[name] = value
+        return resident
+
+    def _refuse(self, port: Port, array: DeviceArray) -> NoReturn:
+        what, dtype = f"Input {port.name!r}", port.shown
+        if ended := self._session.ended or array._session.ended:
+            raise TileweldError(ended)
+        if array._session is not self._session:
+            raise InputError(f"{what} is on {array.device}, and the Program on {self._device}. Pass its .numpy()")
+        if not self._are_capacities:
+            check_shape(array.shape, port.shape, what)
+        raise InputError(f"{what} is a device array of {array.dtype}, not {dtype}. Upload it with dtype='{dtype}'")
