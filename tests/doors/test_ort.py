@@ -268,9 +268,11 @@ def test_values_stay_on_the_device(backend, monkeypatch):
     made.run_with_iobinding(binding)
     first = binding.get_outputs()[0]
     binding.bind_ortvalue_input("x", first)
+    uploaded, upload = [], tw.Device.upload
     with monkeypatch.context() as patch:
-        patch.setattr(tw.Device, "upload", None)
+        patch.setattr(tw.Device, "upload", lambda self, x, *rest: uploaded.append(x.dtype) or upload(self, x, *rest))
         made.run_with_iobinding(binding)
+    assert uploaded == [np.float64]  # The host computes "square".
     (once,) = (peer := session(onnxruntime)).run(["y"], given)
     want = peer.run(["y", "square", "negated", "z"], given | {"x": once})
     assert plain([*binding.copy_outputs_to_cpu(), first.numpy(), z.numpy()]) == plain([*want, once, want[-1]])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tileweld as tw
-from support.onnx_cases import compare, expected_of, feeds_of, node_cases
+from support.onnx_cases import compare, expected_of, feeds_of, node_cases, onnxruntime_run
 from tileweld.fusion.simplify import simplify
 from tileweld.graph.reference import evaluate
 
@@ -25,6 +25,8 @@ REFUSED = {
 ROUNDED = "attention_4d_causal_fp16|dft_inverse"
 #: One draw of NumPy's random numbers is no expected value.
 UNMATCHABLE = "bernoulli"
+#: They spell out a sum that rounds to 1 in float64, and expect a logarithm of 8e-18. ONNX Runtime is the judge.
+BEYOND_FLOAT64 = r"logsoftmax_small_log_probability_float64_axis_-?\d_expanded(_ver18)?$"
 SHARDS = range(24)
 
 
@@ -43,6 +45,8 @@ def cases_of(shard):
 
 
 def judge(case, outputs, exact_types=True):
+    if matches(BEYOND_FLOAT64, case.name):
+        return np.testing.assert_allclose(outputs["y"], onnxruntime_run(case.model, feeds_of(case))["y"], 1e-15)
     if not matches(ROUNDED, case.name):
         return compare(case, outputs, exact_types)
     for name, want in expected_of(case).items():
@@ -55,8 +59,8 @@ def test_reference_before_and_after_simplifying(shard):
         feeds = feeds_of(case)
         if message := refusal(case.name):
             with pytest.raises(tw.TileweldError, match=message):
-                tw.load(case.model).graph(feeds)
-        # The tests on a device have those that have cuts.
+                tw.load(case.model, precision="float32").graph(feeds)
+        # The tests on a device have those that have graph breaks.
         elif not (model := tw.load(case.model))._has_breaks:
             graph = model.graph(feeds)
             feeds = {name: feeds[name] for name in graph.inputs}

@@ -13,6 +13,7 @@ from tileweld.cli.output import counted, device_json, device_line, duration, say
 from tileweld.compiler.tuning.search import Tuner
 from tileweld.compiler.tuning.store import TuningStore
 from tileweld.errors import TileweldError
+from tileweld.model.programs import program_of
 
 
 @click.command()

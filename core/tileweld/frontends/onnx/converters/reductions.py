@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -70,9 +71,21 @@ def _arg(node: Node, *, axis: int = 0, keepdims: int = 1, select_last_index: int
     return find(node[0], axis, bool(keepdims), bool(select_last_index))
 
 
+def _log_softmax_near_zero(x: Tensor, axis: Any = -1) -> Tensor:
+    """Keeps the tiny logarithm of a probability near 1. For a device, the simplifier finds this form."""
+    shifted = wide(x) - ops.max(wide(x), axis, keepdims=True)
+    is_peak = ops.equal(shifted, 0)
+    others = ops.sum(ops.where(is_peak, 0, ops.exp(shifted)), axis, keepdims=True)
+    ties = ops.sum(ops.cast(is_peak, FLOAT32), axis, keepdims=True) - 1
+    return narrow(shifted - ops.log1p(others + ties), x.dtype)
+
+
 @converts("Softmax", "LogSoftmax")
 def _softmax(node: Node, *, axis: int | None = None) -> Tensor:
-    x, normalize = node[0], ops.softmax if node.info.op_type == "Softmax" else ops.log_softmax
+    x = node[0]
+    normalize: Any = ops.softmax if node.info.op_type == "Softmax" else ops.log_softmax
+    if node.on_host and node.info.op_type == "LogSoftmax":
+        normalize = _log_softmax_near_zero
     if node.opset >= 13:
         return normalize(x, -1 if axis is None else axis)
     # Earlier opsets view the input as a matrix, whose rows start at the axis.
