@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import tileweld as tw
 from support.gpus import BASELINE, LARGE
 from tileweld import fusion
-from tileweld.fusion import prepare
+from tileweld.fusion.prepare import contractions
 
 
 def kernel_names(shape, outputs, window, dtype="float16", capabilities=LARGE, constant=True, groups=1, **options):
@@ -44,7 +44,7 @@ def test_rows_are_padded_only_where_it_pays_and_fits(shape, outputs, window, opt
 
 @pytest.mark.parametrize("dtype", ["float16", "uint8"])
 def test_padded_rows_give_the_exact_result(backend, dtype, monkeypatch):
-    monkeypatch.setattr(prepare, "depth_padding", lambda op, x, *_: -x.shape[-1] % 16)
+    monkeypatch.setattr(contractions, "depth_padding", lambda op, x, *_: -x.shape[-1] % 16)
     rng, integer, g = np.random.default_rng(0), dtype == "uint8", tw.Graph()
     x, w, b = (rng.integers(0, 256 if integer else 4, shape) for shape in ((2, 6, 5, 13), (7, 3, 3, 13), (2, 1, 13, 9)))
     image, filters, matrix = g.input("x", x.shape, dtype), g.constant(w.astype(dtype)), g.constant(b.astype(dtype))

@@ -78,7 +78,7 @@ def test_a_deep_narrow_product_is_split_and_the_norm_adds_its_parts(device, opti
     x, w = drawn(1, 19, 2048, dtype=dtype), drawn(2048, 22, dtype=dtype)
     want = normalized(np.matmul(*wide(x, w)), True)
     product, _ = check(device, lambda x, g: [tw.layer_norm(x @ g.constant(w))], x, [want], **options)
-    assert product.body.root.op.parts == 4 and product.body.write_types == (np.float32,)
+    assert product.body.root.op.splits == 4 and product.body.write_types == (np.float32,)
 
 
 def test_a_product_before_a_spelled_out_norm_writes_one_narrow_tensor(device):
@@ -109,7 +109,7 @@ def test_products_of_one_row_normalize_it_themselves(device, depth, centred, dty
 
 
 def test_patches_of_an_image_are_read_as_whole_vectors(device, monkeypatch):
-    monkeypatch.setattr("tileweld.fusion.alignment._MIN_PRODUCTS", 0)
+    monkeypatch.setattr("tileweld.fusion.prepare.alignment._MIN_PRODUCTS", 0)
     x, w = drawn(2, 3, 9, 16), drawn(256, 4, 8, 3)
     patches = wide(x)[0][:, :, :8].reshape(2, 3, 2, 4, 2, 8)
     want = np.einsum("ncyixj,oijc->nyxo", patches, w)

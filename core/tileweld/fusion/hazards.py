@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from tileweld.fusion.body import Step
 from tileweld.fusion.magnitudes import GREATEST, LEAST, ORDINARY, SQUASHING, Flow, is_sum, kind
-from tileweld.graph.primitives import Attention, Contraction, Custom, Reduce, Root, SplitMatmul
+from tileweld.graph.primitives import Attention, Contraction, Custom, Reduce, Root, SplitKMatmul
 
 Reasons = dict[Step, str]
 
@@ -77,7 +77,7 @@ def within_norms(flow: Flow) -> Reasons:
     bases = _upstream(flow, _operands(flow, lambda step: step in powers and not keeps_power(step)), _moves)
     centred = [step for step in bases if kind(step) == "subtract" and step.inputs[1] in statistics]
     return (
-        dict.fromkeys((step for step in flow.operands if isinstance(step.op, SplitMatmul)), "it is part of a sum")
+        dict.fromkeys((step for step in flow.operands if isinstance(step.op, SplitKMatmul)), "it is part of a sum")
         | dict.fromkeys(centred, "it is the centred value of a norm or a softmax")
         | dict.fromkeys(powers, "it is a square or an exponential that is summed")
         | dict.fromkeys(statistics, "it is a statistic of rows")

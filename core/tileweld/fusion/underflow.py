@@ -37,7 +37,7 @@ from tileweld.graph.primitives import (
     Reduce,
     Reshape,
     Slice,
-    SplitMatmul,
+    SplitKMatmul,
     Unpack,
 )
 from tileweld.graph.primitives.sources import Extent, chunks
@@ -215,8 +215,8 @@ class _Analysis:
             result = _matmul(x, w, op.terms(first.shape, second.shape))
         else:
             result = _matmul(x, w, first.shape[-1])
-        if isinstance(op, SplitMatmul) and result.size.shape[-1] > 1:
-            result = result.mapped(lambda values: np.tile(values, op.parts))
+        if isinstance(op, SplitKMatmul) and result.size.shape[-1] > 1:
+            result = result.mapped(lambda values: np.tile(values, op.splits))
         return result
 
     def _meets_input(self, operand: Step, estimate: _Estimate, depth_axis: int, other: Step) -> None:

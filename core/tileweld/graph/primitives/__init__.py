@@ -6,7 +6,7 @@ from tileweld.graph.primitives.custom import Custom
 from tileweld.graph.primitives.elementwise import Bitcast, Cast, Elementwise
 from tileweld.graph.primitives.lengths import Append, FloatSize, Iota, Masked
 from tileweld.graph.primitives.orders import Locate, Merge, Scan
-from tileweld.graph.primitives.roots import Contraction, Conv2d, Matmul, Pool, Reduce, Root, SplitMatmul
+from tileweld.graph.primitives.roots import Contraction, Conv2d, Matmul, Pool, Reduce, Root, SplitKMatmul
 from tileweld.graph.primitives.sources import Constant, Input
 from tileweld.graph.primitives.views import (
     Broadcast,
@@ -51,7 +51,7 @@ __all__ = [
     "Root",
     "Scan",
     "Slice",
-    "SplitMatmul",
+    "SplitKMatmul",
     "Unpack",
     "Writer",
 ]

@@ -148,22 +148,25 @@ class Matmul(Contraction):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SplitMatmul(Matmul):
-    """With one matrix of weights. The depth is cut into equal `parts`, whose sums lie side by side in each row."""
+class SplitKMatmul(Matmul):
+    """Split-K, with one matrix of weights: the depth is cut into equal `splits`, each for workgroups of its own.
 
-    parts: int
+    Their partial sums lie side by side in each row of the result.
+    """
 
-    KEY = "SplitMatmul({parts})"
+    splits: int
+
+    KEY = "SplitMatmul({splits})"
 
     def terms(self, *operands: Shape) -> int:
-        return operands[0][-1] // self.parts
+        return operands[0][-1] // self.splits
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         shape, dtype = super().infer(*inputs)
-        return (*shape[:-1], self.parts * shape[-1]), dtype
+        return (*shape[:-1], self.splits * shape[-1]), dtype
 
     def reference(self, *inputs: Array) -> Array:
-        pairs = zip(np.split(inputs[0], self.parts, -1), np.split(inputs[1], self.parts, -2), strict=True)
+        pairs = zip(np.split(inputs[0], self.splits, -1), np.split(inputs[1], self.splits, -2), strict=True)
         return np.concatenate([Matmul().reference(*pair) for pair in pairs], -1)
 
 

@@ -13,7 +13,7 @@ from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.index import Index, ravel, unravel
 from tileweld.dtypes import FLOAT16, FLOAT32
 from tileweld.fusion.body import Body, Parameter, Step
-from tileweld.graph.primitives import Conv2d, Matmul, SplitMatmul, Unpack
+from tileweld.graph.primitives import Conv2d, Matmul, SplitKMatmul, Unpack
 from tileweld.graph.tensor import Shape
 from tileweld.kernels.layout import Blocked
 from tileweld.kernels.place import Place, any_indices, behind_views, loads, locate
@@ -52,7 +52,7 @@ class Side:
         self.problem, self.step, self.is_lhs, self.layout = problem, step, is_lhs, layout
         self.lines, self.depth = layout.padded if layout else (problem.m if is_lhs else problem.n, problem.k)
         op = problem.op
-        self.depth = problem.k if isinstance(op, SplitMatmul) else self.depth
+        self.depth = problem.k if isinstance(op, SplitKMatmul) else self.depth
         self.is_image = is_lhs and isinstance(op, Conv2d)
         self.fill = op.fill if is_lhs and isinstance(op, Conv2d) else 0
         #: The widest vectors that no border passes through.
@@ -70,7 +70,7 @@ class Side:
 
     def _start(self, batch: Index) -> Index:
         """Where in the operand's own depth a batch's sum starts."""
-        return batch * self.problem.k if isinstance(self.problem.op, SplitMatmul) else Index()
+        return batch * self.problem.k if isinstance(self.problem.op, SplitKMatmul) else Index()
 
     def packed_position(self, batch: Index, line: Index, depth: Index) -> Index:
         assert self.layout is not None
@@ -162,8 +162,8 @@ class Problem:
             self.batch, self.n, self.k = self.op.groups, rhs.shape[0] // self.op.groups, math.prod(rhs.shape[1:])
             #: The depth is runs of this many, each contiguous in an image.
             self.inner = rhs.shape[3]
-        elif isinstance(self.op, SplitMatmul):
-            self.batch, self.n, self.k = self.op.parts, rhs.shape[-1], rhs.shape[-2] // self.op.parts
+        elif isinstance(self.op, SplitKMatmul):
+            self.batch, self.n, self.k = self.op.splits, rhs.shape[-1], rhs.shape[-2] // self.op.splits
             self.inner = self.k
         else:
             # With one right operand for all of a batch, the left ones are one tall matrix.
@@ -174,7 +174,7 @@ class Problem:
         self.lhs, self.rhs = Side(self, lhs, True), Side(self, rhs, False, weights_layout(body, root, capabilities))
 
     def result(self, batch: Index, row: Index, column: Index) -> Place:
-        if isinstance(self.op, Conv2d | SplitMatmul):
+        if isinstance(self.op, Conv2d | SplitKMatmul):
             return Place(self.root.shape, (row * self.batch + batch) * self.n + column)
         return Place(self.root.shape, (batch * self.m + row) * self.n + column)
 

@@ -10,11 +10,12 @@ from tileweld.graph.primitives import Constant, Contraction, Conv2d, Matmul
 from tileweld.graph.sizes import needed
 from tileweld.graph.tensor import Tensor
 
-#: The copy costs a pass over memory, and a launch. So many products must come of each element, and in all.
+#: A padded copy costs a pass over memory and a launch. It pays only with so many multiplications for each element that
+#: is copied, and so many in all.
 _MIN_REUSE = 256
 _MIN_PRODUCTS = 10**8
 #: The side of a tile that keeps matrix units busy, and the least depth that is worth writing a partial sum for.
-_TILE, _MIN_PART = 128, 512
+_TILE, _MIN_SPLIT = 128, 512
 
 
 def depth_padding(
@@ -43,17 +44,17 @@ def joins_pixels(op: Contraction, x: Tensor, weights: Tensor, capabilities: Capa
     return abut and pays and channels < 8 and channels * taps % 8 == 0 and isinstance(weights.op, Constant)
 
 
-def depth_parts(op: Contraction, x: Tensor, weights: Tensor, capabilities: Capabilities, half: bool) -> int:
-    """Among how many workgroups to split each sum, where tiles that suit matrix units would leave the device idle."""
+def split_k_count(op: Contraction, x: Tensor, weights: Tensor, capabilities: Capabilities, half: bool) -> int:
+    """Split-K: how many workgroups share each sum, where tiles that suit matrix units would leave the device idle."""
     if not _on_matrix_units(x, capabilities, half) or op != Matmul() or not isinstance(weights.op, Constant):
         return 1
     depth, columns = weights.shape[-2:]
-    rows, parts = x.size // depth, 1
+    rows, splits = x.size // depth, 1
     if weights.size == depth * columns and rows >= _TILE // 8 and depth >= 2 * columns:
-        most = min(capabilities.compute_units // (-(-rows // _TILE) * -(-columns // _TILE)), depth // _MIN_PART, 8)
-        while 2 * parts <= most and depth % (2 * parts * _TILE) == 0:
-            parts *= 2
-    return parts
+        most = min(capabilities.compute_units // (-(-rows // _TILE) * -(-columns // _TILE)), depth // _MIN_SPLIT, 8)
+        while 2 * splits <= most and depth % (2 * splits * _TILE) == 0:
+            splits *= 2
+    return splits
 
 
 def _on_matrix_units(x: Tensor, capabilities: Capabilities, half: bool) -> bool:

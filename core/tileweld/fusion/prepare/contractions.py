@@ -1,0 +1,133 @@
+"""Rewrites a product or a convolution into ones that fit the device's buffers and suit its matrix units."""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tileweld.dtypes import BYTES
+from tileweld.fusion.prepare.alignment import depth_padding, joins_pixels, split_k_count
+from tileweld.fusion.prepare.scaling import with_scaled_weights
+from tileweld.fusion.prepare.tables import Tables
+from tileweld.fusion.prepare.views import Materializer
+from tileweld.graph.primitives import (
+    Cast,
+    Concat,
+    Constant,
+    Contraction,
+    Conv2d,
+    Elementwise,
+    Pad,
+    Permute,
+    Reshape,
+    Slice,
+    SplitKMatmul,
+)
+from tileweld.graph.tensor import Origin, Tensor, derive
+
+#: A right operand of bytes is worth transposing from so many rows of the left one, and so many elements of its own.
+_TRANSPOSE_ROWS, _TRANSPOSE_ELEMENTS = 128, 2**16
+
+
+def shared_bytes(order: Sequence[Tensor]) -> set[Tensor]:
+    """Quantized tensors that a product takes as bytes, and that another operator dequantizes.
+
+    They are in memory for the product anyway. Once materialized, the other reads those bytes, and not a copy as floats.
+    """
+    products = [x for x in order if isinstance(x.op, Contraction) and x.inputs[0].dtype in BYTES]
+    origins = {x.origin for x in products}
+    dequantized = {x.inputs[0] for x in order if isinstance(x.op, Cast) and x.origin not in origins}
+    return {x.inputs[0] for x in products if isinstance(x.inputs[0].op, Cast)} & dequantized
+
+
+class Contractions:
+    def __init__(self, views: Materializer, tables: Tables, order: Sequence[Tensor], fuse: bool, half: bool) -> None:
+        self.views, self.tables, self.fuse, self.half = views, tables, fuse, half
+        self.capabilities = views.capabilities
+        #: For each tensor, how many contractions have it as their left operand.
+        self._products = Counter(x.inputs[0] for x in order if isinstance(x.op, Contraction))
+
+    def rebuilt(self, op: Any, x: Tensor, weights: Tensor, result: Tensor) -> Tensor:
+        """`op` is a `Contraction`. Weights that no buffer holds become several products, side by side."""
+        if self.fuse and joins_pixels(op, x, weights, self.capabilities, self.half):
+            op, x, weights = self._with_joined_pixels(op, x, weights)
+        products = [self._product(op, x, shard, result) for shard in self._shards(op, weights, result.origin)]
+        if len(products) == 1:
+            return products[0]
+        return self.views.concatenated(Concat(result.ndim - 1), products, result.origin)
+
+    def _shards(self, op: Contraction, weights: Tensor, origin: Origin) -> list[Tensor]:
+        """The weights, in pieces that each fit a buffer. Tied embeddings are read from their gather's table."""
+        if not op.is_dense:
+            return [weights]
+        table = self.tables.transposed_in(weights) if op.depth_axis == -2 else None
+        if table is None:
+            return self.tables.shards(weights, op.output_axis)
+        shards = []
+        for shard in self.tables.shards(table, 0):
+            transposed = self.views.apply(Permute((1, 0)), [shard], origin)
+            shards.append(self.views.apply(Reshape(weights.shape[:-2] + transposed.shape), [transposed], origin))
+        return shards
+
+    def _product(self, op: Any, x: Tensor, weights: Tensor, result: Tensor) -> Tensor:
+        origin = result.origin
+        if self.fuse:
+            x, weights = self._aligned(op, x, weights, result.size)
+        x, weights = self.views.operands(op, [x, weights])
+        if op.is_dense and op.depth_axis == -2:
+            weights = self._along_depth(x, weights)
+        if self.half and (scaled := with_scaled_weights(self.views, op, x, weights, origin)) is not None:
+            return scaled
+        # Several products of the same rows will share a kernel, and fill the device that way.
+        alone = self.fuse and self._products[result.inputs[0]] == 1
+        if alone and (splits := split_k_count(op, x, weights, self.capabilities, self.half)) > 1:
+            return self._split_k(x, weights, splits, origin)
+        return self.views.apply(op, [x, weights], origin)
+
+    def _split_k(self, x: Tensor, weights: Tensor, splits: int, origin: Origin) -> Tensor:
+        """The partial sums are added in order, by the kernel that reads the result."""
+        apply, columns = self.views.apply, weights.shape[-1]
+        sums = apply(SplitKMatmul(splits=splits), [x, weights], origin)
+
+        def partial_sum(split: int) -> Tensor:
+            starts = (0,) * (x.ndim - 1) + (split * columns,)
+            return apply(Slice(starts, (1,) * x.ndim, (*x.shape[:-1], columns)), [sums], origin)
+
+        return functools.reduce(lambda a, b: apply(Elementwise("add"), [a, b], origin), map(partial_sum, range(splits)))
+
+    def _with_joined_pixels(self, op: Conv2d, x: Tensor, weights: Tensor) -> tuple[Conv2d, Tensor, Tensor]:
+        """The same convolution, with a window one pixel wide."""
+        assert isinstance(weights.op, Constant)
+        values = weights.op.value.reshape(*weights.shape[:2], 1, -1)
+        shape = (*x.shape[:2], x.shape[2] // op.stride[1], values.shape[3])
+        x = self.views.apply(Reshape(shape), [x], Origin("patches"))
+        weights = derive(replace(weights.op, value=values), [], weights.origin, weights.name)
+        if self.views.reaches[x].same is None:
+            x = self.views.materialized(x)
+        return replace(op, stride=(op.stride[0], 1)), x, weights
+
+    def _aligned(self, op: Contraction, x: Tensor, weights: Tensor, results: int) -> tuple[Tensor, Tensor]:
+        """Pads a contraction's depth with zeros, where that pays. `Materializer.operands` then copies the padded x."""
+        extra = depth_padding(op, x, weights, results, self.capabilities, self.half)
+        if not extra or not isinstance(weights.op, Constant):
+            return x, weights
+        depth, origin = weights.ndim + op.depth_axis, Origin("pad")
+        values = np.pad(weights.op.value, [(0, extra * (axis == depth)) for axis in range(weights.ndim)])
+        zero = derive(Constant(np.zeros((), x.dtype)), [], origin)
+        padded = self.views.apply(Pad((0,) * x.ndim, (0,) * (x.ndim - 1) + (extra,)), [x, zero], origin)
+        return padded, derive(replace(weights.op, value=values), [], weights.origin, weights.name)
+
+    def _along_depth(self, lhs: Tensor, rhs: Tensor) -> Tensor:
+        """Transposes a right operand in memory: packed dot products and matrix units want a column's bytes together."""
+        source = self.views.reaches[rhs].same
+        packs = self.capabilities.kind == "gpu" and (self.capabilities.dot4 or self.capabilities.fragments)
+        if not packs or rhs.dtype not in BYTES or source is None or isinstance(source.op, Constant):
+            return rhs
+        if lhs.shape[-2] < _TRANSPOSE_ROWS or rhs.size < _TRANSPOSE_ELEMENTS:
+            return rhs
+        swap, origin = Permute((*range(rhs.ndim - 2), rhs.ndim - 1, rhs.ndim - 2)), Origin("pack_rhs")
+        transposed = self.views.materialized(self.views.apply(swap, [rhs], origin))
+        return self.views.apply(swap, [transposed], origin)

@@ -1,0 +1,67 @@
+"""Makes each result of a computation a distinct tensor that a kernel writes."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tileweld.fusion.prepare.views import Materializer
+from tileweld.fusion.reach import SOURCES, VIEWS
+from tileweld.graph.primitives import Concat, Materialize, Permute, Reshape
+from tileweld.graph.tensor import Computation, Op, Origin, Tensor, derive
+
+
+def with_results(views: Materializer, computation: Computation, new: Mapping[Tensor, Tensor]) -> Computation:
+    """Takes each result from `new`. One that is a view, an input, a constant or an earlier result is copied."""
+    taken: set[Tensor] = set()
+
+    def written(old: Tensor) -> Tensor:
+        if not old.size:
+            return old
+        tensor = new[old]
+        if isinstance(tensor.op, VIEWS):
+            tensor = views.materialized(tensor)
+        if tensor in taken or isinstance(tensor.op, SOURCES):
+            tensor = derive(Materialize(), [tensor], Origin("copy"))
+        taken.add(tensor)
+        return tensor
+
+    outputs = {name: written(tensor) for name, tensor in computation.outputs.items()}
+    checks = tuple(replace(check, failed=written(check.failed)) for check in computation.checks)
+    return replace(computation, outputs=outputs, checks=checks)
+
+
+def returned_concatenations(order: Sequence[Tensor], results: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:
+    """The concatenations that are returned and that other operators read too, as attention reads a KV cache.
+
+    Each has the chain of permutes and reshapes that makes it a result.
+    """
+    readers = Counter(each for tensor in order for each in tensor.inputs)
+    found = {}
+    for tensor in (each for each in results if each.size):
+        chain: list[Tensor] = []
+        while isinstance(tensor.op, Permute | Reshape):
+            chain.insert(0, tensor)
+            tensor = tensor.inputs[0]
+        if isinstance(tensor.op, Concat) and sum(readers[each] for each in (tensor, *chain)) > len(chain):
+            found[tensor] = chain
+    return found
+
+
+def through_result(views: Materializer, concatenation: Tensor, chain: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Materializes the result at the end of a chain. Gives that, and the concatenation as a view of it.
+
+    Other operators then read the result's buffer, and the concatenation is copied only once.
+    """
+    x, inverses = concatenation, list[tuple[Op, Origin]]()
+    for view in chain:
+        inverse = (
+            Permute(tuple(map(int, np.argsort(view.op.axes)))) if isinstance(view.op, Permute) else Reshape(x.shape)
+        )
+        inverses.append((inverse, view.origin))
+        x = views.apply(view.op, [x], view.origin)
+    x = result = views.materialized(x)
+    for op, origin in reversed(inverses):
+        x = views.apply(op, [x], origin)
+    return result, x
