@@ -1,6 +1,8 @@
 """A root is one primitive and one kernel family, and nothing else: this file adds one, as docs/architecture.md does."""
 
+import logging
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,8 +10,9 @@ import pytest
 import tileweld as tw
 from tileweld import kernels
 from tileweld.blueprint.writer import Writer
+from tileweld.compiler import driver
 from tileweld.graph.ops.call import apply, operator
-from tileweld.graph.primitives import Root
+from tileweld.graph.primitives import Fill, LengthRule, Root
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
 from tileweld.kernels.family import Family
 from tileweld.kernels.place import Place
@@ -29,13 +32,16 @@ class RunningMax(Root):
     def terms(self, x):
         return 1
 
+    def length_rule(self, x):
+        return LengthRule()
 
-def write(body, schedule, capabilities, name):
+
+def write(body, schedule, capabilities, name, backwards=False):
     (x,), length = body.root.inputs, body.root.shape[-1]
     k = Writer(name, x.size // length)
     tensors, peak = Tensors(k, body), k.variable(k.constant(-np.inf, "f32"))
     with k.loop(length) as column:
-        place = Place(x.shape, k.group_id * length + column)
+        place = Place(x.shape, k.group_id * length + (column * -1 + length - 1 if backwards else column))
         peak.set(k.maximum(peak.get(), Evaluator(tensors, 1).at(x, place)))
         Point(tensors, place, 1).finish(peak.get()).store()
     return k.finish()
@@ -49,8 +55,64 @@ FAMILY = Family(
 
 
 @operator
-def running_max(x):
-    return apply(RunningMax(), x)
+def running_max(x, root=RunningMax):
+    return apply(root(), x)
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """Lists the family, and gives the graphs that get compiled."""
+    seen, compile = [], driver.compile
+    monkeypatch.setattr(kernels, "FAMILIES", [*kernels.FAMILIES, FAMILY])
+    monkeypatch.setattr(driver, "compile", lambda graph, **options: seen.append(graph) or compile(graph, **options))
+    return seen
+
+
+def run_at_lengths(root, backend, shapes):
+    graph, rng = tw.Graph(), np.random.default_rng(0)
+    x = graph.input("x", (tw.Dim("rows", max=4), tw.Dim("columns", max=32)))
+    graph.output("y", running_max(x * 2, root) + 1)
+    with tw.compile(graph, backend, cache=False) as program:
+        for number, shape in enumerate(shapes):
+            # Each run's values are below those that earlier runs left in the buffers.
+            values = rng.standard_normal(shape, np.float32) - 10 * number
+            np.testing.assert_array_equal(program.run({"x": values})["y"], root().reference(values * 2) + 1)
+
+
+SHAPES = [(2, 5), (3, 17), (4, 32), (3, 9), (2, 5), (4, 6)]
+
+
+def test_it_compiles_once_for_a_bucket(backend, compiles, caplog):
+    run_at_lengths(RunningMax, backend, SHAPES)
+    assert len(compiles) == 1 and "length_rule" not in caplog.text
+
+
+def test_its_fill_hides_what_lies_past_a_live_length(backend, compiles, monkeypatch):
+    class FromTheEnd(RunningMax):
+        KEY = "FromTheEnd()"
+
+        def reference(self, x):
+            return np.maximum.accumulate(x[..., ::-1], -1)[..., ::-1]
+
+        def length_rule(self, x):
+            return LengthRule(fills=(Fill(operand=0, axis=-1, value=-np.inf),))
+
+    family = FAMILY._replace(writers={"running": partial(write, backwards=True)})
+    monkeypatch.setattr(kernels, "FAMILIES", [family, *kernels.FAMILIES])
+    run_at_lengths(FromTheEnd, backend, SHAPES)
+    assert len(compiles) == 1
+
+
+def test_without_a_rule_it_compiles_for_each_length_and_says_so_once(backend, compiles, caplog):
+    class Unruled(RunningMax):
+        length_rule = Root.length_rule
+
+    for _ in range(2):
+        run_at_lengths(Unruled, backend, [(2, 5), (3, 17), (2, 5), (2, 3)])
+    ((logger, level, message),) = (record for record in caplog.record_tuples if "length_rule" in record[2])
+    assert (logger, level) == ("tileweld", logging.WARNING)
+    assert "Unruled" in message and "for each length" in message
+    assert len(compiles) == 2 * 3
 
 
 @pytest.mark.parametrize(("precision", "size"), [(None, 1), ("float16", 1), ("float16", 1e6)])

@@ -1,16 +1,18 @@
 """Turns a graph with symbolic sizes into one of fixed shapes, which serves every length up to a capacity.
 
 An axis's capacity is its greatest length, and its live elements come first. The rest may hold anything, NaN too, so
-it is replaced wherever a primitive would combine it with live ones.
+it is replaced wherever a primitive would combine it with live ones. Each root says where that is, in its
+`length_rule`. The rules of views and of elementwise primitives are here.
 """
 
 import dataclasses
 import functools
+import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tileweld.dtypes import FLOAT32, INT32, extremes
+from tileweld.dtypes import FLOAT32, INT32
 from tileweld.errors import LimitError
 from tileweld.graph import primitives as p
 from tileweld.graph.ops import call
@@ -34,6 +36,8 @@ from tileweld.graph.sizes import (
     value_of,
 )
 from tileweld.graph.tensor import LENGTHS, Computation, Origin, Scope, Shape, Tensor, ancestors
+
+log = logging.getLogger("tileweld")
 
 
 def appends(computation: Computation) -> Iterator[tuple[Tensor, Tensor, int]]:
@@ -206,22 +210,10 @@ class _Padder:
             case p.Gather(axis) if isinstance(capacity := x.shape[axis], Capacity):
                 inputs[1] = minimum(where(inputs[1] < 0, inputs[1] + capacity.live, inputs[1]), capacity.live - 1)
                 inputs[1] = where(inputs[1] < 0, 0, inputs[1])
-            case p.Gather() | p.Custom():
+            case p.Gather():
                 pass
-            case p.Reduce(kind, axes):
-                return _reduced(x, kind, axes)
-            case p.Matmul():
-                a, b = (_broadcast_within(each, shape, 2) for each in inputs)
-                depth = max(a.shape[-1], b.shape[-2], key=lambda extent: type(extent) is not Capacity)
-                a, b = _fit(a, _with(a.shape, a.ndim - 1, depth)), _fit(b, _with(b.shape, b.ndim - 2, depth))
-                inputs = [_masked(a, a.ndim - 1, 0), _masked(b, b.ndim - 2, 0)]
-            case p.Conv2d() | p.Pool():
-                fill = op.fill if isinstance(op, p.Conv2d) else extremes(x.dtype)[0] if op.kind == "max" else 0
-                inputs[0] = _masked(_masked(x, 1, fill, op.padding[2]), 2, fill, op.padding[3])
-            case p.Scan(kind):
-                return scanned(kind, x, *(_broadcast_within(each, shape) for each in inputs[1:]))
-            case p.Merge():
-                inputs[0] = _fit(x, _with(x.shape, 0, inputs[1].shape[0]))
+            case p.Root():
+                return _root(op, inputs, shape)
             case _:
                 raise LimitError(f"{type(op).__name__} takes no symbolic size")
         return apply(op, *inputs)
@@ -281,10 +273,40 @@ def _bordered(x: Tensor, fill: Tensor, before: Sequence[Any], after: Shape, shap
     return x
 
 
-def _reduced(x: Tensor, kind: str, axes: Shape) -> Tensor:
-    count, (least, greatest) = math.prod(_live(x.shape[axis]) for axis in axes), extremes(x.dtype)
-    for axis in axes:
-        x = _masked(x, axis, 0 if kind == "sum" else least if "max" in kind else greatest)
-    result = apply(p.Reduce(kind, axes), x)
-    # The padding ties with a row that has nothing but the identity.
-    return minimum(result, count - 1) if kind.endswith("last") else result
+def _root(op: Any, inputs: list[Tensor], shape: Shape) -> Tensor:
+    """Applies a `Root` as its `length_rule` says."""
+    rule: p.LengthRule | None = op.length_rule(*inputs)
+    if rule is None:
+        # Nothing says which elements it combines, so none of its axes can safely be longer than its live length.
+        _warn_of_missing_rule(type(op))
+        raise LimitError(f"{type(op).__name__} takes no symbolic size")
+    positions = math.prod(_live(inputs[0].shape[axis]) for axis in rule.clamped_to)
+    for operand, own in rule.broadcasts.items():
+        inputs[operand] = _broadcast_within(inputs[operand], shape, own)
+    inputs = _matched(inputs, rule.matched)
+    for operand, axis, value, margin in rule.fills:
+        inputs[operand] = _masked(inputs[operand], axis % inputs[operand].ndim, value, margin)
+    # A long scan is cut into blocks, which had to wait until its line had a capacity.
+    result = scanned(op.kind, *inputs) if isinstance(op, p.Scan) else apply(op, *inputs)
+    return minimum(result, positions - 1) if rule.clamped_to else result
+
+
+def _matched(inputs: Sequence[Tensor], axes: Sequence[tuple[int, int]]) -> list[Tensor]:
+    """Gives some operands' axes one extent: a fixed one if there is any, and else the first one's capacity."""
+    fitted = list(inputs)
+    extents = [inputs[operand].shape[axis] for operand, axis in axes]
+    extents.sort(key=lambda extent: isinstance(extent, Capacity))
+    for operand, axis in axes:
+        x = fitted[operand]
+        fitted[operand] = _fit(x, _with(x.shape, axis % x.ndim, extents[0]))
+    return fitted
+
+
+@functools.cache
+def _warn_of_missing_rule(root: type) -> None:
+    """Once for each class."""
+    log.warning(
+        "The root %s has no rule for live lengths, so a graph that gives it a symbolic size is compiled again for each "
+        'length. Add a length_rule method to it: see "Adding a root" in docs/architecture.md',
+        root.__name__,
+    )

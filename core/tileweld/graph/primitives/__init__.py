@@ -6,7 +6,17 @@ from tileweld.graph.primitives.custom import Custom
 from tileweld.graph.primitives.elementwise import Bitcast, Cast, Elementwise
 from tileweld.graph.primitives.lengths import Append, FloatSize, Iota, Masked
 from tileweld.graph.primitives.orders import Locate, Merge, Scan
-from tileweld.graph.primitives.roots import Contraction, Conv2d, Matmul, Pool, Reduce, Root, SplitKMatmul
+from tileweld.graph.primitives.roots import (
+    Contraction,
+    Conv2d,
+    Fill,
+    LengthRule,
+    Matmul,
+    Pool,
+    Reduce,
+    Root,
+    SplitKMatmul,
+)
 from tileweld.graph.primitives.sources import Constant, Input
 from tileweld.graph.primitives.views import (
     Broadcast,
@@ -33,10 +43,12 @@ __all__ = [
     "Conv2d",
     "Custom",
     "Elementwise",
+    "Fill",
     "FloatSize",
     "Gather",
     "Input",
     "Iota",
+    "LengthRule",
     "Locate",
     "Masked",
     "Materialize",
