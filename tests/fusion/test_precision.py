@@ -80,5 +80,5 @@ def test_ordinary_layers_stay_narrow(build):
 
 def test_only_what_could_leave_the_range_is_watched():
     first, second, third, last = plan(lambda x, g: tw.relu(biased(tw.clip(biased(biased(x)), 0, 6))))
-    assert [(type(guard), guard.signed) for guard in first.body.guards] == [(Overflow, True)] * 2
-    assert second.body.guards == third.body.guards == last.body.guards == ()
+    assert [(type(guard), guard.signed) for guard in first.body.range_checks] == [(Overflow, True)] * 2
+    assert second.body.range_checks == third.body.range_checks == last.body.range_checks == ()

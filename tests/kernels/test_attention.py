@@ -119,7 +119,7 @@ def test_a_spelling_is_found_and_a_row_with_no_key_is_what_it_is_unfused(name, p
     change, softmax, expected = SPELLINGS[name]
     feeds = operands(2, 2, 70, 70, 8, 8) | {"keep": np.arange(70) >= np.array([0, 5]).reshape(2, 1, 1, 1)}
     graph = graph_of(spelled(change, softmax), feeds)
-    found = [(op.behind, op.ahead, len(op.changes)) for op in roots(graph) if isinstance(op, Attention)]
+    found = [(op.behind, op.ahead, len(op.modifiers)) for op in roots(graph) if isinstance(op, Attention)]
     assert found == ([expected] if expected else [])
     got = tw.compile(graph, device=as_gpu("vulkan-direct"), precision=precision).run(feeds)["y"]
     np.testing.assert_allclose(got, tw.reference(graph, feeds)["y"], atol=2e-2 if precision else 2e-5)
@@ -211,4 +211,4 @@ def test_keys_that_are_shared_out_leave_earlier_weights_in_float16():
     q = graph.input("x", (1, 4, 1, 64)) @ random.standard_normal((64, 64))
     graph.output("y", tw.attention(q, *(graph.input(name, (1, 4, 1024, 64)) for name in "kv")))
     product, attention, _ = fusion.plan(graph.computation(), LARGE, precision="float16").groups
-    assert attention.body.root.op.parts > 1 and product.body.read_types[1] == np.float16
+    assert attention.body.root.op.splits > 1 and product.body.read_types[1] == np.float16

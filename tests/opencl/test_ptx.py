@@ -12,7 +12,7 @@ import tileweld as tw
 from support.ptx import assemble, compile_source, device_info
 from tileweld import fusion, kernels
 from tileweld.compiler.codegen import blueprint_of
-from tileweld.compiler.probe import squad_trial
+from tileweld.compiler.probe import warpgroup_trial
 from tileweld.conformance.levels.schedules import most_varied
 from tileweld_opencl import frontend, hopper
 from tileweld_opencl.lowering import lower
@@ -50,7 +50,7 @@ def sources(info, others):
                 for schedule in [some[0], *(each for each, _ in zip(most_varied(some), range(others), strict=False))]:
                     yield lower(blueprint_of(group, schedule, capabilities, 2), info.dialect)
     if capabilities.squad_memory:
-        yield lower(squad_trial(capabilities.squad_memory)[0], info.dialect)
+        yield lower(warpgroup_trial(capabilities.squad_memory)[0], info.dialect)
 
 
 def check(some, generation, folder):

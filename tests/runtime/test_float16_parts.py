@@ -171,7 +171,9 @@ def test_zeros_and_stray_tiny_values_raise_no_alarm(caplog, activation):
     m.graph.output("y", activation(m.input(x) @ m.weights()) @ m.weights())
     program = compiled(m.graph, "vulkan-direct", "gpu")
     assert_each_line_is_close(program.run(m.feeds)["y"], tw.reference(m.graph, m.feeds)["y"])
-    assert any(isinstance(guard, Underflow) for group in driver.plan_of(program).groups for guard in group.body.guards)
+    assert any(
+        isinstance(guard, Underflow) for group in driver.plan_of(program).groups for guard in group.body.range_checks
+    )
     assert program._compilation.revision == 0 and "too small" not in caplog.text
 
 
@@ -184,7 +186,7 @@ def test_dead_channels_keep_float16_and_need_no_guard():
     m.graph.output("y", tw.conv2d(x, m.filters() * alive) + m.values(16))
     groups = fusion.plan(m.graph.computation(), LARGE, precision="float16").groups
     assert all(group.body.half and not group.wide for group in groups)
-    assert not any(isinstance(guard, Underflow) for group in groups for guard in group.body.guards)
+    assert not any(isinstance(guard, Underflow) for group in groups for guard in group.body.range_checks)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])

@@ -244,9 +244,9 @@ class CopyWait:
 
 @dataclass(frozen=True, slots=True)
 class SquadProduct:
-    """A squad, which is 128 invocations in a row, starts to add a (64 × depth) by (depth × n) product to its `totals`.
+    """A warpgroup (128 invocations in a row) starts to add a (64 × depth) by (depth × n) product to its `totals`.
 
-    Each invocation has n / 2 of them. `tileweld.blueprint.squads` says which, and how operands lie in `memory`. The
+    Each invocation has n / 2 of them. `tileweld.blueprint.warpgroups` says which, and how operands lie in `memory`. The
     whole workgroup takes part. Until a `SquadWait` ends it, its operands stay as they are, and only other products
     touch its totals.
     """
@@ -268,7 +268,7 @@ class SquadProduct:
 
 @dataclass(frozen=True, slots=True)
 class SquadWait:
-    """Waits until at most the latest `pending` of the squad's products are unfinished. `totals` may then be used."""
+    """Waits until at most the latest `pending` of the warpgroup's products are unfinished. `totals` are then ready."""
 
     pending: int
     totals: tuple[Variable, ...] = ()

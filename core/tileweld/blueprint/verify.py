@@ -6,7 +6,7 @@ from tileweld.blueprint.dataflow import PURE, iterations, operands
 from tileweld.blueprint.ir import BOOL, I32, U32, Const, Fragment, Type
 from tileweld.blueprint.operations import OPERATIONS, supports
 from tileweld.blueprint.printer import show_statement
-from tileweld.blueprint.squads import SQUAD
+from tileweld.blueprint.warpgroups import WARPGROUP
 from tileweld.errors import LimitError, TileweldError
 
 _WORDS = Type("u32", 4)
@@ -129,7 +129,7 @@ class _Verifier:
                 in_pairs = half and types == [U32] * 4 * depth
                 return (
                     self.is_access(memory, rhs, _WORDS, 32, unless="")
-                    and self.blueprint.workgroup % SQUAD == 0
+                    and self.blueprint.workgroup % WARPGROUP == 0
                     and {total.type for total in totals} == {ir.F32 if half else I32}
                     and len(totals) in (range(32, 129, 32) if transposed else range(8, 129, 8))
                     and (in_pairs or types == [I32])

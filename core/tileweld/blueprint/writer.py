@@ -17,7 +17,9 @@ from tileweld.blueprint.ir import I32, Operand, Scalar, Type
 Number = Expr | float
 
 
-class Variable:
+class MutableExpr:
+    """An `ir.Variable`, which is read and assigned as `Expr`s."""
+
     def __init__(self, writer: Writer, initial: Expr, name: str) -> None:
         self._writer = writer
         self.declared = ir.Variable(writer.new_id(), initial.operand.type, name)
@@ -79,8 +81,8 @@ class Writer(Builder):
     def write(self, memory: ir.Memory, index: Index, value: Expr, bits: int = 32) -> None:
         self.emit(ir.Store(memory, self.value(index).operand, value.operand, bits))
 
-    def variable(self, initial: Expr, name: str = "t") -> Variable:
-        return Variable(self, initial, name)
+    def variable(self, initial: Expr, name: str = "t") -> MutableExpr:
+        return MutableExpr(self, initial, name)
 
     # Control
 

@@ -133,7 +133,7 @@ def _describe(number: int, group: fusion.Group, schedule: kernels.Schedule, half
         "flops": group.body.flops,
         "schedule": str(schedule),
         "wide": [{"tensor": label, "reason": reason} for label, reason in group.wide],
-        "watched": list(dict.fromkeys(label for label, _ in group.guarded)),
+        "watched": list(dict.fromkeys(label for label, _ in group.range_checked)),
     }
 
 

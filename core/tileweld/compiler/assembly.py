@@ -19,7 +19,7 @@ from tileweld.executable import Dispatch, Executable, Memory, Port, Slot, Watch,
 from tileweld.fusion import Body, Edge, Group, Plan
 from tileweld.fusion.body import Parameter, Underflow
 from tileweld.graph.tensor import Array
-from tileweld.kernels import Layout, Schedule
+from tileweld.kernels import ConstantLayout, Schedule
 from tileweld.progress import progress
 from tileweld.runtime import Device, Kernel
 from tileweld.runtime.loading import Loaded
@@ -28,7 +28,7 @@ from tileweld.runtime.session import Built, Session, Weight
 #: Gives a schedule for each of a plan's groups. For None, or one that isn't valid, the default is used.
 Scheduler = Callable[[Plan, Device], Sequence[Schedule | None]]
 #: A constant, as some kernel wants it to lie in memory.
-Packed = tuple[Edge, Layout]
+Packed = tuple[Edge, ConstantLayout]
 
 _SAMPLES = 251  # A prime, so that the samples seldom all fall in one column.
 
@@ -93,7 +93,7 @@ def _watches(plan: Plan) -> list[list[Watch]]:
     watches, writers = list[list[Watch]](), {edge: at for at, group in enumerate(plan.groups) for edge in group.writes}
     for number, group in enumerate(plan.groups):
         watches.append([])
-        for guard, (label, fingerprint) in zip(group.body.guards, group.guarded, strict=True):
+        for guard, (label, fingerprint) in zip(group.body.range_checks, group.range_checked, strict=True):
             # A stored tensor is guarded by a kernel that reads it, and named by the one that wrote it.
             op = group.body.steps[guard.step].op
             maker = writers.get(group.reads[op.index], number) if isinstance(op, Parameter) else number

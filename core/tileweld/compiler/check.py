@@ -19,7 +19,7 @@ from tileweld.compiler.memory import plan_memory
 from tileweld.errors import TileweldError
 from tileweld.executable import Slot
 from tileweld.fusion import Body, Edge, Plan
-from tileweld.fusion.body import Literal, Parameter, Step
+from tileweld.fusion.body import BodyStep, Literal, Parameter
 from tileweld.graph import reference
 from tileweld.graph.primitives import Elementwise
 from tileweld.graph.tensor import RUN_STATE, Array, Computation
@@ -116,7 +116,7 @@ def check(
 def _reference(body: Body, reads: Sequence[Array]) -> list[Array]:
     """What a kernel should write, with floats in float64."""
     uses = Counter([*body.writes, *(each for step in body.steps for each in step.inputs)])
-    values: dict[Step, Array] = {}
+    values: dict[BodyStep, Array] = {}
     for step in body.steps:
         match step.op:
             case Parameter(index):

@@ -10,7 +10,7 @@ from tileweld.compiler import observations
 from tileweld.compiler.assembly import Scheduler, assemble
 from tileweld.compiler.codegen import KernelCompiler
 from tileweld.compiler.observations import Observations
-from tileweld.compiler.probe import fitted, squads_fail
+from tileweld.compiler.probe import fitted, warpgroups_fail
 from tileweld.compiler.tuning.search import Tuner
 from tileweld.compiler.tuning.store import TuningStore
 from tileweld.errors import DeviceError, LimitError
@@ -46,10 +46,12 @@ def compile(
                 try:
                     loaded = assemble(replace(compilation.plan, constants=plan.constants), compiler, scheduler)
                 except DeviceError:
-                    if not squads_fail(compiler):
+                    if not warpgroups_fail(compiler):
                         raise
                 else:
-                    if all(kernel.schedule.kind != "squads" for kernel in loaded.kernels) or not squads_fail(compiler):
+                    if all(kernel.schedule.kind != "squads" for kernel in loaded.kernels) or not warpgroups_fail(
+                        compiler
+                    ):
                         return Program(device, compiler.session, loaded, compilation)
     except MemoryError as error:
         raise DeviceError("The host ran out of memory while compiling. Free some, or use a smaller graph") from error
@@ -80,7 +82,7 @@ class Compilation:
             if not new:
                 return False
             if self.revision + 1 >= _MAX_ROUNDS:
-                new = {fingerprint: 1.0 for group in self.plan.groups for _, fingerprint in group.guarded} | new
+                new = {fingerprint: 1.0 for group in self.plan.groups for _, fingerprint in group.range_checked} | new
             self._observed |= new
             self._latest, self.revision = faults, self.revision + 1
             if self._store:

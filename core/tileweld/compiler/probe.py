@@ -1,4 +1,4 @@
-"""Finds out what no API promises, by running kernels: where a fragment's elements lie, and whether squads work."""
+"""Finds out what no API promises, by running kernels: where a fragment's elements lie, and whether warpgroups work."""
 
 import functools
 import logging
@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.blueprint import ir, squads
+from tileweld.blueprint import ir, warpgroups
 from tileweld.blueprint.capabilities import Capabilities, FragmentLayout, FragmentShape, fragment_shape
 from tileweld.blueprint.expression import Expr, apply
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.passes import legalize
-from tileweld.blueprint.squads import LINE, ROWS, SQUAD
+from tileweld.blueprint.warpgroups import LINE, ROWS, WARPGROUP
 from tileweld.blueprint.writer import Writer
 from tileweld.compiler.codegen import KernelCompiler
 from tileweld.dtypes import FLOAT16
@@ -43,7 +43,7 @@ def fitted(compiler: KernelCompiler, plan: Plan) -> Device:
         return device
     if min([plugins.interface(device._backend), *(version for _, version in plugins.rewrites)]) < 2:
         return device.with_capabilities(replace(capabilities, squad_memory=0, fragment_layout=None))
-    if not compiler.session.probed.get("squads", True):
+    if not compiler.session.probed.get("warpgroups", True):
         capabilities = replace(capabilities, squad_memory=0)
     if capabilities.fragment_access and not capabilities.fragment_layout and shape and shape.m == shape.n == shape.k:
         layout = _once(compiler, str(shape), functools.partial(_fragment_layout, shape))
@@ -51,9 +51,9 @@ def fitted(compiler: KernelCompiler, plan: Plan) -> Device:
     return device if capabilities == device.capabilities else device.with_capabilities(capabilities)
 
 
-def squads_fail(compiler: KernelCompiler) -> bool:
-    """Asked once kernels with squads are written, so that writing them needn't wait for the device to open."""
-    return bool(compiler.device.capabilities.squad_memory) and not _once(compiler, "squads", _squads_work)
+def warpgroups_fail(compiler: KernelCompiler) -> bool:
+    """Asked once kernels with warpgroups are written, so that writing them needn't wait for the device to open."""
+    return bool(compiler.device.capabilities.squad_memory) and not _once(compiler, "warpgroups", _warpgroups_work)
 
 
 def _once(compiler: KernelCompiler, name: str, probe: Callable[[KernelCompiler], Any]) -> Any:
@@ -79,19 +79,19 @@ def _run(compiler: KernelCompiler, blueprint: ir.Blueprint, inputs: Sequence[Arr
     return results
 
 
-def _squads_work(compiler: KernelCompiler) -> bool:
-    blueprint, operands, want = squad_trial(compiler.device.capabilities.squad_memory)
+def _warpgroups_work(compiler: KernelCompiler) -> bool:
+    blueprint, operands, want = warpgroup_trial(compiler.device.capabilities.squad_memory)
     return bool(np.array_equal(_run(compiler, blueprint, [operands], want.shape), want))
 
 
-def squad_trial(size: int) -> tuple[ir.Blueprint, Array, Array]:
+def warpgroup_trial(size: int) -> tuple[ir.Blueprint, Array, Array]:
     """A kernel, its input and its result. It multiplies at the far end of `size` bytes, and then multiplies that."""
-    k = Writer("squad_probe", 1, SQUAD)
+    k = Writer("squad_probe", 1, WARPGROUP)
     source, results = k.buffer("operands", "read"), k.buffer("results", "write")
     memory = k.workgroup_memory("tile", _WORDS, size // 1024 * 64)
     lhs = memory.length - 3 * ROWS * LINE
-    for piece in (k.local_id + first for first in range(0, 3 * ROWS * LINE, SQUAD)):
-        k.write(memory, squads.place(k, piece // LINE, piece % LINE) + lhs, k.read(source, _WORDS, piece))
+    for piece in (k.local_id + first for first in range(0, 3 * ROWS * LINE, WARPGROUP)):
+        k.write(memory, warpgroups.place(k, piece // LINE, piece % LINE) + lhs, k.read(source, _WORDS, piece))
     k.barrier()
     first, second = ([k.variable(k.constant(1, "f32")) for _ in range(ROWS)] for _ in range(2))
     rhs = ir.Const(ir.I32, lhs + ROWS * LINE)
@@ -102,9 +102,9 @@ def squad_trial(size: int) -> tuple[ir.Blueprint, Array, Array]:
     totals = tuple(each.declared for each in second)
     k.emit(ir.SquadProduct(totals, "f16", memory, tuple(x.operand for x in pairs)[:16], rhs, 4, ROWS * LINE))
     k.emit(ir.SquadWait(0, totals))
-    for run in squads.runs(k, 2 * ROWS, is_spread=False):
+    for run in warpgroups.runs(k, 2 * ROWS, is_spread=False):
         for at, number in enumerate(run.totals):
-            place = (squads.first_row(k) + run.down) * 2 * ROWS + run.across + at
+            place = (warpgroups.first_row(k) + run.down) * 2 * ROWS + run.across + at
             k.write(results, place, second[number].get() + first[number].get())
 
     a, *b = operands = np.random.default_rng(0).integers(-3, 4, (3, ROWS, ROWS))

@@ -26,15 +26,15 @@ from tileweld.graph.primitives import (
     Reshape,
     Slice,
 )
-from tileweld.graph.primitives.attention import STATISTICS, Change
+from tileweld.graph.primitives.attention import STATISTICS, ScoreModifier
 from tileweld.graph.sizes import Capacity, is_fixed, same
 from tileweld.graph.tensor import Computation, Op, Origin, Shape, Tensor, ancestors, check_limits, derive
 
 #: An invocation holds a query and its results in registers.
 _MAX_WIDTH = 256
-_MAX_CHANGES = 12
-#: With so few queries, workgroups share out the keys, in parts of at least so many.
-_FEW_QUERIES, _PART = 4, 128
+_MAX_MODIFIERS = 12
+#: Split-K: with at most so many queries, workgroups share out the keys, and each takes at least so many.
+_FEW_QUERIES, _MIN_SPLIT = 4, 128
 
 
 class _NoMatch(Exception):
@@ -98,8 +98,8 @@ class _Match:
         self.batch, (self.queries, self.count) = result.shape[:-2], scores.shape[-2:]
         _expect(scores.size == math.prod(self.batch) * self.queries * self.count > 0)
         #: In order, each with its other operands.
-        self.changes: list[tuple[Change, list[Tensor]]] = []
-        self.product = self._before_changes(scores)
+        self.modifiers: list[tuple[ScoreModifier, list[Tensor]]] = []
+        self.product = self._before_modifiers(scores)
         inside = Counter(source for x in (*self.inner, result) for source in x.inputs)
         _expect(all(uses[x] == inside[x] for x in self.inner))
 
@@ -152,19 +152,19 @@ class _Match:
         _expect(self._reduced(peak, "max") is self._bare(scores))
         return scores
 
-    def _before_changes(self, x: Tensor) -> Tensor:
+    def _before_modifiers(self, x: Tensor) -> Tensor:
         while not isinstance(x.op, Matmul):
-            _expect(len(self.changes) < _MAX_CHANGES and x.dtype in FLOATS)
+            _expect(len(self.modifiers) < _MAX_MODIFIERS and x.dtype in FLOATS)
             if isinstance(x.op, Elementwise):
                 fitting = (at for at, each in enumerate(x.inputs) if each.size == x.size and _has_product(each, 8))
                 _expect((at := next(fitting, -1)) >= 0 and x.inputs.count(x.inputs[at]) == 1)
                 others = [self._batched(self.new[each], x.shape[:-2]) for each in x.inputs if each is not x.inputs[at]]
-                self.changes.insert(0, (Change(x.op, at, len(x.inputs)), others))
+                self.modifiers.insert(0, (ScoreModifier(x.op, at, len(x.inputs)), others))
             else:
                 _expect(_changes_nothing(x))
                 at = 0
                 if x.op == Cast(FLOAT16):
-                    self.changes.insert(0, (Change(Cast(FLOAT16)), []))
+                    self.modifiers.insert(0, (ScoreModifier(Cast(FLOAT16)), []))
             x = self._take(x).inputs[at]
         _expect(x.op == Matmul() and x.dtype in FLOATS and x.shape[-2:] == (self.queries, self.count))
         return self._take(x)
@@ -186,15 +186,15 @@ class _Match:
             return self._operand(x.inputs[0], scales)
         if scales and _kind(x) in ("multiply", "divide") and self.uses[x] == 1 and x.inputs[1].size == 1 < x.size:
             factor = self._then(Reshape(()), self.new[x.inputs[1]])
-            self.changes.insert(0, (Change(x.op, 0, 2), [factor]))  # type: ignore[arg-type]
+            self.modifiers.insert(0, (ScoreModifier(x.op, 0, 2), [factor]))  # type: ignore[arg-type]
             return self._then(Reshape(x.shape), self._operand(x.inputs[0], scales))
         return self.new[x]
 
     def _band(self) -> Band:
         """Drops the last masks, as far as a band says all that they do."""
         band = Band()
-        for number in reversed(range(len(self.changes))):
-            (op, at, _), others = self.changes[number]
+        for number in reversed(range(len(self.modifiers))):
+            (op, at, _), others = self.modifiers[number]
             kind = getattr(op, "kind", "")
             if kind == "add":
                 found, infinite = band_of_bias(others[0], self.queries)
@@ -203,17 +203,17 @@ class _Match:
             else:
                 break
             # A row with no key in sight would spread its weight over those that a finite mask hides.
-            alone = number == len(self.changes) - 1 and band == Band() and found.exact and self._sees_a_key(found)
+            alone = number == len(self.modifiers) - 1 and band == Band() and found.exact and self._sees_a_key(found)
             if infinite or (alone and all(kind in ("multiply", "divide", "tanh") for kind in self._kinds()[:-1])):
                 if (both := band._replace(exact=True).within(found)).exact:
-                    del self.changes[number]
+                    del self.modifiers[number]
                 band = both
             if kind == "where" and not infinite:
                 break
         return band
 
     def _kinds(self) -> list[str]:
-        return [getattr(change.op, "kind", "") for change, _ in self.changes]
+        return [getattr(modifier.op, "kind", "") for modifier, _ in self.modifiers]
 
     def _sees_a_key(self, band: Band) -> bool:
         def at_least_0(size: Any) -> bool:
@@ -240,23 +240,25 @@ class _Match:
         k = self._then(Permute((*range(k.ndim - 2), k.ndim - 1, k.ndim - 2)), k)
         v = self._batched(self._operand(v, False), self.batch, True)
         band = self._band()
-        others = [x for _, operands in self.changes for x in operands]
+        others = [x for _, operands in self.modifiers for x in operands]
         _expect(4 + sum(not (x.size == 1 and known(x) is not None) for x in others) <= capabilities.max_buffers)
         for x in (q, k, v, *others):
             check_limits(x.shape)
-        op = Attention(tuple(change for change, _ in self.changes), *band[:2], self.keys, self.safe, self.zeroes_nan)
-        parts = min(int(self.count) // _PART, 4 * capabilities.compute_units // math.prod(q.shape[:-1]))
-        if capabilities.kind == "gpu" and self.queries <= _FEW_QUERIES and parts >= 4 and q.ndim < 8:
-            y = self._combined(self._then(replace(op, parts=parts), q, k, v, *others), parts)
+        op = Attention(
+            tuple(modifier for modifier, _ in self.modifiers), *band[:2], self.keys, self.safe, self.zeroes_nan
+        )
+        splits = min(int(self.count) // _MIN_SPLIT, 4 * capabilities.compute_units // math.prod(q.shape[:-1]))
+        if capabilities.kind == "gpu" and self.queries <= _FEW_QUERIES and splits >= 4 and q.ndim < 8:
+            y = self._combined(self._then(replace(op, splits=splits), q, k, v, *others), splits)
         else:
             y = self._then(op, q, k, v, *others)
         y = self._then(Reshape(self.result.shape), y)
         return y if self.result.dtype == FLOAT32 else self._then(Cast(FLOAT16, rounds=False), y)
 
-    def _combined(self, x: Tensor, parts: int) -> Tensor:
+    def _combined(self, x: Tensor, splits: int) -> Tensor:
         """One kernel, since each statistic is repeated to the shape of the results."""
         then, rank, width = self._then, x.ndim + 1, self.result.shape[-1]
-        x, shape = then(Reshape((*x.shape[:-1], parts, width + STATISTICS)), x), (*x.shape[:-1], parts, width)
+        x, shape = then(Reshape((*x.shape[:-1], splits, width + STATISTICS)), x), (*x.shape[:-1], splits, width)
 
         def columns(first: int, count: int) -> Tensor:
             return then(Slice((0,) * (rank - 1) + (first,), (1,) * rank, (*shape[:-1], count)), x)

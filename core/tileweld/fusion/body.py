@@ -35,10 +35,10 @@ class Literal:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class BodyStep:
     number: int
     op: Op | Parameter | Literal
-    inputs: tuple[Step, ...]
+    inputs: tuple[BodyStep, ...]
     shape: Shape
     dtype: np.dtype
     #: A member is computed once for each of the kernel's positions, and is only ever used at that same position (or,
@@ -61,7 +61,7 @@ class Step:
 
 
 class Overflow(NamedTuple):
-    """Guards a write, or an operand of matrix units, whose values may be too large as the kernel rounds them."""
+    """A range check on a write, or on an operand of matrix units, whose values may be too large for float16."""
 
     step: int
     #: False if no value can be negative.
@@ -69,7 +69,7 @@ class Overflow(NamedTuple):
 
 
 class Underflow(NamedTuple):
-    """Guards a read, or an operand of matrix units, of which a whole row or column may be too small for float16."""
+    """A range check on a read, or on an operand of matrix units, where a whole row or column may be too small."""
 
     step: int
     #: Each way to cut it into lines: their length, and the distance between neighbours in one. A row's is 1.
@@ -85,9 +85,9 @@ RangeCheck = Overflow | Underflow
 @dataclass(frozen=True, eq=False)
 class Body:
     #: Inputs come before their users.
-    steps: tuple[Step, ...]
+    steps: tuple[BodyStep, ...]
     #: The members that go to memory.
-    writes: tuple[Step, ...]
+    writes: tuple[BodyStep, ...]
     #: The type in which each read and each write lies in device memory.
     read_types: tuple[np.dtype, ...]
     write_types: tuple[np.dtype, ...]
@@ -98,10 +98,10 @@ class Body:
     #: Pairs of a read and a write that are the same buffer.
     in_place: tuple[tuple[int, int], ...] = ()
     #: If there are any, the kernel binds two more buffers: one that holds its offset in the report, and the report.
-    guards: tuple[RangeCheck, ...] = ()
+    range_checks: tuple[RangeCheck, ...] = ()
     #: Whether its last read is the buffer of live lengths.
     varies: bool = False
-    #: The writes, by step, that a later kernel guards against underflow. In these, only what underflowed is -0.
+    #: The writes, by step, that a later kernel checks for underflow. In these, only what underflowed is -0.
     marked: tuple[int, ...] = ()
 
     @cached_property
@@ -112,7 +112,7 @@ class Body:
     @cached_property
     def text(self) -> str:
         """All that there is to it. Together with the capabilities and a schedule, this decides the blueprint."""
-        return "\n".join([*map(repr, self.steps), self._ending, *map(repr, self.guards), *map(str, self.marked)])
+        return "\n".join([*map(repr, self.steps), self._ending, *map(repr, self.range_checks), *map(str, self.marked)])
 
     @property
     def _ending(self) -> str:
@@ -130,31 +130,31 @@ class Body:
         return isinstance(other, Body) and self.text == other.text
 
     @cached_property
-    def members(self) -> tuple[Step, ...]:
+    def members(self) -> tuple[BodyStep, ...]:
         return tuple(step for step in self.steps if step.member)
 
     @cached_property
-    def root(self) -> Step | None:
+    def root(self) -> BodyStep | None:
         """Where there are several reductions or products, the first."""
         return next((step for step in self.members if isinstance(step.op, Root)), None)
 
     @cached_property
-    def statistics(self) -> tuple[Step, ...]:
+    def statistics(self) -> tuple[BodyStep, ...]:
         """The reductions of a norm that a product of one row computes for itself."""
         return tuple(step for step in self.steps if isinstance(step.op, Reduce) and not step.member)
 
     @cached_property
-    def sections(self) -> tuple[tuple[Step, ...], ...]:
+    def sections(self) -> tuple[tuple[BodyStep, ...], ...]:
         """The members, apart by size. Only products of the same rows have more than one section to a kernel."""
         sizes = dict.fromkeys(step.size for step in self.members)
         return tuple(tuple(step for step in self.members if step.size == size) for size in sizes)
 
     @cached_property
-    def branches(self) -> tuple[tuple[Step, ...], ...]:
+    def branches(self) -> tuple[tuple[BodyStep, ...], ...]:
         """The members, apart where no value joins them. Only products of the same rows have several branches."""
         if sum(isinstance(step.op, Contraction) for step in self.members) < 2:
             return (self.members,)
-        joined: dict[Step, frozenset[Step]] = {}
+        joined: dict[BodyStep, frozenset[BodyStep]] = {}
         for step in self.steps:
             own = frozenset([step] * step.member).union(*(joined[each] for each in step.inputs))
             joined |= {other: own for other, theirs in joined.items() if theirs & own} | {step: own}

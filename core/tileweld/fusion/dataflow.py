@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from tileweld.dtypes import FLOAT32
-from tileweld.fusion.body import Body, Literal, Parameter, Step, Underflow
+from tileweld.fusion.body import Body, BodyStep, Literal, Parameter, Underflow
 from tileweld.fusion.reach import VIEWS
 from tileweld.graph.primitives import Reshape
 from tileweld.graph.primitives.sources import Extent
@@ -58,8 +58,8 @@ class Group:
     wide: tuple[tuple[str, str], ...] = ()
     #: The body with none of its tensors kept wide. Its tuning result is the next best thing.
     narrowest: Body | None = None
-    #: For each of the body's guards, how a message refers to its tensor, and that one's fingerprint.
-    guarded: tuple[tuple[str, str], ...] = ()
+    #: For each of the body's range checks, how a message refers to its tensor, and that one's fingerprint.
+    range_checked: tuple[tuple[str, str], ...] = ()
 
     @property
     def slots(self) -> tuple[Edge, ...]:
@@ -85,7 +85,7 @@ class Group:
         written = [step for step in {*(each for _, each in uses), *body.writes} if owners[step.number] in moving]
         types = dict(zip(body.writes, body.write_types, strict=True))
 
-        def size(step: Step) -> int:
+        def size(step: BodyStep) -> int:
             dtype = body.read_types[step.op.index] if isinstance(step.op, Parameter) else types.get(step)
             return step.size * (
                 step.dtype.itemsize >> (half and step.dtype == FLOAT32) if dtype is None else dtype.itemsize
@@ -102,7 +102,7 @@ class Group:
         if (body := self.body).root is not None:
             return ()
         size = body.members[0].size
-        elsewhere = {body.steps[guard.step] for guard in body.guards if isinstance(guard, Underflow)}
+        elsewhere = {body.steps[check.step] for check in body.range_checks if isinstance(check, Underflow)}
         for step in reversed(body.steps):
             keeps_position = step.member or isinstance(step.op, Reshape) or not isinstance(step.op, VIEWS)
             if step in elsewhere or not keeps_position or step.size != size:
@@ -137,7 +137,7 @@ class Plan:
     #: The same for the same model at other batch sizes and lengths. Only a plan with `half` has one.
     fingerprint: str = ""
     #: What `underflow.py` found, while the constants were at hand.
-    underflows: Mapping[Step, float] = field(default_factory=dict)
+    underflows: Mapping[BodyStep, float] = field(default_factory=dict)
 
     @property
     def results(self) -> tuple[Edge, ...]:

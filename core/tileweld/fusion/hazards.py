@@ -3,22 +3,22 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum, auto
 
-from tileweld.fusion.body import Step
+from tileweld.fusion.body import BodyStep
 from tileweld.fusion.magnitudes import GREATEST, LEAST, ORDINARY, SQUASHING, Flow, is_sum, kind
 from tileweld.graph.primitives import Attention, Contraction, Custom, Reduce, Root, SplitKMatmul
 
-Reasons = dict[Step, str]
+Reasons = dict[BodyStep, str]
 
 #: A size that estimates can trust to lose nothing to subnormals.
 SAFE_SIZE = 4 * LEAST
 #: Up to here, an angle's rounding costs no more than a few roundings of its sine.
 _SMALL_ANGLE = 8.0
-#: A guard may ask a row's peak to be this many times float16's least normal number.
+#: A range check may ask a row's peak to be this many times float16's least normal number.
 _MOST_MARGIN = 2.0**10
 _ROOTS = {"log": "a logarithm", "sqrt": "a root", "rsqrt": "a root", "pow": "a root", "divide": "a division"}
 
 
-def _upstream(flow: Flow, starts: Iterable[Step], passes: Callable[[Step], bool]) -> set[Step]:
+def _upstream(flow: Flow, starts: Iterable[BodyStep], passes: Callable[[BodyStep], bool]) -> set[BodyStep]:
     """The steps, and the operands of those that pass, and so on."""
     found = set(starts)
     pending = list(found)
@@ -29,35 +29,35 @@ def _upstream(flow: Flow, starts: Iterable[Step], passes: Callable[[Step], bool]
     return found
 
 
-def downstream(flow: Flow, starts: Callable[[Step], bool], passes: Callable[[Step], bool]) -> set[Step]:
-    found: set[Step] = set()
+def downstream(flow: Flow, starts: Callable[[BodyStep], bool], passes: Callable[[BodyStep], bool]) -> set[BodyStep]:
+    found: set[BodyStep] = set()
     for step, operands in flow.operands.items():
         if starts(step) or (passes(step) and not found.isdisjoint(operands)):
             found.add(step)
     return found
 
 
-def _is_local(step: Step) -> bool:
+def _is_local(step: BodyStep) -> bool:
     """Whether it is elementwise or a view."""
     return not isinstance(step.op, Root)
 
 
-def _moves(step: Step) -> bool:
+def _moves(step: BodyStep) -> bool:
     return _is_local(step) and not kind(step)
 
 
-def _has_statistics(step: Step) -> bool:
-    """Attention in parts gives each one's peak and total."""
-    return isinstance(step.op, Attention) and step.op.parts > 1
+def _has_statistics(step: BodyStep) -> bool:
+    """Split-K attention writes each split's greatest score and sum of weights beside its results."""
+    return isinstance(step.op, Attention) and step.op.splits > 1
 
 
-def _operands(flow: Flow, wanted: Callable[[Step], bool]) -> Iterator[Step]:
+def _operands(flow: Flow, wanted: Callable[[BodyStep], bool]) -> Iterator[BodyStep]:
     return (each for step, operands in flow.operands.items() if wanted(step) for each in operands)
 
 
 def within_norms(flow: Flow) -> Reasons:
     """What a norm or a softmax computes on the way, where it is spelled out over several kernels."""
-    statistics: set[Step] = set()
+    statistics: set[BodyStep] = set()
     swept = downstream(flow, lambda step: step in flow.inputs or not _is_local(step), _is_local)
     for step, operands in flow.operands.items():
         varying = [each for each in operands if each in swept]
@@ -67,7 +67,7 @@ def within_norms(flow: Flow) -> Reasons:
     # A pooled image that goes on to a dense layer is an activation like any other.
     statistics -= _upstream(flow, _operands(flow, lambda step: isinstance(step.op, Attention | Contraction)), _moves)
 
-    def keeps_power(step: Step) -> bool:
+    def keeps_power(step: BodyStep) -> bool:
         return _moves(step) or kind(step) in ("multiply", "divide", "add", "affine", "where")
 
     summed = _upstream(
@@ -84,7 +84,7 @@ def within_norms(flow: Flow) -> Reasons:
     )
 
 
-def _exact(flow: Flow, steps: Iterable[Step]) -> set[Step]:
+def _exact(flow: Flow, steps: Iterable[BodyStep]) -> set[BodyStep]:
     return _upstream(flow, steps, lambda step: kind(step) not in SQUASHING)
 
 
@@ -96,7 +96,7 @@ def angles(flow: Flow) -> Reasons:
 
 def around_custom(flow: Flow) -> Reasons:
     """The other rules can't follow a value through a user's kernel, so this one goes by what the kernel has in it."""
-    found: set[Step] = set()
+    found: set[BodyStep] = set()
     for step in flow.steps:
         if isinstance(step.op, Custom):
             operands = [x for x in step.inputs if x in flow.operands]
@@ -140,7 +140,7 @@ def small_values(flow: Flow) -> Reasons:
     return reasons
 
 
-def masks(flow: Flow, outliers: Mapping[Step, float]) -> Reasons:
+def masks(flow: Flow, outliers: Mapping[BodyStep, float]) -> Reasons:
     """A mask swamps the scores that it is added to, and they are all that tells a wholly masked row's keys apart."""
     biases = [x for step, operands in flow.operands.items() if isinstance(step.op, Attention) for x in operands[3:]]
     exponents = _upstream(flow, [*biases, *_operands(flow, lambda step: kind(step) == "exp")], _is_local)
@@ -149,13 +149,13 @@ def masks(flow: Flow, outliers: Mapping[Step, float]) -> Reasons:
     return dict.fromkeys(masked, "it may hold a mask, and feeds an exponential")
 
 
-def faint(underflows: Mapping[Step, float]) -> Reasons:
-    """Where the channels that matter are far below the largest, a guard on the largest would tell nothing of them."""
+def faint(underflows: Mapping[BodyStep, float]) -> Reasons:
+    """Where the channels that matter are far below the largest, a range check on the largest says nothing of them."""
     found = (step for step, margin in underflows.items() if margin > _MOST_MARGIN)
     return dict.fromkeys(found, "part of it is too small for float16, and matters later")
 
 
-def out_of_range(flow: Flow, outliers: Mapping[Step, float], observed: Mapping[str, float]) -> Reasons:
+def out_of_range(flow: Flow, outliers: Mapping[BodyStep, float], observed: Mapping[str, float]) -> Reasons:
     reasons = {}
     for step, size in outliers.items():
         if observed and flow.fingerprints[step] in observed:

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from tileweld.dtypes import extremes
-from tileweld.fusion.body import Literal, Parameter, Step
+from tileweld.fusion.body import BodyStep, Literal, Parameter
 from tileweld.fusion.dataflow import Edge, Plan
 from tileweld.graph.primitives import (
     Attention,
@@ -43,14 +43,14 @@ Interval = tuple[float, float]
 _ANYTHING = (-math.inf, math.inf)
 
 
-def kind(step: Step) -> str:
+def kind(step: BodyStep) -> str:
     """An elementwise step's kind, where x · x is "square"; empty for any other step."""
     if not isinstance(step.op, Elementwise):
         return ""
     return "square" if step.op.kind == "multiply" and step.inputs[0] is step.inputs[1] else step.op.kind
 
 
-def is_sum(step: Step) -> bool:
+def is_sum(step: BodyStep) -> bool:
     return isinstance(step.op, Root) and (isinstance(step.op, Contraction) or getattr(step.op, "kind", "") == "sum")
 
 
@@ -64,12 +64,12 @@ class Flow:
 
     def __init__(self, plan: Plan) -> None:
         #: Operands come before their users.
-        self.operands: dict[Step, tuple[Step, ...]] = {}
-        self.inputs: dict[Step, Edge] = {}
-        self.constants: dict[Step, Extent] = {}
+        self.operands: dict[BodyStep, tuple[BodyStep, ...]] = {}
+        self.inputs: dict[BodyStep, Edge] = {}
+        self.constants: dict[BodyStep, Extent] = {}
         #: What contractions multiply by, and the tables that gathers read.
-        self.weights: set[Step] = set()
-        self.writers: dict[Edge, Step] = {}
+        self.weights: set[BodyStep] = set()
+        self.writers: dict[Edge, BodyStep] = {}
         #: Those of other types too.
         self.steps = [step for group in plan.groups for step in group.body.steps]
         for group in plan.groups:
@@ -91,9 +91,9 @@ class Flow:
             self.writers.update(zip(group.writes, group.body.writes, strict=True))
 
     @cached_property
-    def bounds(self) -> dict[Step, Interval]:
+    def bounds(self) -> dict[BodyStep, Interval]:
         """An interval that surely holds each value, NaN apart."""
-        found: dict[Step, Interval] = {}
+        found: dict[BodyStep, Interval] = {}
         for step, operands in self.operands.items():
             if step in self.constants:
                 low, high = self.constants[step][:2]
@@ -106,9 +106,9 @@ class Flow:
         return found
 
     @cached_property
-    def floors(self) -> dict[Step, float]:
+    def floors(self) -> dict[BodyStep, float]:
         """An estimate of the size that each tensor keeps however small the inputs are, as a bias or a norm gives it."""
-        found: dict[Step, float] = {}
+        found: dict[BodyStep, float] = {}
         for step, operands in self.operands.items():
             if step in self.constants:
                 found[step] = self.constants[step].typical
@@ -120,7 +120,7 @@ class Flow:
         return found
 
     @cached_property
-    def unmixed(self) -> set[Step]:
+    def unmixed(self) -> set[BodyStep]:
         """The values in which an input's channels are still apart, so that their sizes may differ by any factor."""
         found = set(self.inputs)
         for step, operands in self.operands.items():
@@ -128,19 +128,19 @@ class Flow:
                 found.add(step)
         return found
 
-    def mixes(self, step: Step) -> bool:
+    def mixes(self, step: BodyStep) -> bool:
         """Whether it is a product in which each result takes most of the channels."""
         if not isinstance(step.op, Contraction) or getattr(step.op, "groups", 1) > 1:
             return False
         return not any(self.constants[x].sparse for x in step.inputs if x in self.constants)
 
-    def growth(self, step: Step) -> float:
+    def growth(self, step: BodyStep) -> float:
         """A sum's size over that of its terms. Those of either sign add up as the root of their number."""
         return float(_terms(step) ** (1 if self.bounds[step][0] >= 0 else 0.5))
 
-    def outliers(self, observed: Mapping[str, float]) -> dict[Step, float]:
+    def outliers(self, observed: Mapping[str, float]) -> dict[BodyStep, float]:
         """Estimates for the values that an unusual constant, or an `observed` size by fingerprint, makes unusual."""
-        found: dict[Step, float] = {}
+        found: dict[BodyStep, float] = {}
         for step, operands in self.operands.items():
             if observed and self.fingerprints[step] in observed:
                 found[step] = observed[self.fingerprints[step]]
@@ -155,9 +155,9 @@ class Flow:
         return found
 
     @cached_property
-    def fingerprints(self) -> dict[Step, str]:
+    def fingerprints(self) -> dict[BodyStep, str]:
         """Names each value by how it is computed. It leaves out batch sizes, lengths and layouts where it can."""
-        found: dict[Step, str] = {}
+        found: dict[BodyStep, str] = {}
         for step, operands in self.operands.items():
             parts: list[object] = [found[each] for each in operands]
             if step in self.inputs:
@@ -172,7 +172,7 @@ class Flow:
             found[step] = hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
         return found
 
-    def _estimate(self, step: Step, sizes: Sequence[float]) -> float:
+    def _estimate(self, step: BodyStep, sizes: Sequence[float]) -> float:
         """A tensor's typical size, from those of its operands. A whole number's is 1."""
         if is_sum(step):
             return math.prod(sizes) * self.growth(step)
@@ -188,7 +188,7 @@ class Flow:
         return abs(float(step.op.reference(*map(np.array, sizes))))
 
 
-def _stored_constants(steps: Sequence[Step]) -> Iterator[Step]:
+def _stored_constants(steps: Sequence[BodyStep]) -> Iterator[BodyStep]:
     """A table that is split, or shared with a product, is read through views."""
     for step in steps:
         if _is_constant(step) and step.dtype.kind == "f":
@@ -199,21 +199,21 @@ def _stored_constants(steps: Sequence[Step]) -> Iterator[Step]:
             yield from _stored_constants(step.inputs)
 
 
-def _is_constant(step: Step) -> bool:
+def _is_constant(step: BodyStep) -> bool:
     return isinstance(step.op, Parameter) and step.op.constant
 
 
-def _terms(step: Step) -> int:
+def _terms(step: BodyStep) -> int:
     assert isinstance(step.op, Root)
     return step.op.terms(*(operand.shape for operand in step.inputs))
 
 
-def _bound(step: Step, operands: Sequence[Interval]) -> Interval:
+def _bound(step: BodyStep, operands: Sequence[Interval]) -> Interval:
     positive = all(low >= 0 for low, _ in operands)
     if is_sum(step):
         most = math.prod(max(-low, high) for low, high in operands) * _terms(step)
         return 0.0 if positive else -most, most
-    if isinstance(step.op, Attention) and step.op.parts == 1:
+    if isinstance(step.op, Attention) and step.op.splits == 1:
         return min(operands[2][0], 0.0), max(operands[2][1], 0.0)
     if isinstance(step.op, Unpack):
         # A float zero point is an operand too, and a whole one is at most the greatest code.

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.errors import LimitError
 from tileweld.fusion.attention import fuse_attention
-from tileweld.fusion.body import Body, Literal, Parameter, Step
+from tileweld.fusion.body import Body, BodyStep, Literal, Parameter
 from tileweld.fusion.dataflow import Edge, Group, Plan
 from tileweld.fusion.grouping import Cluster, cluster
 from tileweld.fusion.prepare import prepare
@@ -89,8 +89,8 @@ class _Extractor:
         self.cluster = source
         #: With no buffer to spare for the live lengths, a kernel computes its whole capacity.
         self.skips = len(source.reads) + len(source.writes) <= max_buffers
-        self.steps: list[Step] = []
-        self.step_of: dict[Tensor, Step] = {}
+        self.steps: list[BodyStep] = []
+        self.step_of: dict[Tensor, BodyStep] = {}
         self.reads: list[Tensor] = []
 
     def group(self, edges: _Edges, lengths: Tensor | None) -> Group:
@@ -145,13 +145,13 @@ class _Extractor:
                     stack.append(operand)
         return sorted(found, key=lambda tensor: tensor.serial)
 
-    def _add(self, tensor: Tensor, op: Op | Parameter | Literal, inputs: tuple[Step, ...] = ()) -> Step:
+    def _add(self, tensor: Tensor, op: Op | Parameter | Literal, inputs: tuple[BodyStep, ...] = ()) -> BodyStep:
         member = tensor in self.cluster.members
         shape, live = _plain(tensor.shape), needed(tensor.shape) if self.skips else ()
-        self.steps.append(Step(len(self.steps), op, inputs, shape, tensor.dtype, member, live))
+        self.steps.append(BodyStep(len(self.steps), op, inputs, shape, tensor.dtype, member, live))
         return self.steps[-1]
 
-    def _operand(self, tensor: Tensor) -> Step:
+    def _operand(self, tensor: Tensor) -> BodyStep:
         if tensor not in self.step_of:
             if is_literal(tensor):
                 self.step_of[tensor] = self._add(tensor, Literal(tensor.op.reference().flat[0].item()))
@@ -161,6 +161,6 @@ class _Extractor:
                 self.step_of[tensor] = self._read(tensor)
         return self.step_of[tensor]
 
-    def _read(self, tensor: Tensor) -> Step:
+    def _read(self, tensor: Tensor) -> BodyStep:
         self.reads.append(tensor)
         return self._add(tensor, Parameter(len(self.reads) - 1, isinstance(tensor.op, Constant)))

@@ -11,7 +11,7 @@ from tileweld.blueprint.capabilities import Capabilities, fragment_shape
 from tileweld.dtypes import FLOAT16, FLOAT32
 from tileweld.errors import LimitError
 from tileweld.fusion import hazards
-from tileweld.fusion.body import Overflow, Parameter, RangeCheck, Step, Underflow
+from tileweld.fusion.body import BodyStep, Overflow, Parameter, RangeCheck, Underflow
 from tileweld.fusion.dataflow import Edge, Group, Plan
 from tileweld.fusion.magnitudes import GREATEST, LEAST, Flow, fits
 from tileweld.fusion.underflow import behind_views
@@ -53,7 +53,7 @@ class _Chooser:
         self.checkers = {edge: group for group in plan.groups[::-1] if self._has_room(group) for edge in group.reads}
         #: The tensors that await their checker.
         self.unchecked: set[Edge] = set()
-        self.users: dict[Step, list[Step]] = {step: [] for step in flow.operands}
+        self.users: dict[BodyStep, list[BodyStep]] = {step: [] for step in flow.operands}
         for step, operands in flow.operands.items():
             for operand in operands:
                 self.users[operand].append(step)
@@ -69,10 +69,10 @@ class _Chooser:
         """Call it in launch order."""
         body, wide = group.body, list[tuple[str, str]]()
         #: What is rounded to float16 here, with its label.
-        rounded: dict[Step, str] = {}
+        rounded: dict[BodyStep, str] = {}
         has_room = self._has_room(group)
 
-        def narrowed(step: Step, label: str, reason: str, checked: bool = has_room) -> bool:
+        def narrowed(step: BodyStep, label: str, reason: str, checked: bool = has_room) -> bool:
             if (self._overflow(step) and not has_room) or (step in self.underflows and not checked):
                 reason = reason or _NO_ROOM
             if reason:
@@ -97,11 +97,11 @@ class _Chooser:
                         self.unchecked.add(edge)
                         marked.append(step.number)
 
-        guards: list[tuple[RangeCheck, str]] = []
+        range_checks: list[tuple[RangeCheck, str]] = []
         for step, edge in self._parameters(group):
             if edge in self.unchecked and self.checkers[edge] is group:
                 self.unchecked.remove(edge)
-                guards.append((self._underflow(step, self.flow.writers[edge]), edge.label))
+                range_checks.append((self._underflow(step, self.flow.writers[edge]), edge.label))
 
         weights = {edge: "" for step, edge in self._parameters(group) if self.half and step in self.flow.weights}
         for step, edge in self._parameters(group):
@@ -131,35 +131,37 @@ class _Chooser:
                 half = not any(reasons)  # Nothing rounds them, so this only steers schedules.
             elif half := all(list(map(narrowed, operands, operands.values(), reasons))):
                 rounded |= operands
-                guards += [(self._underflow(x, x), label) for x, label in operands.items() if x in self.underflows]
+                range_checks += [
+                    (self._underflow(x, x), label) for x, label in operands.items() if x in self.underflows
+                ]
 
-        guards += [(guard, label) for step, label in rounded.items() if (guard := self._overflow(step))]
+        range_checks += [(check, label) for step, label in rounded.items() if (check := self._overflow(step))]
         body = replace(
             body,
             read_types=read_types,
             write_types=tuple(self.types[edge] for edge in group.writes),
             half=half,
-            guards=tuple(guard for guard, _ in guards),
+            range_checks=tuple(check for check, _ in range_checks),
             marked=tuple(marked),
         )
-        guarded = tuple((label, self.flow.fingerprints[body.steps[guard.step]]) for guard, label in guards)
-        return replace(group, body=body, wide=tuple(wide), narrowest=narrowest, guarded=guarded)
+        range_checked = tuple((label, self.flow.fingerprints[body.steps[check.step]]) for check, label in range_checks)
+        return replace(group, body=body, wide=tuple(wide), narrowest=narrowest, range_checked=range_checked)
 
     def _has_room(self, group: Group) -> bool:
         return len(group.reads) + len(group.writes) + 2 <= self.capabilities.max_buffers
 
-    def _unfit(self, operand: Step) -> str:
+    def _unfit(self, operand: BodyStep) -> str:
         """Why matrix units can't round an operand, if they can't."""
         source = behind_views(operand)
         is_faint = source in self.flow.weights and source in self.underflows
         return self.out_of_range.get(source if is_faint else operand, "")
 
-    def _overflow(self, step: Step) -> Overflow | None:
+    def _overflow(self, step: BodyStep) -> Overflow | None:
         low, high = self.flow.bounds[step]
         return Overflow(step.number, low < 0) if max(-low, high) > GREATEST / 2 else None
 
-    def _underflow(self, step: Step, rounded: Step) -> Underflow:
-        """The guard on a step that has the values of the one that is `rounded`."""
+    def _underflow(self, step: BodyStep, rounded: BodyStep) -> Underflow:
+        """The range check on a step that has the values of the one that is `rounded`."""
         shape = step.shape or (1,)
         widths = range(shape[-1], step.size, shape[-1])
         width = next((n for n in widths if n >= _SHORTEST_ROW and step.size % n == 0), step.size)
@@ -169,7 +171,7 @@ class _Chooser:
         margin = 2.0 ** math.floor(math.log2(self.underflows[rounded]))
         return Underflow(step.number, tuple(sorted(lines)), LEAST * margin)
 
-    def _columns(self, rounded: Step, step: Step) -> Iterator[int]:
+    def _columns(self, rounded: BodyStep, step: BodyStep) -> Iterator[int]:
         """The length of its columns, for each use in which a run's data can make one of them tiny and yet matter."""
         height = step.size // step.shape[-1]
         is_tall = not step.live and height >= _SHORTEST_COLUMN
@@ -187,7 +189,7 @@ class _Chooser:
             elif is_given and is_tall:
                 yield height
 
-    def _uses(self, step: Step) -> Iterator[tuple[Step, Step]]:
+    def _uses(self, step: BodyStep) -> Iterator[tuple[BodyStep, BodyStep]]:
         """Each user, with the operand as which it reads the step."""
         for user in self.users[step]:
             if isinstance(user.op, Parameter | Reshape):
@@ -196,11 +198,11 @@ class _Chooser:
                 yield step, user
 
     @staticmethod
-    def _parameters(group: Group) -> list[tuple[Step, Edge]]:
+    def _parameters(group: Group) -> list[tuple[BodyStep, Edge]]:
         return [(step, group.reads[step.op.index]) for step in group.body.steps if isinstance(step.op, Parameter)]
 
     @staticmethod
-    def _unrounded_operands(group: Group, root: Step, read_types: tuple[np.dtype, ...]) -> dict[Step, str]:
+    def _unrounded_operands(group: Group, root: BodyStep, read_types: tuple[np.dtype, ...]) -> dict[BodyStep, str]:
         """Those that matrix units would have to round, with their labels."""
         found = {}
         for step, side in zip(root.inputs, ("first", "second", "third"), strict=False):

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tileweld.dtypes import FLOAT32
-from tileweld.fusion.body import Literal, Parameter, Step
+from tileweld.fusion.body import BodyStep, Literal, Parameter
 from tileweld.fusion.dataflow import Edge, Plan
 from tileweld.fusion.magnitudes import ORDINARY, Flow, is_sum, kind
 from tileweld.fusion.reach import AFFINE_VIEWS
@@ -63,13 +63,13 @@ class _Estimate(NamedTuple):
     #: A root mean square. It is 0 only where the values surely are.
     size: Array
     #: The absolute error that comes of rounding each step.
-    errors: dict[Step, Array]
+    errors: dict[BodyStep, Array]
 
     def mapped(self, change: Callable[[Array], Array]) -> _Estimate:
         return _Estimate(change(self.size), {source: change(error) for source, error in self.errors.items()})
 
 
-def underflows(plan: Plan) -> dict[Step, float]:
+def underflows(plan: Plan) -> dict[BodyStep, float]:
     """The tensors and weights whose underflow may reach a result.
 
     Each has the factor by which a row of it must exceed float16's least normal number for its smaller channels to be
@@ -82,18 +82,18 @@ def underflows(plan: Plan) -> dict[Step, float]:
 class _Analysis:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.flow = plan, Flow(plan)
-        self.estimates: dict[Step, _Estimate] = {}
-        self.found: dict[Step, float] = {}
+        self.estimates: dict[BodyStep, _Estimate] = {}
+        self.found: dict[BodyStep, float] = {}
         #: The steps whose error is known to matter where the inputs vanish.
-        self.unprotected: set[Step] = set()
-        self.edges: dict[Step, Edge] = {
+        self.unprotected: set[BodyStep] = set()
+        self.edges: dict[BodyStep, Edge] = {
             step: group.reads[step.op.index]
             for group in plan.groups
             for step in group.body.steps
             if isinstance(step.op, Parameter)
         }
 
-    def run(self) -> dict[Step, float]:
+    def run(self) -> dict[BodyStep, float]:
         flow, results = self.flow, set(self.plan.results)
         rounded = {step for edge, step in flow.writers.items() if edge not in results}
         for step in flow.operands:
@@ -114,7 +114,7 @@ class _Analysis:
         weights = {step: math.inf for step in self.found if step in flow.weights}
         return {step: self.found[step] for step in self.unprotected} | weights
 
-    def _record(self, source: Step, ratios: Array) -> None:
+    def _record(self, source: BodyStep, ratios: Array) -> None:
         """Takes the relative error that a source causes in each scenario."""
         if ratios.max() > _HARMLESS:
             self.found[source] = max(self.found.get(source, 1.0), float(ratios[1:].max()) / _HARMLESS)
@@ -139,7 +139,7 @@ class _Analysis:
                 errors[source] = error
         return _Estimate(size, dict(reversed(errors.items())))
 
-    def _estimate(self, step: Step) -> _Estimate:
+    def _estimate(self, step: BodyStep) -> _Estimate:
         flow, rank = self.flow, len(step.shape)
         operands = [self.estimates[each] for each in flow.operands[step]]
         if step in flow.constants:
@@ -182,20 +182,20 @@ class _Analysis:
         fitted = (_fitted(each, step.shape) for each in varying or operands)
         return self._summed(step, functools.reduce(_least, fitted))
 
-    def _summed(self, step: Step, mean: _Estimate) -> _Estimate:
+    def _summed(self, step: BodyStep, mean: _Estimate) -> _Estimate:
         factor = self.flow.growth(step) if is_sum(step) else 1.0
         return mean.mapped(lambda values: values * factor)
 
-    def _constant(self, step: Step) -> _Estimate:
+    def _constant(self, step: BodyStep) -> _Estimate:
         extent = self.flow.constants[step]
         size = _scenarios(1.0, len(step.shape)) * _sizes(extent, len(step.shape))
         is_faint = step in self.flow.weights and any(map(extent.is_faint, range(len(step.shape))))
         return _Estimate(size, {step: np.minimum(size, _ERROR)} if is_faint and self._is_rounded(step) else {})
 
-    def _is_rounded(self, weights: Step) -> bool:
+    def _is_rounded(self, weights: BodyStep) -> bool:
         return self.plan.constants[self.edges[weights]].dtype == FLOAT32
 
-    def _product(self, step: Step, x: _Estimate, w: _Estimate) -> _Estimate:
+    def _product(self, step: BodyStep, x: _Estimate, w: _Estimate) -> _Estimate:
         op, (first, second) = step.op, step.inputs
         assert isinstance(op, Contraction)
         self._meets_input(first, x, -1, second)
@@ -219,7 +219,7 @@ class _Analysis:
             result = result.mapped(lambda values: np.tile(values, op.splits))
         return result
 
-    def _meets_input(self, operand: Step, estimate: _Estimate, depth_axis: int, other: Step) -> None:
+    def _meets_input(self, operand: BodyStep, estimate: _Estimate, depth_axis: int, other: BodyStep) -> None:
         """An input's channels may have any sizes, so each line of weights that multiplies one of them counts."""
         weights = behind_views(operand)
         may_underflow = weights in self.flow.weights and weights in estimate.errors
@@ -228,7 +228,7 @@ class _Analysis:
         if weights is not operand or self.flow.constants[weights].is_faint(depth_axis):
             self.found[weights] = math.inf
 
-    def _exact_product(self, step: Step, x: _Estimate, is_faint: bool) -> _Estimate:
+    def _exact_product(self, step: BodyStep, x: _Estimate, is_faint: bool) -> _Estimate:
         """Goes through the weights themselves, since it matters which channels each result takes."""
         first, weights = step.inputs
         values = self.plan.constants[self.edges[weights]]
@@ -263,7 +263,7 @@ class _Analysis:
         return result
 
 
-def behind_views(step: Step) -> Step:
+def behind_views(step: BodyStep) -> BodyStep:
     while isinstance(step.op, AFFINE_VIEWS):
         step = step.inputs[0]
     return step
@@ -343,7 +343,7 @@ def _with_worst_ratios(size: Array, operands: Sequence[_Estimate]) -> _Estimate:
 
 def _combined(size: Array, terms: Sequence[tuple[_Estimate, Array | float]], combine: np.ufunc) -> _Estimate:
     """Each term is an operand, with the factor that its errors take."""
-    errors: dict[Step, Array] = {}
+    errors: dict[BodyStep, Array] = {}
     for x, factor in terms:
         for source, error in x.errors.items():
             errors[source] = combine(errors.get(source, 0.0), error * factor)
@@ -384,7 +384,7 @@ def _reshaped(x: _Estimate, old: Shape, new: Shape) -> _Estimate:
     return x.mapped(lambda values: values.reshape(-1, *(1,) * len(new)))
 
 
-def _cut_or_padded(step: Step, values: Array) -> Array:
+def _cut_or_padded(step: BodyStep, values: Array) -> Array:
     for axis in (axis for axis, extent in enumerate(values.shape[1:]) if extent > 1):
         if isinstance(op := step.op, Slice):
             values = values.take(op.starts[axis] + op.steps[axis] * np.arange(step.shape[axis]), axis + 1, mode="clip")
@@ -412,7 +412,7 @@ def _cofactor(x: _Estimate) -> Array:
     return np.concatenate([np.where(vanishes, np.minimum(x.size[2:], ORDINARY), x.size[:1]), x.size[1:]])
 
 
-def _elementwise(step: Step, operands: Sequence[_Estimate]) -> _Estimate:
+def _elementwise(step: BodyStep, operands: Sequence[_Estimate]) -> _Estimate:
     op, name, x = step.op, kind(step), operands[0]
     assert isinstance(op, Elementwise)
     if name in ("add", "subtract"):
@@ -456,7 +456,7 @@ def _matmul(a: _Estimate, b: _Estimate, depth: int) -> _Estimate:
     return _Estimate(product(a.size, b.size), errors)
 
 
-def _attended(step: Step, q: _Estimate, k: _Estimate, v: _Estimate) -> _Estimate:
+def _attended(step: BodyStep, q: _Estimate, k: _Estimate, v: _Estimate) -> _Estimate:
     """An error in a score is a relative error in its weight."""
     rank = len(step.shape)
     q, k, v = (_least_along(each, rank - 1) for each in (q, k, v))

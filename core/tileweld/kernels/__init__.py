@@ -12,10 +12,19 @@ from tileweld.kernels import map as map_
 from tileweld.kernels.attention.choice import FAMILY as ATTENTION
 from tileweld.kernels.contraction.choice import FAMILY as CONTRACTION
 from tileweld.kernels.family import Family
-from tileweld.kernels.layout import Layout
+from tileweld.kernels.layout import ConstantLayout
 from tileweld.kernels.schedule import Schedule
 
-__all__ = ["Layout", "Schedule", "default_schedule", "is_valid", "layout", "schedules", "smaller_schedule", "write"]
+__all__ = [
+    "ConstantLayout",
+    "Schedule",
+    "default_schedule",
+    "is_valid",
+    "layout",
+    "schedules",
+    "smaller_schedule",
+    "write",
+]
 
 #: The first that suits a body is its family.
 FAMILIES = [map_.FAMILY, rows.FAMILY, window.FAMILY, CONTRACTION, ATTENTION, scan.FAMILY, search.FAMILY, append.FAMILY]
@@ -56,10 +65,10 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     return _family(body).writers[schedule.kind](body, schedule, capabilities, name)
 
 
-def layout(body: Body, capabilities: Capabilities, read_index: int) -> Layout:
+def layout(body: Body, capabilities: Capabilities, read_index: int) -> ConstantLayout:
     """How the kernel expects a constant read to lie in memory, whatever its schedule."""
     packed = None
     for root in body.members:
         if isinstance(root.op, Contraction) and root.inputs[1].op == Parameter(read_index, True):
             packed = _family(body).weights_layout(body, root, capabilities)
-    return packed or Layout(body.read_types[read_index])
+    return packed or ConstantLayout(body.read_types[read_index])

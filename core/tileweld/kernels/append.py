@@ -1,4 +1,4 @@
-"""Writes new elements behind the live ones of a cache, which stay where they are."""
+"""Writes new elements behind the live ones of a KV cache, which stay where they are."""
 
 from collections.abc import Iterator
 

@@ -12,10 +12,10 @@ from tileweld.blueprint.expression import Expr
 from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.ir import Blueprint
 from tileweld.blueprint.sampler import bound, register_type
-from tileweld.blueprint.writer import Variable, Writer
+from tileweld.blueprint.writer import MutableExpr, Writer
 from tileweld.dtypes import INT32, extremes
 from tileweld.errors import LimitError
-from tileweld.fusion.body import Body, Literal, Step
+from tileweld.fusion.body import Body, BodyStep, Literal
 from tileweld.graph.primitives import Bitcast, Cast, Custom, Elementwise, Iota
 from tileweld.graph.primitives.custom import Extent, Length, Statement
 from tileweld.kernels.casts import cast, wrap
@@ -30,12 +30,12 @@ Element = Expr | Index
 _SAFE = 2**30
 
 
-def _root(body: Body) -> tuple[Step, Custom]:
+def _root(body: Body) -> tuple[BodyStep, Custom]:
     assert body.root is not None and isinstance(body.root.op, Custom)
     return body.root, body.root.op
 
 
-def _capacity(root: Step, extent: Extent) -> int:
+def _capacity(root: BodyStep, extent: Extent) -> int:
     if not isinstance(extent, Length):
         return extent
     op = root.inputs[extent.operand].op
@@ -73,7 +73,7 @@ class _Invocation:
         self.root, self.op = _root(tensors.body)
         self.operands = Evaluator(tensors, 1)
         self.tiles: dict[int, list[Element]] = {}
-        self.variables: dict[int, list[Variable]] = {}
+        self.variables: dict[int, list[MutableExpr]] = {}
 
     def run(self, body: Sequence[Statement]) -> None:
         k, tiles = self.k, self.tiles

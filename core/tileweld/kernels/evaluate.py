@@ -11,7 +11,7 @@ from tileweld.blueprint.index import Index
 from tileweld.blueprint.sampler import Sampler, bound, is_uniform, register_type
 from tileweld.blueprint.writer import Writer
 from tileweld.dtypes import BYTES
-from tileweld.fusion.body import Body, Literal, Parameter, Step
+from tileweld.fusion.body import Body, BodyStep, Literal, Parameter
 from tileweld.graph.primitives import (
     Bitcast,
     Cast,
@@ -27,9 +27,9 @@ from tileweld.graph.primitives import (
     Unpack,
 )
 from tileweld.kernels.casts import cast, wrap
-from tileweld.kernels.guards import Guards, with_underflow_marked
 from tileweld.kernels.lengths import Lengths, by_lane
 from tileweld.kernels.place import Place, loads
+from tileweld.kernels.range_checks import RangeChecker, with_underflow_marked
 
 
 class Tensors:
@@ -48,13 +48,13 @@ class Tensors:
             for at, (step, dtype) in enumerate(zip(body.writes, body.write_types, strict=True))
         }
         self.lengths = Lengths(k, self.reads[-1].buffer if body.varies else None)
-        self.guards = Guards(k, body, self._live_values)
+        self.range_checker = RangeChecker(k, body, self._live_values)
         #: What a `Point` computes.
         self.members = body.members
         #: The values of the body's `statistics`, once a kernel has found them.
-        self.statistics: dict[Step, Expr] = {}
+        self.statistics: dict[BodyStep, Expr] = {}
 
-    def sections(self, parts: Sequence[Sequence[Step]], counts: Sequence[int]) -> Iterator[tuple[Tensors, Index]]:
+    def sections(self, parts: Sequence[Sequence[BodyStep]], counts: Sequence[int]) -> Iterator[tuple[Tensors, Index]]:
         """Gives each part of the members its count of workgroups. Inside those, yields its buffers and which it is."""
         k, group = self.k, self.k.group_id
         for members, count in zip(parts, counts, strict=True):
@@ -68,14 +68,14 @@ class Tensors:
         """Takes the span of positions that the invocation writes; that of the workgroup, if there are barriers."""
         self.lengths.skip_unless_needed([(step, first, last) for step in self.writes])
 
-    def watched(self, step: Step, place: Callable[[], Place], value: Expr) -> Expr:
-        """Shows a value to its guard, if it has one. What lies past a live length is nobody's fault."""
-        self.guards.rounds(step)
-        if step.number in self.guards.peaks:
-            self.guards.watch(step, self.k.select(self.lengths.has(step, place, value.lanes), value, 0))
+    def watched(self, step: BodyStep, place: Callable[[], Place], value: Expr) -> Expr:
+        """Passes a value through its range check, if it has one. Elements past a live length don't count."""
+        self.range_checker.rounds(step)
+        if step.number in self.range_checker.peaks:
+            self.range_checker.watch(step, self.k.select(self.lengths.has(step, place, value.lanes), value, 0))
         return value
 
-    def _live_values(self, step: Step, position: Index, lanes: int) -> Expr:
+    def _live_values(self, step: BodyStep, position: Index, lanes: int) -> Expr:
         place = Place(step.shape, position)
         return self.k.select(self.lengths.has(step, lambda: place, lanes), Evaluator(self, lanes).at(step, place), 0)
 
@@ -86,9 +86,9 @@ class Evaluator:
     def __init__(self, tensors: Tensors, lanes: int, block: int = 1) -> None:
         self.tensors, self.k, self.lanes, self.block = tensors, tensors.k, lanes, block
         #: The members computed so far.
-        self.values: dict[Step, Expr] = {}
+        self.values: dict[BodyStep, Expr] = {}
 
-    def at(self, step: Step, place: Place) -> Expr:
+    def at(self, step: BodyStep, place: Place) -> Expr:
         if step.member:
             return self.values[step]
         if inner := place.through(step):
@@ -99,7 +99,7 @@ class Evaluator:
             self.k.known[key] = value
         return self.k.known[key]
 
-    def compute(self, step: Step, place: Place) -> Expr:
+    def compute(self, step: BodyStep, place: Place) -> Expr:
         k = self.k
         match step.op:
             case Literal(value):
@@ -132,10 +132,10 @@ class Evaluator:
         assert isinstance(step.op, Materialize), step
         return operands[0]
 
-    def _lane_by_lane(self, step: Step, place: Place) -> Expr:
+    def _lane_by_lane(self, step: BodyStep, place: Place) -> Expr:
         return vector([self.at(step, place.at_lane(lane)) for lane in range(self.lanes)])
 
-    def _pad(self, step: Step, place: Place, before: tuple[int, ...]) -> Expr:
+    def _pad(self, step: BodyStep, place: Place, before: tuple[int, ...]) -> Expr:
         source, fill = step.inputs
         coordinates = [at - margin for at, margin in zip(place.coordinates, before, strict=True)]
         if not is_uniform(coordinates, source.shape, self.lanes):
@@ -143,7 +143,7 @@ class Evaluator:
         safe, inside = bound(self.k, coordinates, source.shape, "constant", self.lanes)
         return self.k.select(inside, self.at(source, Place(source.shape, safe)), self.at(fill, Place((), ())))
 
-    def _concat(self, step: Step, place: Place, axis: int) -> Expr:
+    def _concat(self, step: BodyStep, place: Place, axis: int) -> Expr:
         k, along = self.k, place.coordinates[axis]
         parts, start = [], 0
         for source in step.inputs:
@@ -162,7 +162,7 @@ class Evaluator:
                 result.set(self.at(source, Place(source.shape, coordinates)))
         return result.get()
 
-    def unpacked(self, step: Step, place: Place) -> tuple[Expr, Expr]:
+    def unpacked(self, step: BodyStep, place: Place) -> tuple[Expr, Expr]:
         """The two factors of packed weights: their codes less their zeros, and their scales."""
         op = step.op
         assert isinstance(op, Unpack)
@@ -179,7 +179,7 @@ class Evaluator:
         bits = (zero + power - zero).bitcast("i32")
         return (word >> (shift & 16) & mask << low | bits).bitcast("f32") - (zero + power), scale
 
-    def _gather(self, step: Step, place: Place, axis: int) -> Expr:
+    def _gather(self, step: BodyStep, place: Place, axis: int) -> Expr:
         k, (source, indices) = self.k, step.inputs
         end, extent = axis + len(indices.shape), source.shape[axis]
         which = Place(indices.shape, place.coordinates[axis:end])
@@ -199,10 +199,10 @@ class Point(Evaluator):
         self._places = {place.shape: place}
         self.position = place.position
 
-    def place(self, step: Step) -> Place:
+    def place(self, step: BodyStep) -> Place:
         return self._places.setdefault(step.shape, Place(step.shape, self.position))
 
-    def evaluate(self, members: Iterable[Step]) -> Point:
+    def evaluate(self, members: Iterable[BodyStep]) -> Point:
         for step in members:
             if step not in self.values:
                 self.values[step] = self.compute(step, self.place(step))
@@ -222,7 +222,7 @@ class Point(Evaluator):
                 if isinstance(step.op, Parameter) and (number := position.vector_number(self.lanes)) is not None:
                     self.tensors.reads[step.op.index].raw(number, self.lanes)
 
-    def store(self, steps: Iterable[Step] | None = None) -> None:
+    def store(self, steps: Iterable[BodyStep] | None = None) -> None:
         for step in self.tensors.writes if steps is None else steps:
             value = self.values[step].widen(self.lanes) if step.live else self.values[step]
             self.tensors.watched(step, functools.partial(self.place, step), value)

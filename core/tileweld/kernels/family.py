@@ -6,19 +6,21 @@ from typing import NamedTuple
 
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.ir import Blueprint
-from tileweld.fusion.body import Body, Step
-from tileweld.kernels.layout import Layout
+from tileweld.fusion.body import Body, BodyStep
+from tileweld.kernels.layout import ConstantLayout
 from tileweld.kernels.schedule import Schedule
 
 
 class Family(NamedTuple):
     #: Whether it is the family for a body with this root, or with none.
-    suits: Callable[[Step | None], bool]
+    suits: Callable[[BodyStep | None], bool]
     #: Best first. One must have workgroups of one invocation, if that is all that the device has.
     schedules: Callable[[Body, Capabilities], Iterator[Schedule]]
     #: By `Schedule.kind`. Each takes the kernel's name last.
     writers: Mapping[str, Callable[[Body, Schedule, Capabilities, str], Blueprint]]
     #: How the constant weights of one of a body's contractions lie in memory, unless that is densely.
-    weights_layout: Callable[[Body, Step, Capabilities], Layout | None] = lambda body, root, capabilities: None
+    weights_layout: Callable[[Body, BodyStep, Capabilities], ConstantLayout | None] = lambda body, root, capabilities: (
+        None
+    )
     #: Ranks a body's schedules by the registers that an invocation needs, in any unit.
     pressure: Callable[[Body, Schedule, Capabilities], float] = lambda body, x, _: x.lanes * math.prod(x.block)

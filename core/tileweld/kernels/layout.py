@@ -11,7 +11,7 @@ from tileweld.kernels.schedule import ceil_div
 
 
 @dataclass(frozen=True)
-class Layout:
+class ConstantLayout:
     """Dense and row-major."""
 
     dtype: np.dtype
@@ -24,7 +24,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Blocked(Layout):
+class Blocked(ConstantLayout):
     """Weights as matrices of `lines` (one for each output) by `depth`, cut into blocks and padded with zeros.
 
     The order in memory is: matrix, block of lines, block of depth, line, depth.

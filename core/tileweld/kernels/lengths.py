@@ -9,7 +9,7 @@ from tileweld.blueprint.expression import Expr, apply, vector
 from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.writer import Writer
 from tileweld.errors import LimitError
-from tileweld.fusion.body import Step
+from tileweld.fusion.body import BodyStep
 from tileweld.graph.sizes import MAX_LENGTH, Size, dividends, unknowns
 from tileweld.kernels.place import Place
 
@@ -33,12 +33,12 @@ class Lengths:
         """Whether a coordinate, lane by lane, is less than a size."""
         return by_lane(self.k, coordinate, lanes) < self.value(size)
 
-    def has(self, step: Step, place: Callable[[], Place], lanes: int) -> Expr:
+    def has(self, step: BodyStep, place: Callable[[], Place], lanes: int) -> Expr:
         """Whether a step's elements at a place are needed."""
         inside = (self.below(place().coordinates[axis], size, lanes) for axis, size in step.live)
         return functools.reduce(operator.and_, inside, self.k.constant(True, "bool"))
 
-    def skip_unless_needed(self, spans: Sequence[tuple[Step, Index, Index]]) -> None:
+    def skip_unless_needed(self, spans: Sequence[tuple[BodyStep, Index, Index]]) -> None:
         """Runs the rest of the kernel only if some step is needed from its first to its last row-major position.
 
         If a barrier follows, the spans must be those of the whole workgroup.
@@ -46,7 +46,7 @@ class Lengths:
         if all(step.live for step, _, _ in spans):
             self.k.only_if(functools.reduce(operator.or_, (self._any(*span) for span in spans)))
 
-    def _any(self, step: Step, first: Index, last: Index) -> Expr:
+    def _any(self, step: BodyStep, first: Index, last: Index) -> Expr:
         k, (start, end) = self.k, (unravel(position, step.shape) for position in (first, last))
         wanted, wraps = k.constant(True, "bool"), k.constant(False, "bool")
         for axis, size in enumerate(map(dict(step.live).get, range(step.live[-1][0] + 1))):

@@ -11,7 +11,7 @@ from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.sampler import Sampler, bound, unpack
 from tileweld.blueprint.writer import Writer
-from tileweld.fusion.body import Step
+from tileweld.fusion.body import BodyStep
 from tileweld.kernels.evaluate import Evaluator, Tensors
 from tileweld.kernels.place import Place, locate
 
@@ -25,7 +25,7 @@ class Address(NamedTuple):
     valid: Expr
 
 
-def guarded(k: Writer, sampler: Sampler, position: Index, lanes: int, valid: Expr) -> Address | None:
+def masked_address(k: Writer, sampler: Sampler, position: Index, lanes: int, valid: Expr) -> Address | None:
     """One choice of address is cheaper than clamping each coordinate."""
     number = position.vector_number(lanes)
     if number is None:
@@ -35,10 +35,10 @@ def guarded(k: Writer, sampler: Sampler, position: Index, lanes: int, valid: Exp
     return Address(sampler, number, lanes, valid)
 
 
-def address(tensors: Tensors, step: Step, coordinates: Sequence[Index], lanes: int, valid: Expr) -> Address | None:
+def address(tensors: Tensors, step: BodyStep, coordinates: Sequence[Index], lanes: int, valid: Expr) -> Address | None:
     """Where a vector of an operand is, if it lies in memory as it is. `valid` covers the borders."""
     found = locate(step, Place(step.shape, coordinates))
-    return guarded(tensors.k, tensors.reads[found[0].index], found[1], lanes, valid) if found else None
+    return masked_address(tensors.k, tensors.reads[found[0].index], found[1], lanes, valid) if found else None
 
 
 def fill_word(fill: float, dtype: np.dtype) -> int:
@@ -54,7 +54,9 @@ def read(k: Writer, at: Address, fill: float) -> Expr:
     return vector(unpack(k, k.select(at.valid, raw, fill_word(fill, dtype)).split(), dtype)[: at.lanes])
 
 
-def sample(tensors: Tensors, step: Step, coordinates: Sequence[Index], lanes: int, fill: float, valid: Expr) -> Expr:
+def sample(
+    tensors: Tensors, step: BodyStep, coordinates: Sequence[Index], lanes: int, fill: float, valid: Expr
+) -> Expr:
     """An operand's elements, or `fill` outside it and where not `valid`. No border passes through the vector."""
     k = tensors.k
     lanes = lanes if any(at.varies for at in coordinates) else 1

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from tileweld.blueprint.index import Atom, Index, ravel, unravel
 from tileweld.blueprint.ir import I32, Value
-from tileweld.fusion.body import Parameter, Step
+from tileweld.fusion.body import BodyStep, Parameter
 from tileweld.graph.primitives import Broadcast, Cast, Elementwise, Masked, Materialize, Permute, Reshape, Slice, Unpack
 from tileweld.graph.tensor import Shape
 
@@ -33,7 +33,7 @@ class Place:
     def reshaped(self, shape: Shape) -> Place:
         return self if shape == self.shape else Place(shape, self.position)
 
-    def within(self, operand: Step) -> Place:
+    def within(self, operand: BodyStep) -> Place:
         """The place in an operand that is broadcast to this shape."""
         shape = operand.shape
         if shape == self.shape:
@@ -41,7 +41,7 @@ class Place:
         trailing = self.coordinates[len(self.shape) - len(shape) :]
         return Place(shape, [at if extent > 1 else Index() for at, extent in zip(trailing, shape, strict=True)])
 
-    def through(self, view: Step) -> Place | None:
+    def through(self, view: BodyStep) -> Place | None:
         """The place in an affine view's input; None for any other step."""
         match view.op:
             case Reshape():
@@ -61,20 +61,20 @@ def any_indices(*extents: int) -> list[Index]:
     return [Index.of(Atom("value", 0, n - 1, value=Value(at, I32))) for at, n in enumerate(extents)]
 
 
-def behind_views(step: Step, place: Place) -> tuple[Step, Place]:
+def behind_views(step: BodyStep, place: Place) -> tuple[BodyStep, Place]:
     """The first step that is no affine view, and the place there."""
     while inner := place.through(step):
         step, place = step.inputs[0], inner
     return step, place
 
 
-def locate(step: Step, place: Place) -> tuple[Parameter, Index] | None:
+def locate(step: BodyStep, place: Place) -> tuple[Parameter, Index] | None:
     """Where in memory a place is, if only affine views lie between."""
     step, place = behind_views(step, place)
     return (step.op, place.position) if isinstance(step.op, Parameter) else None
 
 
-def loads(step: Step, place: Place) -> Iterator[tuple[Step, Index]]:
+def loads(step: BodyStep, place: Place) -> Iterator[tuple[BodyStep, Index]]:
     """The reads that computing a step makes through affine views and elementwise operators, other members apart.
 
     Each is a parameter, or an `Unpack`.

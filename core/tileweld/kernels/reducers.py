@@ -5,7 +5,7 @@ from tileweld.blueprint.index import Index
 from tileweld.blueprint.ir import Combination
 from tileweld.blueprint.writer import Writer
 from tileweld.dtypes import extremes
-from tileweld.fusion.body import Step
+from tileweld.fusion.body import BodyStep
 from tileweld.graph.primitives import Reduce
 from tileweld.kernels.casts import wrap
 
@@ -13,7 +13,7 @@ _NOWHERE = {False: 2**31 - 1, True: -1}
 
 
 class Reducer:
-    def __init__(self, k: Writer, step: Step, lanes: int) -> None:
+    def __init__(self, k: Writer, step: BodyStep, lanes: int) -> None:
         assert isinstance(step.op, Reduce)
         self.k, self.step, self.lanes = k, step, lanes
         kind, dtype = step.op.kind, step.inputs[0].dtype

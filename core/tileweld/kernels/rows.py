@@ -16,7 +16,7 @@ from tileweld.blueprint.expression import Expr
 from tileweld.blueprint.index import Index, ravel, unravel
 from tileweld.blueprint.ir import Blueprint
 from tileweld.blueprint.writer import Writer
-from tileweld.fusion.body import Body, Step
+from tileweld.fusion.body import Body, BodyStep
 from tileweld.graph.primitives import Reduce
 from tileweld.kernels.evaluate import Point, Tensors
 from tileweld.kernels.family import Family
@@ -55,8 +55,8 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
     sweeps = max(_sweeps(body).values()) + 1
 
     def fits(schedule: Schedule) -> bool:
-        turns = ceil_div(rows.length // (schedule.lanes if rows.along else 1), schedule.slices)
-        return not limit or sweeps * (turns + 1) <= limit
+        iterations = ceil_div(rows.length // (schedule.lanes if rows.along else 1), schedule.slices)
+        return not limit or sweeps * (iterations + 1) <= limit
 
     guesses = filter(fits, _guesses(rows, body, capabilities))
     # Fusion has left no more sweeps than the largest team can make.
@@ -96,15 +96,15 @@ def _guesses(rows: _Rows, body: Body, capabilities: Capabilities) -> Iterator[Sc
                 yield make(lanes, team, workgroup)
 
 
-def _sweeps(body: Body) -> dict[Step, int]:
+def _sweeps(body: Body) -> dict[BodyStep, int]:
     """How many sweeps must be over before each step can be computed."""
-    needed: dict[Step, int] = {}
+    needed: dict[BodyStep, int] = {}
     for step in body.steps:
         needed[step] = max((needed[each] for each in step.inputs), default=0) + isinstance(step.op, Reduce)
     return needed
 
 
-def _needed_members(body: Body, wanted: Sequence[Step], known: dict[Step, Expr]) -> list[Step]:
+def _needed_members(body: Body, wanted: Sequence[BodyStep], known: dict[BodyStep, Expr]) -> list[BodyStep]:
     needed = set(wanted)
     for step in reversed(body.steps):
         if step in needed and step not in known:
@@ -112,7 +112,7 @@ def _needed_members(body: Body, wanted: Sequence[Step], known: dict[Step, Expr])
     return [step for step in body.members if step in needed]
 
 
-class _Kernel:
+class _RowsKernel:
     def __init__(self, body: Body, schedule: Schedule, name: str) -> None:
         self.body, self.team, self.lanes = body, schedule.slices, schedule.lanes
         self.rows = rows = _Rows(body)
@@ -134,34 +134,36 @@ class _Kernel:
             spans = [(step, *((first, last) if step.size == rows.count else whole)) for step in body.writes]
             self.tensors.lengths.skip_unless_needed(spans)
         self.vectors = rows.length // self.offset_lanes
-        self.turns = ceil_div(self.vectors, self.team)
-        unrolled = self.turns * len(body.members) <= 160 and self.turns <= 8
-        self.resident: dict[Index, Point] | None = {} if unrolled and self.turns * self.lanes <= _RESIDENT else None
+        self.iterations = ceil_div(self.vectors, self.team)
+        unrolled = self.iterations * len(body.members) <= 160 and self.iterations <= 8
+        self.resident: dict[Index, Point] | None = (
+            {} if unrolled and self.iterations * self.lanes <= _RESIDENT else None
+        )
 
     @contextmanager
-    def turns_of_sweep(self) -> Iterator[list[Index]]:
+    def iterations_of_sweep(self) -> Iterator[list[Index]]:
         if self.resident is not None:
-            yield [Index(turn) for turn in range(self.turns)]
+            yield [Index(iteration) for iteration in range(self.iterations)]
             return
         # Several loads are in flight at a time.
-        unroll = 4 if self.turns % 4 == 0 or self.turns > 16 else 2 if self.turns % 2 == 0 else 1
+        unroll = 4 if self.iterations % 4 == 0 or self.iterations > 16 else 2 if self.iterations % 2 == 0 else 1
         unroll = 1 if self.k.workgroup == 1 or len(self.body.members) > 32 else unroll
-        with self.k.loop(ceil_div(self.turns, unroll)) as step:
-            yield [step * unroll + turn for turn in range(unroll)]
+        with self.k.loop(ceil_div(self.iterations, unroll)) as step:
+            yield [step * unroll + iteration for iteration in range(unroll)]
 
-    def sweep(self, reductions: list[Step], writes: list[Step], known: dict[Step, Expr]) -> None:
+    def sweep(self, reductions: list[BodyStep], writes: list[BodyStep], known: dict[BodyStep, Expr]) -> None:
         k, lanes = self.k, self.lanes
         reducers = [Reducer(k, step, lanes) for step in reductions]
         members = _needed_members(self.body, [*(step.inputs[0] for step in reductions), *writes], known)
-        with self.turns_of_sweep() as turns:
+        with self.iterations_of_sweep() as iterations:
             points = []
-            for turn in turns:
-                number = turn * self.team + self.member
+            for iteration in iterations:
+                number = iteration * self.team + self.member
                 exists = k.inside(number, self.vectors)
                 offset = k.clamp(number, self.vectors) * self.offset_lanes + Index.lane(self.offset_lanes)
                 point = Point(self.tensors, Place(self.rows.shape, self.rows.position(self.row, offset)), lanes)
                 if self.resident is not None:
-                    point = self.resident.setdefault(turn, point)
+                    point = self.resident.setdefault(iteration, point)
                 point.values |= known
                 point.evaluate(members)
                 for step, reducer in zip(reductions, reducers, strict=True):
@@ -190,7 +192,7 @@ class _Kernel:
 
 
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> Blueprint:
-    return _Kernel(body, schedule, name).write()
+    return _RowsKernel(body, schedule, name).write()
 
 
 FAMILY = Family(lambda root: root is not None and isinstance(root.op, Reduce), schedules, {"rows": write})

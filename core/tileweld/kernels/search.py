@@ -7,7 +7,7 @@ from tileweld.blueprint.expression import Expr
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.ir import Blueprint
 from tileweld.blueprint.writer import Writer
-from tileweld.fusion.body import Body, Step
+from tileweld.fusion.body import Body, BodyStep
 from tileweld.graph.primitives import Locate, Merge
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
 from tileweld.kernels.family import Family
@@ -28,13 +28,13 @@ def _first_not(k: Writer, start: Expr, end: Expr, longest: int, holds: Callable[
     return low.get()
 
 
-def _element(operands: Evaluator, step: Step, leading: tuple[Index, ...], last: Expr) -> Expr:
+def _element(operands: Evaluator, step: BodyStep, leading: tuple[Index, ...], last: Expr) -> Expr:
     """A search may look just past either end, and then ignores what it saw."""
     k, most = operands.k, step.shape[-1] - 1
     return operands.at(step, Place(step.shape, (*leading, k.index(k.minimum(k.maximum(last, 0), most), 0, most))))
 
 
-def _merged(operands: Evaluator, root: Step, place: Place) -> Expr:
+def _merged(operands: Evaluator, root: BodyStep, place: Place) -> Expr:
     """Finds how many of the results before this one come from the first run. Ties go to that run."""
     k, (keys, order), (row, pair, at) = operands.k, root.inputs, place.coordinates
     length, before = order.shape[2], k.value(at)
@@ -51,7 +51,7 @@ def _merged(operands: Evaluator, root: Step, place: Place) -> Expr:
     return k.select((a < length) & ((b >= length) | in_order(a, b)), entry(0, a), entry(1, b))
 
 
-def _located(operands: Evaluator, root: Step, place: Place) -> Expr:
+def _located(operands: Evaluator, root: BodyStep, place: Place) -> Expr:
     k, (ordered,) = operands.k, root.inputs
     wanted, start, end = k.value(place.position), k.constant(0, "i32"), k.constant(ordered.size, "i32")
     last = _first_not(k, start, end, ordered.size, lambda at: _element(operands, ordered, (), at) <= wanted) - 1

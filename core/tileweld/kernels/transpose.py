@@ -1,6 +1,6 @@
 """Elementwise work whose largest operand runs along another axis than the result.
 
-Each invocation turns a block over in registers, so that its loads and its stores are both whole vectors. Neighbouring
+Each invocation transposes a block in registers, so that its loads and its stores are both whole vectors. Neighbouring
 invocations cover whole memory sectors on both sides, which makes workgroup memory needless.
 """
 
@@ -20,7 +20,7 @@ from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, dividing_p
 from tileweld.kernels.vectors import preferred_workgroup
 
 
-class _Turn(NamedTuple):
+class _Permutation(NamedTuple):
     """The positions as `outer` matrices, whose columns are contiguous in an operand of `itemsize`."""
 
     outer: int
@@ -29,7 +29,7 @@ class _Turn(NamedTuple):
     itemsize: int
 
 
-def _find_turn(body: Body) -> _Turn | None:
+def _find_permutation(body: Body) -> _Permutation | None:
     for member in body.members:
         shape = member.shape
         axes = [Atom("value", 0, extent - 1, value=Value(axis, I32)) for axis, extent in enumerate(shape)]
@@ -43,43 +43,47 @@ def _find_turn(body: Body) -> _Turn | None:
                 first -= 1
             if (columns := math.prod(shape[last + 1 :])) > 1:
                 rows = math.prod(shape[first : last + 1])
-                return _Turn(math.prod(shape[:first]), rows, columns, body.read_types[step.op.index].itemsize)
+                return _Permutation(math.prod(shape[:first]), rows, columns, body.read_types[step.op.index].itemsize)
     return None
 
 
 def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
-    turn = _find_turn(body)
-    if turn is None:
+    permutation = _find_permutation(body)
+    if permutation is None:
         return
     # The members' code is repeated for each element of the block.
     room = max(16, 512 // len(body.steps)) if capabilities.kind == "gpu" else 16
-    lanes = dividing_power(turn.columns, min(16 // max(dtype.itemsize for dtype in body.write_types), room // 4))
-    tallest = dividing_power(turn.rows, min(16 // turn.itemsize, room // lanes))
+    lanes = dividing_power(permutation.columns, min(16 // max(dtype.itemsize for dtype in body.write_types), room // 4))
+    tallest = dividing_power(permutation.rows, min(16 // permutation.itemsize, room // lanes))
     for height in dict.fromkeys((tallest, max(1, tallest // 2))):
         workgroup = preferred_workgroup(body.members[0].size // (height * lanes), capabilities)
-        widest = min(workgroup, ceil_power(turn.columns // lanes))
-        narrowest = min(widest, max(1, workgroup // ceil_power(turn.rows // height)))
+        widest = min(workgroup, ceil_power(permutation.columns // lanes))
+        narrowest = min(widest, max(1, workgroup // ceil_power(permutation.rows // height)))
         for across in sorted(powers(narrowest, widest), key=lambda count: abs(math.log2(count * lanes / 48))):
             tile = (workgroup // across * height, across * lanes)
             yield Schedule(kind="transpose", workgroup=workgroup, lanes=lanes, block=(height,), tile=tile)
 
 
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> Blueprint:
-    turn, lanes, (height,) = _find_turn(body), schedule.lanes, schedule.block
-    assert turn is not None
+    permutation, lanes, (height,) = _find_permutation(body), schedule.lanes, schedule.block
+    assert permutation is not None
     down, across = schedule.tile[0] // height, schedule.tile[1] // lanes
-    grid = (turn.outer, ceil_div(turn.rows, schedule.tile[0]), ceil_div(turn.columns, schedule.tile[1]))
+    grid = (
+        permutation.outer,
+        ceil_div(permutation.rows, schedule.tile[0]),
+        ceil_div(permutation.columns, schedule.tile[1]),
+    )
     k = Writer(name, math.prod(grid), schedule.workgroup)
     tensors = Tensors(k, body)
 
     matrix, tile_row, tile_column = unravel(k.group_id, grid)
     block = (tile_row * down + k.local_id // across, tile_column * across + k.local_id % across)
-    (row, column), inside = bound(k, block, (turn.rows // height, turn.columns // lanes), "skip")
-    first = (matrix * turn.rows + row * height) * turn.columns + column * lanes
-    tensors.skip_unless_needed(first, first + (height - 1) * turn.columns + lanes - 1)
+    (row, column), inside = bound(k, block, (permutation.rows // height, permutation.columns // lanes), "skip")
+    first = (matrix * permutation.rows + row * height) * permutation.columns + column * lanes
+    tensors.skip_unless_needed(first, first + (height - 1) * permutation.columns + lanes - 1)
     with k.when(inside):
         corner = first + Index.lane(lanes)
-        places = [Place(body.members[0].shape, corner + line * turn.columns) for line in range(height)]
+        places = [Place(body.members[0].shape, corner + line * permutation.columns) for line in range(height)]
         for point in [Point(tensors, place, lanes, block=height).finish() for place in places]:
             point.store()
     return k.finish()

@@ -13,7 +13,7 @@ from tileweld.blueprint.sampler import bound, register_type
 from tileweld.blueprint.tile import Accumulator
 from tileweld.blueprint.writer import Writer
 from tileweld.dtypes import extremes
-from tileweld.fusion.body import Body, Parameter, Step
+from tileweld.fusion.body import Body, BodyStep, Parameter
 from tileweld.graph.primitives import Conv2d, Pool
 from tileweld.kernels.casts import wrap
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
@@ -28,7 +28,7 @@ from tileweld.kernels.vectors import preferred_lanes, preferred_workgroup, workg
 _UNROLLED_TAPS = 25
 
 
-def _is_window(root: Step | None) -> bool:
+def _is_window(root: BodyStep | None) -> bool:
     if root is None:
         return False
     op = root.op
@@ -36,7 +36,7 @@ def _is_window(root: Step | None) -> bool:
     return depthwise or isinstance(op, Pool)
 
 
-def weights_layout(body: Body, root: Step, capabilities: Capabilities) -> Blocked | None:
+def weights_layout(body: Body, root: BodyStep, capabilities: Capabilities) -> Blocked | None:
     """Constant depthwise weights lie tap by tap, with the channels side by side."""
     if not isinstance(root.op, Conv2d) or not isinstance(read := root.inputs[1].op, Parameter) or not read.constant:
         return None
@@ -44,7 +44,7 @@ def weights_layout(body: Body, root: Step, capabilities: Capabilities) -> Blocke
     return Blocked(body.read_types[read.index], channels, height * width, (channels, 1))
 
 
-def _window(root: Step) -> tuple[int, ...]:
+def _window(root: BodyStep) -> tuple[int, ...]:
     return root.op.window if isinstance(root.op, Pool) else root.inputs[1].shape[1:3]
 
 

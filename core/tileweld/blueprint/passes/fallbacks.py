@@ -7,7 +7,7 @@ from tileweld.blueprint import ir
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.expression import Expr
 from tileweld.blueprint.operations import supports
-from tileweld.blueprint.passes import squads
+from tileweld.blueprint.passes import warpgroups
 from tileweld.blueprint.passes.arithmetic import ARITHMETIC, convert_halves
 from tileweld.blueprint.passes.functions import FUNCTIONS
 from tileweld.blueprint.passes.reductions import TeamReducer
@@ -90,7 +90,7 @@ class _Expander(Rewriter):
                 self.values.update(zip(results, (total.operand for total in totals), strict=True))
             case ir.SquadProduct(variables, lhs=lhs, rhs=rhs):
                 own = [self.variables[variable.id] for variable in variables]
-                squads.multiply(k, statement, own, [*map(self.expr, lhs)], self.expr(rhs))
+                warpgroups.multiply(k, statement, own, [*map(self.expr, lhs)], self.expr(rhs))
             case _:
                 assert isinstance(statement, ir.CopyCommit | ir.CopyWait | ir.SquadWait), f"{statement} has no stand-in"
 

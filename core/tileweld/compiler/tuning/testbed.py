@@ -35,7 +35,7 @@ class Testbed:
         self._writes = [self._session.allocate(size * dtype.itemsize) for size, dtype in self._outputs]
         self._reads = self._inputs(signed=True)
         self._guards: tuple[Any, ...] = ()
-        if guards := group.body.guards:
+        if guards := group.body.range_checks:
             self._offset = self._session.weight(np.zeros(4, np.uint8))
             self._guards = (self._offset.buffer, self._session.allocate(4 * len(guards)))
         self._expected: list[Array] | None = None

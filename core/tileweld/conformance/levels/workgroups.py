@@ -12,7 +12,7 @@ from tileweld.blueprint.expression import Expr, apply
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.ir import F32, I32, U32, Scalar, Type
 from tileweld.blueprint.writer import Writer
-from tileweld.compiler.probe import squad_trial
+from tileweld.compiler.probe import warpgroup_trial
 from tileweld.conformance.bounds import ULP, bilinear, exact
 from tileweld.conformance.case import Case
 from tileweld.conformance.guard import poison
@@ -252,7 +252,7 @@ def _for_softmax(trial: Trial, op: str) -> None:
 
 def _squads(trial: Trial) -> None:
     trial.needs(trial.capabilities.squad_memory and trial.interface >= 2, "squads")
-    blueprint, operands, want = squad_trial(trial.capabilities.squad_memory)
+    blueprint, operands, want = warpgroup_trial(trial.capabilities.squad_memory)
     outcome = trial.launch(blueprint, [operands, want])
     trial.check("The squad's products", outcome.arrays[1], want, outcome.source)
 

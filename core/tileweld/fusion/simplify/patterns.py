@@ -65,14 +65,14 @@ def _bind(name: str, tensor: Tensor, match: Match) -> bool:
     return not name or vars(match).setdefault(name, tensor) is tensor
 
 
-class Rule(NamedTuple):
+class RewriteRule(NamedTuple):
     pattern: Pattern
     #: None leaves the tensor as it is.
     result: Callable[[Match], Tensor | None]
     when: Callable[[Match], object] = lambda _: True
 
 
-def rewritten(x: Tensor, rules: list[Rule], maker: Maker) -> Tensor | None:
+def rewritten(x: Tensor, rules: list[RewriteRule], maker: Maker) -> Tensor | None:
     """The first rule that applies decides."""
     for pattern, result, when in rules:
         if pattern.takes(x.op) and pattern.fits(x, match := Match(maker, x)) and when(match):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tileweld.dtypes import FLOAT16, FLOAT32, INT32, extremes
-from tileweld.fusion.simplify.patterns import Match, Rule
+from tileweld.fusion.simplify.patterns import Match, RewriteRule
 from tileweld.fusion.simplify.patterns import Pattern as P
 from tileweld.graph.primitives import (
     Broadcast,
@@ -119,75 +119,77 @@ def _log_sum_exp(m: Match) -> Tensor:
 
 #: For a tensor that has elements, though one of its operands has none.
 OF_NOTHING = [
-    Rule(P(Concat), lambda m: m.make(m.x.op, *(part for part in m.x.inputs if part.size))),
-    Rule(P(Pad, "a", "fill"), lambda m: m.make(Broadcast(m.x.shape), m.fill)),
-    Rule(P(Conv2d, "a", "b"), _of_border_alone, when=lambda m: m.x.op.fill and m.b.size),
-    Rule(P(("max", "min")), lambda m: m.filled(extremes(m.x.dtype)[m.x.op.kind == "min"])),
-    Rule(P(Custom), _without_empty_operands),
-    Rule(P(object), lambda m: m.filled(0)),
+    RewriteRule(P(Concat), lambda m: m.make(m.x.op, *(part for part in m.x.inputs if part.size))),
+    RewriteRule(P(Pad, "a", "fill"), lambda m: m.make(Broadcast(m.x.shape), m.fill)),
+    RewriteRule(P(Conv2d, "a", "b"), _of_border_alone, when=lambda m: m.x.op.fill and m.b.size),
+    RewriteRule(P(("max", "min")), lambda m: m.filled(extremes(m.x.dtype)[m.x.op.kind == "min"])),
+    RewriteRule(P(Custom), _without_empty_operands),
+    RewriteRule(P(object), lambda m: m.filled(0)),
 ]
 
 VIEWS = [
-    Rule(P((Broadcast, Pad, Concat), "a"), lambda m: m.a, when=_keeps_shape),
-    Rule(P(Reshape, "a"), lambda m: m.a, when=lambda m: _keeps_shape(m) and need_the_same(m.x.shape, m.a.shape)),
-    Rule(P(Slice, "a"), lambda m: m.a, when=lambda m: _keeps_shape(m) and not any(m.x.op.starts)),
-    Rule(
+    RewriteRule(P((Broadcast, Pad, Concat), "a"), lambda m: m.a, when=_keeps_shape),
+    RewriteRule(P(Reshape, "a"), lambda m: m.a, when=lambda m: _keeps_shape(m) and need_the_same(m.x.shape, m.a.shape)),
+    RewriteRule(P(Slice, "a"), lambda m: m.a, when=lambda m: _keeps_shape(m) and not any(m.x.op.starts)),
+    RewriteRule(
         P(Permute, "a"),
         lambda m: m.make(Reshape(m.x.shape), m.a),
         when=lambda m: only_moves_units(m.a.shape, m.x.op.axes),
     ),
-    Rule(P(Reshape, P(Reshape, "a")), lambda m: m.make(m.x.op, m.a)),
-    Rule(P(Broadcast, P(Broadcast, "a")), lambda m: m.make(m.x.op, m.a)),
-    Rule(
+    RewriteRule(P(Reshape, P(Reshape, "a")), lambda m: m.make(m.x.op, m.a)),
+    RewriteRule(P(Broadcast, P(Broadcast, "a")), lambda m: m.make(m.x.op, m.a)),
+    RewriteRule(
         P(Permute, P(Permute, "a", name="inner")),
         lambda m: m.make(Permute(tuple(m.inner.op.axes[axis] for axis in m.x.op.axes)), m.a),
     ),
-    Rule(P(Slice, P(Slice, "a", name="inner")), _one_slice),
-    Rule(
+    RewriteRule(P(Slice, P(Slice, "a", name="inner")), _one_slice),
+    RewriteRule(
         P((Reshape, Permute, Slice), P(Broadcast, "a")),
         lambda m: m.make(Broadcast(m.x.shape), m.make(Reshape(()), m.a)),
         when=lambda m: m.a.size == 1,
     ),
-    Rule(P(Gather, "a", P(Constant, name="indices")), _as_slice),
+    RewriteRule(P(Gather, "a", P(Constant, name="indices")), _as_slice),
 ]
 
 _SHIFTED = P("subtract", "a", P(Reduce, "a", name="peak"), name="shifted")
 ARITHMETIC = [
-    Rule(
+    RewriteRule(
         P(Cast, "a"),
         lambda m: m.a,
         when=lambda m: (
             m.x.dtype == m.a.dtype and (m.x.dtype != FLOAT16 or isinstance(m.a.op, Input) or m.a.op == m.x.op)
         ),
     ),
-    Rule(P(Reduce, "a"), lambda m: m.filled(0) if m.x.op.kind.startswith("arg") else m.a, when=_keeps_shape),
-    Rule(P(Conv2d, P(Pad, "a", "fill", name="pad"), "b"), _with_padding, when=lambda m: m.maker.fuse),
-    Rule(
+    RewriteRule(P(Reduce, "a"), lambda m: m.filled(0) if m.x.op.kind.startswith("arg") else m.a, when=_keeps_shape),
+    RewriteRule(P(Conv2d, P(Pad, "a", "fill", name="pad"), "b"), _with_padding, when=lambda m: m.maker.fuse),
+    RewriteRule(
         P(Matmul, P(Reshape, P(Permute, name="image"), name="flat"), P(Constant, name="weights")),
         _with_permuted_rows,
         when=lambda m: m.maker.fuse,
     ),
-    Rule(
+    RewriteRule(
         P((Elementwise, Cast)),
         _without_broadcasts,
         when=lambda m: any(isinstance(operand.op, Broadcast) for operand in m.x.inputs),
     ),
-    Rule(
+    RewriteRule(
         P("log", P(Reduce, P("exp", _SHIFTED, name="powers"), name="total")),
         _log_sum_exp,
         when=lambda m: (
             m.x.dtype == FLOAT32 and m.total.op.kind == "sum" and m.peak.op == Reduce("max", m.total.op.axes)
         ),
     ),
-    Rule(P("pow", "a"), lambda m: m.make("multiply", m.a, m.a), when=lambda m: _with_operand(m, 2)),
-    Rule(
+    RewriteRule(P("pow", "a"), lambda m: m.make("multiply", m.a, m.a), when=lambda m: _with_operand(m, 2)),
+    RewriteRule(
         P("pow", "a"),
         lambda m: m.make("multiply", m.make("multiply", m.a, m.a), m.a),
         when=lambda m: _with_operand(m, 3),
     ),
-    Rule(P(("multiply", "divide", "pow"), "a"), lambda m: m.a, when=lambda m: m.maker.fuse and _with_operand(m, 1)),
+    RewriteRule(
+        P(("multiply", "divide", "pow"), "a"), lambda m: m.a, when=lambda m: m.maker.fuse and _with_operand(m, 1)
+    ),
     # Adding a float zero isn't quite nothing: it turns -0 into 0.
-    Rule(
+    RewriteRule(
         P(("add", "subtract"), "a"),
         lambda m: m.a,
         when=lambda m: m.maker.fuse and m.x.dtype == INT32 and _with_operand(m, 0),

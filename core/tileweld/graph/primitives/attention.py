@@ -13,11 +13,11 @@ from tileweld.graph.primitives.roots import Access, Root
 from tileweld.graph.tensor import Array, Shape, Tensor
 
 _Value = TypeVar("_Value")
-#: After a part's results come its greatest score and its sum of weights, and then two more, to keep vectors aligned.
+#: The columns after each split's results: its greatest score, its sum of weights, and two that keep vectors aligned.
 STATISTICS = 4
 
 
-class Change(NamedTuple):
+class ScoreModifier(NamedTuple):
     """A step from the products to the scores: a scale, a cap, a bias or a mask."""
 
     op: Elementwise | Cast
@@ -28,12 +28,12 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True)
 class Attention(Root):
-    """softmax(changes(q kᵀ)) v in float32, for (..., queries, depth), (..., keys, depth) and (..., keys, width).
+    """softmax(modifiers(q kᵀ)) v in float32, for (..., queries, depth), (..., keys, depth) and (..., keys, width).
 
-    The three have the same leading axes. The other operands of the changes follow them, and broadcast to the scores.
+    The three have the same leading axes. The score modifiers' other operands follow them, and broadcast to the scores.
     """
 
-    changes: tuple[Change, ...]
+    modifiers: tuple[ScoreModifier, ...]
     #: Query i sees key j only if `behind` <= j - i <= `ahead`, and j < `keys`. Each may be symbolic, or None.
     behind: Any = None
     ahead: Any = None
@@ -42,18 +42,19 @@ class Attention(Root):
     safe: bool = False
     #: Whether every row whose softmax is NaN gives zeros, as a graph may ask with `where(isnan(weights), 0, weights)`.
     zeroes_nan: bool = False
-    #: With more than one, the keys are dealt out. A row then has each part's unscaled results and `STATISTICS`.
-    parts: int = 1
+    #: Split-K, as in Flash-Decoding: so many workgroups share the keys. With more than one, a row of the result has
+    #: each split's unnormalized sums and its `STATISTICS`, for a later kernel to combine.
+    splits: int = 1
 
     @property
     def KEY(self) -> str:
-        changes = "".join(f"{op.KEY.format(**vars(op))} {at}, " for op, at, _ in self.changes)
+        modifiers = "".join(f"{op.KEY.format(**vars(op))} {at}, " for op, at, _ in self.modifiers)
         # The two differ in one instruction after the loop, so they share tuning results.
-        return f"Attention({changes}{{behind}}, {{ahead}}, {{keys}}, {self.safe or self.zeroes_nan}, {{parts}})"
+        return f"Attention({modifiers}{{behind}}, {{ahead}}, {{keys}}, {self.safe or self.zeroes_nan}, {{splits}})"
 
     @property
     def accesses(self) -> tuple[Access, ...]:
-        others: list[Access] = ["once"] * sum(change.operands - 1 for change in self.changes)
+        others: list[Access] = ["once"] * sum(modifier.operands - 1 for modifier in self.modifiers)
         return ("once", "matrix", "matrix", *others)
 
     def terms(self, *operands: Shape) -> int:
@@ -65,27 +66,27 @@ class Attention(Root):
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         width = inputs[2].shape[-1]
-        return (*inputs[0].shape[:-1], width if self.parts == 1 else self.parts * (width + STATISTICS)), FLOAT32
+        return (*inputs[0].shape[:-1], width if self.splits == 1 else self.splits * (width + STATISTICS)), FLOAT32
 
-    def changed(self, score: _Value, operands: Iterable[_Value], apply: Callable[..., _Value]) -> _Value:
+    def modified(self, score: _Value, operands: Iterable[_Value], apply: Callable[..., _Value]) -> _Value:
         others = iter(operands)
-        for op, at, count in self.changes:
+        for op, at, count in self.modifiers:
             score = apply(op, *(score if position == at else next(others) for position in range(count)))
         return score
 
     def reference(self, *inputs: Array) -> Array:
-        """A part's share of the keys is the kernel's choice. Here the first has them all."""
+        """A split's share of the keys is the kernel's choice. Here the first has them all."""
         q, k, v, *others = inputs
-        scores = self.changed(q @ k.swapaxes(-1, -2), others, lambda op, *values: op.reference(*values))
+        scores = self.modified(q @ k.swapaxes(-1, -2), others, lambda op, *values: op.reference(*values))
         gaps = np.arange(k.shape[-2]) - np.arange(q.shape[-2])[:, None]
         scores = np.where(np.clip(gaps, self.behind, self.ahead) == gaps, scores.astype(q.dtype), -np.inf)
         peak = np.fmax.reduce(scores, -1, keepdims=True)
         weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
         total = weights.sum(-1, keepdims=True)
-        if self.parts == 1:
+        if self.splits == 1:
             results = weights @ v / np.where(self.safe & (total == 0), 1, total)
             return np.where(self.zeroes_nan & ~(total > 0), 0, results)
-        result = np.zeros((*q.shape[:-1], self.parts, v.shape[-1] + STATISTICS), q.dtype)
+        result = np.zeros((*q.shape[:-1], self.splits, v.shape[-1] + STATISTICS), q.dtype)
         result[..., -STATISTICS] = -np.inf
         result[..., 0, :-2] = np.concatenate([weights @ v, peak, total], -1)
         return result.reshape(*q.shape[:-1], -1)

@@ -13,9 +13,9 @@ from tileweld.blueprint.index import Index
 from tileweld.blueprint.ir import F32, Blueprint, Type
 from tileweld.blueprint.tile import Accumulator, add_outer_product
 from tileweld.blueprint.writer import Writer
-from tileweld.fusion.body import Body, Step
-from tileweld.kernels.attention.problem import Problem, Row, tile_of
-from tileweld.kernels.attention.streamed import weights_of
+from tileweld.fusion.body import Body, BodyStep
+from tileweld.kernels.attention.flash import weights_of
+from tileweld.kernels.attention.problem import AttentionProblem, QueryRow, tile_of
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div
 
@@ -27,11 +27,11 @@ _SPAN = 32
 _RESCALING_KEYS = 2
 
 
-def schedules(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
+def schedules(problem: AttentionProblem, capabilities: Capabilities) -> Iterator[Schedule]:
     lanes = capabilities.vector_width
     if capabilities.lockstep > 1 or capabilities.max_workgroup == 1 or capabilities.max_iterations:
         return
-    if lanes < _SUMS or problem.rows < lanes or problem.op.parts > 1:
+    if lanes < _SUMS or problem.rows < lanes or problem.op.splits > 1:
         return
     span = min(range(_SPAN, 0, -_SUMS), key=lambda n: ceil_div(problem.keys, n) * (n + _RESCALING_KEYS))
     depth, width = (ceil_div(size, lanes) * lanes for size in (problem.depth, problem.width))
@@ -56,7 +56,7 @@ class _Lines:
 
 
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> Blueprint:
-    problem, lanes, (together,), (height, span) = Problem(body), schedule.lanes, schedule.block, schedule.tile
+    problem, lanes, (together,), (height, span) = AttentionProblem(body), schedule.lanes, schedule.block, schedule.tile
     k = Writer(name, problem.matrices * ceil_div(problem.rows, height))
     tile, vectors = tile_of(problem, Tensors(k, body), height), height // lanes
     bands = [[tile.row(Index(first + lane)) for lane in range(lanes)] for first in range(0, height, lanes)]
@@ -67,7 +67,7 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     panel = k.workgroup_memory("keys", Type("f32", lanes), span * max(depth, width) // lanes)
     zero = k.constant(0, "f32", lanes)
 
-    def stage(x: Step, first: Index, pitch: int) -> None:
+    def stage(x: BodyStep, first: Index, pitch: int) -> None:
         with k.loop(span) as key, k.loop(pitch // lanes, unroll=True) as at:
             values = tile.of_key(x, first + key, at * lanes, lanes, zeroed=x is problem.v)
             k.write(panel, key * (pitch // lanes) + at, values)
@@ -76,18 +76,18 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
         column = [k.read(panel, F32, position) for position in positions]
         products.set(add_outer_product(products.get(), column, line, k.fma))
 
-    def score(products: Expr, band: Sequence[Row], key: Index) -> Expr:
-        return k.select(vector([tile.sees(row, key) for row in band]), tile.changed(products, band, key), -math.inf)
+    def score(products: Expr, band: Sequence[QueryRow], key: Index) -> Expr:
+        return k.select(vector([tile.sees(row, key) for row in band]), tile.modified(products, band, key), -math.inf)
 
-    with k.loop(depth // _SUMS) as turn:
-        loaded = [[tile.of_query(row, turn * _SUMS, _SUMS) for row in band] for band in bands]
+    with k.loop(depth // _SUMS) as iteration:
+        loaded = [[tile.of_query(row, iteration * _SUMS, _SUMS) for row in band] for band in bands]
         for at in range(_SUMS):
-            queries[turn * _SUMS + at] = [vector([each[at] for each in band]) for band in loaded]
+            queries[iteration * _SUMS + at] = [vector([each[at] for each in band]) for band in loaded]
     with k.loop(width) as column:
         sums[column] = [zero] * vectors
     peaks, totals = (Accumulator(k, 1, vectors, k.constant(value, "f32", lanes)) for value in (-math.inf, 0))
 
-    with k.loop(ceil_div(problem.keys, span)) as turn, k.when(tile.sees_any(first := turn * span, span)):
+    with k.loop(ceil_div(problem.keys, span)) as iteration, k.when(tile.sees_any(first := iteration * span, span)):
         stage(problem.k, first, depth)
         with k.loop(span // together) as group:
             keys, products = [group * together + at for at in range(together)], Accumulator(k, together, vectors, zero)
@@ -117,11 +117,11 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
             for column, line in zip(columns, products.get(), strict=True):
                 sums[column] = line
 
-    with k.loop(ceil_div(problem.width, _SUMS)) as turn:
-        lines = [sums[turn * _SUMS + at] for at in range(_SUMS)]
+    with k.loop(ceil_div(problem.width, _SUMS)) as iteration:
+        lines = [sums[iteration * _SUMS + at] for at in range(_SUMS)]
         for band, total, *results in zip(bands, totals.get()[0], *lines, strict=True):
             results = [tile.normalized(each, total) for each in results]
             for lane, row in enumerate(band):
                 values = vector([each[lane] for each in results])
-                tile.store(row, turn * _SUMS, values, problem.width, k.constant(True, "bool"))
+                tile.store(row, iteration * _SUMS, values, problem.width, k.constant(True, "bool"))
     return k.finish()

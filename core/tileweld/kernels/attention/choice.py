@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterator
 
 from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape, largest_team
-from tileweld.blueprint.squads import ROWS, SQUAD
+from tileweld.blueprint.warpgroups import ROWS, WARPGROUP
 from tileweld.dtypes import FLOAT16
 from tileweld.fusion.body import Body
 from tileweld.graph.primitives import Attention
-from tileweld.kernels.attention import buffered, fragments, squads, streamed
-from tileweld.kernels.attention.problem import Problem
+from tileweld.kernels.attention import buffered, flash, fragments, warpgroups
+from tileweld.kernels.attention.problem import AttentionProblem
 from tileweld.kernels.family import Family
 from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, floor_power
 
@@ -18,14 +18,14 @@ _FEW_ROWS = 16
 
 
 def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
-    problem, shape = Problem(body), fragment_shape(FLOAT16, capabilities)
+    problem, shape = AttentionProblem(body), fragment_shape(FLOAT16, capabilities)
     gpu, most = capabilities.kind == "gpu", largest_team(capabilities)
-    if gpu and (problem.rows < _FEW_ROWS or problem.op.parts > 1) and most > 1:
+    if gpu and (problem.rows < _FEW_ROWS or problem.op.splits > 1) and most > 1:
         yield from _sharing_keys(problem, most)
     elif gpu and problem.half and shape is not None and capabilities.fragment_layout is not None:
-        yield from _for_squads(problem, capabilities) if capabilities.squad_memory else ()
+        yield from _for_warpgroups(problem, capabilities) if capabilities.squad_memory else ()
         yield from _on_matrix_units(problem, capabilities, shape)
-    if gpu and problem.op.parts == 1:
+    if gpu and problem.op.splits == 1:
         yield from _staged(problem, capabilities)
     if not gpu:
         yield from buffered.schedules(problem, capabilities)
@@ -41,17 +41,17 @@ def _registers(capabilities: Capabilities) -> int:
     return ceil_div(capabilities.registers, 2)
 
 
-def _sharing_keys(problem: Problem, most: int) -> Iterator[Schedule]:
+def _sharing_keys(problem: AttentionProblem, most: int) -> Iterator[Schedule]:
     team = min(ceil_power(ceil_div(max(problem.depth, problem.width), 8)), most)
     for workgroup, together, lanes in itertools.product((256, 128, 512), (4, 2, 8), (1, 2, 4)):
         slices = min(
-            min(workgroup, most) // team, max(2, ceil_power(ceil_div(problem.keys, problem.op.parts * together)))
+            min(workgroup, most) // team, max(2, ceil_power(ceil_div(problem.keys, problem.op.splits * together)))
         )
         lanes = min(lanes, ceil_power(problem.rows))
         yield Schedule(kind="streamed", workgroup=team * slices, lanes=lanes, block=(team, together), slices=slices)
 
 
-def _staged(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
+def _staged(problem: AttentionProblem, capabilities: Capabilities) -> Iterator[Schedule]:
     most = largest_team(capabilities)
     # Without shuffles, each sum across a team costs two barriers.
     widths = (2, 1, 4) if capabilities.subgroup_size else (1,)
@@ -63,27 +63,27 @@ def _staged(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
             or problem.rows * team <= workgroup * lanes // 2
         ):
             workgroup //= 2
-        room = (capabilities.workgroup_memory - 32 * workgroup) // (16 * streamed.staged_vectors(problem, team))
+        room = (capabilities.workgroup_memory - 32 * workgroup) // (16 * flash.staged_vectors(problem, team))
         if team <= workgroup <= most and room >= 4:
             span = min(floor_power(room), 32, max(4, ceil_power(problem.keys)))
             yield Schedule(kind="streamed", workgroup=workgroup, lanes=lanes, block=(team, together), tile=(span,))
 
 
-def _for_squads(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
+def _for_warpgroups(problem: AttentionProblem, capabilities: Capabilities) -> Iterator[Schedule]:
     if problem.rows <= ROWS // 2 or problem.width > 256:
         return
-    # Several squads on a compute unit cover each other's softmax, so a busy device wants few registers for each.
+    # Several warpgroups on a compute unit cover each other's softmax, so a busy device wants few registers for each.
     busy = problem.matrices * ceil_div(problem.rows, ROWS) > 2 * capabilities.compute_units
     wide = problem.depth + problem.width > 2 * ROWS
     spans = (32, 64, 128) if busy and (wide or problem.keys <= 4 * ROWS) else (64, 32, 128) if wide else (128, 64, 32)
     for count, span, stages in itertools.product((1, 2), sorted(spans, key=lambda n: n >= 2 * problem.keys), (2, 3)):
-        schedule = Schedule(kind="squads", workgroup=count * SQUAD, tile=(count * ROWS, span), stages=stages)
-        fits = squads.shared_bytes(problem, schedule) <= capabilities.squad_memory
+        schedule = Schedule(kind="squads", workgroup=count * WARPGROUP, tile=(count * ROWS, span), stages=stages)
+        fits = warpgroups.shared_bytes(problem, schedule) <= capabilities.squad_memory
         if fits and span + problem.width <= 320 and schedule.workgroup <= capabilities.max_workgroup:
             yield schedule
 
 
-def _on_matrix_units(problem: Problem, capabilities: Capabilities, shape: FragmentShape) -> Iterator[Schedule]:
+def _on_matrix_units(problem: AttentionProblem, capabilities: Capabilities, shape: FragmentShape) -> Iterator[Schedule]:
     found = []
     for bands, subgroups, span in itertools.product((2, 1), (8, 4, 2, 1), (4, 2, 8)):
         height, workgroup = bands * shape.m, subgroups * capabilities.subgroup_size
@@ -105,7 +105,7 @@ def _on_matrix_units(problem: Problem, capabilities: Capabilities, shape: Fragme
 
 
 def _pressure(body: Body, schedule: Schedule, capabilities: Capabilities) -> float:
-    problem = Problem(body)
+    problem = AttentionProblem(body)
     columns = problem.depth + problem.width
     if schedule.kind == "streamed":
         team, together = schedule.block
@@ -117,6 +117,6 @@ def _pressure(body: Body, schedule: Schedule, capabilities: Capabilities) -> flo
 FAMILY = Family(
     lambda root: root is not None and isinstance(root.op, Attention),
     schedules,
-    {"streamed": streamed.write, "fragments": fragments.write, "squads": squads.write, "buffered": buffered.write},
+    {"streamed": flash.write, "fragments": fragments.write, "squads": warpgroups.write, "buffered": buffered.write},
     pressure=_pressure,
 )

@@ -13,9 +13,9 @@ from tileweld.blueprint.index import Index
 from tileweld.blueprint.tile import Accumulator
 from tileweld.blueprint.writer import Writer
 from tileweld.dtypes import FLOAT16
-from tileweld.fusion.body import Body, Step
-from tileweld.kernels.attention.problem import PER_CHUNK, Problem, tile_of
-from tileweld.kernels.attention.softmax import Band
+from tileweld.fusion.body import Body, BodyStep
+from tileweld.kernels.attention.problem import PER_CHUNK, AttentionProblem, tile_of
+from tileweld.kernels.attention.softmax import FragmentSoftmax
 from tileweld.kernels.contraction.staging import shares
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div
@@ -27,17 +27,17 @@ def _chunks(size: int, shape: FragmentShape) -> int:
     return ceil_div(size, shape.k) * shape.k // PER_CHUNK
 
 
-def shared_chunks(problem: Problem, tile: tuple[int, ...], shape: FragmentShape) -> int:
+def shared_chunks(problem: AttentionProblem, tile: tuple[int, ...], shape: FragmentShape) -> int:
     """It holds the queries first, and then a tile of keys and one of values. Odd pitches spread over the banks."""
     deep, wide = (_chunks(size, shape) | 1 for size in (problem.depth, problem.width))
     return max(tile[0] * deep, tile[1] * (deep + wide))
 
 
-class _Kernel:
+class _FragmentAttention:
     def __init__(self, body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> None:
         shape, layout = fragment_shape(FLOAT16, capabilities), capabilities.fragment_layout
         assert shape is not None and layout is not None
-        self.problem = problem = Problem(body)
+        self.problem = problem = AttentionProblem(body)
         self.shape, self.layout, (rows, self.span), (height,) = shape, layout, schedule.tile, schedule.block
         groups = ceil_div(problem.rows, rows) * problem.matrices
         self.k = k = Writer(name, groups, schedule.workgroup, capabilities.subgroup_size)
@@ -46,7 +46,7 @@ class _Kernel:
         subgroup, lane = k.local_id // k.subgroup_size, k.local_id % k.subgroup_size
         #: For each band of a fragment's height, its first row in the tile.
         self.tops = [subgroup * height + top for top in range(0, height, shape.m)]
-        self.bands = [Band(self.tile, layout, shape.n, top, lane) for top in self.tops]
+        self.bands = [FragmentSoftmax(self.tile, layout, shape.n, top, lane) for top in self.tops]
         self.query = self._queries(rows)
 
     def _fragment(self, role: str, place: Index, pitch: int, transposed: bool = False) -> Expr:
@@ -77,7 +77,7 @@ class _Kernel:
         starts = range(0, chunks, self.shape.k // PER_CHUNK)
         return [[self._fragment("lhs", top * (chunks | 1) + at, chunks | 1) for at in starts] for top in self.tops]
 
-    def _words(self, x: Step, key: Index, chunk: Index) -> Expr:
+    def _words(self, x: BodyStep, key: Index, chunk: Index) -> Expr:
         """Anything, where they don't exist: to zero them here would wait for the load."""
         if at := self.tile.address(x, partial(self.tile.key_place, x, key), chunk, self.k.constant(True, "bool")):
             return at.sampler.raw(at.number, PER_CHUNK)
@@ -99,7 +99,7 @@ class _Kernel:
             k.variable(self._words(x, tile.first_seen(span) + key, chunk), "next") for x, key, chunk, _, _ in pieces
         ]
 
-        with k.loop(ceil_div(problem.keys, span)) as turn, k.when(tile.sees_any(first := turn * span, span)):
+        with k.loop(ceil_div(problem.keys, span)) as iteration, k.when(tile.sees_any(first := iteration * span, span)):
             k.barrier()
             for variable, (x, key, chunk, place, exists) in zip(fetched, pieces, strict=True):
                 valid = tile.is_live(first + key) & k.inside(chunk, ceil_div(x.shape[-1], PER_CHUNK))
@@ -141,4 +141,4 @@ class _Kernel:
 
 
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> ir.Blueprint:
-    return _Kernel(body, schedule, capabilities, name).write()
+    return _FragmentAttention(body, schedule, capabilities, name).write()

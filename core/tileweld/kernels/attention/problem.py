@@ -14,11 +14,11 @@ from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.sampler import pack
 from tileweld.dtypes import FLOAT16, FLOAT32
-from tileweld.fusion.body import Body, Literal, Step
+from tileweld.fusion.body import Body, BodyStep, Literal
 from tileweld.graph.primitives import Attention, Cast, Elementwise
 from tileweld.kernels.casts import cast
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
-from tileweld.kernels.operand import Address, guarded
+from tileweld.kernels.operand import Address, masked_address
 from tileweld.kernels.place import Place, any_indices, locate
 from tileweld.kernels.schedule import ceil_div, dividing_power
 
@@ -26,7 +26,7 @@ from tileweld.kernels.schedule import ceil_div, dividing_power
 PER_CHUNK = 8
 
 
-class Problem:
+class AttentionProblem:
     def __init__(self, body: Body) -> None:
         root = body.root
         assert root is not None and isinstance(root.op, Attention)
@@ -43,16 +43,16 @@ class Problem:
     def _shares(self, count: int) -> bool:
         matrix, head, key = any_indices(math.prod(self.batch) // count, count, self.keys)
 
-        def place(step: Step, head: Index) -> object:
+        def place(step: BodyStep, head: Index) -> object:
             return locate(step, Place(step.shape, (*unravel(matrix * count + head, self.batch), key, Index())))
 
         return count == 1 or all(place(step, head) == (place(step, Index()) or False) for step in (self.k, self.v))
 
     @cached_property
     def scale(self) -> float | None:
-        """The positive constant that all the changes come to, if they do."""
+        """The positive constant that all the score modifiers multiply by, if they do."""
         scale, operands = 1.0, iter(self.others)
-        for op, at, _ in self.op.changes:
+        for op, at, _ in self.op.modifiers:
             scales = op == Elementwise("multiply") or (op == Elementwise("divide") and not at)
             if not scales or not isinstance(factor := next(operands).op, Literal) or not 1e-9 < factor.value < 1e9:
                 return None
@@ -60,7 +60,7 @@ class Problem:
         return scale
 
 
-class Row(NamedTuple):
+class QueryRow(NamedTuple):
     """One that exists, which stands in for the one that was asked for unless that `exists` too."""
 
     head: Index
@@ -68,7 +68,7 @@ class Row(NamedTuple):
     exists: Expr
 
 
-def tile_of(problem: Problem, tensors: Tensors, rows: int) -> Tile:
+def tile_of(problem: AttentionProblem, tensors: Tensors, rows: int) -> Tile:
     """The workgroup's own, out of `ceil_div(problem.rows, rows)` for each problem."""
     grid = (ceil_div(problem.rows, rows), problem.matrices)
     if problem.op.ahead is None:
@@ -82,7 +82,7 @@ def tile_of(problem: Problem, tensors: Tensors, rows: int) -> Tile:
 class Tile:
     """The `count` rows of one problem that a workgroup takes. The kernel ends here if none of them is needed."""
 
-    def __init__(self, problem: Problem, tensors: Tensors, matrix: Index, first: Index, count: int) -> None:
+    def __init__(self, problem: AttentionProblem, tensors: Tensors, matrix: Index, first: Index, count: int) -> None:
         self.problem, self.tensors, self.k, self.matrix, self.first = problem, tensors, tensors.k, matrix, first
         k, op, length = tensors.k, problem.op, problem.root.shape[-1]
         low, high = (at // problem.sharing for at in (first, k.clamp(first + count - 1, problem.rows)))
@@ -95,11 +95,11 @@ class Tile:
         )
         self.keys = tensors.lengths.value(problem.keys if op.keys is None else op.keys)
 
-    def row(self, number: Index) -> Row:
+    def row(self, number: Index) -> QueryRow:
         k, problem = self.k, self.problem
         at = k.clamp(self.first + number, problem.rows)
         head = self.matrix * problem.sharing + at % problem.sharing
-        return Row(head, at // problem.sharing, k.inside(self.first + number, problem.rows))
+        return QueryRow(head, at // problem.sharing, k.inside(self.first + number, problem.rows))
 
     def _within(self, least: Expr, most: Expr, early: Expr, late: Expr, key: Index) -> Expr:
         seen = self.is_live(key, least)
@@ -126,44 +126,44 @@ class Tile:
         last = key + count - 1
         return self._within(self.k.value(last), self.k.value(key), *self._queries[::-1], last)
 
-    def sees(self, row: Row, key: Index) -> Expr:
+    def sees(self, row: QueryRow, key: Index) -> Expr:
         at, query = self.k.value(key), self.k.value(row.query)
         return self._within(at, at, query, query, key)
 
-    def of_query(self, row: Row, start: Index, lanes: int) -> Expr:
+    def of_query(self, row: QueryRow, start: Index, lanes: int) -> Expr:
         return self._along(self.problem.q, row.head, row.query, start, lanes, self.k.constant(True, "bool"))
 
-    def of_key(self, step: Step, key: Index, start: Index, lanes: int, zeroed: bool = True) -> Expr:
+    def of_key(self, step: BodyStep, key: Index, start: Index, lanes: int, zeroed: bool = True) -> Expr:
         """Elements of a key or a value. Unless they are `zeroed`, those of a key that doesn't exist may be anything."""
         live = self.is_live(key) if zeroed else self.k.constant(True, "bool")
         head = self.matrix * self.problem.sharing
         return self._along(step, head, self.k.clamp(key, self.problem.keys), start, lanes, live)
 
-    def address(self, step: Step, place: Callable[[Index], Place], chunk: Index, valid: Expr) -> Address | None:
+    def address(self, step: BodyStep, place: Callable[[Index], Place], chunk: Index, valid: Expr) -> Address | None:
         """Where eight elements of a line lie, if they are float16 in memory. `place` takes a column."""
         chunks, rest = divmod(step.shape[-1], PER_CHUNK)
         found = None if rest else locate(step, place(self.k.clamp(chunk, chunks) * PER_CHUNK + Index.lane(PER_CHUNK)))
         if found is None or (sampler := self.tensors.reads[found[0].index]).dtype != FLOAT16:
             return None
-        at = guarded(self.k, sampler, found[1], PER_CHUNK, self.k.constant(True, "bool"))
+        at = masked_address(self.k, sampler, found[1], PER_CHUNK, self.k.constant(True, "bool"))
         return at and at._replace(valid=valid)
 
-    def query_words(self, row: Row, chunk: Index) -> Expr:
+    def query_words(self, row: QueryRow, chunk: Index) -> Expr:
         place = partial(self.place, self.problem.q, row.head, row.query, Index())
         values = self.of_query(row, chunk * PER_CHUNK, PER_CHUNK)
         return pack(self.k, self.tensors.watched(self.problem.q, place, values), FLOAT16)
 
-    def key_words(self, step: Step, key: Index, chunk: Index) -> Expr:
+    def key_words(self, step: BodyStep, key: Index, chunk: Index) -> Expr:
         values = self.of_key(step, key, chunk * PER_CHUNK, PER_CHUNK)
         return pack(self.k, self.tensors.watched(step, partial(self.key_place, step, key, Index()), values), FLOAT16)
 
-    def key_place(self, step: Step, key: Index, column: Index) -> Place:
+    def key_place(self, step: BodyStep, key: Index, column: Index) -> Place:
         return self.place(step, self.matrix * self.problem.sharing, self.k.clamp(key, self.problem.keys), column)
 
-    def place(self, step: Step, head: Index, line: Index, column: Index) -> Place:
+    def place(self, step: BodyStep, head: Index, line: Index, column: Index) -> Place:
         return Place(step.shape, (*unravel(head, self.problem.batch), line, column))
 
-    def _along(self, step: Step, head: Index, line: Index, start: Index, lanes: int, valid: Expr) -> Expr:
+    def _along(self, step: BodyStep, head: Index, line: Index, start: Index, lanes: int, valid: Expr) -> Expr:
         """Zeros past the last column."""
         k, size = self.k, step.shape[-1]
         width, values = dividing_power(size, lanes), []
@@ -173,7 +173,7 @@ class Tile:
             values += k.select(valid & k.inside(number, size // width), value, 0).split()
         return vector(values)
 
-    def changed(self, products: Expr, rows: Sequence[Row], key: Index, run: int = 1) -> Expr:
+    def modified(self, products: Expr, rows: Sequence[QueryRow], key: Index, run: int = 1) -> Expr:
         """The scores, for a lane to each row, or for one row and an aligned `run` of keys."""
         k, problem = self.k, self.problem
         shape = (*problem.batch, problem.queries, problem.keys)
@@ -183,7 +183,7 @@ class Tile:
         ]
         places = [Place(shape, (*unravel(row.head, problem.batch), row.query, at)) for row in rows for at in keys]
 
-        def operand(step: Step) -> Expr:
+        def operand(step: BodyStep) -> Expr:
             values = [Evaluator(self.tensors, width).at(step, place.within(step)) for place in places]
             if all(value.operand == values[0].operand and value.lanes == 1 for value in values):
                 return values[0]
@@ -192,7 +192,7 @@ class Tile:
         def apply(op: Elementwise | Cast, *values: Expr) -> Expr:
             return cast(k, values[0], op.dtype) if isinstance(op, Cast) else op.arithmetic(k, *values, dtype=FLOAT32)
 
-        return problem.op.changed(products, map(operand, problem.others), apply)
+        return problem.op.modified(products, map(operand, problem.others), apply)
 
     def normalized(self, sums: Expr, total: Expr) -> Expr:
         """`total` is 0 in a row that sees no key, and NaN after a score that is NaN or +inf.
@@ -206,7 +206,9 @@ class Tile:
             return sums * k.select(total.eq(0), 0, 1 / total)
         return sums * (1 / total) if op.keys is None else sums * k.select(self.keys > 0, 1 / total, 0)
 
-    def store(self, row: Row, start: Index, values: Expr, size: int, wanted: Expr, offset: Index | int = 0) -> None:
+    def store(
+        self, row: QueryRow, start: Index, values: Expr, size: int, wanted: Expr, offset: Index | int = 0
+    ) -> None:
         """Runs the epilogue on those of the columns from `start` that lie below `size`, moved by `offset`."""
         k, root = self.k, self.problem.root
         width = dividing_power(size, values.lanes)

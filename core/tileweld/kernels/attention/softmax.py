@@ -9,14 +9,14 @@ from tileweld.blueprint import ir
 from tileweld.blueprint.capabilities import FragmentLayout
 from tileweld.blueprint.expression import Expr, apply, vector
 from tileweld.blueprint.index import Index
-from tileweld.blueprint.writer import Variable
+from tileweld.blueprint.writer import MutableExpr
 from tileweld.kernels.attention.problem import Tile
 
 #: In powers of two: how far a weight may pass 1, and the peak from which its rounding would show in a weight.
 _LAG, _LARGE = 8, 1024
 
 
-class Band:
+class FragmentSoftmax:
     """The `side` rows from `top` that `lane`'s subgroup holds. Its scores and sums are rows of square fragments."""
 
     def __init__(self, tile: Tile, layout: FragmentLayout, side: int, top: Index, lane: Index) -> None:
@@ -57,7 +57,7 @@ class Band:
         spots = [(self.rows[down], first + column) for down, column in map(self.spot, range(len(scores)))]
         if tile.problem.scale is None:
             runs = (
-                tile.changed(vector(scores[at : at + run]), [spots[at][0]], spots[at][1], run)
+                tile.modified(vector(scores[at : at + run]), [spots[at][0]], spots[at][1], run)
                 for at in range(0, len(spots), run)
             )
             scores = [lane for each in runs for lane in each.split()]
@@ -69,7 +69,7 @@ class Band:
             scores = [variable.get() for variable in held]
         return scores
 
-    def weights(self, scores: list[Expr], sums: Sequence[Variable]) -> list[Expr]:
+    def weights(self, scores: list[Expr], sums: Sequence[MutableExpr]) -> list[Expr]:
         """One step of the softmax, which also brings the earlier sums to the scale of the weights that it gives.
 
         The peaks lag, since it is slow to rescale the sums, and a float16 weight has room to spare.

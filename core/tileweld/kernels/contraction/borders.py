@@ -28,7 +28,7 @@ _UNROLLED = 36
 _COPIED_CHANNELS = 256
 
 
-class Copy:
+class TapCopy:
     """Some channels of one tap, from depth `first`, for each of a block's rows."""
 
     def __init__(self, image: Matrix, rows: Sequence[Index], first: Index, count: int, lanes: int) -> None:
@@ -38,10 +38,14 @@ class Copy:
         self._first, self._starts = first, {row: number * count for number, row in enumerate(rows)}
         fill = k.constant(image.side.fill, self._type.scalar, lanes)
         for row, start in self._starts.items():
-            with k.when(inside := _is_inside(image, [row], first)), k.loop(count // lanes) as turn:
-                k.write(self._memory, turn + start // lanes, _interior(image).values(row, first + turn * lanes, lanes))
-            with k.when(~inside), k.loop(count // lanes) as turn:
-                k.write(self._memory, turn + start // lanes, fill)
+            with k.when(inside := _is_inside(image, [row], first)), k.loop(count // lanes) as iteration:
+                k.write(
+                    self._memory,
+                    iteration + start // lanes,
+                    _interior(image).values(row, first + iteration * lanes, lanes),
+                )
+            with k.when(~inside), k.loop(count // lanes) as iteration:
+                k.write(self._memory, iteration + start // lanes, fill)
 
     def values(self, line: Index, depth: Index, lanes: int) -> Expr:
         start = depth - self._first + self._starts[line]
@@ -52,7 +56,7 @@ class Source(Protocol):
     def values(self, line: Index, depth: Index, lanes: int) -> Expr: ...
 
 
-class Run(NamedTuple):
+class DepthRun(NamedTuple):
     """A stretch of a contraction's depth, and where to read the left operand there."""
 
     source: Source
@@ -94,7 +98,7 @@ def _is_inside(image: Matrix, rows: Sequence[Index], *depths: Index) -> Expr:
     return inside
 
 
-def runs(image: Matrix, rows: Sequence[Index], step: int, capabilities: Capabilities) -> Iterator[Run] | None:
+def runs(image: Matrix, rows: Sequence[Index], step: int, capabilities: Capabilities) -> Iterator[DepthRun] | None:
     """The runs of a window, or None if they would gain nothing.
 
     The iterator opens loops and branches, so the caller writes each run's sums before it asks for the next.
@@ -114,21 +118,21 @@ def runs(image: Matrix, rows: Sequence[Index], step: int, capabilities: Capabili
     return _by_window(image, rows)
 
 
-def _by_tap(image: Matrix, rows: Sequence[Index], count: int, lanes: int) -> Iterator[Run]:
+def _by_tap(image: Matrix, rows: Sequence[Index], count: int, lanes: int) -> Iterator[DepthRun]:
     k, channels = image.tensors.k, image.side.problem.inner
     with k.loop(image.side.depth // channels) as tap:
         with k.when(inside := _is_inside(image, rows, tap * channels)):
-            yield Run(_interior(image), tap * channels, channels)
+            yield DepthRun(_interior(image), tap * channels, channels)
         with k.when(~inside), k.loop(channels // count) as piece:
             first = tap * channels + piece * count
-            yield Run(Copy(image, rows, first, count, lanes), first, count)
+            yield DepthRun(TapCopy(image, rows, first, count, lanes), first, count)
 
 
-def _by_window(image: Matrix, rows: Sequence[Index]) -> Iterator[Run]:
+def _by_window(image: Matrix, rows: Sequence[Index]) -> Iterator[DepthRun]:
     """A window lies inside if two opposite corners do."""
     k, (height, width, channels) = image.tensors.k, image.side.problem.rhs.step.shape[1:]
     inside, unrolled = _is_inside(image, rows, Index(), Index(image.side.depth - 1)), width * channels <= _UNROLLED
     with k.when(inside), k.loop(height) as i, k.loop(width, unrolled) as j:
-        yield Run(_interior(image), (i * width + j) * channels, channels, unrolled)
+        yield DepthRun(_interior(image), (i * width + j) * channels, channels, unrolled)
     with k.when(~inside), k.loop(height) as i, k.loop(width) as j:
-        yield Run(image, (i * width + j) * channels, channels)
+        yield DepthRun(image, (i * width + j) * channels, channels)

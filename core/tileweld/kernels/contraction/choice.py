@@ -6,20 +6,20 @@ from dataclasses import replace
 from functools import lru_cache
 
 from tileweld.blueprint.capabilities import ELEMENTS, Capabilities, FragmentShape, fragment_shape, largest_team
-from tileweld.blueprint.squads import LINE, ROWS, SQUAD
+from tileweld.blueprint.warpgroups import LINE, ROWS, WARPGROUP
 from tileweld.fusion.body import Body
 from tileweld.graph.primitives import Contraction
-from tileweld.kernels.contraction import cpu, direct, few_rows, fragments, squads, tiled
+from tileweld.kernels.contraction import cpu, direct, few_rows, fragments, tiled, warpgroups
 from tileweld.kernels.contraction.estimate import Estimator
 from tileweld.kernels.contraction.matrices import tile_count
-from tileweld.kernels.contraction.problem import Problem, problems_of, weights_layout
+from tileweld.kernels.contraction.problem import GemmProblem, problems_of, weights_layout
 from tileweld.kernels.family import Family
 from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, dividing_power, powers
 from tileweld.kernels.vectors import preferred_workgroup
 
 
 def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
-    problem = Problem(body, capabilities)
+    problem = GemmProblem(body, capabilities)
     if problem.block:
         yield _in_blocks(problem, capabilities, problem.block, 1)
         return
@@ -42,7 +42,7 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
             and capabilities.squad_memory
             and all(fragments.copies_asynchronously(x, capabilities) for x in problems)
         ):
-            staged += _for_squads(problems, capabilities)
+            staged += _for_warpgroups(problems, capabilities)
     if method == "gemm" and staged:
         candidates = staged
     elif capabilities.kind == "cpu":
@@ -56,7 +56,7 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
     yield from sorted(candidates, key=lambda x: (x.kind == slow, estimator.spills(x), estimator.cycles(x)))
 
 
-def _iterations(problem: Problem, schedule: Schedule) -> int:
+def _iterations(problem: GemmProblem, schedule: Schedule) -> int:
     """A bound on the loop iterations of one invocation."""
     if schedule.kind == "direct":
         return 2 * ceil_div(problem.k, schedule.block[2] * schedule.slices) + 2
@@ -67,7 +67,7 @@ def _most_slices(capabilities: Capabilities) -> int:
     return min(largest_team(capabilities), 256)
 
 
-def _in_blocks(problem: Problem, capabilities: Capabilities, block: tuple[int, int, int], slices: int) -> Schedule:
+def _in_blocks(problem: GemmProblem, capabilities: Capabilities, block: tuple[int, int, int], slices: int) -> Schedule:
     rows, columns, step = block
     if limit := capabilities.max_iterations:
         slices = max(
@@ -75,13 +75,13 @@ def _in_blocks(problem: Problem, capabilities: Capabilities, block: tuple[int, i
         )
     blocks = problem.batch * ceil_div(problem.m, rows) * ceil_div(problem.n, columns)
     workgroup = max(slices, min(128, preferred_workgroup(blocks * slices, capabilities)))
-    if slices > 1 and problem.rhs.grain == "line":
+    if slices > 1 and problem.rhs.contiguous_axis == "line":
         workgroup = max(workgroup, min(8 * slices, _most_slices(capabilities)))
     lanes = dividing_power(columns, max(4, capabilities.vector_width))
     return Schedule(kind="direct", workgroup=workgroup, lanes=lanes, block=block, slices=slices)
 
 
-def _streaming(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
+def _streaming(problem: GemmProblem, capabilities: Capabilities) -> Iterator[Schedule]:
     """For weights that are packed, or that share their few rows with others, which the estimate knows nothing of."""
     together = max(sum(isinstance(step.op, Contraction) for step in members) for members in problem.body.sections)
     most = min(32, 128 // packing.bits) if (packing := problem.rhs.packing) else 16 // problem.element.itemsize
@@ -91,16 +91,16 @@ def _streaming(problem: Problem, capabilities: Capabilities) -> Iterator[Schedul
     steps = [longest, longest // 2][:: -1 if problem.k <= 64 * longest else 1] if packing and longest > 8 else [longest]
     # A norm is computed again for every few lines.
     widths = (4, 8, 2) if problem.body.statistics else (2, 4)
-    for turns, lines, step in itertools.product((2, 1, 4), widths, steps):
-        slices = min(_most_slices(capabilities), ceil_power(ceil_div(problem.k, step * turns)))
+    for iterations, lines, step in itertools.product((2, 1, 4), widths, steps):
+        slices = min(_most_slices(capabilities), ceil_power(ceil_div(problem.k, step * iterations)))
         yield _in_blocks(problem, capabilities, (problem.m, min(lines // together or 1, problem.n), step), slices)
 
 
-def _with_staged_rows(problem: Problem, capabilities: Capabilities, step: int) -> Iterator[Schedule]:
+def _with_staged_rows(problem: GemmProblem, capabilities: Capabilities, step: int) -> Iterator[Schedule]:
     """Each subgroup streams one line of the weights. It pays where the rows have a norm, or more bytes than a line."""
     slices, packing = capabilities.lockstep, problem.rhs.packing
     tile = (problem.m, ceil_div(problem.k, step * slices) * step * slices)
-    pays = (problem.body.statistics or packing) and problem.rhs.grain != "line" and problem.k >= step * slices
+    pays = (problem.body.statistics or packing) and problem.rhs.contiguous_axis != "line" and problem.k >= step * slices
     fits = 16 * few_rows.vectors(*tile) <= min(few_rows.MOST_BYTES, capabilities.workgroup_memory // 2)
     suits = capabilities.kind == "gpu" and capabilities.fast_workgroup_memory and not capabilities.max_iterations
     if pays and fits and suits and step >= 4 and slices > 1 and problem.batch == 1 and problem.element.kind == "f":
@@ -109,7 +109,7 @@ def _with_staged_rows(problem: Problem, capabilities: Capabilities, step: int) -
                 yield Schedule(kind="direct", workgroup=workgroup, block=(problem.m, 1, step), tile=tile, slices=slices)
 
 
-def _direct(problem: Problem, capabilities: Capabilities, narrow_only: bool) -> Iterator[Schedule]:
+def _direct(problem: GemmProblem, capabilities: Capabilities, narrow_only: bool) -> Iterator[Schedule]:
     if narrow_only and min(problem.m, problem.n) > 8 and problem.k > 8:
         return
     longest = min(16 // problem.element.itemsize, ceil_power(problem.k), max(4, problem.lhs.depth_run))
@@ -129,7 +129,7 @@ def _covering(sizes: tuple[int, ...], extent: int) -> list[int]:
     return [size for at, size in enumerate(sizes) if at == 0 or sizes[at - 1] < extent]
 
 
-def _tiled(problem: Problem, capabilities: Capabilities) -> Iterator[Schedule]:
+def _tiled(problem: GemmProblem, capabilities: Capabilities) -> Iterator[Schedule]:
     cell = tiled.cell_depth(problem, capabilities)
     tiles = itertools.product(_covering((16, 32, 64, 128), problem.m), _covering((16, 32, 64, 128), problem.n))
     for (rows, columns), block, slices in itertools.product(tiles, ((4, 4), (8, 4), (8, 8)), (1, 2, 4, 8, 16)):
@@ -183,7 +183,7 @@ _FRAGMENT_TILES = {
 }
 
 
-def _on_matrix_units(problem: Problem, capabilities: Capabilities, shape: FragmentShape) -> Iterator[Schedule]:
+def _on_matrix_units(problem: GemmProblem, capabilities: Capabilities, shape: FragmentShape) -> Iterator[Schedule]:
     itemsize, subgroup = problem.element.itemsize, capabilities.subgroup_size
     deepest = 4 if fragments.copies_asynchronously(problem, capabilities) else 2
     lanes = min(8, 16 // max(dtype.itemsize for dtype in problem.body.write_types))
@@ -203,7 +203,9 @@ def _on_matrix_units(problem: Problem, capabilities: Capabilities, shape: Fragme
                 if (rows + columns) * step * itemsize > 16 * 16 * subgroups * subgroup:
                     continue
                 # Each element that is gathered alone holds a register while it is in flight.
-                if problem.lhs.grain is None and (rows * step > 32 * subgroups * subgroup or height * width > 2048):
+                if problem.lhs.contiguous_axis is None and (
+                    rows * step > 32 * subgroups * subgroup or height * width > 2048
+                ):
                     continue
                 if step * itemsize < 64 and problem.k > step and problem.k % (2 * step) == 0:
                     continue
@@ -221,15 +223,19 @@ def _on_matrix_units(problem: Problem, capabilities: Capabilities, shape: Fragme
                         yield schedule
 
 
-def _for_squads(problems: Sequence[Problem], capabilities: Capabilities) -> Iterator[Schedule]:
+def _for_warpgroups(problems: Sequence[GemmProblem], capabilities: Capabilities) -> Iterator[Schedule]:
     problem = max(problems, key=lambda each: each.n)
     step, transposed = 16 * LINE // problem.element.itemsize, fragments.is_transposed(problem.rhs)
     lanes = (4 if capabilities.subgroup_size else 2) if transposed else 8
     lanes = min(lanes, 16 // max(dtype.itemsize for dtype in problem.body.write_types))
     widths = _covering(tuple(range(64 if transposed else 32, 257, 64 if transposed else 32)), problem.n)
     for (height, down, across), width in itertools.product(((64, 1, 1), (64, 2, 1), (128, 2, 1), (64, 1, 2)), widths):
-        rows, columns, workgroup = height * down, width * across, down * across * SQUAD
-        if rows >= 2 * max(problem.m, ROWS) or height * width > 192 * SQUAD or workgroup > capabilities.max_workgroup:
+        rows, columns, workgroup = height * down, width * across, down * across * WARPGROUP
+        if (
+            rows >= 2 * max(problem.m, ROWS)
+            or height * width > 192 * WARPGROUP
+            or workgroup > capabilities.max_workgroup
+        ):
             continue
         if across > 1 and (width not in (64, 128) or width >= problem.n):
             continue
@@ -239,11 +245,11 @@ def _for_squads(problems: Sequence[Problem], capabilities: Capabilities) -> Iter
             schedule = Schedule(
                 kind="squads", workgroup=workgroup, lanes=lanes, block=(height, width), tile=tile, stages=stages
             )
-            ahead = squads.steps_ahead(schedule)
-            if squads.shared_bytes(schedule) > capabilities.squad_memory or (ahead - 1) * step >= problem.k:
+            ahead = warpgroups.steps_ahead(schedule)
+            if warpgroups.shared_bytes(schedule) > capabilities.squad_memory or (ahead - 1) * step >= problem.k:
                 break
             yield schedule
-            groups = capabilities.compute_units * squads.residents(schedule, capabilities)
+            groups = capabilities.compute_units * warpgroups.residents(schedule, capabilities)
             if tiles > groups and not problem.body.varies:
                 yield replace(schedule, groups=groups)
 
@@ -261,7 +267,7 @@ def _bare_estimator(body: Body, capabilities: Capabilities) -> Estimator:
 FAMILY = Family(
     lambda root: root is not None and isinstance(root.op, Contraction),
     schedules,
-    {"direct": direct.write, "tiled": tiled.write, "fragments": fragments.write, "squads": squads.write},
+    {"direct": direct.write, "tiled": tiled.write, "fragments": fragments.write, "squads": warpgroups.write},
     weights_layout,
     _pressure,
 )

@@ -6,9 +6,9 @@
 # Issuing instructions. The unit's workgroups share this.
 #: One multiply-add of ordinary arithmetic, or one packed dot product.
 MULTIPLY_ADD = 0.0078
-#: One byte of depth for one result, in fragments, and by a squad.
+#: One byte of depth for one result, in fragments, and by a warpgroup.
 FRAGMENT_PRODUCT = 0.00028
-SQUAD_PRODUCT = 0.00018
+WARPGROUP_PRODUCT = 0.00018
 #: One invocation's load of a vector, with its address; the same as an asynchronous copy; and of a lone element.
 LOAD = 0.14
 COPY = 0.0013
@@ -49,7 +49,7 @@ START = 1500.0
 ADDRESS = 52.0
 #: A step's barriers and waits.
 STEP = 76.0
-#: Waiting for a squad's product, where the next isn't already started.
+#: Waiting for a warpgroup's product, where the next isn't already started.
 PRODUCT_LATENCY = 69.0
 #: A load from the shared cache, divided by the steps that it is started ahead.
 CACHE_LATENCY = 520.0
@@ -60,7 +60,7 @@ OWN_SHARED_READ = 0.014
 #: Each of one invocation's multiply-adds, and bytes of depth for a result.
 OWN_MULTIPLY_ADD = 0.3
 OWN_FRAGMENT_PRODUCT = 0.044
-OWN_SQUAD_PRODUCT = 0.013
+OWN_WARPGROUP_PRODUCT = 0.013
 #: Each of one invocation's operators in the epilogue, and of its bytes there.
 OWN_OPERATOR = 0.42
 OWN_RESULT_BYTE = 0.14

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.dtypes import FLOAT16
-from tileweld.kernels.contraction.problem import Problem
+from tileweld.kernels.contraction.problem import GemmProblem
 from tileweld.kernels.schedule import ceil_div, ceil_power, dividing_power
 
 #: The share of its work that an unusual height must save, by leaving fewer rows over, to pay for its ragged stores.
 _WORTH_SAVING = 0.03
 
 
-def blocks(problem: Problem, capabilities: Capabilities) -> Iterator[tuple[int, int, int]]:
+def blocks(problem: GemmProblem, capabilities: Capabilities) -> Iterator[tuple[int, int, int]]:
     """Rows, columns and the depth of a step: two vectors of columns by as many rows as the registers hold."""
     width = max(4, capabilities.vector_width)
     columns, heights = min(2 * width, ceil_power(problem.n)), (8, 4, 6, 2) if width == 16 else (4, 6, 2, 8)
@@ -26,7 +26,7 @@ def blocks(problem: Problem, capabilities: Capabilities) -> Iterator[tuple[int, 
     if broadcasts and not halves and not problem.rhs.packing:
         # Addresses found at every element would hold the arithmetic up. LLVM turns a load of four, but not of two,
         # into broadcasts from memory.
-        fours = problem.inner % 4 == 0 and problem.rhs.grain == "line"
+        fours = problem.inner % 4 == 0 and problem.rhs.contiguous_axis == "line"
         yield _even_height(problem.m, heights[0]), columns, 4 if fours else 1
     for rows, across in itertools.product(heights, (columns, columns // 2 or 1)):
         yield min(rows, problem.m), across, step

@@ -22,7 +22,7 @@ from tileweld.fusion.body import Body
 from tileweld.graph.primitives import Root
 from tileweld.kernels.contraction import borders, few_rows
 from tileweld.kernels.contraction.matrices import Matrix, Results, dot4, skip_unless_needed
-from tileweld.kernels.contraction.problem import Problem
+from tileweld.kernels.contraction.problem import GemmProblem
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
 
@@ -30,7 +30,7 @@ from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> Blueprint:
     """Products of one size share each invocation, so that an epilogue can combine them. Others get workgroups apart."""
     sections = [
-        [Problem(body, capabilities, step) for step in members if isinstance(step.op, Root)]
+        [GemmProblem(body, capabilities, step) for step in members if isinstance(step.op, Root)]
         for members in body.sections
     ]
     counts = [ceil_div(math.prod(_grid(each[0], schedule)) * schedule.slices, schedule.workgroup) for each in sections]
@@ -42,21 +42,21 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     return k.finish()
 
 
-def _grid(problem: Problem, schedule: Schedule) -> tuple[int, int, int]:
+def _grid(problem: GemmProblem, schedule: Schedule) -> tuple[int, int, int]:
     return problem.batch, ceil_div(problem.m, schedule.block[0]), ceil_div(problem.n, schedule.block[1])
 
 
-def _taps(lhs: Matrix, stride: int) -> Iterator[borders.Run]:
+def _taps(lhs: Matrix, stride: int) -> Iterator[borders.DepthRun]:
     """With a loop for the taps and one for the channels, an image's addresses and borders are found once a tap."""
     problem = lhs.side.problem
     inner = problem.inner if problem.inner % stride == 0 else problem.k
     with lhs.tensors.k.loop(problem.k // inner) as tap:
-        yield borders.Run(lhs, tap * inner, inner)
+        yield borders.DepthRun(lhs, tap * inner, inner)
 
 
 def _write_section(
     tensors: Tensors,
-    problems: Sequence[Problem],
+    problems: Sequence[GemmProblem],
     group: Index,
     memory: Shared | None,
     schedule: Schedule,
@@ -68,8 +68,8 @@ def _write_section(
     blocks = problem.batch * down * across
 
     # Neighbouring invocations take what is contiguous in the larger operand.
-    stride = per_group if problem.rhs.grain == "line" and across >= 8 else 1
-    part = k.local_id // stride % slices
+    stride = per_group if problem.rhs.contiguous_axis == "line" and across >= 8 else 1
+    k_slice = k.local_id // stride % slices
     number = group * per_group + (k.local_id // slices if stride == 1 else k.local_id % stride)
     exists, number = k.inside(number, blocks), k.clamp(number, blocks)
     if capabilities.kind == "cpu" and problem.n > problem.m:
@@ -82,11 +82,13 @@ def _write_section(
     lhs, own_rows = Matrix(tensors, problem.lhs, batch), [row + at for at in range(rows)]
     if memory is None:
         runs = borders.runs(lhs, own_rows, step, capabilities) or _taps(lhs, step * slices)
-        few_rows.find_statistics(tensors, step, part, slices, stride)
+        few_rows.find_statistics(tensors, step, k_slice, slices, stride)
     else:
-        runs = iter([borders.Run(few_rows.Staged(lhs, memory, schedule.tile[1]), Index(), problem.k)])
+        runs = iter([borders.DepthRun(few_rows.Staged(lhs, memory, schedule.tile[1]), Index(), problem.k)])
 
-    packed = capabilities.dot4 and problem.element.itemsize == 1 and step % 4 == 0 and problem.rhs.grain != "line"
+    packed = (
+        capabilities.dot4 and problem.element.itemsize == 1 and step % 4 == 0 and problem.rhs.contiguous_axis != "line"
+    )
     width = dividing_power(step, 16)
 
     def along_depth(matrix: borders.Source, line: Index, depth: Index) -> list[Expr]:
@@ -95,15 +97,15 @@ def _write_section(
             return [word for start in starts for word in matrix.start_words(line, start, width // 4)().split()]
         return [lane for start in starts for lane in matrix.values(line, start, width).split()]
 
-    def turned(lines: Sequence[Sequence[Expr]]) -> Tile:
+    def transposed(lines: Sequence[Sequence[Expr]]) -> Tile:
         starts = range(0, len(lines), lanes)
         return [[vector(cells[at : at + lanes]) for at in starts] for cells in zip(*lines, strict=True)]
 
     def by_depth(rhs: Matrix, depth: Index) -> Tile:
-        if rhs.side.grain == "line":
+        if rhs.side.contiguous_axis == "line":
             firsts = [column + at for at in range(0, columns, lanes)]
             return [[rhs.values(first, depth + at, lanes, across=True) for first in firsts] for at in range(step)]
-        return turned([along_depth(rhs, column + at, depth) for at in range(columns)])
+        return transposed([along_depth(rhs, column + at, depth) for at in range(columns)])
 
     def add_step(totals: Tile, left: Tile, depth: Index) -> Tile:
         rights = [by_depth(Matrix(tensors, each.rhs, batch), depth) for each in problems]
@@ -115,7 +117,7 @@ def _write_section(
         """A step's weights share their scale, so it multiplies their sum."""
         matrices = [Matrix(tensors, each.rhs, batch) for each in problems]
         lines = [each.codes(column + at, depth, step) for each in matrices for at in range(columns)]
-        *codes, scales = turned([[*codes, scale] for codes, scale in lines])
+        *codes, scales = transposed([[*codes, scale] for codes, scale in lines])
         sums: Tile = [[zero] * len(scales) for _ in left]
         for a, b in zip(zip(*left, strict=True), codes, strict=True):
             sums = add_outer_product(sums, a, b, k.fma)
@@ -126,13 +128,15 @@ def _write_section(
     zero = k.constant(0, register_type(problem.root.dtype), lanes)
     accumulator = Accumulator(k, rows, len(problems) * columns // lanes, zero)
     for run in runs:
-        turns = ceil_div(run.length, step * slices)
-        unroll = 1 if capabilities.kind == "cpu" else min(4, dividing_power(turns, 256 // (rows * columns * step) or 1))
-        unroll = turns if memory and turns <= 8 else unroll
-        with k.loop(turns // unroll, run.unrolled) as turn:
+        iterations = ceil_div(run.length, step * slices)
+        unroll = (
+            1 if capabilities.kind == "cpu" else min(4, dividing_power(iterations, 256 // (rows * columns * step) or 1))
+        )
+        unroll = iterations if memory and iterations <= 8 else unroll
+        with k.loop(iterations // unroll, run.unrolled) as iteration:
             totals = accumulator.get()
             for at in range(unroll):
-                depth = run.first + ((turn * unroll + at) * slices + part) * step
+                depth = run.first + ((iteration * unroll + at) * slices + k_slice) * step
                 totals = add(totals, [along_depth(run.source, each, depth) for each in own_rows], depth)
             accumulator.set(totals)
 
@@ -149,16 +153,16 @@ def _write_section(
     # Every slice gets all the sums, and finishes its own share of them. The epilogue's loads overlap the exchange.
     results, shares, count = Results(tensors, problem, batch, 1), [], rows * columns
     for first in range(0, count, slices):
-        which = k.clamp(part + first, count)
+        which = k.clamp(k_slice + first, count)
         point, inside = results.point(row + which // columns, column + which % columns)
         point.prefetch()
-        shares.append((first, point, exists & inside & k.inside(part + first, count)))
+        shares.append((first, point, exists & inside & k.inside(k_slice + first, count)))
     scalars = k.all_reduce("add", [*chain(*chain(*sums))], slices, stride)
 
     def own(candidates: Sequence[Expr]) -> Expr:
         chosen = candidates[0]
         for at, other in enumerate(candidates[1:], 1):
-            chosen = k.select(k.value(part).eq(at), other, chosen)
+            chosen = k.select(k.value(k_slice).eq(at), other, chosen)
         return chosen
 
     for first, point, _ in shares:

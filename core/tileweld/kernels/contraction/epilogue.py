@@ -1,8 +1,8 @@
-"""Finishes a block of sums from the registers that they are in, where those lie as a squad's do."""
+"""Finishes a block of sums from the registers that they are in, where those lie as a warpgroup's do."""
 
 from collections.abc import Sequence
 
-from tileweld.blueprint import squads
+from tileweld.blueprint import warpgroups
 from tileweld.blueprint.expression import Expr
 from tileweld.blueprint.index import Index
 from tileweld.kernels.contraction.matrices import Results
@@ -20,7 +20,7 @@ class Epilogue:
         self.runs = [
             (row + band * pitch + run.down, column + run.across, band, run)
             for band in range(count)
-            for run in squads.runs(results.tensors.k, width, is_spread)
+            for run in warpgroups.runs(results.tensors.k, width, is_spread)
         ]
         self.length = self.runs[0][3].length
         self.results = Results(results.tensors, results.problem, results.batch, min(results.lanes, self.length))

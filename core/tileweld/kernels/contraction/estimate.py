@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tileweld.blueprint.capabilities import Capabilities, fragment_shape
-from tileweld.blueprint.squads import ROWS
+from tileweld.blueprint.warpgroups import ROWS
 from tileweld.fusion.body import Parameter
 from tileweld.fusion.deferral import cost
-from tileweld.kernels.contraction import costs, fragments, squads, tiled
+from tileweld.kernels.contraction import costs, fragments, tiled, warpgroups
 from tileweld.kernels.contraction.matrices import tile_count
-from tileweld.kernels.contraction.problem import Problem, Side
+from tileweld.kernels.contraction.problem import GemmProblem, Side
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
 
 #: For each of the four, counts by their names in `costs`.
@@ -47,7 +47,7 @@ class _Tile(NamedTuple):
 
 
 class Estimator:
-    def __init__(self, problems: Sequence[Problem], capabilities: Capabilities) -> None:
+    def __init__(self, problems: Sequence[GemmProblem], capabilities: Capabilities) -> None:
         self.problems, self.problem, self.capabilities = problems, (problem := problems[0]), capabilities
         body, self.size = problem.body, problem.element.itemsize
         self.shape = fragment_shape(problem.element, capabilities)
@@ -63,10 +63,10 @@ class Estimator:
         self.memory_bytes = total / capabilities.compute_units
 
     def _loads(self, side: Side) -> float:
-        """The cost of fetching one element, in units of one unguarded vector load."""
-        run = {"depth": side.depth_run, "line": side.line_run, None: 1}[side.grain]
-        guarded = side.is_image and any(getattr(self.problem.op, "padding", ()))
-        return (2 if guarded else 1) / min(run, _VECTOR // self.size)
+        """The cost of fetching one element, in units of one unmasked vector load."""
+        run = {"depth": side.depth_run, "line": side.line_run, None: 1}[side.contiguous_axis]
+        masked = side.is_image and any(getattr(self.problem.op, "padding", ()))
+        return (2 if masked else 1) / min(run, _VECTOR // self.size)
 
     def cycles(self, schedule: Schedule) -> float:
         each = vars(costs)
@@ -102,8 +102,13 @@ class Estimator:
         fetched = max((rows + columns) * depth / 4 / schedule.workgroup, addresses / 4) * (self.problem.k > step)
         registers = results * schedule.slices / schedule.workgroup + _OVERHEAD
         if schedule.kind == "squads":
-            together, reads = squads.residents(schedule, self.capabilities), results * depth * (1 / ROWS + 1 / width)
-            return _Tile("SQUAD_PRODUCT", results * depth, reads, together, registers, squads.steps_ahead(schedule), 0)
+            together, reads = (
+                warpgroups.residents(schedule, self.capabilities),
+                results * depth * (1 / ROWS + 1 / width),
+            )
+            return _Tile(
+                "WARPGROUP_PRODUCT", results * depth, reads, together, registers, warpgroups.steps_ahead(schedule), 0
+            )
         if schedule.kind == "fragments" and self.shape:
             chunks = fragments.shared_chunks(self.problem, schedule, self.shape)
             exchanges = height // self.shape.m // fragments.bands_together(schedule, self.shape, chunks)
@@ -112,7 +117,7 @@ class Estimator:
             unit, products, ahead = "FRAGMENT_PRODUCT", float(results * depth), schedule.stages - 1 if copies else 1
             registers += (height + width) / 4 + fetched * (not copies)
             if fragments.loops_within_steps(self.capabilities) and step == schedule.slices * self.shape.k:
-                registers += (height + width) * schedule.stages  # A loop of one turn is none.
+                registers += (height + width) * schedule.stages  # A loop of one iteration is unrolled.
             addresses *= not copies
         else:
             cell = tiled.cell_depth(self.problem, self.capabilities)
@@ -132,13 +137,13 @@ class Estimator:
         )
         each, rounds = self._rounds(sum(tile_count(x, rows, columns) for x in self.problems), tile.together)
         # Steps on the unit in all, and one after another; and what one invocation's share of a count comes to.
-        work, turns, own = each * steps, rounds * steps, rounds / invocations
+        work, serial_steps, own = each * steps, rounds * steps, rounds / invocations
         exchanged = results * schedule.slices * (tile.exchanges > 0)
         barriers = 2 if schedule.stages == 1 else 1
         issue = {
             tile.unit: work * tile.products,
             "COPY" if schedule.kind == "squads" else "LOAD": work * loads,
-            "GATHER": work * rows * step * (problem.lhs.grain is None),
+            "GATHER": work * rows * step * (problem.lhs.contiguous_axis is None),
             "BARRIER": work * invocations * barriers,
             "OPERATOR": each * results * self.operators,
             "INVOCATION": (tile.together if schedule.groups else each) * invocations,
@@ -158,11 +163,11 @@ class Estimator:
         latency = {
             "START": 1 if schedule.groups else rounds,
             "ADDRESS": loads / invocations,
-            "STEP": turns * barriers,
-            "PRODUCT_LATENCY": turns * (schedule.kind == "squads" and tile.ahead == schedule.stages - 1),
-            "CACHE_LATENCY": turns / tile.ahead,
+            "STEP": serial_steps * barriers,
+            "PRODUCT_LATENCY": serial_steps * (schedule.kind == "squads" and tile.ahead == schedule.stages - 1),
+            "CACHE_LATENCY": serial_steps / tile.ahead,
             "OWN_LOAD": own * steps * loads,
-            "OWN_GATHER": own * steps * rows * step * (problem.lhs.grain is None),
+            "OWN_GATHER": own * steps * rows * step * (problem.lhs.contiguous_axis is None),
             "OWN_SHARED_READ": own * steps * tile.reads,
             f"OWN_{tile.unit}": own * steps * tile.products,
             "OWN_OPERATOR": own * results * self.operators,
@@ -184,7 +189,7 @@ class Estimator:
         together = self._together(invocations, self._direct_registers(schedule), 0)
         each, rounds = self._rounds(ceil_div(blocks * slices, invocations), together)
         count, loads = each * invocations, self._step_loads(*schedule.block)
-        work, turns, shuffles = count * steps, rounds * steps, results * (slices.bit_length() - 1)
+        work, serial_steps, shuffles = count * steps, rounds * steps, results * (slices.bit_length() - 1)
         exchanged = results * slices // lockstep * (slices > lockstep)
         # Invocations that don't share a row of the left operand, or split it, each read a cache line of their own.
         sharing = min(lockstep // slices or 1, ceil_div(problem.n, columns))
@@ -203,9 +208,9 @@ class Estimator:
         }
         latency = {
             "START": rounds,
-            "CACHE_LATENCY": turns,
-            "OWN_LOAD": turns * loads,
-            "OWN_MULTIPLY_ADD": turns * results * step,
+            "CACHE_LATENCY": serial_steps,
+            "OWN_LOAD": serial_steps * loads,
+            "OWN_MULTIPLY_ADD": serial_steps * results * step,
             "OWN_EXCHANGE": rounds * (shuffles + exchanged),
             "EXCHANGE_LATENCY": rounds * (slices > lockstep),
         }

@@ -22,15 +22,15 @@ class Exchange:
     #: Vectors from one line to the next.
     pitch: int
 
-    def place(self, part: Index | int, line: Index, column: Index) -> Index:
-        return (line + part * self.shape[1]) * self.pitch + column // 4
+    def place(self, k_slice: Index | int, line: Index, column: Index) -> Index:
+        return (line + k_slice * self.shape[1]) * self.pitch + column // 4
 
     def _sums(self, line: Index, column: Index) -> list[Expr]:
         k, lanes, scalar = self.results.tensors.k, self.results.lanes, register_type(self.results.problem.root.dtype)
         width = 4 if lanes >= 4 else 1
         type_, scalars = Type(self.memory.type.scalar, width), []
         for at in range(0, lanes, width):
-            places = (self.place(part, line, Index()) * 4 + column + at for part in range(self.shape[0]))
+            places = (self.place(k_slice, line, Index()) * 4 + column + at for k_slice in range(self.shape[0]))
             parts = [k.read(self.memory, type_, place // width).bitcast(scalar) for place in places]
             scalars += sum(parts[1:], parts[0]).split()
         return scalars

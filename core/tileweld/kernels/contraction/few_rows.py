@@ -5,7 +5,7 @@ import itertools
 from tileweld.blueprint import ir
 from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.index import Index
-from tileweld.fusion.body import Step
+from tileweld.fusion.body import BodyStep
 from tileweld.kernels.contraction.matrices import Matrix
 from tileweld.kernels.contraction.staging import shares
 from tileweld.kernels.evaluate import Evaluator, Tensors
@@ -26,20 +26,20 @@ def vectors(rows: int, length: int) -> int:
     return ceil_div(rows * length // VECTOR.lanes * (_RUN + 1), _RUN)
 
 
-def find_statistics(tensors: Tensors, step: int, part: Index, slices: int, stride: int) -> None:
+def find_statistics(tensors: Tensors, step: int, k_slice: Index, slices: int, stride: int) -> None:
     """Sums a row for its norm. Each slice takes the elements that it will go on with."""
     for each in tensors.body.statistics:
-        tensors.statistics[each] = _total(tensors, each, step, part, slices, stride)
+        tensors.statistics[each] = _total(tensors, each, step, k_slice, slices, stride)
 
 
-def _total(tensors: Tensors, reduction: Step, step: int, part: Index, slices: int, stride: int) -> Expr:
+def _total(tensors: Tensors, reduction: BodyStep, step: int, k_slice: Index, slices: int, stride: int) -> Expr:
     k, (row,) = tensors.k, reduction.inputs
     lanes = dividing_power(row.size, min(step, 8))
-    reducer, turns = Reducer(k, reduction, lanes), ceil_div(row.size, step * slices)
-    unroll = turns if turns <= 4 else dividing_power(turns, 4)
-    with k.loop(turns // unroll) as turn:
+    reducer, iterations = Reducer(k, reduction, lanes), ceil_div(row.size, step * slices)
+    unroll = iterations if iterations <= 4 else dividing_power(iterations, 4)
+    with k.loop(iterations // unroll) as iteration:
         for at, within in itertools.product(range(unroll), range(step // lanes)):
-            number = ((turn * unroll + at) * slices + part) * (step // lanes) + within
+            number = ((iteration * unroll + at) * slices + k_slice) * (step // lanes) + within
             position = k.clamp(number, row.size // lanes) * lanes + Index.lane(lanes)
             value = Evaluator(tensors, lanes).at(row, Place(row.shape, position))
             reducer.add(value.widen(lanes), position, k.inside(number, row.size // lanes))

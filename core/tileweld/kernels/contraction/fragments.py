@@ -7,7 +7,7 @@ opaque fragments to the epilogue, which takes them in rows so that its loads and
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from tileweld.blueprint import ir, squads
+from tileweld.blueprint import ir, warpgroups
 from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape
 from tileweld.blueprint.expression import Expr
 from tileweld.blueprint.index import Index, unravel
@@ -18,7 +18,7 @@ from tileweld.fusion.body import Body
 from tileweld.kernels.contraction.epilogue import Epilogue
 from tileweld.kernels.contraction.exchange import Exchange
 from tileweld.kernels.contraction.matrices import Matrix, Results, tile_origin, workgroup_counts
-from tileweld.kernels.contraction.problem import Problem, Side, problems_of
+from tileweld.kernels.contraction.problem import GemmProblem, Side, problems_of
 from tileweld.kernels.contraction.staging import run_asynchronously, run_through_registers, shares
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
@@ -29,16 +29,18 @@ _UNROLLED_GATHERS = 320
 
 
 def is_transposed(side: Side) -> bool:
-    return not side.is_lhs and side.grain == "line" and side.problem.element.itemsize == 2
+    return not side.is_lhs and side.contiguous_axis == "line" and side.problem.element.itemsize == 2
 
 
-def copies_asynchronously(problem: Problem, capabilities: Capabilities) -> bool:
+def copies_asynchronously(problem: GemmProblem, capabilities: Capabilities) -> bool:
     sides = (problem.lhs, problem.rhs)
-    return capabilities.async_copy and all(s.is_copyable and (s.grain == "depth" or is_transposed(s)) for s in sides)
+    return capabilities.async_copy and all(
+        s.is_copyable and (s.contiguous_axis == "depth" or is_transposed(s)) for s in sides
+    )
 
 
-def finishes_in_registers(problem: Problem, schedule: Schedule, capabilities: Capabilities) -> bool:
-    layout, like = capabilities.fragment_layout, squads.LAYOUT
+def finishes_in_registers(problem: GemmProblem, schedule: Schedule, capabilities: Capabilities) -> bool:
+    layout, like = capabilities.fragment_layout, warpgroups.LAYOUT
     known = layout is not None and (layout.lanes, set(layout.elements)) == (like.lanes, set(like.elements))
     known &= problem.element == FLOAT16
     return known and schedule.slices == 1 and schedule.block[1] % 32 == 0 and problem.n % 4 == 0
@@ -65,13 +67,13 @@ def bands_together(schedule: Schedule, shape: FragmentShape, chunks: int) -> int
     return dividing_power(schedule.block[0] // shape.m, chunks // _band_chunks(schedule, shape))
 
 
-def shared_chunks(problem: Problem, schedule: Schedule, shape: FragmentShape) -> int:
+def shared_chunks(problem: GemmProblem, schedule: Schedule, shape: FragmentShape) -> int:
     rows, columns, step = schedule.tile
     panels = (_panel_shape(side, n, step, schedule.stages) for side, n in ((problem.lhs, rows), (problem.rhs, columns)))
     return max(sum(count * pitch for count, _, pitch in panels), _band_chunks(schedule, shape))
 
 
-class _Panel:
+class _ChunkPanel:
     """One operand's part of workgroup memory."""
 
     def __init__(
@@ -95,7 +97,7 @@ class _Panel:
         """This invocation's chunks: each one's line, depth, place in the first stage, and whether it exists."""
         rows, chunks = self.rows, self.chunks
         for piece, exists in shares(self.k, rows * chunks):
-            if self.matrix.side.grain != "depth" and not self.transposed:
+            if self.matrix.side.contiguous_axis != "depth" and not self.transposed:
                 chunk, row = piece // rows, piece % rows  # Neighbours gather neighbouring elements.
             else:
                 row, chunk = piece // chunks, piece % chunks
@@ -104,7 +106,7 @@ class _Panel:
                     together = 8 // chunks
                     row = row // 8 * 8 + row % together * chunks + row // together % chunks
             line, depth = (chunk * self.per_chunk, row) if self.transposed else (row, chunk * self.per_chunk)
-            line = squads.spread(line) if self.spread else line
+            line = warpgroups.spread(line) if self.spread else line
             yield self.first + line, step * self.step + depth, row * self.pitch + chunk + self.base, exists
 
     def start(self, step: Index) -> Callable[[Index], None]:
@@ -155,18 +157,23 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
 
 
 def _write_tile(
-    tensors: Tensors, problem: Problem, number: Index, memory: ir.Shared, schedule: Schedule, capabilities: Capabilities
+    tensors: Tensors,
+    problem: GemmProblem,
+    number: Index,
+    memory: ir.Shared,
+    schedule: Schedule,
+    capabilities: Capabilities,
 ) -> None:
     k, shape = tensors.k, fragment_shape(problem.element, capabilities)
     assert shape is not None
     (rows, columns, step), (height, width), slices = schedule.tile, schedule.block, schedule.slices
     batch, first_row, first_column = tile_origin(tensors, problem, number, rows, columns)
-    lhs = _Panel(Matrix(tensors, problem.lhs, batch), memory, 0, first_row, rows, schedule)
+    lhs = _ChunkPanel(Matrix(tensors, problem.lhs, batch), memory, 0, first_row, rows, schedule)
     direct = finishes_in_registers(problem, schedule, capabilities)
     spread = direct and not is_transposed(problem.rhs)
-    rhs = _Panel(Matrix(tensors, problem.rhs, batch), memory, lhs.end, first_column, columns, schedule, spread)
+    rhs = _ChunkPanel(Matrix(tensors, problem.rhs, batch), memory, lhs.end, first_column, columns, schedule, spread)
 
-    part, y, x = unravel(k.local_id // k.subgroup_size, (slices, rows // height, columns // width))
+    k_slice, y, x = unravel(k.local_id // k.subgroup_size, (slices, rows // height, columns // width))
     lhs_type, rhs_type, total_type = (ir.Fragment(shape, role) for role in ("lhs", "rhs", "accumulator"))
     accumulator = Accumulator(k, height // shape.m, width // shape.n, Expr(k, ir.Const(total_type, 0)))
 
@@ -174,15 +181,15 @@ def _write_tile(
         return Expr(k, k.let("mma", total_type, a.operand, b.operand, total.operand))
 
     def added(totals: list[list[Expr]], stage: Index, at: Index | int) -> list[list[Expr]]:
-        depth = part * (step // slices) + at
+        depth = k_slice * (step // slices) + at
         a = [lhs.fragment(lhs_type, stage, y * height + line, depth) for line in range(0, height, shape.m)]
         b = [rhs.fragment(rhs_type, stage, x * width + line, depth) for line in range(0, width, shape.n)]
         return add_outer_product(totals, a, b, mma)
 
     def multiply(stage: Index) -> None:
         if loops_within_steps(capabilities):
-            with k.loop(step // slices // shape.k) as turn:
-                accumulator.set(added(accumulator.get(), stage, turn * shape.k))
+            with k.loop(step // slices // shape.k) as iteration:
+                accumulator.set(added(accumulator.get(), stage, iteration * shape.k))
             return
         totals = accumulator.get()
         for at in range(0, step // slices, shape.k):
@@ -194,11 +201,11 @@ def _write_tile(
         run_asynchronously(k, steps, schedule.stages, (lhs.copy, rhs.copy), multiply)
     else:
         # Unrolled, a gathered image's taps and borders are constants.
-        unroll = problem.lhs.grain is None and rows * problem.k <= _UNROLLED_GATHERS * schedule.workgroup
+        unroll = problem.lhs.contiguous_axis is None and rows * problem.k <= _UNROLLED_GATHERS * schedule.workgroup
         run_through_registers(k, steps, schedule.stages, (lhs.start, rhs.start), multiply, unroll=unroll)
 
     if direct and (layout := capabilities.fragment_layout):
-        numbers = [ir.Const(ir.I32, layout.elements.index(at)) for at in squads.LAYOUT.elements]
+        numbers = [ir.Const(ir.I32, layout.elements.index(at)) for at in warpgroups.LAYOUT.elements]
         bands = [
             [Expr(k, k.let("element", ir.F32, x.operand, at)) for x in line for at in numbers]
             for line in accumulator.get()
@@ -228,5 +235,5 @@ def _write_tile(
         with exchange.filling(partial(row_of, first_row + first * shape.m), first_column):
             for i, line in enumerate(totals[first : first + together]):
                 for j, total in enumerate(line):
-                    place = exchange.place(part, y * band + i * shape.m, x * width + j * shape.n)
+                    place = exchange.place(k_slice, y * band + i * shape.m, x * width + j * shape.n)
                     k.emit(ir.FragmentStore(memory, k.value(place).operand, exchange.pitch, total.operand))

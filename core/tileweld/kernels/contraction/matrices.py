@@ -10,9 +10,9 @@ from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.sampler import bound, pack
 from tileweld.dtypes import INT8
 from tileweld.fusion.body import Parameter
-from tileweld.kernels.contraction.problem import Problem, Side
+from tileweld.kernels.contraction.problem import GemmProblem, Side
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
-from tileweld.kernels.operand import Address, address, fill_word, guarded, read, sample
+from tileweld.kernels.operand import Address, address, fill_word, masked_address, read, sample
 from tileweld.kernels.place import Place
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
 
@@ -55,7 +55,7 @@ class Matrix:
         _, valid = bound(k, [depth], [side.depth], "constant", lanes)
         if side.layout and isinstance(side.step.op, Parameter):
             position = side.packed_position(self.batch, line, depth)
-            return guarded(k, self.tensors.reads[side.step.op.index], position, lanes, valid)
+            return masked_address(k, self.tensors.reads[side.step.op.index], position, lanes, valid)
         coordinates = side.coordinates(self.batch, line, depth)
         if side.is_image:
             valid &= bound(k, coordinates[1:3], side.step.shape[1:3], "constant")[1]
@@ -123,7 +123,7 @@ class Matrix:
         return found
 
 
-def dot4(problem: Problem) -> Callable[[Expr, Expr, Expr], Expr]:
+def dot4(problem: GemmProblem) -> Callable[[Expr, Expr, Expr], Expr]:
     """The multiply-add for words of four bytes, lane by lane, into an i32 total."""
     op = "dot4_i8" if problem.element == INT8 else "dot4_u8"
 
@@ -137,7 +137,7 @@ def dot4(problem: Problem) -> Callable[[Expr, Expr, Expr], Expr]:
 class Results:
     """Runs the epilogue on vectors of one batch's results, and stores those that exist."""
 
-    def __init__(self, tensors: Tensors, problem: Problem, batch: Index, widest: int) -> None:
+    def __init__(self, tensors: Tensors, problem: GemmProblem, batch: Index, widest: int) -> None:
         self.tensors, self.problem, self.batch = tensors, problem, batch
         self.lanes = dividing_power(problem.n, widest)
 
@@ -167,18 +167,18 @@ class Results:
                 point.store()
 
 
-def tile_count(problem: Problem, rows: int, columns: int) -> int:
+def tile_count(problem: GemmProblem, rows: int, columns: int) -> int:
     return problem.batch * ceil_div(problem.m, rows) * ceil_div(problem.n, columns)
 
 
-def skip_unless_needed(tensors: Tensors, problem: Problem, batch: Index, row: Index, count: int) -> None:
+def skip_unless_needed(tensors: Tensors, problem: GemmProblem, batch: Index, row: Index, count: int) -> None:
     """Leaves out `count` rows, if they all lie past a live length."""
     if tensors.body.varies:
         ends = ((row, 0), (tensors.k.clamp(row + count - 1, problem.m), problem.n - 1))
         tensors.skip_unless_needed(*(problem.result(batch, at, Index(column)).position for at, column in ends))
 
 
-def tile_at(problem: Problem, number: Index, rows: int, columns: int) -> tuple[Index, Index, Index]:
+def tile_at(problem: GemmProblem, number: Index, rows: int, columns: int) -> tuple[Index, Index, Index]:
     """A tile's batch, first row and first column.
 
     Tiles are numbered down bands of limited width, so that those that run together share their operands in the cache.
@@ -191,7 +191,7 @@ def tile_at(problem: Problem, number: Index, rows: int, columns: int) -> tuple[I
 
 
 def tile_origin(
-    tensors: Tensors, problem: Problem, number: Index, rows: int, columns: int
+    tensors: Tensors, problem: GemmProblem, number: Index, rows: int, columns: int
 ) -> tuple[Index, Index, Index]:
     """As `tile_at`, but the workgroup goes on only if the tile's rows are needed."""
     batch, row, column = tile_at(problem, number, rows, columns)
@@ -199,6 +199,6 @@ def tile_origin(
     return batch, row, column
 
 
-def workgroup_counts(problems: Sequence[Problem], schedule: Schedule) -> list[int]:
+def workgroup_counts(problems: Sequence[GemmProblem], schedule: Schedule) -> list[int]:
     tiles = [tile_count(problem, *schedule.tile[:2]) for problem in problems]
     return [max(1, count * schedule.groups // sum(tiles)) for count in tiles] if schedule.groups else tiles

@@ -12,18 +12,18 @@ import numpy as np
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.index import Index, ravel, unravel
 from tileweld.dtypes import FLOAT16, FLOAT32
-from tileweld.fusion.body import Body, Parameter, Step
+from tileweld.fusion.body import Body, BodyStep, Parameter
 from tileweld.graph.primitives import Conv2d, Matmul, SplitKMatmul, Unpack
 from tileweld.graph.tensor import Shape
 from tileweld.kernels.layout import Blocked
 from tileweld.kernels.place import Place, any_indices, behind_views, loads, locate
 from tileweld.kernels.schedule import ceil_power, dividing_power
 
-#: The direction in which an operand's vectors lie in memory: along the sum, across it, or neither.
-Grain = Literal["depth", "line", None]
+#: The axis of an operand whose neighbours are side by side in memory: the summed one, the other one, or neither.
+ContiguousAxis = Literal["depth", "line", None]
 
 
-def weights_layout(body: Body, root: Step, capabilities: Capabilities) -> Blocked | None:
+def weights_layout(body: Body, root: BodyStep, capabilities: Capabilities) -> Blocked | None:
     weights = root.inputs[1]
     if not isinstance(weights.op, Parameter) or not weights.op.constant:
         return None
@@ -34,7 +34,7 @@ def weights_layout(body: Body, root: Step, capabilities: Capabilities) -> Blocke
     dtype = body.read_types[weights.op.index]
     if capabilities.kind == "gpu":
         # Any tile then reads whole cache lines, though a step takes only a little of each line's depth.
-        # Squads take a whole one.
+        # Warpgroups take a whole one.
         span = 128 if capabilities.squad_memory else 64
         block = (min(8, ceil_power(lines)), min(span // dtype.itemsize, max(16 // dtype.itemsize, ceil_power(depth))))
     else:
@@ -48,7 +48,7 @@ def weights_layout(body: Body, root: Step, capabilities: Capabilities) -> Blocke
 class Side:
     """One operand: a matrix for each batch, of `lines` by `depth`."""
 
-    def __init__(self, problem: Problem, step: Step, is_lhs: bool, layout: Blocked | None = None) -> None:
+    def __init__(self, problem: GemmProblem, step: BodyStep, is_lhs: bool, layout: Blocked | None = None) -> None:
         self.problem, self.step, self.is_lhs, self.layout = problem, step, is_lhs, layout
         self.lines, self.depth = layout.padded if layout else (problem.m if is_lhs else problem.n, problem.k)
         op = problem.op
@@ -93,18 +93,18 @@ class Side:
         x = x * op.stride[1] + j * op.dilation[1] - op.padding[1]
         return (image, y, x, batch * window[2] + channel)
 
-    def source(self, batch: Index, line: Index, depth: Index) -> tuple[Step, Place]:
+    def source(self, batch: Index, line: Index, depth: Index) -> tuple[BodyStep, Place]:
         """Where an element lies behind the views that only move it."""
         return behind_views(self.step, Place(self.step.shape, self.coordinates(batch, line, depth)))
 
-    def _positions(self, grain: Grain, lanes: int) -> list[Index]:
-        """Where a vector of the given grain is read from."""
+    def _positions(self, contiguous_axis: ContiguousAxis, lanes: int) -> list[Index]:
+        """Where a vector that runs along the given axis is read from."""
         sizes = (
             self.problem.batch,
-            *(n // lanes if grain == g else n for n, g in ((self.lines, "line"), (self.depth, "depth"))),
+            *(n // lanes if contiguous_axis == g else n for n, g in ((self.lines, "line"), (self.depth, "depth"))),
         )
         batch, line, depth = any_indices(*sizes)
-        if grain == "depth":
+        if contiguous_axis == "depth":
             depth = depth * lanes + Index.lane(lanes)
         else:
             line = line * lanes + Index.lane(lanes)
@@ -113,11 +113,11 @@ class Side:
         place = Place(self.step.shape, self.coordinates(batch, line, depth))
         return [position for _, position in loads(self.step, place)]
 
-    def _has_vectors(self, grain: Grain, lanes: int) -> bool:
-        return lanes > 1 and any(at.vector_number(lanes) is not None for at in self._positions(grain, lanes))
+    def _has_vectors(self, contiguous_axis: ContiguousAxis, lanes: int) -> bool:
+        return lanes > 1 and any(at.vector_number(lanes) is not None for at in self._positions(contiguous_axis, lanes))
 
     @cached_property
-    def grain(self) -> Grain:
+    def contiguous_axis(self) -> ContiguousAxis:
         if self._has_vectors("depth", min(2, self.depth_run)):
             return "depth"
         return "line" if self._has_vectors("line", min(2, self.line_run)) else None
@@ -142,13 +142,18 @@ class Side:
     def is_copyable(self) -> bool:
         """Whether 16 bytes at a time can go from memory to a matrix unit untouched."""
         lanes = 16 // self.problem.element.itemsize
-        run = self.depth_run if self.grain == "depth" else self.line_run
+        run = self.depth_run if self.contiguous_axis == "depth" else self.line_run
         as_needed = self.stored_type is not None and self.stored_type == self.problem.element and not self.fill
-        return as_needed and self.grain is not None and run >= lanes and self._has_vectors(self.grain, lanes)
+        return (
+            as_needed
+            and self.contiguous_axis is not None
+            and run >= lanes
+            and self._has_vectors(self.contiguous_axis, lanes)
+        )
 
 
-class Problem:
-    def __init__(self, body: Body, capabilities: Capabilities, root: Step | None = None) -> None:
+class GemmProblem:
+    def __init__(self, body: Body, capabilities: Capabilities, root: BodyStep | None = None) -> None:
         root = root or body.root
         assert root is not None and isinstance(root.op, Conv2d | Matmul)
         self.body, self.root, self.op = body, root, root.op
@@ -179,7 +184,7 @@ class Problem:
         return Place(self.root.shape, (batch * self.m + row) * self.n + column)
 
 
-def problems_of(body: Body, capabilities: Capabilities) -> list[Problem]:
+def problems_of(body: Body, capabilities: Capabilities) -> list[GemmProblem]:
     """Each of a kernel's products. Where each has a branch to itself, they are in the branches' order."""
     roots = (step for members in body.branches for step in members if isinstance(step.op, Conv2d | Matmul))
-    return [Problem(body, capabilities, root) for root in roots]
+    return [GemmProblem(body, capabilities, root) for root in roots]

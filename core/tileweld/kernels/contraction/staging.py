@@ -53,9 +53,9 @@ def run_through_registers(
     # The stage is a constant: choosing it at run time halves the speed on NVIDIA's Vulkan driver.
     rounds = 0 if unroll else (steps - 1) // stages
     if rounds:
-        with k.loop(rounds) as turn:
+        with k.loop(rounds) as iteration:
             for stage in range(stages):
-                advance(turn * stages + stage, stage)
+                advance(iteration * stages + stage, stage)
     for step in range(rounds * stages, steps - 1):
         advance(Index(step), step % stages)
     k.barrier()

@@ -15,7 +15,7 @@ from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body
 from tileweld.kernels.contraction.exchange import Exchange
 from tileweld.kernels.contraction.matrices import Matrix, Results, dot4, tile_origin, workgroup_counts
-from tileweld.kernels.contraction.problem import Problem, problems_of
+from tileweld.kernels.contraction.problem import GemmProblem, problems_of
 from tileweld.kernels.contraction.staging import run_through_registers, shares
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div
@@ -24,7 +24,7 @@ from tileweld.kernels.schedule import Schedule, ceil_div
 _PADDING = 4
 
 
-def cell_depth(problem: Problem, capabilities: Capabilities) -> int:
+def cell_depth(problem: GemmProblem, capabilities: Capabilities) -> int:
     return 4 if problem.element.itemsize == 1 and capabilities.dot4 else 1
 
 
@@ -35,7 +35,7 @@ def shared_vectors(schedule: Schedule, cell: int) -> int:
     return max(operands, (schedule.slices > 1) * schedule.slices * rows * (columns // 4 + 1))
 
 
-class _Panel:
+class _CellPanel:
     """One operand's cells in workgroup memory."""
 
     def __init__(
@@ -48,12 +48,12 @@ class _Panel:
 
     def start(self, step: Index) -> Callable[[Index], None]:
         k, lines, cells, side = self.k, self.lines, self.cells, self.matrix.side
-        across = side.grain == "line" and self.cell == 1
+        across = side.contiguous_axis == "line" and self.cell == 1
         pending = []
         for piece, exists in shares(k, lines * cells // 4):
             if across:
                 cell, line = piece // (lines // 4), piece % (lines // 4) * 4
-            elif side.grain == "depth":
+            elif side.contiguous_axis == "depth":
                 # More than four neighbours along the depth would store to the same banks.
                 near = min(4, cells // 4)
                 far, line, within = unravel(piece, (cells // 4 // near, lines, near))
@@ -92,26 +92,26 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
 
 
 def _write_tile(
-    tensors: Tensors, problem: Problem, number: Index, memory: Shared, schedule: Schedule, cell: int
+    tensors: Tensors, problem: GemmProblem, number: Index, memory: Shared, schedule: Schedule, cell: int
 ) -> None:
     k, (rows, columns, step), (height, width), slices = tensors.k, schedule.tile, schedule.block, schedule.slices
     batch, first_row, first_column = tile_origin(tensors, problem, number, rows, columns)
-    lhs = _Panel(Matrix(tensors, problem.lhs, batch), memory, 0, first_row, rows, cell, schedule)
-    rhs = _Panel(Matrix(tensors, problem.rhs, batch), memory, lhs.end, first_column, columns, cell, schedule)
+    lhs = _CellPanel(Matrix(tensors, problem.lhs, batch), memory, 0, first_row, rows, cell, schedule)
+    rhs = _CellPanel(Matrix(tensors, problem.rhs, batch), memory, lhs.end, first_column, columns, cell, schedule)
 
     # A block is quads of rows and of columns, spread over the tile so that neighbours read neighbouring vectors.
     # Thirty-two invocations cover 4 × 8 quads, for which they read the fewest distinct cells.
     down, across = rows // height, columns // width
     near = (min(down, 4), min(across, 8))
-    part, far_y, far_x, y, x = unravel(k.local_id, (slices, down // near[0], across // near[1], *near))
+    k_slice, far_y, far_x, y, x = unravel(k.local_id, (slices, down // near[0], across // near[1], *near))
     row_quads = [(far_y * near[0] + y + at * down) * 4 for at in range(height // 4)]
     column_quads = [(far_x * near[1] + x + at * across) * 4 for at in range(width // 4)]
     accumulator = Accumulator(k, height, width // 4, k.constant(0, register_type(problem.root.dtype), 4))
 
     def multiply(_: Index) -> None:
         with k.loop(step // cell // slices, unroll=True) as at:
-            a = [lane for quad in row_quads for lane in lhs.read(at * slices + part, quad).split()]
-            b = [rhs.read(at * slices + part, quad) for quad in column_quads]
+            a = [lane for quad in row_quads for lane in lhs.read(at * slices + k_slice, quad).split()]
+            b = [rhs.read(at * slices + k_slice, quad) for quad in column_quads]
             accumulator.set(add_outer_product(accumulator.get(), a, b, dot4(problem) if cell > 1 else k.fma))
 
     run_through_registers(k, ceil_div(problem.k, step), 1, (lhs.start, rhs.start), multiply, pinned=True)
@@ -130,4 +130,4 @@ def _write_tile(
     exchange = Exchange(results, memory, (slices, rows, columns), columns // 4 + 1)
     with exchange.filling(lambda line: first_row + line, first_column):
         for row, column, total in sums:
-            k.write(memory, exchange.place(part, row, column), total.bitcast(memory.type.scalar))
+            k.write(memory, exchange.place(k_slice, row, column), total.bitcast(memory.type.scalar))

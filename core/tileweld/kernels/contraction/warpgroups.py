@@ -8,18 +8,18 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from tileweld.blueprint import ir, squads
+from tileweld.blueprint import ir, warpgroups
 from tileweld.blueprint.capabilities import ELEMENTS, Capabilities
 from tileweld.blueprint.expression import Expr
 from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.sampler import register_type
-from tileweld.blueprint.squads import LINE, ROWS, SQUAD
+from tileweld.blueprint.warpgroups import LINE, ROWS, WARPGROUP
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body
 from tileweld.kernels.contraction.epilogue import Epilogue
 from tileweld.kernels.contraction.fragments import is_transposed
 from tileweld.kernels.contraction.matrices import Matrix, Results, tile_at, tile_count, tile_origin, workgroup_counts
-from tileweld.kernels.contraction.problem import Problem, Side, problems_of
+from tileweld.kernels.contraction.problem import GemmProblem, Side, problems_of
 from tileweld.kernels.contraction.staging import shares
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div
@@ -34,7 +34,7 @@ def shared_bytes(schedule: Schedule) -> int:
 
 def residents(schedule: Schedule, capabilities: Capabilities) -> int:
     """Workgroups that a compute unit holds at once. Each takes a KiB of memory for itself."""
-    registers = (math.prod(schedule.block) // SQUAD + 64) * schedule.workgroup
+    registers = (math.prod(schedule.block) // WARPGROUP + 64) * schedule.workgroup
     return max(1, min(capabilities.unit_memory // (shared_bytes(schedule) + 1024), 65536 // registers))
 
 
@@ -47,14 +47,14 @@ class _Product:
     """One of a kernel's products, as number `group` of the `groups` that take its tiles sees it."""
 
     def __init__(
-        self, tensors: Tensors, problem: Problem, memory: ir.Shared, schedule: Schedule, group: Index, groups: int
+        self, tensors: Tensors, problem: GemmProblem, memory: ir.Shared, schedule: Schedule, group: Index, groups: int
     ) -> None:
         self.k, self.tensors, self.problem, self.memory, self.schedule = tensors.k, tensors, problem, memory, schedule
         (self.rows, self.columns, self.step), (self.height, self.width) = schedule.tile, schedule.block
         self.tiles, self.steps = tile_count(problem, self.rows, self.columns), ceil_div(problem.k, self.step)
         self.group, self.groups, self.transposed = group, groups, is_transposed(problem.rhs)
-        down, across = unravel(self.k.local_id // SQUAD, (self.rows // self.height, self.columns // self.width))
-        #: Where the squad's block lies in the tile.
+        down, across = unravel(self.k.local_id // WARPGROUP, (self.rows // self.height, self.columns // self.width))
+        #: Where the warpgroup's block lies in the tile.
         self.top, self.left = down * self.height, across * self.width
 
     def _stage(self, number: Index) -> Index:
@@ -70,7 +70,7 @@ class _Product:
             else:
                 spot = first + line, step * self.step + chunk * per_chunk
             at = matrix.address(*spot, per_chunk, transposed)
-            place = base + squads.place(k, line if side.is_lhs or transposed else squads.spread(line), chunk)
+            place = base + warpgroups.place(k, line if side.is_lhs or transposed else warpgroups.spread(line), chunk)
             target, source = k.value(place).operand, k.value(at.number).operand
             # Past the edge, all lines would be the last one, and would queue for it.
             valid = at.valid & k.inside(spot[0], side.lines)
@@ -90,15 +90,15 @@ class _Product:
             lhs = k.value(base + (self.top + at * ROWS) * LINE).operand
             k.emit(ir.SquadProduct(totals, element, self.memory, (lhs,), rhs, depth, self.transposed * ROWS * LINE))
 
-    def _origin(self, turn: Index) -> tuple[Origin, Expr]:
-        """A turn's tile, and whether there is one."""
-        k, number = self.k, turn * self.groups + self.group
+    def _origin(self, iteration: Index) -> tuple[Origin, Expr]:
+        """The tile that the workgroup takes in an iteration, and whether there is one."""
+        k, number = self.k, iteration * self.groups + self.group
         return tile_at(self.problem, k.assume(number, self.tiles), self.rows, self.columns), k.inside(
             number, self.tiles
         )
 
-    def _sum(self, turn: Index, ahead: int) -> None:
-        k, steps, (here, _) = self.k, self.steps, self._origin(turn)
+    def _sum(self, iteration: Index, ahead: int) -> None:
+        k, steps, (here, _) = self.k, self.steps, self._origin(iteration)
         zero = k.constant(0, register_type(self.problem.root.dtype))
         sums = [[k.variable(zero, "acc") for _ in range(self.width // 2)] for _ in range(self.height // ROWS)]
         bands = [tuple(each.declared for each in band) for band in sums]
@@ -107,7 +107,7 @@ class _Product:
         def stepping(first: int, count: int) -> Iterator[tuple[Index, Index]]:
             """The body of the `with` starts the copies into a stage, while the products of another are under way."""
             with k.loop(count) as step:
-                number = turn * steps + step + first
+                number = iteration * steps + step + first
                 k.emit(ir.CopyWait(ahead - 1))
                 k.barrier()
                 self._multiply(bands, number)
@@ -119,12 +119,12 @@ class _Product:
             with stepping(0, steps - ahead) as (step, number):
                 self._copy(here, step + ahead, number)
         results = Results(self.tensors, self.problem, here[0], self.schedule.lanes)
-        row, column = here[1] + self.top + squads.first_row(k), here[2] + self.left
+        row, column = here[1] + self.top + warpgroups.first_row(k), here[2] + self.left
         epilogue = Epilogue(results, row, column, ROWS, len(sums), self.width, not self.transposed)
         epilogue.start()
         with stepping(steps - ahead, ahead) as (step, number):
             if self.groups < self.tiles:
-                following, exists = self._origin(turn + 1)
+                following, exists = self._origin(iteration + 1)
                 with k.when(exists):
                     self._copy(following, step, number)
         k.emit(ir.SquadWait(0, sum(bands, ())))
@@ -136,8 +136,8 @@ class _Product:
         for number in map(Index, range(ahead)):
             self._copy(first, number, number)
             k.emit(ir.CopyCommit())
-        with k.loop(ceil_div(self.tiles, self.groups)) as turn, k.when(self._origin(turn)[1]):
-            self._sum(turn, ahead)
+        with k.loop(ceil_div(self.tiles, self.groups)) as iteration, k.when(self._origin(iteration)[1]):
+            self._sum(iteration, ahead)
 
 
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> ir.Blueprint:

@@ -13,31 +13,31 @@ from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.ir import Blueprint, Type
 from tileweld.blueprint.writer import Writer
-from tileweld.fusion.body import Body, Step
+from tileweld.fusion.body import Body, BodyStep
 from tileweld.graph.primitives.attention import STATISTICS
-from tileweld.kernels.attention.problem import Problem, Tile
+from tileweld.kernels.attention.problem import AttentionProblem, Tile
 from tileweld.kernels.contraction.staging import shares
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div
 
 #: Gives a vector of a key or a value: its tensor, the key's number in the tile, and the vector's in the key.
-Fetch = Callable[[Step, Index, Index], Expr]
+Fetch = Callable[[BodyStep, Index, Index], Expr]
 
 
-def staged_vectors(problem: Problem, team: int) -> int:
+def staged_vectors(problem: AttentionProblem, team: int) -> int:
     """Vectors of four in workgroup memory, for each key."""
     return sum(ceil_div(size, 4 * team) * team for size in (problem.depth, problem.width))
 
 
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> Blueprint:
-    problem, lanes, slices, (team, together) = Problem(body), schedule.lanes, schedule.slices, schedule.block
-    parts, teams = problem.op.parts, schedule.workgroup // (team * slices)
+    problem, lanes, slices, (team, together) = AttentionProblem(body), schedule.lanes, schedule.slices, schedule.block
+    splits, teams = problem.op.splits, schedule.workgroup // (team * slices)
     staged, span = bool(schedule.tile), schedule.tile[0] if schedule.tile else together * slices
     # A team that shares out one query reads 16 bytes of float16 each.
     step = 8 if slices > 1 and problem.depth % 8 == problem.width % 8 == 0 else 4
-    grid = (problem.matrices, ceil_div(problem.rows, teams * lanes), parts)
+    grid = (problem.matrices, ceil_div(problem.rows, teams * lanes), splits)
     k = Writer(name, math.prod(grid), schedule.workgroup)
-    matrix, number, part = unravel(k.group_id, grid)
+    matrix, number, split = unravel(k.group_id, grid)
     tile = Tile(problem, Tensors(k, body), matrix, number * teams * lanes, teams * lanes)
     own_team, own_slice, member = unravel(k.local_id, (teams, slices, team))
     rows = [tile.row(own_team * lanes + lane) for lane in range(lanes)]
@@ -52,14 +52,14 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     sums = [k.variable(k.constant(0, "f32", lanes), "sum") for _ in range(len(mine[problem.width]) * step)]
 
     def add(first: Index, numbers: list[Index], fetch: Fetch) -> None:
-        def columns(x: Step, key: Index) -> list[Expr]:
+        def columns(x: BodyStep, key: Index) -> list[Expr]:
             return [lane for at in mine[x.shape[-1]] for lane in fetch(x, key, at).split()]
 
         products = [_dot(k, query, columns(problem.k, key)) for key in numbers]
         scores = []
         for key, product in zip(numbers, k.all_reduce("add", products, team), strict=True):
             seen = vector([tile.sees(row, first + key) for row in rows])
-            scores.append(k.select(seen, tile.changed(product, rows, first + key), -math.inf))
+            scores.append(k.select(seen, tile.modified(product, rows, first + key), -math.inf))
         new = functools.reduce(lambda a, b: k.select(b > a, b, a), scores, old := peak.get())
         fade, *weights = weights_of(k, new, old, *scores)
         peak.set(new)
@@ -71,10 +71,10 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
             variable.set(value)
 
     memory = k.workgroup_memory("keys", Type("f32", 4), span * staged_vectors(problem, team)) if staged else None
-    with k.loop(ceil_div(problem.keys, span * parts)) as turn:
-        first = (turn * parts + part) * span
+    with k.loop(ceil_div(problem.keys, span * splits)) as iteration:
+        first = (iteration * splits + split) * span
 
-        def direct(x: Step, key: Index, at: Index) -> Expr:
+        def direct(x: BodyStep, key: Index, at: Index) -> Expr:
             return tile.of_key(x, first + key, at * step, step, zeroed=x is problem.v)
 
         with k.when(tile.sees_any(first, span)):
@@ -104,13 +104,13 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
         (fade,) = weights_of(k, top, peak.get())
         totals = k.all_reduce("add", [each * fade for each in totals], slices, team)
     weight, *results = totals
-    results = [tile.normalized(each, weight) for each in results] if parts == 1 else results
-    offset, leads = part * (problem.width + STATISTICS), k.inside(own_slice, 1)
+    results = [tile.normalized(each, weight) for each in results] if splits == 1 else results
+    offset, leads = split * (problem.width + STATISTICS), k.inside(own_slice, 1)
     for lane, row in enumerate(rows):
         for at, place in enumerate(mine[problem.width]):
             values = vector([each[lane] for each in results[at * step : (at + 1) * step]])
             tile.store(row, place * step, values, problem.width, leads, offset)
-        if parts > 1:
+        if splits > 1:
             statistics = vector([top[lane], weight[lane], *[k.constant(0, "f32")] * (STATISTICS - 2)])
             tile.store(row, Index(), statistics, STATISTICS, leads & k.inside(member, 1), offset + problem.width)
     return k.finish()

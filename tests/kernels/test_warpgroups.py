@@ -1,4 +1,4 @@
-"""The kernels for squads, on any device: the core's stand-in does their products."""
+"""The kernels for warpgroups, on any device: the core's stand-in does their products."""
 
 import random
 from dataclasses import replace
@@ -15,7 +15,7 @@ from tileweld.conformance.switches import switched
 
 
 @pytest.fixture
-def with_squads(monkeypatch):
+def with_warpgroups(monkeypatch):
     def pretend(backend, memory=None, units=2):
         device = tw.devices(backend)[0]
         real, lower = device.capabilities, device._backend.lower
@@ -29,12 +29,12 @@ def with_squads(monkeypatch):
     return pretend
 
 
-def run(graph, device, feeds, seed, turns=False):
-    """With one of the schedules for squads, which takes its tiles in turn if asked."""
+def run(graph, device, feeds, seed, persistent=False):
+    """With one of the schedules for warpgroups, which takes its tiles in turn if asked."""
 
     def scheduler(plan, device):
         offered = [kernels.schedules(group.body, device.capabilities) for group in plan.groups]
-        mine = [[x for x in some if x.kind == "squads" and bool(x.groups) == turns] for some in offered]
+        mine = [[x for x in some if x.kind == "squads" and bool(x.groups) == persistent] for some in offered]
         assert any(mine)
         return [random.Random(seed).choice(some or [None]) for some in mine]
 
@@ -48,7 +48,7 @@ def seeds(quick, full):
 
 @pytest.mark.parametrize("seed", seeds(1, 5))
 @pytest.mark.parametrize(
-    ("backend", "dtype", "sizes", "constant", "turns"),
+    ("backend", "dtype", "sizes", "constant", "persistent"),
     [
         ("opencl", "float16", (384, 328, 96), True, True),
         ("opencl", "float16", (131, 24, 63), True, False),
@@ -60,7 +60,7 @@ def seeds(quick, full):
         ("vulkan-direct", "float16", (150, 72, 40), False, True),
     ],
 )
-def test_products_are_exact(with_squads, backend, dtype, sizes, constant, turns, seed):
+def test_products_are_exact(with_warpgroups, backend, dtype, sizes, constant, persistent, seed):
     (m, k, n), rng, graph = sizes, np.random.default_rng(seed), tw.Graph()
     low, high = (-2, 3) if dtype == "float16" else (np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
     a, b, c = (rng.integers(low, high, shape) for shape in ((2, m, k), (k, n), (2, m, n)))
@@ -69,25 +69,25 @@ def test_products_are_exact(with_squads, backend, dtype, sizes, constant, turns,
     rhs = graph.constant(b.astype(dtype)) if constant else graph.input("b", b.shape, dtype)
     y = lhs @ rhs if dtype == "float16" else tw.matmul_integer(lhs, rhs)
     graph.output("y", y + graph.input("c", y.shape, y.dtype))
-    device = with_squads(backend, 224 << 10 if backend == "opencl" else None, units=1)
-    got, schedules = run(graph, device, feeds | {"c": c.astype(y.dtype)}, seed, turns)
+    device = with_warpgroups(backend, 224 << 10 if backend == "opencl" else None, units=1)
+    got, schedules = run(graph, device, feeds | {"c": c.astype(y.dtype)}, seed, persistent)
     assert np.array_equal(got, a @ b + c), schedules
 
 
 @pytest.mark.parametrize("seed", seeds(1, 4))
-def test_a_convolution_is_exact(with_squads, seed):
+def test_a_convolution_is_exact(with_warpgroups, seed):
     rng, graph = np.random.default_rng(seed), tw.Graph()
     x, w = rng.integers(-2, 3, (2, 13, 11, 24)), rng.integers(-2, 3, (72, 3, 3, 24))
     image = graph.input("x", x.shape, "float16")
     graph.output("y", tw.conv2d(image, graph.constant(w.astype(np.float16)), padding=1))
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), (3, 3), (1, 2))
-    got, schedules = run(graph, with_squads("opencl", 224 << 10, 1), {"x": x.astype(np.float16)}, seed)
+    got, schedules = run(graph, with_warpgroups("opencl", 224 << 10, 1), {"x": x.astype(np.float16)}, seed)
     assert np.array_equal(got, np.einsum("nyxcij,oijc->nyxo", windows, w)), schedules
 
 
 @pytest.mark.parametrize("seed", seeds(1, 3))
 @pytest.mark.parametrize(("queries", "keys", "depth", "width"), [(70, 101, 24, 40), (45, 45, 13, 7)])
-def test_attention(with_squads, queries, keys, depth, width, seed):
+def test_attention(with_warpgroups, queries, keys, depth, width, seed):
     rng, graph = np.random.default_rng(seed), tw.Graph()
     shapes = {"q": (1, 2, queries, depth), "k": (1, 1, keys, depth), "v": (1, 1, keys, width), "bias": (queries, keys)}
     feeds = {name: rng.standard_normal(shape).astype(np.float16) for name, shape in shapes.items()}
@@ -95,15 +95,15 @@ def test_attention(with_squads, queries, keys, depth, width, seed):
     q, k, v, bias = (x.astype(np.float64) for x in feeds.values())
     weights = np.exp(q @ k.swapaxes(2, 3) / np.sqrt(depth) + bias) * np.tri(queries, keys, keys - queries)
     got, schedules = run(
-        graph, with_squads("vulkan-direct" if tw.devices("opencl")[0].software else "opencl"), feeds, seed
+        graph, with_warpgroups("vulkan-direct" if tw.devices("opencl")[0].software else "opencl"), feeds, seed
     )
     assert relative_error(got, weights / weights.sum(3, keepdims=True) @ v) < 1e-3, schedules
 
 
-def test_squads_that_fail_their_probe_are_left_alone(with_squads, monkeypatch):
-    trial = probe.squad_trial
-    monkeypatch.setattr(probe, "squad_trial", lambda size: (*trial(size)[:2], trial(size)[2] + 1))
-    device, graph, a = with_squads("opencl"), tw.Graph(), np.arange(64 * 64).reshape(64, 64) % 5
+def test_warpgroups_that_fail_their_probe_are_left_alone(with_warpgroups, monkeypatch):
+    trial = probe.warpgroup_trial
+    monkeypatch.setattr(probe, "warpgroup_trial", lambda size: (*trial(size)[:2], trial(size)[2] + 1))
+    device, graph, a = with_warpgroups("opencl"), tw.Graph(), np.arange(64 * 64).reshape(64, 64) % 5
     monkeypatch.setattr(device._session(), "probed", {})
     graph.output("y", graph.input("a", a.shape, "float16") @ graph.constant(a.astype(np.float16)))
     seen = []

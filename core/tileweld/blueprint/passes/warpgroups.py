@@ -1,11 +1,11 @@
-"""A squad's product in ordinary arithmetic. It is far too slow to choose, but lets any device run such kernels."""
+"""A warpgroup's product in ordinary arithmetic. It is far too slow to choose, but lets any device run such kernels."""
 
 from collections.abc import Sequence
 
 from tileweld.blueprint import ir
 from tileweld.blueprint.expression import Expr, apply
 from tileweld.blueprint.index import Index
-from tileweld.blueprint.squads import LINE, first_row, place
+from tileweld.blueprint.warpgroups import LINE, first_row, place
 from tileweld.blueprint.writer import Writer
 
 

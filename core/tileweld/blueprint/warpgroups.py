@@ -1,4 +1,4 @@
-"""Where the operands and the totals of a `SquadProduct` lie.
+"""Where the operands and the totals of a warpgroup's product (`ir.SquadProduct`, NVIDIA's `wgmma`) lie.
 
 A panel is lines of 128 bytes, which is eight u32x4 chunks. A line runs along the sum, unless the operand is transposed.
 It starts at a multiple of 64 chunks, and chunk c of its line l lies at 8 * l + (c ^ l % 8), to spread over the banks.
@@ -14,8 +14,8 @@ from tileweld.blueprint.expression import Expr, apply
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.writer import Writer
 
-#: A squad's invocations, and the rows of its product.
-SQUAD, ROWS = 128, 64
+#: A warpgroup's invocations, and the rows of its product.
+WARPGROUP, ROWS = 128, 64
 #: Chunks in a line of a panel.
 LINE = 8
 #: Each 32 invocations hold 16 rows. Each eight of their totals are the next 16 columns, like this.
@@ -29,8 +29,8 @@ def place(k: Writer, line: Index, chunk: Index) -> Index:
 
 
 def first_row(k: Writer) -> Index:
-    """Of this invocation's two, in its squad's product. The other is eight below."""
-    return k.local_id % SQUAD // 32 * 16 + k.local_id % 32 // 4
+    """Of this invocation's two, in its warpgroup's product. The other is eight below."""
+    return k.local_id % WARPGROUP // 32 * 16 + k.local_id % 32 // 4
 
 
 def spread(column: Index) -> Index:
@@ -38,7 +38,7 @@ def spread(column: Index) -> Index:
     return column // 32 * 32 + column // 2 % 4 * 8 + column // 8 % 4 * 2 + column % 2
 
 
-class Run(NamedTuple):
+class ColumnRun(NamedTuple):
     """Columns side by side, which an invocation can store as one vector."""
 
     #: From its first row, and from the product's first column.
@@ -54,7 +54,7 @@ class Run(NamedTuple):
         return len(self.totals)
 
 
-def runs(k: Writer, columns: int, is_spread: bool) -> Iterator[Run]:
+def runs(k: Writer, columns: int, is_spread: bool) -> Iterator[ColumnRun]:
     quarter = k.local_id % 4
 
     def swapped(own: list[Expr]) -> list[Expr]:
@@ -68,6 +68,6 @@ def runs(k: Writer, columns: int, is_spread: bool) -> Iterator[Run]:
     for first, down in itertools.product(range(0, columns, 8 * pairs), (0, 8)):
         totals = [first // 2 + down // 4 + 4 * pair + at for pair in range(pairs) for at in range(2)]
         if pairs == 2:
-            yield Run(down, quarter % 2 * 8 + quarter // 2 * 4 + first, totals, swapped)
+            yield ColumnRun(down, quarter % 2 * 8 + quarter // 2 * 4 + first, totals, swapped)
         else:
-            yield Run(down, quarter * 2 * pairs + first, totals)
+            yield ColumnRun(down, quarter * 2 * pairs + first, totals)

@@ -1,4 +1,4 @@
-"""Watches the values that kernels round to float16. Each guard has a word of the report, which only a fault sets.
+"""Range checks on the values that kernels round to float16. Each has a word of the report, which only a fault sets.
 
 An overflow's word gains bit n if a finite value overflowed, and lay below 2^(19 + 4n). An underflow's gains bit n if a
 row or a column that wasn't all zeros was too small, and lay below 2^-(n + 1).
@@ -13,7 +13,7 @@ from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.writer import Writer
 from tileweld.dtypes import FLOAT16
-from tileweld.fusion.body import Body, Overflow, Parameter, Step, Underflow
+from tileweld.fusion.body import Body, BodyStep, Overflow, Parameter, Underflow
 
 #: The bits of 65,520, the least size that rounds to infinity, and of 2⁻²⁵, the greatest that rounds to 0.
 _OVERFLOW, _UNDERFLOW = 0x477FF000, 0x33000000
@@ -32,23 +32,23 @@ def with_underflow_marked(k: Writer, value: Expr) -> Expr:
     return k.select(size <= _UNDERFLOW, (0 - size) & _SIGN, bits).bitcast("f32")
 
 
-class Guards:
-    def __init__(self, k: Writer, body: Body, values: Callable[[Step, Index, int], Expr]) -> None:
+class RangeChecker:
+    def __init__(self, k: Writer, body: Body, values: Callable[[BodyStep, Index, int], Expr]) -> None:
         """`values` gives a vector of a step at a position, with zeros past its live lengths."""
         self.k, self.body, self.values = k, body, values
-        self.overflows = {guard.step: guard for guard in body.guards if isinstance(guard, Overflow)}
+        self.overflows = {check.step: check for check in body.range_checks if isinstance(check, Overflow)}
         self.peaks = {step: k.variable(k.constant(_BIAS, "i32"), "peak") for step in self.overflows}
         #: Not every schedule rounds the operands that it may.
-        self._rounded: set[Step] = set()
-        if body.guards:
+        self._rounded: set[BodyStep] = set()
+        if body.range_checks:
             # Equal layers share their code, so a launch is told where its part of the report starts.
             self.offset, self.report = k.buffer("offset", "read"), k.buffer("report", "update")
             k.at_end.append(self._write_report)
 
-    def rounds(self, step: Step) -> None:
+    def rounds(self, step: BodyStep) -> None:
         self._rounded.add(step)
 
-    def watch(self, step: Step, value: Expr) -> None:
+    def watch(self, step: BodyStep, value: Expr) -> None:
         k, peak = self.k, self.peaks[step.number]
         keys = (k.abs(value) if self.overflows[step.number].signed else value).bitcast("i32") + _BIAS
         while keys.lanes > 8:  # A CPU's vectors are wide, and it is slow to take them apart.
@@ -58,17 +58,17 @@ class Guards:
 
     def _write_report(self) -> None:
         k = self.k
-        for word, guard in enumerate(self.body.guards):
-            step = self.body.steps[guard.step]
-            if isinstance(guard, Overflow):
-                peak = (self.peaks[guard.step].get() - _BIAS).bitcast("u32")
+        for word, check in enumerate(self.body.range_checks):
+            step = self.body.steps[check.step]
+            if isinstance(check, Overflow):
+                peak = (self.peaks[check.step].get() - _BIAS).bitcast("u32")
                 with k.when(peak >= _OVERFLOW):
                     self._set(word, (peak >> 23) - (_OVERFLOW >> 23) >> 2)
             elif step in self._rounded or self._is_stored(step):
-                for length, stride in guard.lines:
-                    self._check_lines(word, guard, length, stride)
+                for length, stride in check.lines:
+                    self._check_lines(word, check, length, stride)
 
-    def _is_stored(self, step: Step) -> bool:
+    def _is_stored(self, step: BodyStep) -> bool:
         return isinstance(step.op, Parameter) and self.body.read_types[step.op.index] == FLOAT16
 
     def _set(self, word: int, bit: Expr) -> None:
@@ -76,11 +76,11 @@ class Guards:
         at = k.read(self.offset, ir.I32, Index()) + word
         k.emit(ir.Atomic("or", self.report, at.operand, (1 << bit).operand))
 
-    def _check_lines(self, word: int, guard: Underflow, length: int, stride: int) -> None:
+    def _check_lines(self, word: int, check: Underflow, length: int, stride: int) -> None:
         """Deals the lines out to the invocations. Each reads on past a line's first run only if all of that is tiny."""
-        k, step = self.k, self.body.steps[guard.step]
+        k, step = self.k, self.body.steps[check.step]
         count, invocations = step.size // length, k.groups * k.workgroup
-        least = 127 + int(math.log2(guard.least)) << 23
+        least = 127 + int(math.log2(check.least)) << 23
         with k.loop(-(-count // invocations)) as iteration:
             number = iteration * invocations + k.group_id * k.workgroup + k.local_id
             with k.when(k.inside(number, count)):
@@ -95,7 +95,7 @@ class Guards:
                     with k.when((size > 0) & (size < least)):
                         self._set(word, k.minimum(125 - (size >> 23), 31))
 
-    def _peak_of_run(self, step: Step, first: Index, run: Index, length: int, stride: int) -> Expr:
+    def _peak_of_run(self, step: BodyStep, first: Index, run: Index, length: int, stride: int) -> Expr:
         """The bits of the largest size in one run of a line. A mark counts as the most that it may stand for."""
         k, lanes = self.k, math.gcd(step.shape[-1], 4) if stride == 1 and step.shape else 1
         sizes = []
