@@ -1,4 +1,4 @@
-"""Attention on a CPU, as two small matrix products in workgroup memory, which there is the first-level cache.
+"""FlashAttention on a CPU, as two small matrix products in workgroup memory, which there is the first-level cache.
 
 One invocation takes `tile[0]` queries, one to each lane of a few vectors, and `tile[1]` keys at a time. Both products
 keep `block[0]` sums in registers for each of those vectors: of as many keys, or of as many columns of the values.
@@ -14,8 +14,8 @@ from tileweld.blueprint.ir import F32, Blueprint, Type
 from tileweld.blueprint.tile import Accumulator, add_outer_product
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body, BodyStep
-from tileweld.kernels.attention.flash import weights_of
 from tileweld.kernels.attention.problem import AttentionProblem, QueryRow, tile_of
+from tileweld.kernels.attention.softmax import OnlineSoftmax
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div
 
@@ -85,7 +85,7 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
             queries[iteration * _SUMS + at] = [vector([each[at] for each in band]) for band in loaded]
     with k.loop(width) as column:
         sums[column] = [zero] * vectors
-    peaks, totals = (Accumulator(k, 1, vectors, k.constant(value, "f32", lanes)) for value in (-math.inf, 0))
+    softmax = OnlineSoftmax.start(k, vectors, lanes, "acc")
 
     with k.loop(ceil_div(problem.keys, span)) as iteration, k.when(tile.sees_any(first := iteration * span, span)):
         stage(problem.k, first, depth)
@@ -96,16 +96,16 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
             for key, line in zip(keys, products.get(), strict=True):
                 scores[key] = line
 
-        (old,) = peaks.get()
+        old = softmax.peaks()
         with k.loop(span) as key:
             scores[key] = line = [score(x, band, first + key) for x, band in zip(scores[key], bands, strict=True)]
-            peaks.set([[k.select(x > peak, x, peak) for x, peak in zip(line, peaks.get()[0], strict=True)]])
-        (new,) = peaks.get()
-        fades = [weights_of(k, *pair)[0] for pair in zip(new, old, strict=True)]
-        totals.set([[total * fade for total, fade in zip(totals.get()[0], fades, strict=True)]])
+            softmax.set_peaks([softmax.greater(peak, x) for peak, x in zip(softmax.peaks(), line, strict=True)])
+        new = softmax.peaks()
+        fades = [softmax.weight(before, peak) for before, peak in zip(old, new, strict=True)]
+        softmax.update_totals(fades)
         with k.loop(span) as key:
-            scores[key] = line = [weights_of(k, *pair)[0] for pair in zip(new, scores[key], strict=True)]
-            totals.set([[total + weight for total, weight in zip(totals.get()[0], line, strict=True)]])
+            scores[key] = line = [softmax.weight(x, peak) for x, peak in zip(scores[key], new, strict=True)]
+            softmax.update_totals(weights=[[weight] for weight in line])
 
         stage(problem.v, first, width)
         with k.loop(ceil_div(problem.width, together)) as group:
@@ -119,7 +119,7 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
 
     with k.loop(ceil_div(problem.width, _SUMS)) as iteration:
         lines = [sums[iteration * _SUMS + at] for at in range(_SUMS)]
-        for band, total, *results in zip(bands, totals.get()[0], *lines, strict=True):
+        for band, total, *results in zip(bands, softmax.totals(), *lines, strict=True):
             results = [tile.normalized(each, total) for each in results]
             for lane, row in enumerate(band):
                 values = vector([each[lane] for each in results])

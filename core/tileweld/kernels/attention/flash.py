@@ -1,10 +1,10 @@
-"""Attention on ordinary arithmetic. An invocation keeps a few queries and their sums in registers, one to each lane.
+"""FlashAttention on ordinary arithmetic: the schedules of kind "streamed".
 
-A team of `block[0]` invocations shares out a query's columns, and takes `block[1]` keys at a time. Teams have queries
-of their own, and may then stage the keys in workgroup memory; or else `slices` of them share out the keys.
+An invocation keeps a few queries and their sums in registers, one to each lane. A team of `block[0]` invocations shares
+out a query's columns, and takes `block[1]` keys at a time. Either teams have queries of their own, and may then stage
+the keys in workgroup memory, or `slices` teams have the same queries and share out the keys (sliced-K).
 """
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -16,6 +16,7 @@ from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body, BodyStep
 from tileweld.graph.primitives.attention import STATISTICS
 from tileweld.kernels.attention.problem import AttentionProblem, Tile
+from tileweld.kernels.attention.softmax import OnlineSoftmax
 from tileweld.kernels.contraction.staging import shares
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div
@@ -48,7 +49,7 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
 
     loaded = [[x for at in mine[problem.depth] for x in tile.of_query(row, at * step, step).split()] for row in rows]
     query = [vector(column) for column in zip(*loaded, strict=True)]
-    peak, total = (k.variable(k.constant(value, "f32", lanes), "row") for value in (-math.inf, 0))
+    softmax = OnlineSoftmax.start(k, 1, lanes)
     sums = [k.variable(k.constant(0, "f32", lanes), "sum") for _ in range(len(mine[problem.width]) * step)]
 
     def add(first: Index, numbers: list[Index], fetch: Fetch) -> None:
@@ -60,10 +61,12 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
         for key, product in zip(numbers, k.all_reduce("add", products, team), strict=True):
             seen = vector([tile.sees(row, first + key) for row in rows])
             scores.append(k.select(seen, tile.modified(product, rows, first + key), -math.inf))
-        new = functools.reduce(lambda a, b: k.select(b > a, b, a), scores, old := peak.get())
-        fade, *weights = weights_of(k, new, old, *scores)
-        peak.set(new)
-        total.set(sum(weights, total.get() * fade))
+        (old,) = softmax.peaks()
+        new = softmax.greatest(old, scores)
+        fade = softmax.weight(old, new)
+        weights = [softmax.weight(score, new) for score in scores]
+        softmax.set_peaks([new])
+        softmax.update_totals([fade], [weights])
         totals = [each.get() * fade for each in sums]
         for key, weight in zip(numbers, weights, strict=True):
             totals = [k.fma(weight, *pair) for pair in zip(columns(problem.v, key), totals, strict=True)]
@@ -98,10 +101,11 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
                         lambda x, key, at: k.read(memory, memory.type, key * panels[x][1] + at + panels[x][0]),
                     )
 
-    top, totals = peak.get(), [total.get(), *(each.get() for each in sums)]
-    if slices > 1:
+    (top,) = softmax.peaks()
+    totals = [*softmax.totals(), *(each.get() for each in sums)]
+    if slices > 1:  # Each slice's sums are brought to the scale of the greatest peak, and then added up.
         (top,) = k.all_reduce("max", [top], slices, team)
-        (fade,) = weights_of(k, top, peak.get())
+        fade = softmax.weight(softmax.peaks()[0], top)
         totals = k.all_reduce("add", [each * fade for each in totals], slices, team)
     weight, *results = totals
     results = [tile.normalized(each, weight) for each in results] if splits == 1 else results
@@ -121,9 +125,3 @@ def _dot(k: Writer, query: list[Expr], key: list[Expr]) -> Expr:
     for a, b in zip(query[1:], key[1:], strict=True):
         total = k.fma(a, b, total)
     return total
-
-
-def weights_of(k: Writer, peak: Expr, *scores: Expr) -> list[Expr]:
-    """Until a row has seen a key, its peak is -inf, and so are its scores."""
-    shift = k.select(peak.eq(-math.inf), 0, peak)
-    return [k.exp(score - shift) for score in scores]

@@ -1,4 +1,4 @@
-"""Attention on matrix units. A subgroup keeps `block[0]` queries and their sums in fragments.
+"""FlashAttention on matrix units. A subgroup keeps `block[0]` queries and their sums in fragments.
 
 The scores stay in registers from the first product to the second, which takes knowing where a fragment's elements lie.
 """
@@ -14,8 +14,8 @@ from tileweld.blueprint.tile import Accumulator
 from tileweld.blueprint.writer import Writer
 from tileweld.dtypes import FLOAT16
 from tileweld.fusion.body import Body, BodyStep
+from tileweld.kernels.attention.fragment_softmax import FragmentSoftmax
 from tileweld.kernels.attention.problem import PER_CHUNK, AttentionProblem, tile_of
-from tileweld.kernels.attention.softmax import FragmentSoftmax
 from tileweld.kernels.contraction.staging import shares
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div

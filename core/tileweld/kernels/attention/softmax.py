@@ -1,110 +1,81 @@
-"""The running softmax of the kernels on matrix units, where an invocation holds some elements of a few rows."""
+"""The online softmax that all attention kernels share, as in FlashAttention.
+
+A row of scores arrives a tile of keys at a time. It keeps its greatest score so far (its peak) and its sum of weights
+(its total), where a score's weight is exp(score - peak). For each tile, a kernel takes these steps:
+
+    old = softmax.peaks()
+    new = softmax.greatest(old, scores)
+    fade = softmax.weight(old, new)  # Brings what was summed under the old peak to the scale of the new one.
+    weights = softmax.weight(scores, new)
+    softmax.set_peaks(new)
+    softmax.update_totals(fade, weights)
+    sums = sums * fade + weights @ values
+
+The result is sums / total. Kernels differ in where they keep the scores and the sums, so they order the steps.
+"""
+
+from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
-from tileweld.blueprint import ir
-from tileweld.blueprint.capabilities import FragmentLayout
-from tileweld.blueprint.expression import Expr, apply, vector
-from tileweld.blueprint.index import Index
-from tileweld.blueprint.writer import MutableExpr
-from tileweld.kernels.attention.problem import Tile
-
-#: In powers of two: how far a weight may pass 1, and the peak from which its rounding would show in a weight.
-_LAG, _LARGE = 8, 1024
+from tileweld.blueprint.expression import Expr, apply
+from tileweld.blueprint.writer import MutableExpr, Writer
 
 
-class FragmentSoftmax:
-    """The `side` rows from `top` that `lane`'s subgroup holds. Its scores and sums are rows of square fragments."""
+@dataclass(frozen=True)
+class OnlineSoftmax:
+    """The running state of some rows. Each of its "rows" may be a vector, with a query in each lane."""
 
-    def __init__(self, tile: Tile, layout: FragmentLayout, side: int, top: Index, lane: Index) -> None:
-        self.tile, self.k, self.layout, self.side = tile, (k := tile.k), layout, side
-        row, self.column = (
-            sum((lane // 2**bit % 2 * step[axis] for bit, step in enumerate(layout.lanes)), Index()).recombined()
-            for axis in (0, 1)
-        )
-        #: This invocation's rows, by offset.
-        self.rows = {down: tile.row(top + row + down) for down in sorted({down for down, _ in layout.elements})}
-        pairs = zip(layout.elements[::2], layout.elements[1::2], strict=False)
-        adjacent = all(b == (a[0], a[1] + 1) and a[1] % 2 == 0 for a, b in pairs) and self.column.is_multiple(2)
-        #: How many consecutive elements lie side by side.
-        self.run = 2 if adjacent and len(layout.elements) > 1 else 1
-        self.peaks, self.totals = (
-            {down: k.variable(k.constant(start, "f32"), "row") for down in self.rows} for start in (-math.inf, 0)
-        )
+    k: Writer
+    _peaks: tuple[MutableExpr, ...]
+    _totals: tuple[MutableExpr, ...]
+    #: If given, a weight is exp2((score - peak) * factor), by the instructions of `Capabilities.fragment_access`.
+    factor: float | None = None
 
-    def spot(self, number: int) -> tuple[int, Index]:
-        """The row's offset, and the column, of one of an invocation's elements."""
-        fragment, at = divmod(number, len(self.layout.elements))
-        down, across = self.layout.elements[at]
-        return down, self.column + fragment * self.side + across
+    @staticmethod
+    def start(k: Writer, rows: int, lanes: int = 1, name: str = "row", factor: float | None = None) -> OnlineSoftmax:
+        peaks = tuple(k.variable(k.constant(-math.inf, "f32", lanes), name) for _ in range(rows))
+        totals = tuple(k.variable(k.constant(0, "f32", lanes), name) for _ in range(rows))
+        return OnlineSoftmax(k, peaks, totals, factor)
 
-    def _in_row(self, values: Sequence[Any], down: int) -> list[Any]:
-        return [value for at, value in enumerate(values) if self.spot(at)[0] == down]
+    def row(self, number: int) -> OnlineSoftmax:
+        """One row, which shares its state with this."""
+        return replace(self, _peaks=(self._peaks[number],), _totals=(self._totals[number],))
 
-    def _across_row(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-        for bit, (down, _) in enumerate(self.layout.lanes):
-            if not down:
-                other = self.k.let("shuffle_xor", ir.F32, value.operand, ir.Const(ir.I32, 2**bit))
-                value = combine(value, Expr(self.k, other))
-        return value
+    def peaks(self) -> list[Expr]:
+        return [peak.get() for peak in self._peaks]
 
-    def scores(self, products: list[Expr], first: Index) -> list[Expr]:
-        """Takes the products with the keys from `first`."""
-        k, tile, run, scores = self.k, self.tile, self.run, products
-        spots = [(self.rows[down], first + column) for down, column in map(self.spot, range(len(scores)))]
-        if tile.problem.scale is None:
-            runs = (
-                tile.modified(vector(scores[at : at + run]), [spots[at][0]], spots[at][1], run)
-                for at in range(0, len(spots), run)
-            )
-            scores = [lane for each in runs for lane in each.split()]
-        if not (whole := tile.sees_all(first, len(scores) // len(self.layout.elements) * self.side)).is_true:
-            held = [k.variable(score, "score") for score in scores]
-            with k.when(~whole):
-                for variable, score, spot in zip(held, scores, spots, strict=True):
-                    variable.set(k.select(tile.sees(*spot), score, -math.inf))
-            scores = [variable.get() for variable in held]
-        return scores
+    def totals(self) -> list[Expr]:
+        return [total.get() for total in self._totals]
 
-    def weights(self, scores: list[Expr], sums: Sequence[MutableExpr]) -> list[Expr]:
-        """One step of the softmax, which also brings the earlier sums to the scale of the weights that it gives.
+    def set_peaks(self, peaks: Sequence[Expr]) -> None:
+        for variable, peak in zip(self._peaks, peaks, strict=True):
+            variable.set(peak)
 
-        The peaks lag, since it is slow to rescale the sums, and a float16 weight has room to spare.
-        """
-        k, factor = self.k, math.log2(math.e) * (self.tile.problem.scale or 1)
-        held = [k.variable(x, "score") for x in scores]
-        olds = {down: peak.get() for down, peak in self.peaks.items()}
-        news = {
-            down: self._across_row(functools.reduce(_greater, self._in_row(scores, down), old), _greater)
-            for down, old in olds.items()
-        }
-        offsets = {down: k.variable(old * -factor, "offset") for down, old in olds.items()}
-        # A large peak would lose too much in its product with the factor, so there it is subtracted first.
-        stale = ((k.abs(old) > _LARGE / factor) | (news[at] > old + _LAG / factor) for at, old in olds.items())
-        with k.when(functools.reduce(Expr.__or__, stale)):
-            for down, new in news.items():
-                # Until a row has seen a key, its peak is -inf, and so are its scores.
-                shift = k.select(new.eq(-math.inf), 0, new)
-                fade = apply("exp2", (olds[down] - shift) * factor)
-                self.peaks[down].set(new)
-                offsets[down].set(k.constant(0, "f32"))
-                for x in (self.totals[down], *self._in_row(sums, down)):
-                    x.set(x.get() * fade)
-                for x in self._in_row(held, down):
-                    x.set(x.get() - shift)
-        terms = {down: offset.get() for down, offset in offsets.items()}
-        powers = [apply("exp2", k.fma(x.get(), factor, terms[self.spot(at)[0]])) for at, x in enumerate(held)]
-        for down, total in self.totals.items():
-            total.set(sum(self._in_row(powers, down), total.get()))
-        return powers
+    def greater(self, peak: Expr, score: Expr) -> Expr:
+        """A NaN score needn't become the peak, since its weight makes the total NaN anyway."""
+        return self.k.select(score > peak, score, peak) if self.factor is None else apply("greater", peak, score)
 
-    def divisors(self) -> dict[int, Expr]:
-        """What each row's sums are to be divided by, by its offset."""
-        return {down: self._across_row(total.get(), Expr.__add__) for down, total in self.totals.items()}
+    def greatest(self, peak: Expr, scores: Iterable[Expr]) -> Expr:
+        return functools.reduce(self.greater, scores, peak)
 
+    def shift(self, peak: Expr) -> Expr:
+        """What is subtracted from the scores. Until a row has seen a key its peak is -inf, and -inf - -inf is NaN."""
+        return self.k.select(peak.eq(-math.inf), 0, peak)
 
-def _greater(a: Expr, b: Expr) -> Expr:
-    return apply("greater", a, b)
+    def weight(self, score: Expr, peak: Expr) -> Expr:
+        difference = score - self.shift(peak)
+        return self.k.exp(difference) if self.factor is None else apply("exp2", difference * self.factor)
+
+    def update_totals(self, fades: Sequence[Expr] = (), weights: Sequence[Sequence[Expr]] = ()) -> None:
+        """Multiplies each row's total by its fade, and then adds its weights. Either may be left for another call."""
+        totals = self.totals()
+        if fades:
+            totals = [total * fade for total, fade in zip(totals, fades, strict=True)]
+        if weights:
+            totals = [sum(row, total) for row, total in zip(weights, totals, strict=True)]
+        for variable, total in zip(self._totals, totals, strict=True):
+            variable.set(total)

@@ -1,4 +1,4 @@
-"""Attention on matrix units that read workgroup memory themselves. Each warpgroup takes 64 queries.
+"""FlashAttention on matrix units that read workgroup memory themselves. Each warpgroup takes 64 queries.
 
 Workgroup memory holds the queries, and `stages` tiles of keys and values, each as a panel for every 64 columns.
 """
@@ -13,8 +13,8 @@ from tileweld.blueprint.index import Index
 from tileweld.blueprint.warpgroups import LINE, ROWS, WARPGROUP
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body, BodyStep
+from tileweld.kernels.attention.fragment_softmax import FragmentSoftmax
 from tileweld.kernels.attention.problem import PER_CHUNK, AttentionProblem, tile_of
-from tileweld.kernels.attention.softmax import FragmentSoftmax
 from tileweld.kernels.contraction.staging import shares
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.operand import Address
