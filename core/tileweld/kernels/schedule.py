@@ -6,6 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+#: The widest load or store of one invocation. Workgroup memory is counted in these too.
+CHUNK_BYTES = 16
+
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
@@ -19,11 +22,11 @@ class Schedule:
     block: tuple[int, ...] = ()
     #: What one workgroup computes; for a contraction, rows, columns and the depth of a step.
     tile: tuple[int, ...] = ()
-    #: Into how many parts a sum is split among the invocations of one workgroup.
+    #: Sliced-K: among how many of one workgroup's invocations, or subgroups, each sum is split.
     slices: int = 1
     #: Steps whose operands are in workgroup memory at a time.
     stages: int = 1
-    #: Workgroups that take the tiles in turn, or 0 for one to each tile.
+    #: A persistent kernel has so many workgroups, which loop over the tiles. With 0, each tile has its own.
     groups: int = 0
 
     def to_json(self) -> dict[str, Any]:

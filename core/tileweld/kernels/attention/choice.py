@@ -1,4 +1,7 @@
-"""The schedules that suit attention on a device, best guess first."""
+"""The schedules that suit attention on a device, best guess first.
+
+A tuple of candidates is in order of preference, unless the code ranks them. A span is the keys of one tile.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -9,108 +12,241 @@ from tileweld.dtypes import FLOAT16
 from tileweld.fusion.body import Body
 from tileweld.graph.primitives import Attention
 from tileweld.kernels.attention import buffered, flash, fragments, warpgroups
-from tileweld.kernels.attention.problem import AttentionProblem
+from tileweld.kernels.attention.problem import PER_CHUNK, AttentionProblem
 from tileweld.kernels.family import Family
-from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, floor_power
+from tileweld.kernels.schedule import CHUNK_BYTES, Schedule, ceil_div, ceil_power, floor_power
 
-#: Rows below which invocations share out the keys.
+#: Rows below which invocations share out the keys (sliced-K), as when a decoder makes one token.
 _FEW_ROWS = 16
 
 
 def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
-    problem, shape = AttentionProblem(body), fragment_shape(FLOAT16, capabilities)
-    gpu, most = capabilities.kind == "gpu", largest_team(capabilities)
-    if gpu and (problem.rows < _FEW_ROWS or problem.op.splits > 1) and most > 1:
-        yield from _sharing_keys(problem, most)
-    elif gpu and problem.half and shape is not None and capabilities.fragment_layout is not None:
-        yield from _for_warpgroups(problem, capabilities) if capabilities.squad_memory else ()
-        yield from _on_matrix_units(problem, capabilities, shape)
-    if gpu and problem.op.splits == 1:
-        yield from _staged(problem, capabilities)
-    if not gpu:
+    problem = AttentionProblem(body)
+    if capabilities.kind == "gpu":
+        yield from _on_a_gpu(problem, capabilities)
+    else:
         yield from buffered.schedules(problem, capabilities)
-    # A driver for the CPU fills its vectors with invocations, or else the kernel does with queries.
-    together = 4 if problem.depth + problem.width <= 128 else 2
-    workgroup = min(4 * capabilities.lockstep, ceil_power(problem.rows), most) if capabilities.lockstep > 1 else 1
-    lanes = min(8, capabilities.vector_width, ceil_power(problem.rows)) if capabilities.lockstep == 1 else 1
-    yield Schedule(kind="streamed", workgroup=workgroup, lanes=lanes, block=(1, together))
+    yield _unshared(problem, capabilities)
+
+
+def _on_a_gpu(problem: AttentionProblem, capabilities: Capabilities) -> Iterator[Schedule]:
+    shape = fragment_shape(FLOAT16, capabilities)
+    is_split = problem.op.splits > 1
+    if (problem.rows < _FEW_ROWS or is_split) and largest_team(capabilities) > 1:
+        yield from _sliced(problem, capabilities)
+    elif problem.half and shape is not None and capabilities.fragment_layout is not None:
+        if capabilities.squad_memory:
+            yield from _for_warpgroups(problem, capabilities)
+        yield from _on_matrix_units(problem, capabilities, shape)
+    if not is_split:
+        yield from _staged(problem, capabilities)
+
+
+def _columns(problem: AttentionProblem) -> int:
+    """The values that are held for each row: its query, and its sums."""
+    return problem.depth + problem.width
 
 
 def _registers(capabilities: Capabilities) -> int:
-    """Those that an invocation can give to its queries and their sums."""
+    """Those that an invocation can give to its queries and their sums: half of all."""
     return ceil_div(capabilities.registers, 2)
 
 
-def _sharing_keys(problem: AttentionProblem, most: int) -> Iterator[Schedule]:
-    team = min(ceil_power(ceil_div(max(problem.depth, problem.width), 8)), most)
-    for workgroup, together, lanes in itertools.product((256, 128, 512), (4, 2, 8), (1, 2, 4)):
-        slices = min(
-            min(workgroup, most) // team, max(2, ceil_power(ceil_div(problem.keys, problem.op.splits * together)))
-        )
+# Ordinary arithmetic, where invocations share nothing. Every device can run this.
+
+#: Keys that an invocation takes at a time, with rows of up to `_NARROW_COLUMNS` and with wider ones.
+_NARROW_KEYS, _WIDE_KEYS = 4, 2
+_NARROW_COLUMNS = 128
+#: Subgroups in a workgroup, and the most queries in one invocation's vectors.
+_UNSHARED_SUBGROUPS, _UNSHARED_LANES = 4, 8
+
+
+def _unshared(problem: AttentionProblem, capabilities: Capabilities) -> Schedule:
+    together = _NARROW_KEYS if _columns(problem) <= _NARROW_COLUMNS else _WIDE_KEYS
+    rows = ceil_power(problem.rows)
+    # A driver for the CPU fills its vectors with invocations, or else the kernel does with queries.
+    if capabilities.lockstep > 1:
+        workgroup, lanes = min(_UNSHARED_SUBGROUPS * capabilities.lockstep, rows, largest_team(capabilities)), 1
+    else:
+        workgroup, lanes = 1, min(_UNSHARED_LANES, capabilities.vector_width, rows)
+    return Schedule(kind="streamed", workgroup=workgroup, lanes=lanes, block=(1, together))
+
+
+# Ordinary arithmetic for few rows, where a workgroup's teams share out the keys (sliced-K).
+
+_SLICED_WORKGROUPS = (256, 128, 512)
+#: Keys that a team takes at a time, and the queries that it holds.
+_SLICED_KEYS = (4, 2, 8)
+_SLICED_LANES = (1, 2, 4)
+_MIN_SLICES = 2
+
+
+def _sliced(problem: AttentionProblem, capabilities: Capabilities) -> Iterator[Schedule]:
+    most = largest_team(capabilities)
+    # Each member of a team reads one chunk of a key, and one of a value.
+    chunks = ceil_div(max(problem.depth, problem.width), PER_CHUNK)
+    team = min(ceil_power(chunks), most)
+    for workgroup, together, lanes in itertools.product(_SLICED_WORKGROUPS, _SLICED_KEYS, _SLICED_LANES):
+        teams = min(workgroup, most) // team
+        batches = ceil_div(problem.keys, problem.op.splits * together)
+        slices = min(teams, max(_MIN_SLICES, ceil_power(batches)))
         lanes = min(lanes, ceil_power(problem.rows))
         yield Schedule(kind="streamed", workgroup=team * slices, lanes=lanes, block=(team, together), slices=slices)
 
 
+# Ordinary arithmetic, with tiles of keys and values staged in workgroup memory.
+
+_STAGED_WORKGROUPS = (128, 64)
+#: Queries that a team holds, where the device has shuffles.
+_STAGED_LANES = (2, 1, 4)
+#: Keys that a team takes at a time, on a device with more than so many registers. Each key needs some for its score.
+_STAGED_KEYS = {128: (4,), 64: (4, 2, 1), 0: (1,)}
+_MIN_STAGED_SPAN, _MAX_STAGED_SPAN = 4, 32
+#: A workgroup isn't made smaller than so many subgroups.
+_MIN_STAGED_SUBGROUPS = 2
+#: Bytes of workgroup memory that are left for each invocation, for sums across a team.
+_SCRATCH_BYTES = 32
+
+
 def _staged(problem: AttentionProblem, capabilities: Capabilities) -> Iterator[Schedule]:
-    most = largest_team(capabilities)
-    # Without shuffles, each sum across a team costs two barriers.
-    widths = (2, 1, 4) if capabilities.subgroup_size else (1,)
-    keys = (4,) if capabilities.registers > 128 else (4, 2, 1) if capabilities.registers > 64 else (1,)
-    for together, lanes, workgroup in itertools.product(keys, widths, (128, 64)):
-        team = ceil_power(ceil_div(lanes * (problem.depth + problem.width), _registers(capabilities)))
-        while workgroup > 2 * capabilities.lockstep and (
-            problem.matrices * ceil_div(problem.rows * team, workgroup * lanes) < capabilities.compute_units
-            or problem.rows * team <= workgroup * lanes // 2
-        ):
-            workgroup //= 2
-        room = (capabilities.workgroup_memory - 32 * workgroup) // (16 * flash.staged_vectors(problem, team))
-        if team <= workgroup <= most and room >= 4:
-            span = min(floor_power(room), 32, max(4, ceil_power(problem.keys)))
+    # Without shuffles, each sum across a team costs two barriers, and more queries would need a larger team.
+    widths = _STAGED_LANES if capabilities.subgroup_size else (1,)
+    keys = next((counts for least, counts in _STAGED_KEYS.items() if capabilities.registers > least), (1,))
+    for together, lanes, largest in itertools.product(keys, widths, _STAGED_WORKGROUPS):
+        team = ceil_power(ceil_div(lanes * _columns(problem), _registers(capabilities)))
+        workgroup = _shrunk(largest, team, lanes, problem, capabilities)
+        free_bytes = capabilities.workgroup_memory - _SCRATCH_BYTES * workgroup
+        fitting_keys = free_bytes // (CHUNK_BYTES * flash.staged_vectors(problem, team))
+        if team <= workgroup <= largest_team(capabilities) and fitting_keys >= _MIN_STAGED_SPAN:
+            needed_keys = max(_MIN_STAGED_SPAN, ceil_power(problem.keys))
+            span = min(floor_power(fitting_keys), needed_keys, _MAX_STAGED_SPAN)
             yield Schedule(kind="streamed", workgroup=workgroup, lanes=lanes, block=(team, together), tile=(span,))
 
 
+def _shrunk(workgroup: int, team: int, lanes: int, problem: AttentionProblem, capabilities: Capabilities) -> int:
+    """Halves a workgroup while some compute unit would get none, or while half of it would have no query."""
+    while workgroup > _MIN_STAGED_SUBGROUPS * capabilities.lockstep:
+        groups = problem.matrices * ceil_div(problem.rows * team, workgroup * lanes)
+        half_empty = problem.rows * team <= workgroup * lanes // 2
+        if groups >= capabilities.compute_units and not half_empty:
+            break
+        workgroup //= 2
+    return workgroup
+
+
+# Warpgroups.
+
+_WARPGROUP_COUNTS = (1, 2)
+_WARPGROUP_STAGES = (2, 3)
+#: The three orders in which spans are tried.
+_SHORT_FIRST, _MIDDLE_FIRST, _LONG_FIRST = (32, 64, 128), (64, 32, 128), (128, 64, 32)
+#: The most columns of one product, and of the scores and the sums together, which are both in registers.
+_MAX_PRODUCT_COLUMNS, _MAX_HELD_COLUMNS = 256, 320
+#: With more warpgroups than this for each compute unit, the device counts as busy.
+_BUSY_WARPGROUPS = 2
+#: Up to so many keys count as few.
+_FEW_KEYS = 256
+
+
 def _for_warpgroups(problem: AttentionProblem, capabilities: Capabilities) -> Iterator[Schedule]:
-    if problem.rows <= ROWS // 2 or problem.width > 256:
+    half_empty = problem.rows <= ROWS // 2
+    if half_empty or problem.width > _MAX_PRODUCT_COLUMNS:
         return
-    # Several warpgroups on a compute unit cover each other's softmax, so a busy device wants few registers for each.
-    busy = problem.matrices * ceil_div(problem.rows, ROWS) > 2 * capabilities.compute_units
-    wide = problem.depth + problem.width > 2 * ROWS
-    spans = (32, 64, 128) if busy and (wide or problem.keys <= 4 * ROWS) else (64, 32, 128) if wide else (128, 64, 32)
-    for count, span, stages in itertools.product((1, 2), sorted(spans, key=lambda n: n >= 2 * problem.keys), (2, 3)):
+    spans = _warpgroup_spans(problem, capabilities)
+    for count, span, stages in itertools.product(_WARPGROUP_COUNTS, spans, _WARPGROUP_STAGES):
         schedule = Schedule(kind="squads", workgroup=count * WARPGROUP, tile=(count * ROWS, span), stages=stages)
-        fits = warpgroups.shared_bytes(problem, schedule) <= capabilities.squad_memory
-        if fits and span + problem.width <= 320 and schedule.workgroup <= capabilities.max_workgroup:
+        fits_memory = warpgroups.shared_bytes(problem, schedule) <= capabilities.squad_memory
+        fits_registers = span + problem.width <= _MAX_HELD_COLUMNS
+        if fits_memory and fits_registers and schedule.workgroup <= capabilities.max_workgroup:
             yield schedule
 
 
-def _on_matrix_units(problem: AttentionProblem, capabilities: Capabilities, shape: FragmentShape) -> Iterator[Schedule]:
+def _warpgroup_spans(problem: AttentionProblem, capabilities: Capabilities) -> list[int]:
+    # On one compute unit, a warpgroup multiplies while another does its softmax. So a busy device wants several of
+    # them resident, which takes few registers for each, and so a short span.
+    busy = problem.matrices * ceil_div(problem.rows, ROWS) > _BUSY_WARPGROUPS * capabilities.compute_units
+    wide = _columns(problem) > _NARROW_COLUMNS
+    if busy and (wide or problem.keys <= _FEW_KEYS):
+        spans = _SHORT_FIRST
+    elif wide:
+        spans = _MIDDLE_FIRST
+    else:
+        spans = _LONG_FIRST
+    return sorted(spans, key=lambda span: _is_half_empty(span, problem.keys))
+
+
+def _is_half_empty(tile: int, extent: int) -> bool:
+    return tile >= 2 * extent
+
+
+# Fragments.
+
+#: Fragments down a subgroup's queries, subgroups in a workgroup, and fragments across a span.
+_BANDS = (2, 1)
+_SUBGROUPS = (8, 4, 2, 1)
+_SPAN_FRAGMENTS = (4, 2, 8)
+#: The best guesses among those.
+_USUAL_SUBGROUPS, _MANY_SUBGROUPS = 4, 8
+_USUAL_SPAN, _SHORT_SPAN = 4, 2
+_HALVES_PER_REGISTER = 2
+#: With its scores and the next tile, an invocation may hold this many times `_registers`.
+_REGISTER_ALLOWANCE = 1.5
+#: Workgroups for each compute unit, from which there are several, and from which there are plenty.
+_SEVERAL_WAVES, _PLENTY_OF_WAVES = 2, 4
+#: There is plenty of work only if the keys span more than so many fragments, too.
+_MANY_KEY_FRAGMENTS = 16
+
+
+def _on_matrix_units(problem: AttentionProblem, capabilities: Capabilities, shape: FragmentShape) -> list[Schedule]:
     found = []
-    for bands, subgroups, span in itertools.product((2, 1), (8, 4, 2, 1), (4, 2, 8)):
-        height, workgroup = bands * shape.m, subgroups * capabilities.subgroup_size
+    for bands, subgroups, span in itertools.product(_BANDS, _SUBGROUPS, _SPAN_FRAGMENTS):
+        height = bands * shape.m
+        workgroup = subgroups * capabilities.subgroup_size
         tile = (subgroups * height, span * shape.n)
-        held = height * (problem.depth // 2 + problem.width + tile[1]) // capabilities.subgroup_size
-        fetched = tile[1] * (problem.depth + problem.width) // (2 * workgroup)
-        fits = 16 * fragments.shared_chunks(problem, tile, shape) <= capabilities.workgroup_memory
-        if fits and held + fetched <= 1.5 * _registers(capabilities) and workgroup <= capabilities.max_workgroup:
-            # Tall tiles load each key less often, but must leave none of the device idle, nor themselves half empty.
-            waves = problem.matrices * ceil_div(problem.rows, tile[0]) / capabilities.compute_units
-            empty = (tile[0] >= 2 * problem.rows and subgroups > 1) + (tile[1] >= 2 * problem.keys)
-            plenty = waves >= 4 and problem.keys > 16 * shape.n
-            wide = problem.depth + problem.width > _registers(capabilities)
-            # Short spans leave registers for more workgroups, where there are more.
-            best_span = 4 if bands > 1 or wide or waves < 2 else 2
-            rank = empty, subgroups != (8 if wide and plenty else 4), (bands > 1) != plenty, span != best_span
-            found.append((rank, Schedule(kind="fragments", workgroup=workgroup, block=(height,), tile=tile)))
-    yield from (schedule for _, schedule in sorted(found, key=lambda pair: pair[0]))
+        schedule = Schedule(kind="fragments", workgroup=workgroup, block=(height,), tile=tile)
+        if _fragments_fit(schedule, problem, capabilities, shape):
+            found.append(schedule)
+    return sorted(found, key=lambda schedule: _fragment_rank(schedule, problem, capabilities, shape))
+
+
+def _fragments_fit(
+    schedule: Schedule, problem: AttentionProblem, capabilities: Capabilities, shape: FragmentShape
+) -> bool:
+    (height,), (_, span) = schedule.block, schedule.tile
+    # In registers: float16 queries, float32 sums and scores, and a share of the next tile of keys and values.
+    held = height * (problem.depth // _HALVES_PER_REGISTER + problem.width + span) // capabilities.subgroup_size
+    fetched = span * _columns(problem) // (_HALVES_PER_REGISTER * schedule.workgroup)
+    return (
+        held + fetched <= _REGISTER_ALLOWANCE * _registers(capabilities)
+        and CHUNK_BYTES * fragments.shared_chunks(problem, schedule.tile, shape) <= capabilities.workgroup_memory
+        and schedule.workgroup <= capabilities.max_workgroup
+    )
+
+
+def _fragment_rank(
+    schedule: Schedule, problem: AttentionProblem, capabilities: Capabilities, shape: FragmentShape
+) -> tuple[int, ...]:
+    """Lower is better. Tall tiles load each key less often, but must not leave the device idle, or be half empty."""
+    (height,), (rows, span) = schedule.block, schedule.tile
+    subgroups = rows // height
+    is_tall = height > shape.m
+    waves = problem.matrices * ceil_div(problem.rows, rows) / capabilities.compute_units
+    plenty = waves >= _PLENTY_OF_WAVES and problem.keys > _MANY_KEY_FRAGMENTS * shape.n
+    wide = _columns(problem) > _registers(capabilities)
+    empty_sides = (_is_half_empty(rows, problem.rows) and subgroups > 1) + _is_half_empty(span, problem.keys)
+    best_subgroups = _MANY_SUBGROUPS if wide and plenty else _USUAL_SUBGROUPS
+    # A short span leaves registers for more workgroups on a compute unit, which helps only if there are several.
+    best_span = _USUAL_SPAN if is_tall or wide or waves < _SEVERAL_WAVES else _SHORT_SPAN
+    return empty_sides, subgroups != best_subgroups, is_tall != plenty, span != best_span * shape.n
 
 
 def _pressure(body: Body, schedule: Schedule, capabilities: Capabilities) -> float:
-    problem = AttentionProblem(body)
-    columns = problem.depth + problem.width
+    """Roughly the values that an invocation holds. Keys and values count half."""
+    columns = _columns(AttentionProblem(body))
     if schedule.kind == "streamed":
         team, together = schedule.block
         return ceil_div(columns, team) * (schedule.lanes + together / 2)
-    rows, span = schedule.tile if len(schedule.tile) == 2 else (1, 1)
+    rows, span = schedule.tile
     return (rows * (columns + span) + span * columns / 2) / schedule.workgroup
 
 
