@@ -11,6 +11,7 @@ import tileweld as tw
 from tileweld import kernels
 from tileweld.blueprint.writer import Writer
 from tileweld.compiler import driver
+from tileweld.graph import padding
 from tileweld.graph.ops.call import apply, operator
 from tileweld.graph.primitives import Fill, LengthRule, Root
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
@@ -107,6 +108,7 @@ def test_without_a_rule_it_compiles_for_each_length_and_says_so_once(backend, co
     class Unruled(RunningMax):
         length_rule = Root.length_rule
 
+    padding._warn_of_missing_rule.cache_clear()
     for _ in range(2):
         run_at_lengths(Unruled, backend, [(2, 5), (3, 17), (2, 5), (2, 3)])
     ((logger, level, message),) = (record for record in caplog.record_tuples if "length_rule" in record[2])

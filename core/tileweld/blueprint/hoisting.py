@@ -11,7 +11,7 @@ from tileweld.blueprint.dataflow import PURE, operands
 
 @contextmanager
 def loads_first(k: Builder) -> Iterator[None]:
-    """Begins what is written inside with its loads from read-only buffers, but for those in loops and branches."""
+    """Moves the block's loads from read-only buffers to its start. Loads in loops and branches stay where they are."""
     start = len(k.statements)
     yield
     written = k.statements[start:]

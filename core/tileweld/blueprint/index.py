@@ -1,7 +1,10 @@
 """Symbolic integer arithmetic for coordinates and addresses.
 
-Shapes are constants, so a chain of reshapes, permutes and slices usually folds to one sum of products. An index may
-mention a vector's lane; what is left of it in the final address tells a vector load from a broadcast or a gather.
+Shapes are constants, so a chain of reshapes, permutes and slices usually folds to one sum of products.
+
+An index may mention the lane number of a vector. How the folded address depends on the lane decides the load:
+`4 * n + lane` is one vector load, an address with no lane is one scalar for all lanes, and anything else, such as
+`n + 8 * lane`, is a load for each lane.
 """
 
 from __future__ import annotations

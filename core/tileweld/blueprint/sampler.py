@@ -121,7 +121,7 @@ class Sampler:
         return k.known[key]
 
     def raw(self, number: Index, lanes: int) -> Expr:
-        """The `number`th vector of `lanes` elements, with narrow ones still packed in words."""
+        """The `number`th vector of `lanes` elements. Elements of 8 or 16 bits are still packed in words."""
         if self.dtype.itemsize == 4:
             return self.k.read(self.buffer, Type(register_type(self.dtype), lanes), number)
         size = self.dtype.itemsize * lanes

@@ -18,7 +18,8 @@ from tileweld.blueprint.writer import Writer
 WARPGROUP, ROWS = 128, 64
 #: Chunks in a line of a panel.
 LINE = 8
-#: Each 32 invocations hold 16 rows. Each eight of their totals are the next 16 columns, like this.
+#: Each subgroup of 32 invocations holds 16 rows of the product. An invocation's first eight totals lie in the first 16
+#: columns as this layout says, its next eight in the next 16 columns, and so on.
 LAYOUT = FragmentLayout(
     ((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)), ((0, 0), (0, 1), (8, 0), (8, 1), (0, 8), (0, 9), (8, 8), (8, 9))
 )
@@ -29,7 +30,7 @@ def place(k: Writer, line: Index, chunk: Index) -> Index:
 
 
 def first_row(k: Writer) -> Index:
-    """Of this invocation's two, in its warpgroup's product. The other is eight below."""
+    """An invocation holds totals from two rows of its warpgroup's product: this one, and the one eight below."""
     return k.local_id % WARPGROUP // 32 * 16 + k.local_id % 32 // 4
 
 
@@ -41,12 +42,12 @@ def spread(column: Index) -> Index:
 class ColumnRun(NamedTuple):
     """Columns side by side, which an invocation can store as one vector."""
 
-    #: From its first row, and from the product's first column.
+    #: Its offsets from the invocation's first row, and from the product's first column.
     down: int
     across: Index
     #: The numbers of the totals that it is made of.
     totals: list[int]
-    #: Makes it of their values.
+    #: Takes the values of those totals, and gives the run's elements.
     of: Callable[[list[Expr]], list[Expr]] = list
 
     @property

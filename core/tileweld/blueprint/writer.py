@@ -106,7 +106,11 @@ class Writer(Builder):
         self.emit(ir.If(condition.operand, tuple(body)))
 
     def only_if(self, condition: Expr) -> None:
-        """A `when` round the rest of `conditions`, or else of the kernel but for what is `at_end`."""
+        """Runs all that follows only if the condition holds, like an early return.
+
+        Its reach ends with the enclosing `conditions` block. Outside one, it ends with the kernel, though what is in
+        `at_end` still runs.
+        """
         self._conditions.enter_context(self.when(condition))
 
     @contextmanager

@@ -256,7 +256,10 @@ class _Match:
         return y if self.result.dtype == FLOAT32 else self._then(Cast(FLOAT16, rounds=False), y)
 
     def _combined(self, x: Tensor, splits: int) -> Tensor:
-        """One kernel, since each statistic is repeated to the shape of the results."""
+        """Combines the splits of split-K attention, each weighted by exp(its peak - the greatest peak).
+
+        Each statistic is broadcast to the shape of the results, so that all the reductions fuse into one kernel.
+        """
         then, rank, width = self._then, x.ndim + 1, self.result.shape[-1]
         x, shape = then(Reshape((*x.shape[:-1], splits, width + STATISTICS)), x), (*x.shape[:-1], splits, width)
 

@@ -56,7 +56,7 @@ class Group:
     reason: str
     #: The tensors that keep 32 bits though they would be float16 otherwise, each with the reason.
     wide: tuple[tuple[str, str], ...] = ()
-    #: The body with none of its tensors kept wide. Its tuning result is the next best thing.
+    #: The body with none of its tensors kept in 32 bits. Its tuning result is used if `body` has none.
     narrowest: Body | None = None
     #: For each of the body's range checks, how a message refers to its tensor, and that one's fingerprint.
     range_checked: tuple[tuple[str, str], ...] = ()

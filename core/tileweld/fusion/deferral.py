@@ -1,6 +1,7 @@
 """Finds the last steps of an epilogue that are better left to the kernel that reads their result.
 
-A norm widens its input and squares it. Were those to join the product before it, that would write three tensors.
+For example, a norm casts its input to float32 and squares it. If both steps joined the product before it, that kernel
+would write three tensors in place of one.
 """
 
 from collections.abc import Hashable, Iterable, Mapping

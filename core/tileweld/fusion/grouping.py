@@ -37,7 +37,8 @@ from tileweld.graph.tensor import Shape, Tensor, ancestors
 _MAX_WEIGHT = 160
 _MAX_EPILOGUE_WEIGHT = 64
 _MAX_INLINED_WEIGHT = 48
-#: Terms below which a launch costs more than a root that computes its own operands.
+#: A root with fewer terms than this computes its elementwise operands itself. That repeats work, but costs less than
+#: launching a kernel for them.
 _SMALL_ROOT = 2**24
 _FEW_ROWS = 4
 #: The longest row whose norm a product computes.
@@ -84,7 +85,7 @@ def _squeezed(shape: Shape) -> Shape:
 
 
 def _rows(reduction: Tensor) -> tuple[Shape, Shape]:
-    """Reductions with the same answer here have the same rows."""
+    """A key that is equal for two reductions if they reduce the same rows."""
     return _squeezed(reduction.inputs[0].shape), _squeezed(reduction.shape)
 
 
@@ -101,7 +102,7 @@ def _weighted(root: Tensor | None) -> Tensor | None:
 
 
 def _streams(root: Tensor | None) -> Tensor | None:
-    """The same, if they are few. Such products of one tensor can share their invocations."""
+    """As `_weighted`, but only if the rows are few. Such products of one tensor can share their invocations."""
     rows = _weighted(root)
     return rows if rows is not None and rows.size <= _FEW_ROWS * rows.shape[-1] else None
 
@@ -258,7 +259,7 @@ class _Grouper:
         kept.members |= gone.members
         kept.inlined |= gone.inlined
         kept.weight += gone.weight
-        # What follows either one now follows all that the other follows.
+        # A cluster that runs after either of the two must now run after all that both depend on.
         gained = gone.after & ~(kept.after | kept.bits) or gone.users
         kept.bits |= gone.bits
         kept.after = (kept.after | gone.after) & ~kept.bits
@@ -305,7 +306,10 @@ class _Grouper:
         self.merge(user, producer)
 
     def try_folding(self, norm: Cluster) -> None:
-        """Has the products of one row normalize it themselves. Every team does so, which costs less than a launch."""
+        """Folds the norm of a single row into the products that read it.
+
+        Every team of invocations then computes the norm again, which costs less than a launch.
+        """
         if norm.rows is None or len(norm.users) != 1 or len(norm.writes) != 1 or norm.writes & self.results:
             return
         (user,), (result,) = norm.users, norm.writes
@@ -323,7 +327,7 @@ class _Grouper:
         assert isinstance(op, Root)
         if isinstance(op, Reduce) or op.accesses[root.inputs.index(operand)] == "once":
             return True
-        # So few channels are gathered one by one in any case.
+        # An image with so few channels is loaded an element at a time anyway, so a cast on the way is cheap.
         gathers = isinstance(op, Contraction) and op.accesses[0] == "image" and shapes[0][-1] < 8
         if gathers and all(isinstance(tensor.op, Cast) for tensor in producer.members):
             return True

@@ -131,7 +131,8 @@ def small_values(flow: Flow) -> Reasons:
             if kind(step) in SQUASHING or _has_statistics(step) or (kind(step) == "square" and has_epsilon):
                 continue
             if is_sum(step) and low < 0 and need is _Need.EACH:
-                cancelling.append(step)  # Any rounding of its terms may be all that is left of it.
+                # Its terms may cancel, and leave nothing but their rounding errors.
+                cancelling.append(step)
                 continue
             further = {(each, _Need.ALL if is_sum(step) else need, has_epsilon) for each in operands} - seen
             seen |= further
@@ -141,7 +142,11 @@ def small_values(flow: Flow) -> Reasons:
 
 
 def masks(flow: Flow, outliers: Mapping[BodyStep, float]) -> Reasons:
-    """A mask swamps the scores that it is added to, and they are all that tells a wholly masked row's keys apart."""
+    """Scores with a large finite mask added stay in float32.
+
+    Float16 would round the scores away beside the mask, and in a row that is masked throughout they alone decide the
+    weights.
+    """
     biases = [x for step, operands in flow.operands.items() if isinstance(step.op, Attention) for x in operands[3:]]
     exponents = _upstream(flow, [*biases, *_operands(flow, lambda step: kind(step) == "exp")], _is_local)
     given = downstream(flow, flow.inputs.__contains__, lambda step: _is_local(step) and kind(step) not in SQUASHING)

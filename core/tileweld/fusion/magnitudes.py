@@ -135,7 +135,7 @@ class Flow:
         return not any(self.constants[x].sparse for x in step.inputs if x in self.constants)
 
     def growth(self, step: BodyStep) -> float:
-        """A sum's size over that of its terms. Those of either sign add up as the root of their number."""
+        """A sum's size over that of its terms. Where their signs are mixed, n terms grow it by the square root of n."""
         return float(_terms(step) ** (1 if self.bounds[step][0] >= 0 else 0.5))
 
     def outliers(self, observed: Mapping[str, float]) -> dict[BodyStep, float]:

@@ -49,7 +49,8 @@ class _Chooser:
         self.least: dict[Edge, np.dtype] = {}
         self.within_norms = hazards.within_norms(flow)
         self.underflows = plan.underflows
-        #: A kernel sees only part of each row that it writes. So the first reader with room looks for tiny rows.
+        #: A workgroup sees only part of each row that it writes, so it can't tell whether the whole row underflows.
+        #: That check goes to the tensor's first reader with buffers to spare for the report.
         self.checkers = {edge: group for group in plan.groups[::-1] if self._has_room(group) for edge in group.reads}
         #: The tensors that await their checker.
         self.unchecked: set[Edge] = set()

@@ -129,7 +129,8 @@ class _Analysis:
             ratios = _by_scenario(_ratio(error, size))
             worst = ratios.max(1)
             if age >= _MOST_SOURCES:
-                # An old error that fills all channels is taken to reach a result.
+                # Only `_MOST_SOURCES` errors are followed at a time. An older one that matters in every channel is
+                # assumed to reach a result.
                 best = ratios.min(1, where=_by_scenario(size) > 0, initial=np.inf)
                 settled = (best > _HARMLESS) & ((worst <= 4 * best) | (_INPUT_SIZES == _VANISHING))
                 self._record(source, worst * settled)

@@ -278,7 +278,7 @@ def _root(op: Any, inputs: list[Tensor], shape: Shape) -> Tensor:
     rule: p.LengthRule | None = op.length_rule(*inputs)
     if rule is None:
         # Nothing says which elements it combines, so none of its axes can safely be longer than its live length.
-        _warn_of_missing_rule(type(op))
+        _warn_of_missing_rule(type(op).__name__)
         raise LimitError(f"{type(op).__name__} takes no symbolic size")
     positions = math.prod(_live(inputs[0].shape[axis]) for axis in rule.clamped_to)
     for operand, own in rule.broadcasts.items():
@@ -303,10 +303,10 @@ def _matched(inputs: Sequence[Tensor], axes: Sequence[tuple[int, int]]) -> list[
 
 
 @functools.cache
-def _warn_of_missing_rule(root: type) -> None:
-    """Once for each class."""
+def _warn_of_missing_rule(name: str) -> None:
+    """Once for each root."""
     log.warning(
         "The root %s has no rule for live lengths, so a graph that gives it a symbolic size is compiled again for each "
         'length. Add a length_rule method to it: see "Adding a root" in docs/architecture.md',
-        root.__name__,
+        name,
     )

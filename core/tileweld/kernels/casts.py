@@ -18,7 +18,8 @@ def wrap(value: Expr, dtype: np.dtype) -> Expr:
 def cast(k: Writer, value: Expr, dtype: np.dtype) -> Expr:
     if value.type.scalar == "f32" and dtype in INTEGERS:
         least, greatest = extremes(dtype)
-        # Converting a float that doesn't fit is undefined in both APIs. The greatest int32 is no float.
+        # Converting a float that doesn't fit is undefined in both APIs. The greatest int32 can't be written exactly as
+        # a float32.
         limit = 2**31 - 128 if dtype == INT32 else greatest
         fitting = k.select(value.ne(value), 0.0, k.minimum(k.maximum(value, least), limit))
         whole = k.convert(fitting, "i32")

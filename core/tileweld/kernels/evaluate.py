@@ -55,7 +55,11 @@ class Tensors:
         self.statistics: dict[BodyStep, Expr] = {}
 
     def sections(self, parts: Sequence[Sequence[BodyStep]], counts: Sequence[int]) -> Iterator[tuple[Tensors, Index]]:
-        """Gives each part of the members its count of workgroups. Inside those, yields its buffers and which it is."""
+        """Divides the grid: each part of the members gets its own count of workgroups.
+
+        For each part, this opens a branch that only those workgroups take. There it yields the part's buffers, and the
+        workgroup's number within the part.
+        """
         k, group = self.k, self.k.group_id
         for members, count in zip(parts, counts, strict=True):
             section = copy.copy(self)
@@ -172,10 +176,13 @@ class Evaluator:
         scale, zero = (self.at(each, Place(each.shape, (row, column // op.block))) for each in (scales, zeros))
         if zeros.dtype not in BYTES:
             return k.convert(word >> shift & mask, "f32") - k.convert(zero, "f32"), scale
-        # GPUs are slow to convert integers, and to shift them. In a float of 2 to the 23 - n, bit n counts ones.
+        # GPUs are slow to convert integers, and to shift them. In the float 2^(23 - n), bit n of the mantissa is worth
+        # 1. So a code that starts at bit n is masked where it lies and or-ed into that float, which gives 2^(23 - n) +
+        # code. Subtracting the power and the zero point leaves the weight.
         low = shift & 15
         power, zero = ((127 + 23 - low) << 23).bitcast("f32"), k.convert(zero, "f32")
-        # As a value that is no constant, the power goes in by the same instruction as the mask.
+        # This is `power`, computed so that the compiler can't see a constant. From a register, it is or-ed in by the
+        # same instruction that applies the mask.
         bits = (zero + power - zero).bitcast("i32")
         return (word >> (shift & 16) & mask << low | bits).bitcast("f32") - (zero + power), scale
 

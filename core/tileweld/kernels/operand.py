@@ -17,7 +17,7 @@ from tileweld.kernels.place import Place, locate
 
 
 class Address(NamedTuple):
-    """One aligned vector in memory. It is the buffer's first wherever it isn't `valid`."""
+    """One aligned vector in memory. Where it isn't `valid`, it points at the buffer's first, which is safe to read."""
 
     sampler: Sampler
     number: Index
@@ -26,7 +26,10 @@ class Address(NamedTuple):
 
 
 def masked_address(k: Writer, sampler: Sampler, position: Index, lanes: int, valid: Expr) -> Address | None:
-    """One choice of address is cheaper than clamping each coordinate."""
+    """The address for a masked load, or None if the position isn't one aligned vector.
+
+    Where it isn't valid, address 0 is chosen. That one select is cheaper than clamping each coordinate.
+    """
     number = position.vector_number(lanes)
     if number is None:
         return None

@@ -57,7 +57,7 @@ class Place:
 
 
 def any_indices(*extents: int) -> list[Index]:
-    """An unknown below each extent, to find out how a place depends on them before any kernel is written."""
+    """A symbolic index in [0, extent) for each extent. They show how a place varies, before any kernel is written."""
     return [Index.of(Atom("value", 0, n - 1, value=Value(at, I32))) for at, n in enumerate(extents)]
 
 

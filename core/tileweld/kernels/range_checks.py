@@ -21,12 +21,13 @@ _SIGN = 1 << 31
 #: A size's key is its bits plus this, as an i32. That takes infinity and NaN round to below zero's key, so an addition
 #: and a maximum, which are one instruction on some GPUs, find the largest finite size.
 _BIAS = 1 << 23
-#: The elements that are loaded at once. So many hardly ever all come out of a relu as zeros.
+#: The elements of a line that are loaded at once. Even after a relu, so many are hardly ever all zeros, so the first
+#: run usually settles the check.
 _RUN = 16
 
 
 def with_underflow_marked(k: Writer, value: Expr) -> Expr:
-    """Makes -0 of what would round to 0, and +0 of each true zero, so that a reader can tell them apart."""
+    """Turns what would round to 0 into -0, and each true zero into +0, so that a later kernel can tell them apart."""
     bits = value.bitcast("u32")
     size = bits & _SIGN - 1
     return k.select(size <= _UNDERFLOW, (0 - size) & _SIGN, bits).bitcast("f32")

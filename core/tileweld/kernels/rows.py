@@ -59,7 +59,7 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
         return not limit or sweeps * (iterations + 1) <= limit
 
     guesses = filter(fits, _guesses(rows, body, capabilities))
-    # Fusion has left no more sweeps than the largest team can make.
+    # Fusion has made sure that the largest team stays within the device's limit on loops.
     team, lanes = largest_team(capabilities), dividing_power(rows.innermost, preferred_lanes(body, capabilities))
     yield next(guesses, Schedule(kind="rows", workgroup=team, lanes=lanes, slices=team))
     yield from guesses

@@ -58,7 +58,7 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
         size > step and gap == 1 for size, step, gap in zip(window, root.op.stride, root.op.dilation, strict=True)
     ]
 
-    # A large window is a loop over its rows, and pays for a long, thin patch.
+    # A large window is written as a loop over its rows. Narrower patches are then worth trying too.
     looped = gpu and math.prod(window) > _UNROLLED_TAPS
     widths = {max(1, widest >> halvings) for halvings in range(3 if looped else 2)}
     most = 64 if capabilities.registers >= 64 else capabilities.registers // 4

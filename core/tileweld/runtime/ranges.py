@@ -1,4 +1,4 @@
-"""Reads a run's report of the tensors that left float16's range. `kernels/guards.py` writes it."""
+"""Reads a run's report of the tensors that left float16's range. `kernels/range_checks.py` writes it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol

@@ -85,7 +85,7 @@ class _Sinker:
         self.windowed: set[Origin] = set()
 
     def _may_wait(self, permute: Tensor, value: Permuted) -> bool:
-        """Unfused, the user's permutes are kernels where they stand. Only those within NCHW operators move."""
+        """Without fusion, the user's permutes stay in place, as kernels. Only those within NCHW operators move."""
         return self.simplifier.fuse or permute.origin in self.windowed or value.origin is not None
 
     def applied(self, value: Permuted, user: Origin | None = None) -> Tensor:

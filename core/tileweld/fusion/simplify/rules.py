@@ -92,7 +92,7 @@ def _with_padding(m: Match) -> Tensor | None:
 
 
 def _with_permuted_rows(m: Match) -> Tensor | None:
-    """Before a dense layer, an image that is flattened in another layout needn't be: the weights' rows move."""
+    """Drops the permute of an image that is flattened for a dense layer, by reordering the weights' rows instead."""
     flat, image = m.flat, m.image
     if image.op.axes[0] or flat.shape[:-1] != image.shape[:1]:
         return None

@@ -61,7 +61,7 @@ class Simplifier:
         if mentions_lengths(x.op):
             return None
         if isinstance(x.op, Iota):
-            # A table of it would forget how much is needed.
+            # As a constant it would lose its live length, which lets kernels skip work.
             return None if needed(x.shape) else self.constant(x.op.reference(), x.origin)
         values = []
         for source in x.inputs:

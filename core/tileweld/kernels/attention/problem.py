@@ -61,7 +61,7 @@ class AttentionProblem:
 
 
 class QueryRow(NamedTuple):
-    """One that exists, which stands in for the one that was asked for unless that `exists` too."""
+    """A row of a tile. Past the last row it is clamped to that one, so that loads are safe, and `exists` is false."""
 
     head: Index
     query: Index

@@ -1,7 +1,7 @@
 """The contraction without shared tiles: each invocation sums a block of results straight from the buffers.
 
 It suits CPUs, whose caches do the tiling, and products with very few rows or columns, where nothing is shared anyway.
-For those, `slices` neighbouring invocations split the depth, which makes their loads contiguous.
+For those, `slices` neighbouring invocations split the depth (sliced-K), which makes their loads contiguous.
 A schedule with a `tile` keeps those few rows in workgroup memory.
 """
 
@@ -28,7 +28,10 @@ from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
 
 
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> Blueprint:
-    """Products of one size share each invocation, so that an epilogue can combine them. Others get workgroups apart."""
+    """Products of one size share each invocation, so that an epilogue can combine them.
+
+    Products of different sizes get separate workgroups.
+    """
     sections = [
         [GemmProblem(body, capabilities, step) for step in members if isinstance(step.op, Root)]
         for members in body.sections

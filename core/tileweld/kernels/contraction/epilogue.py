@@ -7,7 +7,8 @@ from tileweld.blueprint.expression import Expr
 from tileweld.blueprint.index import Index
 from tileweld.kernels.contraction.matrices import Results
 
-#: Results whose addends an invocation has on their way from memory at a time, and the sums that leave room for them.
+#: An invocation prefetches the epilogue's operands for `_IN_FLIGHT` results at a time. With more than `_FEW_SUMS`
+#: sums in its registers, it has room for only half as many.
 _IN_FLIGHT, _FEW_SUMS = 64, 128
 
 

@@ -86,7 +86,7 @@ class Estimator:
         return max(1, int(min(*limits, self.capabilities.unit_memory / (memory + 1))))
 
     def _rounds(self, groups: int, together: int) -> tuple[int, float]:
-        """Workgroups on the busiest compute unit, and how many lots of them run one after another."""
+        """Workgroups on the busiest compute unit, and the number of waves in which they run."""
         each = ceil_div(groups, self.capabilities.compute_units)
         return each, (ceil_div(each, together) + max(1, each / together)) / 2
 
@@ -136,7 +136,8 @@ class Estimator:
             self._tile(schedule),
         )
         each, rounds = self._rounds(sum(tile_count(x, rows, columns) for x in self.problems), tile.together)
-        # Steps on the unit in all, and one after another; and what one invocation's share of a count comes to.
+        # `work` is all the steps that the compute unit runs, and `serial_steps` those that run one after another. `own`
+        # turns a workgroup's count into what one invocation does, over all rounds.
         work, serial_steps, own = each * steps, rounds * steps, rounds / invocations
         exchanged = results * schedule.slices * (tile.exchanges > 0)
         barriers = 2 if schedule.stages == 1 else 1

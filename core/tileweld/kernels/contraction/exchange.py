@@ -1,4 +1,4 @@
-"""Takes a tile's sums through workgroup memory to the epilogue, adding up their slices on the way."""
+"""Takes a tile's sums through workgroup memory to the epilogue, adding up sliced-K's partial sums on the way."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

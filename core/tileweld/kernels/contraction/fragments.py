@@ -24,7 +24,7 @@ from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
 
 _CHUNK = ir.Type("u32", 4)
-#: Single loads for each invocation, with their addresses, that an instruction cache holds.
+#: The most scalar loads of one invocation that are unrolled. With their addresses, so many fit an instruction cache.
 _UNROLLED_GATHERS = 320
 
 
@@ -141,7 +141,10 @@ class _ChunkPanel:
 
 
 def loops_within_steps(capabilities: Capabilities) -> bool:
-    """Without a loop, Mesa keeps the address of each row of each fragment in a register, which few can spare."""
+    """Whether a step is a loop over its fragments, as suits a GPU with few registers.
+
+    In an unrolled step, Mesa keeps the address of each row of each fragment in a register.
+    """
     return capabilities.registers <= 128
 
 

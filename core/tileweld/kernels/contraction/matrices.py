@@ -29,7 +29,7 @@ class Matrix:
     batch: Index
 
     def _spots(self, line: Index, depth: Index, lanes: int, across: bool) -> Iterator[tuple[Index, Index, int]]:
-        """Cuts a vector into those that no border passes through, and moves them onto lines that exist."""
+        """Cuts a vector into shorter ones that each lie wholly inside or outside, and clamps their lines."""
         k, side = self.tensors.k, self.side
         start, width = (line, side.line_run) if across else (depth, side.depth_run)
         width = min(width, lanes)
@@ -84,7 +84,7 @@ class Matrix:
         return found
 
     def start_values(self, line: Index, depth: Index, lanes: int, across: bool) -> Pending:
-        """As `values`, in two halves."""
+        """Starts the loads of `values`. Calling the result finishes them."""
         addresses = self._addresses(line, depth, lanes, across, 1)
         if addresses is None:
             value = self.values(line, depth, lanes, across)

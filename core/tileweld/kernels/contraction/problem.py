@@ -33,8 +33,8 @@ def weights_layout(body: Body, root: BodyStep, capabilities: Capabilities) -> Bl
         depth, lines = weights.shape[-2:]
     dtype = body.read_types[weights.op.index]
     if capabilities.kind == "gpu":
-        # Any tile then reads whole cache lines, though a step takes only a little of each line's depth.
-        # Warpgroups take a whole one.
+        # A block keeps a short stretch of depth from several lines together. So a tile reads whole cache lines, though
+        # a step takes only a little of each line's depth. A warpgroup's step takes 128 bytes of each line.
         span = 128 if capabilities.squad_memory else 64
         block = (min(8, ceil_power(lines)), min(span // dtype.itemsize, max(16 // dtype.itemsize, ceil_power(depth))))
     else:

@@ -44,7 +44,7 @@ def steps_ahead(schedule: Schedule) -> int:
 
 
 class _Product:
-    """One of a kernel's products, as number `group` of the `groups` that take its tiles sees it."""
+    """One of a kernel's products. `groups` workgroups share its tiles, and this one is number `group`."""
 
     def __init__(
         self, tensors: Tensors, problem: GemmProblem, memory: ir.Shared, schedule: Schedule, group: Index, groups: int
@@ -72,7 +72,7 @@ class _Product:
             at = matrix.address(*spot, per_chunk, transposed)
             place = base + warpgroups.place(k, line if side.is_lhs or transposed else warpgroups.spread(line), chunk)
             target, source = k.value(place).operand, k.value(at.number).operand
-            # Past the edge, all lines would be the last one, and would queue for it.
+            # Lines past the edge aren't copied. They would all be clamped to the last line, and contend for it.
             valid = at.valid & k.inside(spot[0], side.lines)
             with k.when(exists):
                 k.emit(ir.Copy(self.memory, target, at.sampler.buffer, source, valid.operand, once=True))
