@@ -17,7 +17,9 @@ from tileweld.blueprint.ir import I32, Operand, Scalar, Type
 Number = Expr | float
 
 
-class Variable:
+class MutableExpr:
+    """An `ir.Variable`, which is read and assigned as `Expr`s."""
+
     def __init__(self, writer: Writer, initial: Expr, name: str) -> None:
         self._writer = writer
         self.declared = ir.Variable(writer.new_id(), initial.operand.type, name)
@@ -79,8 +81,8 @@ class Writer(Builder):
     def write(self, memory: ir.Memory, index: Index, value: Expr, bits: int = 32) -> None:
         self.emit(ir.Store(memory, self.value(index).operand, value.operand, bits))
 
-    def variable(self, initial: Expr, name: str = "t") -> Variable:
-        return Variable(self, initial, name)
+    def variable(self, initial: Expr, name: str = "t") -> MutableExpr:
+        return MutableExpr(self, initial, name)
 
     # Control
 
@@ -104,7 +106,11 @@ class Writer(Builder):
         self.emit(ir.If(condition.operand, tuple(body)))
 
     def only_if(self, condition: Expr) -> None:
-        """A `when` round the rest of `conditions`, or else of the kernel but for what is `at_end`."""
+        """Runs all that follows only if the condition holds, like an early return.
+
+        Its reach ends with the enclosing `conditions` block. Outside one, it ends with the kernel, though what is in
+        `at_end` still runs.
+        """
         self._conditions.enter_context(self.when(condition))
 
     @contextmanager

@@ -17,7 +17,7 @@ from tileweld.compiler import observations
 from tileweld.compiler.assembly import Assembly, Scheduler, assemble, bytes_of, weights_of
 from tileweld.compiler.codegen import KernelCompiler
 from tileweld.compiler.observations import Observations
-from tileweld.compiler.probe import fitted, squads_fail
+from tileweld.compiler.probe import fitted, warpgroups_fail
 from tileweld.compiler.tuning.search import Tuner
 from tileweld.compiler.tuning.store import TuningStore
 from tileweld.errors import DeviceError, LimitError
@@ -59,11 +59,12 @@ def compile(
             try:
                 compilation.assembly = assemble(stored, compiler, scheduler, bytes_of(weights))
             except DeviceError:
-                if not squads_fail(compiler):
+                if not warpgroups_fail(compiler):
                     raise
             else:
                 executable = compilation.assembly.executable
-                if all(each.schedule.kind != "squads" for each in executable.dispatches) or not squads_fail(compiler):
+                has_warpgroups = any(each.schedule.kind == "squads" for each in executable.dispatches)
+                if not has_warpgroups or not warpgroups_fail(compiler):
                     return Compiled(executable, weights, compilation)
 
 
@@ -99,7 +100,7 @@ class Compilation:
             if not new:
                 return False
             if self.revision + 1 >= _MAX_ROUNDS:
-                new = {fingerprint: 1.0 for group in self.plan.groups for _, fingerprint in group.guarded} | new
+                new = {fingerprint: 1.0 for group in self.plan.groups for _, fingerprint in group.range_checked} | new
             self._observed |= new
             self._latest, self.revision = faults, self.revision + 1
             if self._store:

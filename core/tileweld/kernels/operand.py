@@ -11,13 +11,13 @@ from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.sampler import Sampler, bound, unpack
 from tileweld.blueprint.writer import Writer
-from tileweld.fusion.body import Step
+from tileweld.fusion.body import BodyStep
 from tileweld.kernels.evaluate import Evaluator, Tensors
 from tileweld.kernels.place import Place, locate
 
 
 class Address(NamedTuple):
-    """One aligned vector in memory. It is the buffer's first wherever it isn't `valid`."""
+    """One aligned vector in memory. Where it isn't `valid`, it points at the buffer's first, which is safe to read."""
 
     sampler: Sampler
     number: Index
@@ -25,8 +25,11 @@ class Address(NamedTuple):
     valid: Expr
 
 
-def guarded(k: Writer, sampler: Sampler, position: Index, lanes: int, valid: Expr) -> Address | None:
-    """One choice of address is cheaper than clamping each coordinate."""
+def masked_address(k: Writer, sampler: Sampler, position: Index, lanes: int, valid: Expr) -> Address | None:
+    """The address for a masked load, or None if the position isn't one aligned vector.
+
+    Where it isn't valid, address 0 is chosen. That one select is cheaper than clamping each coordinate.
+    """
     number = position.vector_number(lanes)
     if number is None:
         return None
@@ -35,10 +38,10 @@ def guarded(k: Writer, sampler: Sampler, position: Index, lanes: int, valid: Exp
     return Address(sampler, number, lanes, valid)
 
 
-def address(tensors: Tensors, step: Step, coordinates: Sequence[Index], lanes: int, valid: Expr) -> Address | None:
+def address(tensors: Tensors, step: BodyStep, coordinates: Sequence[Index], lanes: int, valid: Expr) -> Address | None:
     """Where a vector of an operand is, if it lies in memory as it is. `valid` covers the borders."""
     found = locate(step, Place(step.shape, coordinates))
-    return guarded(tensors.k, tensors.reads[found[0].index], found[1], lanes, valid) if found else None
+    return masked_address(tensors.k, tensors.reads[found[0].index], found[1], lanes, valid) if found else None
 
 
 def fill_word(fill: float, dtype: np.dtype) -> int:
@@ -54,7 +57,9 @@ def read(k: Writer, at: Address, fill: float) -> Expr:
     return vector(unpack(k, k.select(at.valid, raw, fill_word(fill, dtype)).split(), dtype)[: at.lanes])
 
 
-def sample(tensors: Tensors, step: Step, coordinates: Sequence[Index], lanes: int, fill: float, valid: Expr) -> Expr:
+def sample(
+    tensors: Tensors, step: BodyStep, coordinates: Sequence[Index], lanes: int, fill: float, valid: Expr
+) -> Expr:
     """An operand's elements, or `fill` outside it and where not `valid`. No border passes through the vector."""
     k = tensors.k
     lanes = lanes if any(at.varies for at in coordinates) else 1

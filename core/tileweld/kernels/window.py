@@ -13,7 +13,7 @@ from tileweld.blueprint.sampler import bound, register_type
 from tileweld.blueprint.tile import Accumulator
 from tileweld.blueprint.writer import Writer
 from tileweld.dtypes import extremes
-from tileweld.fusion.body import Body, Parameter, Step
+from tileweld.fusion.body import Body, BodyStep, Parameter
 from tileweld.graph.primitives import Conv2d, Pool
 from tileweld.kernels.casts import wrap
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
@@ -28,7 +28,7 @@ from tileweld.kernels.vectors import preferred_lanes, preferred_workgroup, workg
 _UNROLLED_TAPS = 25
 
 
-def _is_window(root: Step | None) -> bool:
+def _is_window(root: BodyStep | None) -> bool:
     if root is None:
         return False
     op = root.op
@@ -36,7 +36,7 @@ def _is_window(root: Step | None) -> bool:
     return depthwise or isinstance(op, Pool)
 
 
-def weights_layout(body: Body, root: Step, capabilities: Capabilities) -> Blocked | None:
+def weights_layout(body: Body, root: BodyStep, capabilities: Capabilities) -> Blocked | None:
     """Constant depthwise weights lie tap by tap, with the channels side by side."""
     if not isinstance(root.op, Conv2d) or not isinstance(read := root.inputs[1].op, Parameter) or not read.constant:
         return None
@@ -44,7 +44,7 @@ def weights_layout(body: Body, root: Step, capabilities: Capabilities) -> Blocke
     return Blocked(body.read_types[read.index], channels, height * width, (channels, 1))
 
 
-def _window(root: Step) -> tuple[int, ...]:
+def _window(root: BodyStep) -> tuple[int, ...]:
     return root.op.window if isinstance(root.op, Pool) else root.inputs[1].shape[1:3]
 
 
@@ -58,7 +58,7 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
         size > step and gap == 1 for size, step, gap in zip(window, root.op.stride, root.op.dilation, strict=True)
     ]
 
-    # A large window is a loop over its rows, and pays for a long, thin patch.
+    # A large window is written as a loop over its rows. Narrower patches are then worth trying too.
     looped = gpu and math.prod(window) > _UNROLLED_TAPS
     widths = {max(1, widest >> halvings) for halvings in range(3 if looped else 2)}
     most = 64 if capabilities.registers >= 64 else capabilities.registers // 4

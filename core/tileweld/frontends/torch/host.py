@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tileweld.errors import GraphError, InputError
+from tileweld.errors import GraphError, InputError, ModelError
 from tileweld.frontends.common.partition import Partition, Piece, Place
 from tileweld.frontends.common.source import Feeds, StageRunner, TensorInfo
 from tileweld.frontends.torch.arrays import to_array, to_tensor
@@ -50,7 +50,9 @@ def _in_pytorch(stage: _HostStep, scope: Mapping[str, Any]) -> Any:
     for step in stage.steps:
         try:
             values[step.name] = result = _run(step, values)
-        except (RuntimeError, IndexError, GraphError) as error:
+        except GraphError as error:
+            raise ModelError(f"{step.label}: {error}") from None
+        except (RuntimeError, IndexError) as error:
             raise InputError(f"{step.label}: {error}") from None
     return _from_pytorch(result)
 

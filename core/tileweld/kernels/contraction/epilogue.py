@@ -1,13 +1,14 @@
-"""Finishes a block of sums from the registers that they are in, where those lie as a squad's do."""
+"""Finishes a block of sums from the registers that they are in, where those lie as a warpgroup's do."""
 
 from collections.abc import Sequence
 
-from tileweld.blueprint import squads
+from tileweld.blueprint import warpgroups
 from tileweld.blueprint.expression import Expr
 from tileweld.blueprint.index import Index
 from tileweld.kernels.contraction.matrices import Results
 
-#: Results whose addends an invocation has on their way from memory at a time, and the sums that leave room for them.
+#: An invocation prefetches the epilogue's operands for `_IN_FLIGHT` results at a time. With more than `_FEW_SUMS`
+#: sums in its registers, it has room for only half as many.
 _IN_FLIGHT, _FEW_SUMS = 64, 128
 
 
@@ -20,7 +21,7 @@ class Epilogue:
         self.runs = [
             (row + band * pitch + run.down, column + run.across, band, run)
             for band in range(count)
-            for run in squads.runs(results.tensors.k, width, is_spread)
+            for run in warpgroups.runs(results.tensors.k, width, is_spread)
         ]
         self.length = self.runs[0][3].length
         self.results = Results(results.tensors, results.problem, results.batch, min(results.lanes, self.length))

@@ -12,18 +12,18 @@ import numpy as np
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.index import Index, ravel, unravel
 from tileweld.dtypes import FLOAT16, FLOAT32
-from tileweld.fusion.body import Body, Parameter, Step
-from tileweld.graph.primitives import Conv2d, Matmul, SplitMatmul, Unpack
+from tileweld.fusion.body import Body, BodyStep, Parameter
+from tileweld.graph.primitives import Conv2d, Matmul, SplitKMatmul, Unpack
 from tileweld.graph.tensor import Shape
 from tileweld.kernels.layout import Blocked
 from tileweld.kernels.place import Place, any_indices, behind_views, loads, locate
 from tileweld.kernels.schedule import ceil_power, dividing_power
 
-#: The direction in which an operand's vectors lie in memory: along the sum, across it, or neither.
-Grain = Literal["depth", "line", None]
+#: The axis of an operand whose neighbours are side by side in memory: the summed one, the other one, or neither.
+ContiguousAxis = Literal["depth", "line", None]
 
 
-def weights_layout(body: Body, root: Step, capabilities: Capabilities) -> Blocked | None:
+def weights_layout(body: Body, root: BodyStep, capabilities: Capabilities) -> Blocked | None:
     weights = root.inputs[1]
     if not isinstance(weights.op, Parameter) or not weights.op.constant:
         return None
@@ -33,8 +33,8 @@ def weights_layout(body: Body, root: Step, capabilities: Capabilities) -> Blocke
         depth, lines = weights.shape[-2:]
     dtype = body.read_types[weights.op.index]
     if capabilities.kind == "gpu":
-        # Any tile then reads whole cache lines, though a step takes only a little of each line's depth.
-        # Squads take a whole one.
+        # A block keeps a short stretch of depth from several lines together. So a tile reads whole cache lines, though
+        # a step takes only a little of each line's depth. A warpgroup's step takes 128 bytes of each line.
         span = 128 if capabilities.squad_memory else 64
         block = (min(8, ceil_power(lines)), min(span // dtype.itemsize, max(16 // dtype.itemsize, ceil_power(depth))))
     else:
@@ -48,11 +48,11 @@ def weights_layout(body: Body, root: Step, capabilities: Capabilities) -> Blocke
 class Side:
     """One operand: a matrix for each batch, of `lines` by `depth`."""
 
-    def __init__(self, problem: Problem, step: Step, is_lhs: bool, layout: Blocked | None = None) -> None:
+    def __init__(self, problem: GemmProblem, step: BodyStep, is_lhs: bool, layout: Blocked | None = None) -> None:
         self.problem, self.step, self.is_lhs, self.layout = problem, step, is_lhs, layout
         self.lines, self.depth = layout.padded if layout else (problem.m if is_lhs else problem.n, problem.k)
         op = problem.op
-        self.depth = problem.k if isinstance(op, SplitMatmul) else self.depth
+        self.depth = problem.k if isinstance(op, SplitKMatmul) else self.depth
         self.is_image = is_lhs and isinstance(op, Conv2d)
         self.fill = op.fill if is_lhs and isinstance(op, Conv2d) else 0
         #: The widest vectors that no border passes through.
@@ -70,7 +70,7 @@ class Side:
 
     def _start(self, batch: Index) -> Index:
         """Where in the operand's own depth a batch's sum starts."""
-        return batch * self.problem.k if isinstance(self.problem.op, SplitMatmul) else Index()
+        return batch * self.problem.k if isinstance(self.problem.op, SplitKMatmul) else Index()
 
     def packed_position(self, batch: Index, line: Index, depth: Index) -> Index:
         assert self.layout is not None
@@ -93,18 +93,18 @@ class Side:
         x = x * op.stride[1] + j * op.dilation[1] - op.padding[1]
         return (image, y, x, batch * window[2] + channel)
 
-    def source(self, batch: Index, line: Index, depth: Index) -> tuple[Step, Place]:
+    def source(self, batch: Index, line: Index, depth: Index) -> tuple[BodyStep, Place]:
         """Where an element lies behind the views that only move it."""
         return behind_views(self.step, Place(self.step.shape, self.coordinates(batch, line, depth)))
 
-    def _positions(self, grain: Grain, lanes: int) -> list[Index]:
-        """Where a vector of the given grain is read from."""
+    def _positions(self, contiguous_axis: ContiguousAxis, lanes: int) -> list[Index]:
+        """Where a vector that runs along the given axis is read from."""
         sizes = (
             self.problem.batch,
-            *(n // lanes if grain == g else n for n, g in ((self.lines, "line"), (self.depth, "depth"))),
+            *(n // lanes if contiguous_axis == g else n for n, g in ((self.lines, "line"), (self.depth, "depth"))),
         )
         batch, line, depth = any_indices(*sizes)
-        if grain == "depth":
+        if contiguous_axis == "depth":
             depth = depth * lanes + Index.lane(lanes)
         else:
             line = line * lanes + Index.lane(lanes)
@@ -113,11 +113,11 @@ class Side:
         place = Place(self.step.shape, self.coordinates(batch, line, depth))
         return [position for _, position in loads(self.step, place)]
 
-    def _has_vectors(self, grain: Grain, lanes: int) -> bool:
-        return lanes > 1 and any(at.vector_number(lanes) is not None for at in self._positions(grain, lanes))
+    def _has_vectors(self, contiguous_axis: ContiguousAxis, lanes: int) -> bool:
+        return lanes > 1 and any(at.vector_number(lanes) is not None for at in self._positions(contiguous_axis, lanes))
 
     @cached_property
-    def grain(self) -> Grain:
+    def contiguous_axis(self) -> ContiguousAxis:
         if self._has_vectors("depth", min(2, self.depth_run)):
             return "depth"
         return "line" if self._has_vectors("line", min(2, self.line_run)) else None
@@ -142,13 +142,18 @@ class Side:
     def is_copyable(self) -> bool:
         """Whether 16 bytes at a time can go from memory to a matrix unit untouched."""
         lanes = 16 // self.problem.element.itemsize
-        run = self.depth_run if self.grain == "depth" else self.line_run
+        run = self.depth_run if self.contiguous_axis == "depth" else self.line_run
         as_needed = self.stored_type is not None and self.stored_type == self.problem.element and not self.fill
-        return as_needed and self.grain is not None and run >= lanes and self._has_vectors(self.grain, lanes)
+        return (
+            as_needed
+            and self.contiguous_axis is not None
+            and run >= lanes
+            and self._has_vectors(self.contiguous_axis, lanes)
+        )
 
 
-class Problem:
-    def __init__(self, body: Body, capabilities: Capabilities, root: Step | None = None) -> None:
+class GemmProblem:
+    def __init__(self, body: Body, capabilities: Capabilities, root: BodyStep | None = None) -> None:
         root = root or body.root
         assert root is not None and isinstance(root.op, Conv2d | Matmul)
         self.body, self.root, self.op = body, root, root.op
@@ -162,8 +167,8 @@ class Problem:
             self.batch, self.n, self.k = self.op.groups, rhs.shape[0] // self.op.groups, math.prod(rhs.shape[1:])
             #: The depth is runs of this many, each contiguous in an image.
             self.inner = rhs.shape[3]
-        elif isinstance(self.op, SplitMatmul):
-            self.batch, self.n, self.k = self.op.parts, rhs.shape[-1], rhs.shape[-2] // self.op.parts
+        elif isinstance(self.op, SplitKMatmul):
+            self.batch, self.n, self.k = self.op.splits, rhs.shape[-1], rhs.shape[-2] // self.op.splits
             self.inner = self.k
         else:
             # With one right operand for all of a batch, the left ones are one tall matrix.
@@ -174,12 +179,12 @@ class Problem:
         self.lhs, self.rhs = Side(self, lhs, True), Side(self, rhs, False, weights_layout(body, root, capabilities))
 
     def result(self, batch: Index, row: Index, column: Index) -> Place:
-        if isinstance(self.op, Conv2d | SplitMatmul):
+        if isinstance(self.op, Conv2d | SplitKMatmul):
             return Place(self.root.shape, (row * self.batch + batch) * self.n + column)
         return Place(self.root.shape, (batch * self.m + row) * self.n + column)
 
 
-def problems_of(body: Body, capabilities: Capabilities) -> list[Problem]:
+def problems_of(body: Body, capabilities: Capabilities) -> list[GemmProblem]:
     """Each of a kernel's products. Where each has a branch to itself, they are in the branches' order."""
     roots = (step for members in body.branches for step in members if isinstance(step.op, Conv2d | Matmul))
-    return [Problem(body, capabilities, root) for root in roots]
+    return [GemmProblem(body, capabilities, root) for root in roots]
