@@ -8,7 +8,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
-from tileweld.frontends.common.types import is_float
+from tileweld.dtypes import is_float
 from tileweld.frontends.onnx.types import NAMES
 
 

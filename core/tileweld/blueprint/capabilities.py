@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-ELEMENTS: dict[str, Literal["f16", "i8", "u8"]] = {"float16": "f16", "int8": "i8", "uint8": "u8"}
+from tileweld.dtypes import element_type
+
 #: Functions that a backend may compute itself. The core turns the others into arithmetic.
 OPTIONAL_FUNCTIONS = frozenset({"exp", "log", "sin", "cos", "tanh", "erf", "pow"})
 
@@ -103,5 +104,5 @@ def most_sweeps(length: int, capabilities: Capabilities) -> float:
 def fragment_shape(element: np.dtype, capabilities: Capabilities) -> FragmentShape | None:
     """The device's first matrix unit for this type whose lines are whole 16-byte chunks."""
     per_chunk = 16 // element.itemsize
-    shapes = (shape for shape in capabilities.fragments if shape.element == ELEMENTS.get(element.name))
+    shapes = (shape for shape in capabilities.fragments if shape.element == element_type(element).matrix)
     return next((shape for shape in shapes if shape.k % per_chunk == 0 and shape.n % 8 == 0), None)

@@ -6,9 +6,9 @@ a vector fills one, so only single elements need a device's narrow storage.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -16,42 +16,79 @@ from tileweld.blueprint.expression import Expr, apply, vector
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.ir import U32, Buffer, Scalar, Type
 from tileweld.blueprint.writer import Writer
+from tileweld.dtypes import element_type
 
 #: "none": the caller knows that every coordinate is inside. "clamp": outside ones move to the edge. "constant": the
 #: same, and the caller replaces what it read there. "skip": the caller accesses nothing unless they are inside.
 Border = Literal["none", "clamp", "constant", "skip"]
 
-_REGISTERS: dict[str, Scalar] = {"f": "f32", "i": "i32", "u": "i32", "b": "bool"}
+_REGISTERS: dict[str, Scalar] = {"float": "f32", "int": "i32", "uint": "i32", "bool": "bool"}
 
 
 def register_type(dtype: np.dtype) -> Scalar:
-    return _REGISTERS[dtype.kind]
+    return _REGISTERS[element_type(dtype).kind]
+
+
+class Encoding(NamedTuple):
+    #: From one scalar u32 word, and their type in registers, to its elements in memory order.
+    decode: Callable[[Writer, Expr, Scalar], list[Expr]]
+    #: From a vector of elements to its words. Bits that they don't fill are undefined.
+    encode: Callable[[Writer, Expr], Expr]
+
+
+def _to_halves(k: Writer, value: Expr) -> Expr:
+    lanes = value.split() if value.lanes > 1 else [value, value]
+    return vector([apply("pack_half", *lanes[at : at + 2], result="u32") for at in range(0, len(lanes), 2)])
+
+
+def _to_upper_halves(k: Writer, value: Expr) -> Expr:
+    """A bfloat16 is the upper half of a float32, rounded to nearest even. A NaN must not round to an infinity."""
+    bits = value.bitcast("u32")
+    rounded = bits + 0x7FFF + (bits >> 16 & 1)
+    is_nan = (bits & 0x7FFFFFFF) > 0x7F800000
+    return _joined((k.select(is_nan, bits | 0x400000, rounded) >> 16).split(), 16)
+
+
+def _to_bytes(k: Writer, value: Expr) -> Expr:
+    return _joined((k.convert(value, "u32") & 255).split(), 8)
+
+
+def _joined(fields: list[Expr], bits: int) -> Expr:
+    per_word = 32 // bits
+    words = fields[::per_word]
+    for at, field in enumerate(fields):
+        if at % per_word:
+            words[at // per_word] |= field << at % per_word * bits
+    return vector(words)
+
+
+#: By the name that the table of element types gives.
+ENCODINGS = {
+    "word": Encoding(lambda k, word, scalar: [word.bitcast(scalar)], lambda k, value: value.bitcast("u32")),
+    "half": Encoding(
+        lambda k, word, _: [apply(f"unpack_half_{half}", word, result="f32") for half in ("low", "high")], _to_halves
+    ),
+    "upper half": Encoding(
+        lambda k, word, _: [(word << 16).bitcast("f32"), (word & 0xFFFF0000).bitcast("f32")], _to_upper_halves
+    ),
+    "signed byte": Encoding(
+        lambda k, word, _: [(word << 24 - shift).bitcast("i32") >> 24 for shift in (0, 8, 16, 24)], _to_bytes
+    ),
+    "byte": Encoding(
+        lambda k, word, scalar: [k.convert(word >> shift & 255, scalar) for shift in (0, 8, 16, 24)], _to_bytes
+    ),
+}
 
 
 def unpack(k: Writer, words: Sequence[Expr], dtype: np.dtype) -> list[Expr]:
     """The elements in scalar u32 words, in memory order."""
-    if dtype.itemsize == 4:
-        return [word.bitcast(register_type(dtype)) for word in words]
-    if dtype.itemsize == 2:
-        return [apply(f"unpack_half_{half}", word, result="f32") for word in words for half in ("low", "high")]
-    if dtype.kind == "i":
-        return [(word << 24 - shift).bitcast("i32") >> 24 for word in words for shift in (0, 8, 16, 24)]
-    return [k.convert(word >> shift & 255, register_type(dtype)) for word in words for shift in (0, 8, 16, 24)]
+    decode = ENCODINGS[element_type(dtype).encoding].decode
+    return [element for word in words for element in decode(k, word, register_type(dtype))]
 
 
 def pack(k: Writer, value: Expr, dtype: np.dtype) -> Expr:
-    """The inverse of `unpack`, for a vector's lanes. Bits that they don't fill are undefined."""
-    if dtype.itemsize == 4:
-        return value.bitcast("u32")
-    if dtype.itemsize == 2:
-        lanes = value.split() if value.lanes > 1 else [value, value]
-        return vector([apply("pack_half", *lanes[at : at + 2], result="u32") for at in range(0, len(lanes), 2)])
-    lanes = (k.convert(value, "u32") & 255).split()
-    words = lanes[::4]
-    for at, lane in enumerate(lanes):
-        if at % 4:
-            words[at // 4] |= lane << at % 4 * 8
-    return vector(words)
+    """The inverse of `unpack`, for a vector's lanes."""
+    return ENCODINGS[element_type(dtype).encoding].encode(k, value)
 
 
 def bound(

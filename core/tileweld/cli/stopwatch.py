@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tileweld.frontends.common.types import carrier
+from tileweld.dtypes import carrier
 from tileweld.runtime import Device
 
 if TYPE_CHECKING:

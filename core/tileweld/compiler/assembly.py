@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import chain
@@ -16,11 +16,12 @@ from tileweld.blueprint.ir import Blueprint
 from tileweld.compiler import spills
 from tileweld.compiler.codegen import KernelCompiler, device_blueprint
 from tileweld.compiler.memory import MemoryPlan, plan_memory
+from tileweld.dtypes import INT64
 from tileweld.errors import LimitError
 from tileweld.executable import Dispatch, Executable, Memory, PackedWeight, Port, Slot, Watch, padded
 from tileweld.fusion import Body, Edge, Group, Plan
 from tileweld.fusion.body import Parameter, Underflow
-from tileweld.graph.tensor import Array
+from tileweld.graph.tensor import Array, Shape
 from tileweld.kernels import ConstantLayout, Schedule
 from tileweld.progress import progress
 from tileweld.runtime import Device
@@ -150,15 +151,18 @@ def _build(groups: Sequence[Group], wanted: Sequence[Schedule | None], compiler:
 def _ports(plan: Plan) -> tuple[tuple[Port, ...], tuple[Port, ...], tuple[Port, ...]]:
     read = {edge for group in plan.groups for edge in group.reads}
 
-    def port(name: str, edge: Edge, shown: np.dtype, moved: bool = True) -> Port:
-        return Port(name, edge.shape, edge.dtype, shown, edge.size * edge.dtype.itemsize * moved)
+    def port(name: str, edge: Edge, shown: Mapping[str, np.dtype], paired: Mapping[str, Shape]) -> Port:
+        shape, stored = (tuple(map(int, paired[name])), INT64) if name in paired else (edge.shape, edge.dtype)
+        return Port(name, shape, stored, shown.get(name, stored), edge.size * edge.dtype.itemsize)
+
+    def input_port(name: str, edge: Edge) -> Port:
+        whole = port(name, edge, plan.input_types, plan.paired_inputs)
+        return whole if edge in read else whole._replace(size=0)
 
     return (
-        tuple(
-            port(name, edge, plan.input_types.get(name, edge.dtype), edge in read) for name, edge in plan.inputs.items()
-        ),
-        tuple(port(name, edge, plan.host_types.get(name, edge.dtype)) for name, edge in plan.outputs.items()),
-        tuple(port(message, edge, edge.dtype) for edge, message in plan.checks),
+        tuple(input_port(name, edge) for name, edge in plan.inputs.items()),
+        tuple(port(name, edge, plan.host_types, plan.paired_outputs) for name, edge in plan.outputs.items()),
+        tuple(port(message, edge, {}, {}) for edge, message in plan.checks),
     )
 
 

@@ -16,6 +16,7 @@ from tileweld import fusion
 from tileweld.compiler.compare import difference, relative_error
 from tileweld.compiler.driver import plan_of
 from tileweld.compiler.memory import plan_memory
+from tileweld.dtypes import INT32, INT64, is_float
 from tileweld.errors import TileweldError
 from tileweld.executable import Slot
 from tileweld.fusion import Body, Edge, Plan
@@ -29,7 +30,7 @@ from tileweld.runtime.inputs import Feeds
 from tileweld.runtime.program import Program
 
 #: An element may be off by this share of its own size plus its tensor's typical size.
-TOLERANCE = {"float32": 1e-4, "float16": 5e-3}
+TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
 #: Where a kernel rounds or compares, the share of its elements that may land on the other side of the step.
 _FLIPS = 0.002
 #: The relative error beyond which a result in float16 has departed from that in float32.
@@ -63,6 +64,7 @@ def check(
     arrays = {name: array.astype(source.inputs[name].dtype) for name, array in arrays.items()}
     errors = {name: relative_error(outputs[name], want[name]) for name in want}
     plan = plan_of(program)
+    arrays = {name: _as_words(x) if name in plan.paired_inputs else x for name, x in arrays.items()}
     # A Program keeps no weights on the host, so they come from planning the graph again.
     again = fusion.plan(source, program.device.capabilities, precision="float16" if plan.half else None, fuse=fuse)
     pairs = (
@@ -79,7 +81,7 @@ def check(
         for number, (group, writes) in enumerate(zip(plan.groups, _stepwise(program, plan, arrays), strict=True)):
             bar.show(number, group.name)
             body, kernel = group.body, f"Kernel {number}, {group.name} ({', '.join(dict.fromkeys(group.ops))})"
-            share = tolerance or TOLERANCE["float16" if _is_narrow(body) else "float32"]
+            share = tolerance or _tolerance(body)
             for got, expected in zip(writes, _reference(body, [actual[x] for x in group.reads]), strict=True):
                 if fault := difference(got, expected, share, _FLIPS * _has_steps(body)):
                     return Verdict(errors, number, f"{kernel}, is the first to differ: {fault}")
@@ -96,10 +98,15 @@ def check(
                 if not uses[edge]:
                     del actual[edge], ideal[edge]
 
+    def shown(name: str, value: Array) -> Array:
+        """A paired output's words are joined."""
+        paired = name in plan.paired_outputs
+        return np.ascontiguousarray(value).view(INT64).reshape(outputs[name].shape) if paired else value
+
     computed: dict[str, Edge] = {name: edge for name, edge in plan.outputs.items() if edge.size}
     for name, edge in computed.items():
         if not np.array_equal(
-            actual[edge].astype(outputs[name].dtype), outputs[name], equal_nan=edge.dtype.kind == "f"
+            shown(name, actual[edge]).astype(outputs[name].dtype), outputs[name], equal_nan=is_float(edge.dtype)
         ):
             fault = f"Each kernel is right alone, but output {name!r} changes when they run together"
             return Verdict(errors, None, f"{fault}. The backend doesn't order its launches")
@@ -107,11 +114,15 @@ def check(
         return Verdict(errors, departed[0], f"{departed[1]}. It magnifies float16's rounding, so use float32")
     if not any(_has_steps(group.body) for group in plan.groups):
         # Rounding may have built up, or the graph's rewrites may be at fault. Their own reference tells which.
-        narrow = any(_is_narrow(group.body) for group in plan.groups)
+        share = tolerance or max((_tolerance(group.body) for group in plan.groups), default=0.0)
         for name, edge in computed.items():
-            if relative_error(ideal[edge], want[name]) > (tolerance or TOLERANCE["float16" if narrow else "float32"]):
+            if relative_error(shown(name, ideal[edge]).astype(want[name].dtype), want[name]) > share:
                 return Verdict(errors, None, f"Each kernel is right, but simplifying the graph changed output {name!r}")
     return Verdict(errors, None, "")
+
+
+def _as_words(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1, 1).view(INT32)
 
 
 def _reference(body: Body, reads: Sequence[Array]) -> list[Array]:
@@ -153,14 +164,16 @@ def _stepwise(program: Program, plan: Plan, arrays: Mapping[str, Array]) -> Iter
             yield writes
 
 
-def _is_narrow(body: Body) -> bool:
-    return body.half or np.dtype(np.float16) in {*body.read_types, *body.write_types, *(s.dtype for s in body.steps)}
+def _tolerance(body: Body) -> float:
+    """That of its narrowest float."""
+    names = {dtype.name for dtype in (*body.read_types, *body.write_types, *(step.dtype for step in body.steps))}
+    return max(TOLERANCE.get(name, 0.0) for name in (*names, "float16" if body.half else "float32"))
 
 
 def _has_steps(body: Body) -> bool:
     """Whether a last-place error in a float can become a large one."""
     return any(
         (isinstance(step.op, Elementwise) and step.op.kind in _STEPS)
-        or (step.dtype.kind != "f" and any(source.dtype.kind == "f" for source in step.inputs))
+        or (not is_float(step.dtype) and any(is_float(source.dtype) for source in step.inputs))
         for step in body.steps
     )

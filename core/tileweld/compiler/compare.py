@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tileweld.dtypes import is_float, limits
 from tileweld.graph.tensor import Array
 
 
@@ -29,8 +30,8 @@ def difference(got: Array, want: Array, share: float, flips: float = 0.0) -> str
     """
     wide, want = got.astype(np.float64), want.astype(np.float64)
     with np.errstate(all="ignore"):
-        if got.dtype.kind == "f":
-            slack = share * typical_size(want) + float(np.finfo(got.dtype).smallest_normal)
+        if is_float(got.dtype):
+            slack = share * typical_size(want) + float(limits(got.dtype).smallest_normal)
             wrong = ~np.isclose(wide, want, rtol=share, atol=slack, equal_nan=True)
         else:
             wrong = wide != want

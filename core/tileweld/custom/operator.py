@@ -13,9 +13,9 @@ import numpy as np
 from tileweld.compiler.compare import difference, typical_size
 from tileweld.custom import lines, simulation
 from tileweld.custom.lines import Mistake, blaming
-from tileweld.custom.recorder import Recorder
+from tileweld.custom.recorder import NO_INT64, Recorder
 from tileweld.custom.writer import Buffer, KernelWriter
-from tileweld.dtypes import as_dtype
+from tileweld.dtypes import INT64, as_dtype, is_float
 from tileweld.errors import GraphError
 from tileweld.graph import Graph
 from tileweld.graph.ops import call
@@ -110,6 +110,8 @@ class _Operator:
             if not pairs or not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
                 raise GraphError(f"infer must give (shape, dtype), or a list of those, but gave {inferred!r}")
             results = [(call.sizes(shape, least=0), as_dtype(dtype)) for shape, dtype in pairs]
+        if INT64 in (*(x.dtype for x in operands), *(dtype for _, dtype in results)):
+            raise GraphError(NO_INT64)
         recorder, notes = Recorder(len(operands)), noting.get()
         k, scope = KernelWriter(recorder), Scope(guards=notes[0] if notes else {})
         buffers = [Buffer(recorder, at, x.shape, x.dtype, False) for at, x in enumerate(operands)]
@@ -184,7 +186,7 @@ class _Operator:
         for x, shape in zip(operands, shapes, strict=True):
             if isinstance(x.op, Constant):
                 values = np.asarray(x.op.value[tuple(map(slice, shape))])
-            elif x.dtype.kind == "f":
+            elif is_float(x.dtype):
                 values = random.uniform(-2 * signed, 2, shape)
             else:
                 values = random.integers(0, {"bool": 2, "int32": shortest}.get(x.dtype.name, 256), shape)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tileweld.custom import lines
-from tileweld.dtypes import BOOL, INT32
+from tileweld.dtypes import BOOL, INT32, INT64
 from tileweld.errors import GraphError
 from tileweld.graph import primitives as p
 from tileweld.graph.ops import call
@@ -23,6 +23,7 @@ from tileweld.graph.sizes import Size, is_fixed
 from tileweld.graph.tensor import Array, Shape, Tensor
 
 #: Tiles and Python's loops are unrolled, and a driver takes minutes over much more code than this.
+NO_INT64 = "a kernel has no int64. Convert to int32 with tw.cast"
 MAX_OPERATIONS = 50_000
 _MOVES = (p.Reshape, p.Permute, p.Broadcast, p.Slice, p.Pad, p.Concat, p.Materialize)
 _FOLDS = {"sum": "add", "max": "maximum", "min": "minimum"}
@@ -119,10 +120,9 @@ class Recorder:
             case Recorded(statement):
                 return self.seen(statement)
             case p.Iota((), Size() as size):
-                length = self.add("load", (), self.extent(size).operand, 1, INT32).number  # type: ignore[union-attr]
-                if x.dtype == INT32:
-                    return length
-                return self.add("apply", [length], (p.Cast(x.dtype), INT32), 1, x.dtype).number
+                return self.add("load", (), self.extent(size).operand, 1, INT32).number  # type: ignore[union-attr]
+            case _ if x.dtype == INT64:
+                raise GraphError(NO_INT64)
             case p.Constant() | p.Iota() if is_fixed(getattr(op, "start", 0)):
                 return self.add("constant", (), tuple(op.reference().ravel().tolist()), x.size, x.dtype).number
             case p.Elementwise() | p.Cast():

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tileweld.custom.lines import Mistake
+from tileweld.dtypes import is_float
 from tileweld.graph.primitives.custom import Script, Statement
 from tileweld.graph.reference import widen
 from tileweld.graph.tensor import Array, Shape
@@ -87,7 +88,7 @@ class Simulation:
                 if not inside.all() and (active & ~inside).any():
                     self.strays[each.line] = None
                 values = np.where(inside, operand.ravel()[positions] if operand.size else 0, 0)
-                return values if each.dtype.kind == "f" else values.astype(each.dtype)
+                return values if is_float(each.dtype) else values.astype(each.dtype)
         return args[0]
 
     def _store(self, each: Statement, args: list[Array], active: Array) -> None:

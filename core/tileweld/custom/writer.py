@@ -10,7 +10,7 @@ import numpy as np
 
 from tileweld.custom import lines
 from tileweld.custom.recorder import Recorder, check_tile
-from tileweld.dtypes import BOOL, FLOAT32, INT32
+from tileweld.dtypes import BOOL, FLOAT32, INT32, is_float
 from tileweld.errors import GraphError
 from tileweld.graph import ops
 from tileweld.graph.ops import call
@@ -20,7 +20,7 @@ from tileweld.graph.tensor import Shape, Tensor
 
 
 def _register(dtype: np.dtype) -> np.dtype:
-    return {"f": FLOAT32, "b": BOOL}.get(dtype.kind, INT32)
+    return FLOAT32 if is_float(dtype) else BOOL if dtype == BOOL else INT32
 
 
 def _tile(value: Any, dtype: np.dtype | None = None) -> Tensor:
@@ -91,7 +91,7 @@ class Buffer:
             raise GraphError(f"{self} can only be read. A kernel's results follow its operands")
         recorder, (coordinates, shape) = self._recorder, self._coordinates(key)
         # A float is rounded only if it reaches memory, as that of any operator is.
-        tile = _tile(value, FLOAT32 if self.dtype.kind == "f" else self.dtype)
+        tile = _tile(value, FLOAT32 if is_float(self.dtype) else self.dtype)
         args = [_fitted(recorder, tile, shape), *(recorder.number(x, shape) for x in coordinates)]
         recorder.add("store", args, self._number, int(np.prod(shape)))
 

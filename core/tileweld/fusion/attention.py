@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tileweld.blueprint.capabilities import Capabilities
-from tileweld.dtypes import FLOAT16, FLOAT32, FLOATS
+from tileweld.dtypes import FLOAT32, FLOATS, HALVES
 from tileweld.fusion.bands import Band, band_of, band_of_bias, hides, known
 from tileweld.graph.primitives import (
     Attention,
@@ -163,8 +163,8 @@ class _Match:
             else:
                 _expect(_changes_nothing(x))
                 at = 0
-                if x.op == Cast(FLOAT16):
-                    self.modifiers.insert(0, (ScoreModifier(Cast(FLOAT16)), []))
+                if x.dtype in HALVES and x.op == Cast(x.dtype):
+                    self.modifiers.insert(0, (ScoreModifier(Cast(x.dtype)), []))
             x = self._take(x).inputs[at]
         _expect(x.op == Matmul() and x.dtype in FLOATS and x.shape[-2:] == (self.queries, self.count))
         return self._take(x)
@@ -182,7 +182,7 @@ class _Match:
         """Takes a scale out, and a cast up, so that the kernel reads the tensor where it lies."""
         if isinstance(x.op, Reshape | Permute | Broadcast):
             return self._then(x.op, self._operand(x.inputs[0], scales), origin=x.origin)
-        if isinstance(x.op, Cast) and (x.inputs[0].dtype, x.dtype) == (FLOAT16, FLOAT32):
+        if isinstance(x.op, Cast) and x.inputs[0].dtype in HALVES and x.dtype == FLOAT32:
             return self._operand(x.inputs[0], scales)
         if scales and _kind(x) in ("multiply", "divide") and self.uses[x] == 1 and x.inputs[1].size == 1 < x.size:
             factor = self._then(Reshape(()), self.new[x.inputs[1]])
@@ -253,7 +253,7 @@ class _Match:
         else:
             y = self._then(op, q, k, v, *others)
         y = self._then(Reshape(self.result.shape), y)
-        return y if self.result.dtype == FLOAT32 else self._then(Cast(FLOAT16, rounds=False), y)
+        return y if self.result.dtype == FLOAT32 else self._then(Cast(self.result.dtype, rounds=False), y)
 
     def _combined(self, x: Tensor, splits: int) -> Tensor:
         """Combines the splits of split-K attention, each weighted by exp(its peak - the greatest peak).

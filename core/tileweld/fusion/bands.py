@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tileweld.dtypes import FLOAT16, INT32
+from tileweld.dtypes import FLOAT16, FLOAT32, HALVES, INT32
 from tileweld.graph.primitives import Broadcast, Cast, Constant, Elementwise, Iota, Require, Reshape
 from tileweld.graph.reference import values
 from tileweld.graph.sizes import is_fixed, mentions_lengths
@@ -112,11 +112,7 @@ def _beneath(x: Tensor, axes: Axes) -> tuple[Tensor, Axes]:
                 return x, axes
             moved = dict(zip(new, old, strict=True))
             axes = moved.get(query or 0), moved.get(key or 0)
-        elif not isinstance(x.op, Broadcast | Require) and not (
-            isinstance(x.op, Cast)
-            and x.inputs[0].dtype in (x.dtype, FLOAT16)
-            and x.dtype.kind == x.inputs[0].dtype.kind
-        ):
+        elif not isinstance(x.op, Broadcast | Require) and not (isinstance(x.op, Cast) and _loses_nothing(x)):
             return x, axes
         x = x.inputs[0]
 
@@ -143,3 +139,8 @@ def _linear(x: Tensor, axes: Axes, depth: int) -> list[Any] | None:
         start, step = int(value.flat[0]), steps.pop() if steps else 0
     # Far from here, the kernel's arithmetic could wrap where the mask's doesn't.
     return [*(step * bool(axis) for axis in axes), start] if not is_fixed(start) or abs(start) < 2**27 else None
+
+
+def _loses_nothing(cast: Tensor) -> bool:
+    source = cast.inputs[0].dtype
+    return source == cast.dtype or (source in HALVES and cast.dtype == FLOAT32)

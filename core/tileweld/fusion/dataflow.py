@@ -129,6 +129,9 @@ class Plan:
     #: Outputs, and inputs, that the host has in a type that devices lack, by name.
     host_types: dict[str, np.dtype]
     input_types: dict[str, np.dtype]
+    #: The shapes of the int64 inputs and outputs whose edges are their words, two by two.
+    paired_inputs: dict[str, Shape]
+    paired_outputs: dict[str, Shape]
     #: In launch order.
     groups: tuple[Group, ...]
     #: Whether float32 tensors may be stored as float16.

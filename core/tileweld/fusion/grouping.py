@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tileweld.blueprint.capabilities import Capabilities, has_matrix_units, most_sweeps
+from tileweld.dtypes import is_float
 from tileweld.fusion.deferral import CHEAP, cheaper_in_readers, cost
 from tileweld.fusion.reach import SOURCES, VIEWS, Reaches
 from tileweld.graph.primitives import (
@@ -91,7 +92,7 @@ def _rows(reduction: Tensor) -> tuple[Shape, Shape]:
 
 def _weighted(root: Tensor | None) -> Tensor | None:
     """The rows that a product takes through one matrix of weights."""
-    if root is None or root.op != Matmul() or root.dtype.kind != "f":
+    if root is None or root.op != Matmul() or not is_float(root.dtype):
         return None
     rows, weights = root.inputs
     if weights.size != math.prod(weights.shape[-2:]):

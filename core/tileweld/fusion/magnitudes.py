@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tileweld.dtypes import extremes
+from tileweld.dtypes import extremes, is_float
 from tileweld.fusion.body import BodyStep, Literal, Parameter
 from tileweld.fusion.dataflow import Edge, Plan
 from tileweld.graph.primitives import (
@@ -73,7 +73,7 @@ class Flow:
         #: Those of other types too.
         self.steps = [step for group in plan.groups for step in group.body.steps]
         for group in plan.groups:
-            for step in (step for step in group.body.steps if step.dtype.kind == "f"):
+            for step in (step for step in group.body.steps if is_float(step.dtype)):
                 operands = step.inputs
                 match step.op:
                     case Literal(value):
@@ -87,7 +87,7 @@ class Flow:
                         self.constants[step] = edge.extent
                     case Contraction() | Gather():
                         self.weights.update(_stored_constants(operands))
-                self.operands[step] = tuple(each for each in operands if each.dtype.kind == "f")
+                self.operands[step] = tuple(each for each in operands if is_float(each.dtype))
             self.writers.update(zip(group.writes, group.body.writes, strict=True))
 
     @cached_property
@@ -191,7 +191,7 @@ class Flow:
 def _stored_constants(steps: Sequence[BodyStep]) -> Iterator[BodyStep]:
     """A table that is split, or shared with a product, is read through views."""
     for step in steps:
-        if _is_constant(step) and step.dtype.kind == "f":
+        if _is_constant(step) and is_float(step.dtype):
             yield step
         elif isinstance(step.op, Permute | Reshape) or (
             isinstance(step.op, Concat) and all(map(_is_constant, step.inputs))

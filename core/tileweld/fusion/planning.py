@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tileweld.blueprint.capabilities import Capabilities
+from tileweld.dtypes import is_float
 from tileweld.errors import LimitError
 from tileweld.fusion.attention import fuse_attention
 from tileweld.fusion.body import Body, BodyStep, Literal, Parameter
 from tileweld.fusion.dataflow import Edge, Group, Plan
 from tileweld.fusion.grouping import Cluster, cluster
+from tileweld.fusion.legalize import legalize
 from tileweld.fusion.prepare import prepare
 from tileweld.fusion.reach import VIEWS, is_literal
 from tileweld.fusion.simplify import simplify
@@ -28,6 +30,7 @@ def plan(
     computation: Computation, capabilities: Capabilities, *, precision: str | None = None, fuse: bool = True
 ) -> Plan:
     half = precision == "float16"
+    computation = legalize(computation, half)
     edges, lengths = _Edges(half), computation.inputs.get(LENGTHS)
     whole, capabilities = (
         capabilities,
@@ -47,6 +50,8 @@ def plan(
         checks=tuple((edges[check.failed], check.message) for check in computation.checks),
         host_types=computation.host_types,
         input_types=computation.input_types,
+        paired_inputs=computation.paired_inputs,
+        paired_outputs=computation.paired_outputs,
         groups=groups,
         half=half,
         constants={edge: tensor.op.value for tensor, edge in edges.items() if isinstance(tensor.op, Constant)},
@@ -77,7 +82,7 @@ class _Edges(dict[Tensor, Edge]):
         name = tensor.name or ("" if constant else origin.result)
         unnamed = "a constant" if constant else f"the result of {origin.operator}"
         label = repr(name) if name else f"{unnamed} at {origin.line}" if origin.line else unnamed
-        measured = self.half and tensor.size and tensor.dtype.kind == "f"
+        measured = self.half and tensor.size and is_float(tensor.dtype)
         extent = tensor.op.extent if isinstance(tensor.op, Constant) and measured else None
         return self.setdefault(tensor, Edge(name, label, _plain(tensor.shape), tensor.dtype, constant, extent))
 

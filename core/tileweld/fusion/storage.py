@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from tileweld.blueprint.capabilities import Capabilities, fragment_shape
-from tileweld.dtypes import FLOAT16, FLOAT32
+from tileweld.dtypes import FLOAT16, FLOAT32, HALVES
 from tileweld.errors import LimitError
 from tileweld.fusion import hazards
 from tileweld.fusion.body import BodyStep, Overflow, Parameter, RangeCheck, Underflow
@@ -27,7 +27,7 @@ _EVEN = 16
 def with_storage(plan: Plan, capabilities: Capabilities, observed: Mapping[str, float]) -> Plan:
     """`observed` has the sizes of tensors that left float16's range, by fingerprint. It changes no constant."""
     spills = {edge for group in plan.groups for edge in group.writes} - set(plan.results)
-    if plan.half or any(edge.dtype == FLOAT16 for edge in spills):
+    if plan.half or any(edge.dtype in HALVES for edge in spills):
         chooser = _Chooser(plan, spills, capabilities, observed)
         plan = replace(plan, groups=tuple(map(chooser.typed, plan.groups)))
         if plan.half:
@@ -85,7 +85,7 @@ class _Chooser:
             self.types[edge] = edge.dtype
             if edge not in self.spills:
                 continue
-            if edge.dtype == FLOAT16 and step in self.within_norms and step.op != Cast(FLOAT16):
+            if edge.dtype in HALVES and step in self.within_norms and step.op != Cast(edge.dtype):
                 self.types[edge] = FLOAT32
                 wide.append((edge.label, self.within_norms[step]))
             elif edge.dtype == FLOAT32 and self.half:

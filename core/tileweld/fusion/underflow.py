@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tileweld.dtypes import FLOAT32
+from tileweld.dtypes import FLOAT32, is_float
 from tileweld.fusion.body import BodyStep, Literal, Parameter
 from tileweld.fusion.dataflow import Edge, Plan
 from tileweld.fusion.magnitudes import ORDINARY, Flow, is_sum, kind
@@ -107,7 +107,9 @@ class _Analysis:
 
         ends = [flow.writers[edge] for edge in results if edge in flow.writers]
         # No error can be followed through a comparison, an integer or a user's kernel.
-        ends += [x for step in flow.steps if step.dtype.kind != "f" or isinstance(step.op, Custom) for x in step.inputs]
+        ends += [
+            x for step in flow.steps if not is_float(step.dtype) or isinstance(step.op, Custom) for x in step.inputs
+        ]
         for size, errors in (self.estimates[step] for step in ends if step in self.estimates):
             for source, error in errors.items():
                 self._record(source, _by_scenario(_ratio(error, size)).max(1))

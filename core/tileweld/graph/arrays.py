@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.dtypes import DTYPES, FLOAT32, INT32, extremes
+from tileweld.dtypes import DTYPES, FLOAT32, INT32, INT64, extremes, is_float
 from tileweld.errors import GraphError
 from tileweld.graph.tensor import Array
 
@@ -24,19 +24,19 @@ def numeric(value: Any, what: str) -> Array:
 
 
 def natural_type(array: Array) -> np.dtype:
-    """The array's own type if tensors can have it, else the nearest: float32 or int32."""
+    """The array's own type, but float32 or int32 for a wider one, as NumPy gives Python's numbers."""
     dtype = np.dtype(array.dtype.name)
-    return dtype if dtype in DTYPES else FLOAT32 if dtype.kind == "f" else INT32
+    return dtype if dtype in DTYPES and dtype != INT64 else FLOAT32 if is_float(dtype) else INT32
 
 
 def convert(value: Any, dtype: np.dtype, what: str) -> Array:
     """Rounds to a float type, and refuses what an integer type can't hold exactly. The result may share memory."""
-    array = numeric(value, what)
+    array = value if isinstance(value, np.ndarray) and value.dtype == dtype else numeric(value, what)
     if array.dtype == dtype:
         return array
     with np.errstate(all="ignore"):
         result = array.astype(dtype)
-        if dtype.kind != "f" and (changed := result != array).any():
+        if not is_float(dtype) and (changed := (result != array) | ((result < 0) != (array < 0))).any():
             low, high = map(int, extremes(dtype))
             raise GraphError(
                 f"{what} holds {array[changed].flat[0]}, but {dtype} holds only whole numbers from {low} to {high}"

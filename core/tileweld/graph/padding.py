@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tileweld.dtypes import FLOAT32, INT32
+from tileweld.dtypes import INT32, INT64, extremes
 from tileweld.errors import LimitError
 from tileweld.graph import primitives as p
 from tileweld.graph.ops import call
@@ -32,6 +32,7 @@ from tileweld.graph.sizes import (
     need_the_same,
     needed,
     same,
+    unknown,
     unknowns,
     value_of,
 )
@@ -44,7 +45,8 @@ def appends(computation: Computation) -> Iterator[tuple[Tensor, Tensor, int]]:
     """The outputs that are an input with more at the end of a symbolic axis, each with that input and the axis."""
     taken = set()
     for x in dict.fromkeys(computation.outputs.values()):
-        if not isinstance(x.op, p.Concat) or len(x.inputs) == 1:
+        # Legalizing takes an int64 apart, so it is copied.
+        if not isinstance(x.op, p.Concat) or len(x.inputs) == 1 or x.dtype == INT64:
             continue
         if isinstance((past := x.inputs[0]).op, p.Input) and not is_fixed(past.shape[x.op.axis]) and past not in taken:
             taken.add(past)
@@ -178,8 +180,8 @@ class _Padder:
         with call.acting_as(self.origin(x.origin)):
             if isinstance(op, p.Input | p.Constant):
                 return apply(op, name=x.name)
-            if isinstance(op, p.FloatSize):
-                return call.constant(float(op.start), FLOAT32) if is_fixed(op.start) else cast(_iota(op), FLOAT32)
+            if isinstance(op, p.WideIota):
+                return _wide_iota(op)
             if isinstance(op, p.Iota):
                 return _iota(op)
             symbolic = any(needed(each.shape) for each in inputs) or needed(shape)
@@ -217,6 +219,17 @@ class _Padder:
             case _:
                 raise LimitError(f"{type(op).__name__} takes no symbolic size")
         return apply(op, *inputs)
+
+
+def _wide_iota(op: p.WideIota) -> Tensor:
+    """Where its numbers may pass int32, the device works them out from the lengths in int64."""
+    try:
+        return cast(_iota(op), INT64)
+    except LimitError:
+        if max(map(abs, bounds(op.start))) > extremes(INT64)[1]:
+            raise LimitError(f"arithmetic on sizes gives {op.start}, which may not fit an int64") from None
+    lengths = {dim.name: cast(apply(p.Iota((), unknown(*dim))), INT64) for dim in unknowns(op.start)}
+    return cast(apply(p.Iota(op.shape)), INT64) * op.step + value_of(op.start, lengths)
 
 
 def _iota(op: p.Iota) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tileweld.dtypes import is_float
 from tileweld.errors import InputError
 from tileweld.graph.arrays import convert
 from tileweld.graph.primitives import Constant
@@ -14,7 +15,7 @@ from tileweld.graph.tensor import RUN_STATE, Array, Computation, Tensor
 
 def widen(value: Any) -> Array:
     value = np.asarray(value)
-    return value.astype(np.float64, copy=False) if value.dtype.kind == "f" else value
+    return value.astype(np.float64, copy=False) if is_float(value.dtype) else value
 
 
 def trace(tensors: Iterable[Tensor], known: Mapping[Tensor, Array]) -> Iterator[tuple[Tensor, Array]]:

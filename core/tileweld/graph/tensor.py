@@ -186,11 +186,14 @@ class Computation:
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
     checks: tuple[Check, ...] = ()
-    #: Outputs that reach the host in a type that devices lack, such as int64, by name.
+    #: Outputs that reach the host in another type than their tensor's, by name.
     host_types: dict[str, np.dtype] = field(default_factory=dict)
     #: The same for inputs whose range isn't that of the type that holds them, such as int16 and uint32.
     input_types: dict[str, np.dtype] = field(default_factory=dict)
     guards: dict[Guard, str] = field(default_factory=dict)
+    #: Once it is legalized: the shapes of the int64 inputs and outputs whose tensors are their words, two by two.
+    paired_inputs: dict[str, Shape] = field(default_factory=dict)
+    paired_outputs: dict[str, Shape] = field(default_factory=dict)
 
     @property
     def results(self) -> tuple[Tensor, ...]:

@@ -5,7 +5,7 @@ import numpy as np
 from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.sampler import pack, register_type, unpack
 from tileweld.blueprint.writer import Writer
-from tileweld.dtypes import FLOAT16, INT8, INT32, INTEGERS, UINT8, extremes
+from tileweld.dtypes import HALVES, INT8, INT32, INTEGERS, UINT8, extremes
 
 
 def wrap(value: Expr, dtype: np.dtype) -> Expr:
@@ -25,6 +25,6 @@ def cast(k: Writer, value: Expr, dtype: np.dtype) -> Expr:
         whole = k.convert(fitting, "i32")
         return k.select(value > limit, greatest, whole) if dtype == INT32 else whole
     value = k.convert(value, register_type(dtype))
-    if dtype == FLOAT16:
+    if dtype in HALVES:
         return vector(unpack(k, pack(k, value, dtype).split(), dtype)[: value.lanes])
     return wrap(value, dtype)

@@ -4,7 +4,7 @@ from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.ir import Combination
 from tileweld.blueprint.writer import Writer
-from tileweld.dtypes import extremes
+from tileweld.dtypes import extremes, is_float
 from tileweld.fusion.body import BodyStep
 from tileweld.graph.primitives import Reduce
 from tileweld.kernels.casts import wrap
@@ -21,7 +21,7 @@ class Reducer:
         self.last = kind.endswith("last")
         least, greatest = extremes(dtype)
         identity = {"add": 0, "max": least, "min": greatest}[self.op]
-        self.best = k.variable(k.constant(identity, "f32" if dtype.kind == "f" else "i32", lanes), self.op)
+        self.best = k.variable(k.constant(identity, "f32" if is_float(dtype) else "i32", lanes), self.op)
         self.where = None
         if kind.startswith("arg"):
             self.where = k.variable(k.constant(_NOWHERE[self.last], "i32", lanes), "where")

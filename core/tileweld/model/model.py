@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.dtypes import FLOAT32
+from tileweld.dtypes import FLOAT32, FLOAT64
 from tileweld.errors import InputError, ModelError, TileweldError
 from tileweld.frontends.common.source import Feeds, Shapes, Source, SourceGraph, StageRunner, Values
-from tileweld.frontends.common.types import FLOAT64
 from tileweld.graph import Graph
 from tileweld.graph.sizes import is_fixed
 from tileweld.graph.tensor import Array, Shape

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
+from tileweld.dtypes import carrier
 from tileweld.errors import InputError, ModelError
 from tileweld.frontends.common.source import Shapes, TensorInfo
-from tileweld.frontends.common.types import carrier
 from tileweld.graph.sizes import same
 from tileweld.graph.tensor import Array, Shape
 from tileweld.runtime import feeds
@@ -28,7 +30,9 @@ def dispute(inputs: Mapping[str, TensorInfo], shapes: Shapes) -> str:
 
 def as_declared(array: Array, info: TensorInfo) -> Array:
     what = f"Input {info.name!r}"
-    is_numpys = info.dtype.kind != "V" and "float8" not in info.dtype.name
+    if array.dtype == info.dtype:
+        return np.asarray(array, order="C")
+    is_numpys = hasattr(np, info.dtype.name)
     checked = feeds.cast(feeds.as_array(array, what), info.dtype if is_numpys else carrier(info.dtype), what)
     return checked.astype(info.dtype, copy=False)
 

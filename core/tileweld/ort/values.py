@@ -138,7 +138,7 @@ class OrtValue:
         array = self._held()
         if self._on_host or (isinstance(array, DeviceArray) and array.device is device):
             return array
-        if array.dtype not in (*DTYPES, np.dtype(np.int64)):
+        if array.dtype not in DTYPES:
             return np.asarray(array)  # The model knows how to hold the other types.
         if self._uploaded is None or self._uploaded.device is not device:
             self._uploaded = device.upload(array)

@@ -12,13 +12,13 @@ from weakref import ref
 import numpy as np
 
 from tileweld.blueprint.capabilities import Capabilities
+from tileweld.dtypes import DTYPES, FLOAT32, FLOAT64, INT32, INT64, TABLE, carrier, extremes, is_float, named
 from tileweld.errors import InputError, LimitError, TileweldError
 from tileweld.graph.tensor import Array, Shape
 from tileweld.plugin.backend import Backend, Bytes, DeviceInfo, Transfer
 from tileweld.runtime.feeds import as_array, as_bytes, cast, live_part
 from tileweld.runtime.session import Block, Session
 
-_STORED = tuple(map(np.dtype, ("float32", "float16", "int32", "int8", "uint8", "bool")))
 #: Elements that take no longer to copy than the device takes to answer.
 _SMALL = 1 << 17
 _lock = threading.Lock()
@@ -73,22 +73,19 @@ class Device:
     def upload(self, array: Any, dtype: Any = None) -> DeviceArray:
         """Copies an array to the device, as `dtype` if one is given. Otherwise float64 becomes float32."""
         source = as_array(array, "The array")
-        try:
-            shown = np.dtype(source.dtype if dtype is None else dtype).newbyteorder("=")
-        except TypeError:
-            shown = np.dtype(object)
-        if shown.kind not in "biuf":
-            raise InputError(f"Devices have no type {dtype!r}. Choose from {', '.join(map(str, _STORED))}")
-        if shown in _STORED or (shown == np.float64 and dtype is not None):
-            stored = np.dtype(shown.name)
-        elif shown.kind == "f":
-            shown = stored = np.dtype(np.float32)
-        else:
-            source, stored = cast(source, shown, "The array"), np.dtype(np.int32)
+        shown = _type_of(array, source, dtype)
+        stored = shown if shown in DTYPES or shown == FLOAT64 else carrier(shown)
+        if not is_float(shown):
+            source = cast(source, shown, "The array")
+        # An int64 that fits takes one word, which also suits an input of int32.
+        if stored == INT64 and (
+            not source.size or extremes(INT32)[0] <= source.min() <= source.max() <= extremes(INT32)[1]
+        ):
+            stored = INT32
         size, limit = source.size * stored.itemsize, self.capabilities.max_buffer_bytes
         if size > limit:
             raise LimitError(f"The array takes {size:,} bytes, and a buffer on {self} holds {limit:,}. Split it")
-        source = cast(source, stored, "The array")
+        source = cast(source, stored, "The array") if is_float(stored) else np.asarray(source, stored, order="C")
         session = self._session()
         with session.lock:
             result = DeviceArray(self, session, session.block(size), source.shape, shown, stored)
@@ -124,6 +121,20 @@ class Device:
         return f"Device(backend={self.backend!r}, index={self.index}, name={self.name!r})"
 
 
+def _type_of(given: Any, array: Array, dtype: Any) -> np.dtype:
+    """The type of an uploaded array. `array` is what was given, as one of NumPy's own types."""
+    if dtype is None:
+        own = given.dtype if isinstance(given, np.ndarray) and given.dtype in DTYPES else array.dtype
+        return FLOAT32 if own.kind == "f" and own.itemsize > 4 else named(own.name)
+    try:
+        name = dtype if isinstance(dtype, str) and dtype in TABLE else np.dtype(dtype).name
+    except TypeError:
+        name = ""
+    if name not in DTYPES.names and not (name in TABLE and hasattr(np, name)):
+        raise InputError(f"Devices have no type {dtype!r}. Choose from {', '.join(DTYPES.names)}")
+    return named(name)
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Pending:
     """What a run reported, until that has been found sound, and a function of it that raises if the run failed."""
@@ -136,7 +147,7 @@ class DeviceArray:
     """An immutable array on a device, from `Device.upload` or `Program.run(to_host=False)`."""
 
     __slots__ = (
-        *("__weakref__", "_arriving", "_block", "_family", "_pending", "_capacity", "_session", "_stored"),
+        *("__weakref__", "_arriving", "_block", "_family", "_pending", "_capacity", "_session", "_stored", "_widened"),
         *("device", "dtype", "shape"),
     )
 
@@ -146,7 +157,7 @@ class DeviceArray:
         self._block = block
         block.owner = ref(self, block.offer)
         self._session = session
-        #: The type in device memory: int32 where `dtype` is int64.
+        #: The type in device memory: int32 for an int64 whose values are known to fit.
         self._stored = stored
         #: Checks of the runs that made it, which nobody has waited for yet.
         self._pending: tuple[Pending, ...] = ()
@@ -156,6 +167,8 @@ class DeviceArray:
         self._capacity = shape
         #: Once it has been extended: the array that owns the block (None for itself), and all that lie in it.
         self._family: tuple[DeviceArray | None, list[ref[DeviceArray]]] | None = None
+        #: For such an int64, its copy with two words for each element, once a run has needed that.
+        self._widened: DeviceArray | None = None
         self.device = device
         self.shape = shape
         self.dtype = dtype
@@ -234,6 +247,7 @@ class DeviceArray:
             longer._block, longer._session, longer._stored = self._block, self._session, self._stored
             longer._pending, longer._capacity, longer._family = self._pending, self._capacity, (owner or self, members)
             longer.device, longer.shape, longer.dtype, longer._arriving = self.device, shape, self.dtype, None
+            longer._widened = None
             if len(members) > 1 and members[-2]() is None:
                 del members[-2]
             members.append(ref(longer))

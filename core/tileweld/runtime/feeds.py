@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tileweld.dtypes import extremes, is_float
 from tileweld.errors import InputError
 from tileweld.graph.tensor import Array, Shape
 
@@ -21,7 +22,8 @@ def as_array(value: Any, what: str) -> Array:
         items = value.ravel().tolist()
         if all(isinstance(item, int | float | np.integer | np.floating | np.bool_) for item in items):
             try:
-                value = np.array(items, np.float64).reshape(value.shape)
+                fits_int64 = all(isinstance(item, int | np.integer) and -(2**63) <= item < 2**63 for item in items)
+                value = np.array(items, np.int64 if fits_int64 else np.float64).reshape(value.shape)
             except OverflowError:
                 raise InputError(f"{what} holds an integer too large for any type. Rescale it") from None
     if value.dtype.kind in "biuf":
@@ -57,19 +59,19 @@ def cast(array: Array, dtype: np.dtype, what: str) -> Array:
     """Gives `array` as dense, row-major `dtype`. Floats may round; nothing else may change."""
     if array.dtype == dtype or not array.size or np.can_cast(array.dtype, dtype):
         return np.asarray(array, dtype, order="C")
-    if dtype.kind == "f":
+    if is_float(dtype):
         with np.errstate(all="ignore"):
             result = np.asarray(array, dtype, order="C")
         if np.isinf(result).any() and (lost := np.isinf(result) & np.isfinite(array)).any():
             raise InputError(f"{what} holds {_first(array, lost)}, which overflows {dtype}. Rescale or clip it")
         return result
-    if array.dtype.kind == "f" and (broken := ~np.isfinite(array) | (array != np.floor(array))).any():
+    if is_float(array.dtype) and (broken := ~np.isfinite(array) | (array != np.floor(array))).any():
         raise InputError(f"{what} is {dtype}, but holds {_first(array, broken)}. Pass whole numbers")
-    low, high = (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    low, high = map(int, extremes(dtype))
     if int(array.min()) < low or int(array.max()) > high:
         wide = array.astype(np.float64)
         raise InputError(
-            f"{what} holds {_first(array, (wide < low) | (wide > high))}, which doesn't fit the device's {dtype}. "
+            f"{what} holds {_first(array, (wide < low) | (wide >= high + 1))}, which doesn't fit {dtype}. "
             f"Pass values from {low} to {high}"
         )
     return np.asarray(array, dtype, order="C")
@@ -101,7 +103,7 @@ def shape_hint(got: Shape, want: Shape) -> str:
 
 def convert(value: Any, shape: Shape, dtype: np.dtype, name: str) -> Array:
     what = f"Input {name!r}"
-    array = as_array(value, what)
+    array = value if type(value) is np.ndarray and value.dtype == dtype else as_array(value, what)
     check_shape(array.shape, shape, what)
     return cast(array, dtype, what)
 

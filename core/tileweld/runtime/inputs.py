@@ -7,10 +7,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from tileweld.dtypes import INT32, INT64
 from tileweld.errors import InputError, TileweldError
 from tileweld.executable import Port
 from tileweld.graph.tensor import LENGTHS, RUN_STATE
-from tileweld.runtime.copies import restride
+from tileweld.runtime.copies import restride, widened
 from tileweld.runtime.device import Device, DeviceArray
 from tileweld.runtime.feeds import as_array, check_names, check_shape, convert
 from tileweld.runtime.launcher import Arguments
@@ -54,6 +55,8 @@ class Inputs:
                 check_names(feeds, self.names)
                 raise
             if type(value) is DeviceArray:
+                if stored == INT64 and value._stored == INT32 and value._session is self._session:
+                    value = widened(value)
                 fits = value.shape == shape or self._are_capacities
                 if value._session is not self._session or not fits or value._stored != stored:
                     self._refuse(port, value)
@@ -78,7 +81,7 @@ class Inputs:
         resident = {}
         for name, shape, stored, shown, _ in self.ports:
             if type(value := feeds[name]) is not DeviceArray:
-                value = self._device.upload(convert(value, shape, shown, name).astype(stored, copy=False))
+                value = self._device.upload(convert(value, shape, shown, name).astype(stored, copy=False), stored)
             resident[name] = value
         return resident
 

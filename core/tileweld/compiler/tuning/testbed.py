@@ -10,6 +10,7 @@ import numpy as np
 
 from tileweld import kernels
 from tileweld.compiler.compare import difference
+from tileweld.dtypes import is_float
 from tileweld.fusion import Edge, Group
 from tileweld.graph.tensor import Array
 from tileweld.plugin.backend import Launch, Recording
@@ -21,7 +22,7 @@ from tileweld.runtime.timing import raise_clock
 #: A sample repeats a launch until it is this long, so that a timestamp's resolution doesn't matter.
 _SAMPLE_SECONDS = 100e-6
 _MAX_REPEATS = 16
-_TOLERANCE = {"float32": 1e-4, "float16": 2e-3}
+_TOLERANCE = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
 
 
 class Testbed:
@@ -61,7 +62,7 @@ class Testbed:
         if self._expected is None:
             self._expected = self._run(self._default)
             # A logarithm or a root of signed data gives NaN, which would hide any fault.
-            if any(out.dtype.kind == "f" and np.isfinite(out).mean() < 0.9 for out in self._expected):
+            if any(is_float(out.dtype) and np.isfinite(out).mean() < 0.9 for out in self._expected):
                 self._reads = self._inputs(signed=False)
                 self._expected = self._run(self._default)
         return all(map(_close, self._run(kernel), self._expected))
@@ -108,7 +109,7 @@ class Testbed:
 
 def _seeded(generator: np.random.Generator, tensor: Edge, dtype: np.dtype, signed: bool, scale: float) -> Array:
     """Floats are multiples of a power of two, so most sums are exact in any order, and a floor after one agrees."""
-    if dtype.kind == "f":
+    if is_float(dtype):
         steps = generator.integers(-16 if signed else 1, 17, tensor.shape, np.int8)
         return np.asarray(steps * np.float32(scale / 16), dtype)
     low, high = {"bool": (0, 2), "int8": (-128, 128), "uint8": (0, 256)}.get(dtype.name, (0, 64))

@@ -7,9 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tileweld.dtypes import INT32
+from tileweld.dtypes import INT32, carrier
 from tileweld.errors import GraphError, ModelError
-from tileweld.frontends.common.types import carrier
 from tileweld.graph import Graph
 from tileweld.graph.ops.call import apply
 from tileweld.graph.primitives import Input
@@ -54,7 +53,7 @@ class SourceGraph(Graph):
         return self._state
 
     def typed_input(self, name: str, shape: Sequence[int], dtype: np.dtype) -> Tensor:
-        if dtype.kind in "iu" and dtype.itemsize < 8 and dtype != carrier(dtype):
+        if dtype.kind in "iu" and dtype != carrier(dtype):
             self.input_types[name] = dtype
         return self.input(name, shape, carrier(dtype))
 

@@ -1,48 +1,21 @@
 """Element types that tensors lack, and the tensor types that carry them on a device."""
 
-import functools
-from typing import Any
-
 import numpy as np
 
-from tileweld.dtypes import DTYPES, FLOAT32, INT8, INT32, UINT8
-from tileweld.errors import GraphError, LimitError
-from tileweld.graph import arrays, ops
+from tileweld.dtypes import DTYPES, FLOAT32, FLOAT64, INT32, carrier, element_type, limits
+from tileweld.graph import ops
 from tileweld.graph.ops.call import apply
-from tileweld.graph.ops.integers import unsigned_shift
 from tileweld.graph.primitives import Bitcast
 from tileweld.graph.tensor import Array, Tensor, check_limits
 
-INT64, UINT32, UINT64, FLOAT64 = map(np.dtype, ("int64", "uint32", "uint64", "float64"))
 SIGN = -(2**31)
 
 
-def is_float(dtype: np.dtype) -> bool:
-    return "float" in dtype.name
-
-
-def limits(dtype: np.dtype) -> Any:
-    """Its `finfo` or `iinfo`."""
-    module = np if hasattr(np, dtype.name) else __import__("ml_dtypes")
-    return module.finfo(dtype) if is_float(dtype) else module.iinfo(dtype)
-
-
-@functools.cache
 def bits_of(dtype: np.dtype) -> int:
-    return 8 * dtype.itemsize if hasattr(np, dtype.name) else int(limits(dtype).bits)
+    return element_type(dtype).bits
 
 
-@functools.cache
-def carrier(dtype: np.dtype) -> np.dtype:
-    """The type of the tensor that holds it. That holds the bits of a uint32, and the value of any other."""
-    if dtype in DTYPES:
-        return dtype
-    if is_float(dtype):
-        return FLOAT32
-    return INT32 if dtype.itemsize > 1 else INT8 if limits(dtype).min else UINT8
-
-
-def carried(array: Array, name: str) -> Array:
+def carried(array: Array) -> Array:
     """A constant in its carrier's type."""
     if array.dtype in DTYPES:
         return array
@@ -51,13 +24,6 @@ def carried(array: Array, name: str) -> Array:
     if array.dtype == FLOAT64:
         # Masks are filled with the type's least number.
         core = np.where(np.isinf(core), core, np.clip(core, limits(FLOAT32).min, limits(FLOAT32).max))
-    elif array.dtype in (INT64, UINT64):
-        try:
-            core = arrays.convert(core, INT32, repr(name))
-        except GraphError as error:
-            raise LimitError(
-                f"{error}, and a device computes {array.dtype} in int32. Keep such values out of the model"
-            ) from None
     return np.broadcast_to(core.astype(carrier(array.dtype), copy=False), array.shape)
 
 
@@ -68,13 +34,8 @@ def wrapped(x: Tensor, dtype: np.dtype) -> Tensor:
     return x << spare >> spare if limits(dtype).min else x & int(limits(dtype).max)
 
 
-def unsigned_to_float(x: Tensor) -> Tensor:
-    """Of two exact halves, so that it rounds once."""
-    return ops.cast(unsigned_shift(x, 16), FLOAT32) * 65536 + ops.cast(x & 0xFFFF, FLOAT32)
-
-
 def rounded(x: Tensor, dtype: np.dtype, saturate: bool = True, mode: str = "up") -> Tensor:
-    """Rounds float32 to the values of bfloat16, or of a float of 8 bits or fewer."""
+    """Rounds float32 to the values of a float of 8 bits or fewer."""
     info = limits(dtype)
     dropped, least, most = 23 - info.nmant, float(info.smallest_normal), float(info.max)
     bits = apply(Bitcast(INT32), x)
@@ -86,8 +47,6 @@ def rounded(x: Tensor, dtype: np.dtype, saturate: bool = True, mode: str = "up")
         return apply(Bitcast(FLOAT32), ops.where(valid, ops.clip(power, 1 << 22, 254 << 23), 511 << 22))
     bits = bits + (bits >> dropped & 1) + ((1 << dropped - 1) - 1)
     y = ops.where(ops.equal(x, x), apply(Bitcast(FLOAT32), bits & -(1 << dropped)), x)
-    if info.bits == 16:
-        return y
     step = least * 2.0**-info.nmant
     y = ops.where(abs(x) < least, ops.round(x * (1 / step)) * step, y)
     if saturate or info.bits < 8:

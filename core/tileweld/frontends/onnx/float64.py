@@ -5,9 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tileweld.dtypes import BOOL, FLOAT32
+from tileweld.dtypes import BOOL, FLOAT32, FLOAT64, INT64, is_float
 from tileweld.frontends.common.float64 import Float64Use, Kind, fits_float32, needing_float64
-from tileweld.frontends.common.types import FLOAT64, INT64, is_float
 from tileweld.frontends.onnx.network import Network
 from tileweld.frontends.onnx.node import Converter, NodeInfo
 from tileweld.frontends.onnx.types import CODES, TYPE_ATTRIBUTES, numpy_type

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.dtypes import INT32
+from tileweld.dtypes import FLOAT64, INT32, INT64, UINT64, carrier
 from tileweld.errors import GraphError, InputError, ModelError
 from tileweld.frontends.common.source import building
-from tileweld.frontends.common.types import FLOAT64, INT64, UINT64, carrier, is_float, wrapped
+from tileweld.frontends.common.types import wrapped
 from tileweld.frontends.onnx import sizes, unsigned
 from tileweld.frontends.onnx.network import Network
 from tileweld.frontends.onnx.node import Call, Converter, ImportedGraph, Node, NodeInfo, Result, Typed, Value
+from tileweld.graph import ops
 from tileweld.graph.ops.call import acting_as, float64_constants
 from tileweld.graph.primitives import Constant, Input
 from tileweld.graph.reference import values
@@ -120,12 +121,14 @@ def _as_value(result: Result, node: Node, name: str, deciding: bool) -> Value:
         return Value(result.dtype, result, name=name)
     typed = result if isinstance(result, Typed) else Typed(result, node.wide_type)
     x = typed.tensor
+    if (
+        x.dtype == INT32 and typed.dtype is not None and typed.dtype in (INT64, UINT64)
+    ):  # Operators give positions as int32.
+        x = ops.cast(x, INT64)
     dtype = typed.dtype if typed.dtype is not None and carrier(typed.dtype) == x.dtype else x.dtype
-    if dtype.itemsize == 2 and not is_float(dtype):
+    if dtype.itemsize == 2 and dtype.kind in "iu":
         x = wrapped(x, dtype)
     if not node.on_host or not is_fixed(x.size) or not (deciding or node.stand_ins or x.size <= _SMALL):
-        if dtype == UINT64:
-            x = node.guard(x, x >= 0)
         return Value(dtype, None, x, name, quantized=typed.quantized)
     steps = ancestors([x])
     given = max((each.size for each in steps if isinstance(each.op, Constant | Input)), default=0)

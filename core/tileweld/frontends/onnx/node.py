@@ -1,7 +1,7 @@
 """What the converter of an ONNX operator is written with.
 
-A value is an array on the host, of its own type, if it doesn't depend on what a run is given: so shape arithmetic is
-exact in int64. Otherwise it is a tensor, of the type that carries its own.
+A value is an array on the host, of its own type, if it doesn't depend on what a run is given: shape arithmetic, for
+one. Otherwise it is a tensor, of the type that carries its own.
 """
 
 import functools
@@ -13,13 +13,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tileweld.dtypes import FLOAT32, INT32
+from tileweld.dtypes import FLOAT64, INT64, UINT32, UINT64, carrier
 from tileweld.errors import GraphError, ModelError, TileweldError
 from tileweld.frontends.common.source import SourceGraph
-from tileweld.frontends.common.types import FLOAT64, INT64, UINT32, UINT64, carried, carrier
+from tileweld.frontends.common.types import carried
 from tileweld.graph import ops
 from tileweld.graph.ops.call import apply, constant
-from tileweld.graph.ops.checks import required
 from tileweld.graph.primitives import Constant, Input
 from tileweld.graph.tensor import Array, Tensor
 
@@ -127,9 +126,9 @@ class ImportedGraph(SourceGraph):
             if value.is_input:
                 value.tensor = self.typed_input(value.name, shape, value.dtype)
             elif value.sizes is not None:
-                value.tensor = tensor_of_sizes(value.sizes, INT32)
+                value.tensor = tensor_of_sizes(value.sizes, carrier(value.dtype))
             else:
-                value.tensor = apply(Constant(carried(value.on_host(), value.name)), name=value.name)
+                value.tensor = apply(Constant(carried(value.on_host())), name=value.name)
         return value.tensor
 
 
@@ -142,9 +141,9 @@ class Node:
         self.info, self.opset, self.values, self.graph, self.call = info, info.opset, list(values), graph, call
         #: Whether all inputs are arrays. The tensors that the converter builds may then be evaluated in NumPy.
         self.on_host = on_host
-        #: For that evaluation, the arrays that tensors stand in for because no tensor's type holds them.
+        #: For that evaluation, the arrays that tensors stand in for, so that NumPy computes in their own type.
         self.stand_ins: dict[Tensor, Array] = {}
-        #: The type that a result has in the model if a tensor can't: that of the first input, unless it is set.
+        #: The type that a result has in the model, where its tensor only carries it: that of the first input, unless it is set.
         self.wide_type = values[0].dtype if values and values[0] is not None else None
 
     def has(self, position: int) -> bool:
@@ -204,24 +203,6 @@ class Node:
             return None
         self.graph.requantizes = True
         return x, w
-
-    def exactly(self, function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
-        """Applies arithmetic that could take an int64 beyond int32, and has each run make sure that it didn't."""
-        result = function(*operands)
-        if self.is_narrowed and result.dtype == INT32 and result not in operands:
-            # A result that wrapped is off by a multiple of 2³², far more than float32's error.
-            estimate = function(*(ops.cast(x, FLOAT32) for x in operands))
-            return self.guard(result, abs(estimate - ops.cast(result, FLOAT32)) < 2.0**30)
-        return result
-
-    @property
-    def is_narrowed(self) -> bool:
-        """Whether its result has 64 bits in the model, and 32 on the device."""
-        return self.wide_type is not None and self.wide_type in (INT64, UINT64) and not self.on_host
-
-    def guard(self, result: Tensor, fits: Tensor) -> Tensor:
-        message = f"{self.info.label}: an int64 result doesn't fit the device's 32-bit integers. Pass smaller values"
-        return required(result, fits, message)
 
 
 Result = Tensor | Array | Value | Typed

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.dtypes import BOOL, INT32
-from tileweld.frontends.common.types import INT64
+from tileweld.dtypes import BOOL, INT32, INT64
 from tileweld.frontends.onnx.node import NodeInfo, Value
 from tileweld.frontends.onnx.types import CODES
 from tileweld.graph.sizes import is_fixed, larger, smaller

@@ -9,9 +9,9 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
+from tileweld.dtypes import INT64, carrier
 from tileweld.errors import TileweldError
 from tileweld.frontends.common.source import TensorInfo
-from tileweld.frontends.common.types import INT64, carrier
 from tileweld.frontends.torch.arrays import type_of
 from tileweld.frontends.torch.converters import CONVERTERS
 from tileweld.frontends.torch.converters.elementwise import COMPARISONS

@@ -41,7 +41,7 @@ class Routine:
         with building(shapes):
             with acting_as(Origin("PyTorch", graph._scope)):
                 for name, array in self.weights.items():
-                    scope[name] = apply(Constant(carried(array, name)), name=name)
+                    scope[name] = apply(Constant(carried(array)), name=name)
             for step in self.steps:
                 with acting_as(Origin(step.kind, graph._scope, step.name), step.label):
                     scope[step.name] = step.run(scope)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tileweld.blueprint.capabilities import Capabilities, most_sweeps
-from tileweld.dtypes import FLOAT16, FLOAT32, INT32, extremes
+from tileweld.dtypes import FLOAT32, HALVES, INT32, extremes
 from tileweld.fusion.prepare.views import Materializer
 from tileweld.graph.primitives import Cast, Constant, Elementwise, Pad, Reduce, Reshape
 from tileweld.graph.tensor import Op, Origin, Tensor, derive
@@ -91,7 +91,7 @@ def _in_stages(views: Materializer, op: Reduce, x: Tensor, origin: Origin) -> Te
     is_short = length < _SHORT_ROW and not _is_too_long(op, x, views.capabilities)
     pieces = 1 if is_short else _piece_count(length)
 
-    rows = then(Cast(FLOAT32), x) if x.dtype == FLOAT16 else x
+    rows = then(Cast(FLOAT32), x) if x.dtype in HALVES else x
     if extra := -length % pieces:
         least, greatest = extremes(rows.dtype)
         identity = np.array({"sum": 0, "max": least, "min": greatest}[op.kind], rows.dtype)
@@ -102,4 +102,4 @@ def _in_stages(views: Materializer, op: Reduce, x: Tensor, origin: Origin) -> Te
 
     partial = then(Reshape((*x.shape[:first], *(1,) * (last - first), pieces, *x.shape[last + 1 :])), partial)
     result = reduced(views, op, partial, origin) if _is_too_long(op, partial, views.capabilities) else then(op, partial)
-    return then(Cast(FLOAT16, rounds=False), result) if x.dtype == FLOAT16 else result
+    return then(Cast(x.dtype, rounds=False), result) if x.dtype in HALVES else result

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tileweld.dtypes import FLOAT16, FLOAT32, INT32, extremes
+from tileweld.dtypes import FLOAT32, HALVES, INT32, extremes
 from tileweld.fusion.simplify.patterns import Match, RewriteRule
 from tileweld.fusion.simplify.patterns import Pattern as P
 from tileweld.graph.primitives import (
@@ -157,7 +157,7 @@ ARITHMETIC = [
         P(Cast, "a"),
         lambda m: m.a,
         when=lambda m: (
-            m.x.dtype == m.a.dtype and (m.x.dtype != FLOAT16 or isinstance(m.a.op, Input) or m.a.op == m.x.op)
+            m.x.dtype == m.a.dtype and (m.x.dtype not in HALVES or isinstance(m.a.op, Input) or m.a.op == m.x.op)
         ),
     ),
     RewriteRule(P(Reduce, "a"), lambda m: m.filled(0) if m.x.op.kind.startswith("arg") else m.a, when=_keeps_shape),

@@ -44,7 +44,7 @@ def _absorb(x: Tensor, biased: dict[Tensor, tuple[Tensor, Array | None]]) -> tup
         return None
     if not other.size == x.shape[-1] == (other.shape or (1,))[-1]:
         return None
-    (root, bias), operand = biased[source], other.op.value.reshape(-1)
+    (root, bias), operand = biased[source], other.op.value.reshape(-1).astype(FLOAT32)
     try:
         # Whatever overflows when it is computed in this order is left as the user wrote it.
         with np.errstate(all="raise", under="ignore"):

@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from tileweld.dtypes import FLOAT16, FLOAT32
+from tileweld.dtypes import FLOAT32, HALVES
 from tileweld.fusion.simplify.folding import SMALL, compact, fold
 from tileweld.fusion.simplify.patterns import rewritten
 from tileweld.fusion.simplify.rules import OF_NOTHING, RULES
@@ -24,7 +24,7 @@ class Simplifier:
     def __init__(self, fuse: bool) -> None:
         self.fuse = fuse
         self._made: dict[tuple[object, ...], Tensor] = {}
-        #: The float32 values of float16 tensors that depend on constants alone. Rounding them would lose what a fused
+        #: The float32 values of 16-bit tensors that depend on constants alone. Rounding them would lose what a fused
         #: kernel keeps, so they stay in the graph until something needs them stored.
         self._unrounded: WeakKeyDictionary[Tensor, Array] = WeakKeyDictionary()
 
@@ -70,7 +70,7 @@ class Simplifier:
             values.append(value)
         if (result := fold(x.op, values, x.shape)) is None:
             return None
-        if (result.dtype, x.dtype) == (FLOAT16, FLOAT32) and result.size > SMALL and compact(result).size == x.size:
+        if result.dtype in HALVES and x.dtype == FLOAT32 and result.size > SMALL and compact(result).size == x.size:
             return derive(Constant(result, widened=True), (), x.origin, x.inputs[0].name)
         with np.errstate(over="ignore"):
             stored = result.astype(x.dtype, copy=False)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tileweld.dtypes import NUMBERS, extremes
+from tileweld.dtypes import INT64, NUMBERS, extremes
 from tileweld.graph import arrays
 from tileweld.graph.ops.call import Operand, apply, choice, operator, real
 from tileweld.graph.ops.elementwise import maximum, minimum, where
@@ -25,6 +25,10 @@ def relu(x: Tensor) -> Tensor:
     return _activation("relu", x)
 
 
+def _is_past(bound: Operand, extreme: float, side: int) -> bool:
+    return isinstance(bound, int | float) and bound * side > extreme * side
+
+
 @operator
 def clip(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
     """min(max(x, low), high): the bounded relus. A bound may be a tensor, or None."""
@@ -32,9 +36,9 @@ def clip(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> 
     least, greatest = extremes(x.dtype)
     bounds = (least if low is None else low, greatest if high is None else high)
     numbers = [float(b) for b in bounds if isinstance(b, int | float | np.integer | np.floating) and not math.isnan(b)]
-    if len(numbers) < 2:
-        x = x if low is None else maximum(x, low)
-        return x if high is None else minimum(x, high)
+    if len(numbers) < 2 or x.dtype == INT64:  # A float can't hold its bounds.
+        x = x if low is None or _is_past(low, least, -1) else maximum(x, low)
+        return x if high is None or _is_past(high, greatest, 1) else minimum(x, high)
     limits = arrays.convert([max(numbers[0], least), min(numbers[1], greatest)], x.dtype, "the pair of bounds")
     return apply(Elementwise("clip", tuple(map(float, limits))), x)
 

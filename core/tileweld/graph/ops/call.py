@@ -12,12 +12,12 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tileweld.dtypes import FLOAT32
+from tileweld.dtypes import FLOAT32, INT32, INT64, is_float
 from tileweld.errors import GraphError, LimitError
 from tileweld.graph import arrays
-from tileweld.graph.primitives import Cast, Constant, FloatSize, Iota
+from tileweld.graph.primitives import Cast, Constant, Iota, WideIota
 from tileweld.graph.sizes import Size, noting
-from tileweld.graph.tensor import MAX_NODES, Op, Origin, Tensor, derive
+from tileweld.graph.tensor import MAX_NODES, Op, Origin, Shape, Tensor, derive
 from tileweld.memo import borrowed
 
 #: A tensor, or a number or array that becomes a constant of the other operand's type.
@@ -104,13 +104,25 @@ def apply(op: Op, *inputs: Tensor, name: str = "") -> Tensor:
     return derive(op, inputs, origin, name)
 
 
+def iota(shape: Shape, start: Any, step: int, dtype: np.dtype) -> Tensor:
+    """`start + i * step`, where the shape or the start is symbolic."""
+    if dtype == INT64 or is_float(dtype):
+        numbers = apply(WideIota(shape, start, step))
+    else:
+        numbers = apply(Iota(shape, start, step))
+    return numbers if numbers.dtype == dtype else apply(Cast(dtype), numbers)
+
+
 def constant(value: Any, dtype: np.dtype | None = None, name: str = "", copy: bool = True) -> Tensor:
     """With `copy` it has memory of its own, so that later changes to `value` don't reach it."""
     if isinstance(value, Size):
-        length = apply((FloatSize if dtype is not None and dtype.kind == "f" else Iota)((), value))
-        return length if dtype is None or dtype == length.dtype else apply(Cast(dtype), length)
+        return iota((), value, 1, INT32 if dtype is None else dtype)
     what = f"the constant {name!r}" if name else "a constant operand"
-    given = arrays.numeric(value, what)
+    given = (
+        value
+        if isinstance(value, np.ndarray) and dtype is not None and value.dtype == dtype
+        else arrays.numeric(value, what)
+    )
     dtype = arrays.natural_type(given) if dtype is None else dtype
     if _unrounded.get() and dtype == FLOAT32:
         return apply(Constant(given.astype(np.float64), widened=True), name=name)

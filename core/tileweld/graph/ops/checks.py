@@ -1,10 +1,10 @@
 """Conditions that a run makes sure of."""
 
-from tileweld.dtypes import INT32
+from tileweld.dtypes import INT32, INT64, is_float
 from tileweld.graph.ops import reductions
 from tileweld.graph.ops.call import apply
 from tileweld.graph.ops.elementwise import cast, not_equal
-from tileweld.graph.primitives import Broadcast, Concat, Constant, Iota, Require, Reshape
+from tileweld.graph.primitives import Broadcast, Cast, Concat, Constant, Iota, Require, Reshape
 from tileweld.graph.sizes import bounds
 from tileweld.graph.tensor import Tensor
 
@@ -24,6 +24,8 @@ def _is_never_zero(x: Tensor) -> bool:
             return bool(value.all())
         case Iota((), size):
             return bounds(size)[0] > 0
+        case Cast(dtype) if dtype == INT64 and x.inputs[0].dtype == INT32:
+            return _is_never_zero(x.inputs[0])
         case Broadcast() | Concat() | Reshape():
             return all(map(_is_never_zero, x.inputs))
     return False
@@ -31,6 +33,6 @@ def _is_never_zero(x: Tensor) -> bool:
 
 def divisor(x: Tensor, label: str) -> Tensor:
     """x, in a run that fails if it is an integer and holds a 0."""
-    if x.dtype.kind == "f" or _is_never_zero(x):
+    if is_float(x.dtype) or _is_never_zero(x):
         return x
     return required(x, not_equal(x, 0), f"{label}: an integer is divided by zero")

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tileweld.dtypes import BOOL, FLOAT16, FLOAT32, FLOATS, as_dtype
+from tileweld.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT32, INT64, as_dtype, is_float
 from tileweld.graph.ops.call import Operand, apply, operands, operator, tensor
 from tileweld.graph.primitives import Cast, Elementwise
 from tileweld.graph.primitives.rules import require_type
@@ -25,8 +25,8 @@ def _logical(kind: str, *values: Operand) -> Tensor:
 def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
     """Converts to another type. Floats truncate and saturate to integers (NaN gives 0), and integers wrap."""
     dtype = as_dtype(dtype)
-    # Between fused operators a float16 is held in 32 bits, so a cast to its own type still rounds it.
-    return x if x.dtype == dtype != FLOAT16 else apply(Cast(dtype), x)
+    # Between fused operators a 16-bit float is held in 32 bits, so a cast to its own type still rounds it.
+    return x if x.dtype == dtype and dtype not in HALVES else apply(Cast(dtype), x)
 
 
 def wide(x: Tensor) -> Tensor:
@@ -35,9 +35,14 @@ def wide(x: Tensor) -> Tensor:
     return cast(x, FLOAT32)
 
 
+def accumulator(dtype: np.dtype) -> np.dtype:
+    """The type that arithmetic of several steps works in."""
+    return FLOAT32 if is_float(dtype) else INT64 if dtype == INT64 else INT32
+
+
 def narrow(x: Tensor, dtype: np.dtype) -> Tensor:
-    """Undoes `wide`. As with any arithmetic on float16, whatever is fused with the result still gets all 32 bits."""
-    return apply(Cast(dtype, rounds=False), x) if (x.dtype, dtype) == (FLOAT32, FLOAT16) else cast(x, dtype)
+    """Undoes `wide`. As with any 16-bit arithmetic, whatever is fused with the result still gets all 32 bits."""
+    return apply(Cast(dtype, rounds=False), x) if x.dtype == FLOAT32 and dtype in HALVES else cast(x, dtype)
 
 
 @operator

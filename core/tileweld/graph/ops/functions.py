@@ -2,7 +2,7 @@
 
 import math
 
-from tileweld.dtypes import NUMBERS
+from tileweld.dtypes import NUMBERS, is_float
 from tileweld.graph.ops.call import operator
 from tileweld.graph.ops.elementwise import abs, cast, cos, elementwise, exp, log, narrow, sin, sqrt, where, wide
 from tileweld.graph.primitives.rules import require_type
@@ -16,7 +16,7 @@ _LARGE = 2.0**13
 def sign(x: Tensor) -> Tensor:
     """-1, 0 or 1, and NaN for NaN."""
     require_type(x, NUMBERS)
-    return where(abs(x) > 0 if x.dtype.kind == "f" else True, cast(x > 0, x.dtype) - cast(x < 0, x.dtype), x)
+    return where(abs(x) > 0 if is_float(x.dtype) else True, cast(x > 0, x.dtype) - cast(x < 0, x.dtype), x)
 
 
 @operator

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 from numpy.typing import DTypeLike
 
-from tileweld.dtypes import INT32, as_dtype
+from tileweld.dtypes import INDICES, INT32, as_dtype
 from tileweld.errors import GraphError
 from tileweld.graph.ops.call import Operand, apply, axis_of, choice, constant, integer, operator, tensor
 from tileweld.graph.ops.checks import required
-from tileweld.graph.ops.elementwise import cast, elementwise, equal, narrow, not_equal, where, wide
+from tileweld.graph.ops.elementwise import accumulator, cast, elementwise, equal, narrow, not_equal, where
 from tileweld.graph.ops.scans import COMBINATIONS, scanned
-from tileweld.graph.ops.shapes import broadcast_to, pad, positions, reshape, stack, take
+from tileweld.graph.ops.shapes import as_int32, broadcast_to, pad, positions, reshape, stack, take
 from tileweld.graph.ops.sorting import first_in_order
 from tileweld.graph.primitives import Locate
 from tileweld.graph.primitives.rules import broadcasts, common_type, require_type
@@ -24,12 +24,13 @@ from tileweld.graph.tensor import Tensor
 
 def _within(indices: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
     """Counts negative indices from the end, and checks them all. For several axes, their last axis runs over those."""
-    require_type(indices, (INT32,))
+    require_type(indices, INDICES)
     extents = [x.shape[axis] for axis in axes]
     limit = constant(extents[0], INT32) if len(axes) == 1 else stack([constant(n, INT32) for n in extents])
+    words, bound = cast(indices, INT32), cast(limit, indices.dtype)
     return required(
-        where(indices < 0, indices + limit, indices),
-        (indices >= -limit) & (indices < limit),
+        where(words < 0, words + limit, words),
+        (indices >= -bound) & (indices < bound),
         f"{limit.origin.operator}: an index in {indices} is out of range for the axes {list(axes)} of {x}",
     )
 
@@ -68,7 +69,7 @@ def _scattered(rows: Tensor, flat: Tensor, updates: Tensor, reduction: str | Non
     last = apply(Locate(rows.shape[0]), targets)
     if kind is None:
         return where(last[:, None] >= 0, take(updates, take(order, last)), rows)
-    old, new = (wide(y) if y.dtype.kind == "f" else cast(y, INT32) for y in (rows, updates))
+    old, new = (cast(y, accumulator(y.dtype)) for y in (rows, updates))
     starts = not_equal(targets, pad(targets, [(1, -1)], value=-1))
     totals = scanned(kind, take(new, order)[None], starts[None, :, None])[0]
     return where(last[:, None] >= 0, narrow(elementwise(COMBINATIONS[kind], old, take(totals, last)), rows.dtype), rows)
@@ -109,7 +110,8 @@ def scatter_nd(x: Operand, indices: Operand, updates: Operand, reduction: str | 
 @operator
 def one_hot(indices: Tensor, depth: int, axis: int = -1, dtype: DTypeLike = "float32") -> Tensor:
     """1 at each index along a new axis, and 0 elsewhere. A negative index counts from the end."""
-    require_type(indices, (INT32,))
+    require_type(indices, INDICES)
+    indices = as_int32(indices)
     depth, axis = integer(depth, "the depth", least=0), axis_of(indices[..., None], axis)
     spread = reshape(where(indices < 0, indices + depth, indices), (*indices.shape[:axis], 1, *indices.shape[axis:]))
     return cast(equal(spread, positions(depth, axis, spread.ndim)), as_dtype(dtype))

@@ -1,5 +1,6 @@
 """Remainders, whole quotients and bits."""
 
+from tileweld.dtypes import is_float
 from tileweld.graph.ops.call import Operand, operands, operator
 from tileweld.graph.ops.elementwise import abs, cast, elementwise, floor, not_equal, round, where
 from tileweld.graph.tensor import Tensor
@@ -24,7 +25,7 @@ def floor_divide(a: Operand, b: Operand) -> Tensor:
     """a // b, rounded down. That of integers is 0 where b is 0."""
     a, b = operands(a, b)
     rest, differs = _truncated(a, b)
-    if a.dtype.kind != "f":
+    if not is_float(a.dtype):
         return a / b - cast(differs & not_equal(b, 0), a.dtype)
     return where(abs(b) > 0, round((a - rest) / b) - cast(differs, a.dtype), floor(a / b))
 
@@ -66,5 +67,5 @@ def right_shift(a: Operand, b: Operand) -> Tensor:
 
 
 def unsigned_shift(x: Tensor, count: int) -> Tensor:
-    """Shifts an int32's bits right by 1 to 31 places, and fills with zeros."""
-    return bitwise_and(right_shift(x, count), (1 << 32 - count) - 1)
+    """Shifts an integer's bits right by at least one place, and fills with zeros."""
+    return bitwise_and(right_shift(x, count), (1 << 8 * x.dtype.itemsize - count) - 1)

@@ -40,7 +40,7 @@ def product(a: Tensor, b: Tensor, config: GemmConfig | None) -> Tensor:
 
 @operator
 def matmul(a: Operand, b: Operand, config: GemmConfig | None = None) -> Tensor:
-    """The matrix product, batched and broadcast as in NumPy. Integers give int32."""
+    """The matrix product, batched and broadcast as in NumPy. int8 and uint8 give int32."""
     a, b = operands(a, b)
     common_type((a, b))
     return as_matrices(a, b, lambda a, b: product(a, b, config))

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tileweld.dtypes import BYTES, FLOAT32, FLOATS, INT8, INT32, INTEGERS, NUMBERS, UINT8, as_dtype, spell
+from tileweld.dtypes import BYTES, FLOAT32, FLOATS, INT32, INTEGERS, NUMBERS, UINT8, Types, as_dtype, named, spell
 from tileweld.errors import GraphError
 from tileweld.graph.ops import reductions
 from tileweld.graph.ops.activations import clip
@@ -57,10 +57,10 @@ def _zero_point(value: Operand, dtype: np.dtype, x: Tensor, axis: int) -> Tensor
     return constant(values.flat[0] if uniform else values.reshape(fitted.shape), INT32)
 
 
-def _result_type(dtype: DTypeLike | None, like: Operand, allowed: tuple[np.dtype, ...]) -> np.dtype:
+def _result_type(dtype: DTypeLike | None, like: Operand, allowed: Types) -> np.dtype:
     if dtype is None:
         own = getattr(like, "dtype", None)
-        return own if own is not None and own in allowed else allowed[0]
+        return own if own is not None and own in allowed else named(allowed.names[0])
     if (found := as_dtype(dtype)) not in allowed:
         raise GraphError(f"the result's type must be {spell(allowed)}, but is {found}")
     return found
@@ -68,7 +68,7 @@ def _result_type(dtype: DTypeLike | None, like: Operand, allowed: tuple[np.dtype
 
 def saturate(whole: Tensor, zero_point: Operand, dtype: DTypeLike | None, axis: int) -> Tensor:
     """Adds the zero point to floats that are whole numbers, and converts them to bytes."""
-    dtype = _result_type(dtype, zero_point, (UINT8, INT8))
+    dtype = _result_type(dtype, zero_point, Types("uint8", "int8"))
     zero = _zero_point(zero_point, dtype, whole, axis)
     return cast(whole if is_zero(zero) else whole + cast(zero, FLOAT32), dtype)
 

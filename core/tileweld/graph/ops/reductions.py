@@ -3,10 +3,10 @@
 import builtins
 import math
 
-from tileweld.dtypes import FLOAT32, INT32, NUMBERS, extremes
+from tileweld.dtypes import FLOAT32, NUMBERS, extremes, is_float
 from tileweld.errors import GraphError
 from tileweld.graph.ops.call import Axes, Operand, apply, axes_of, operator, real, tensor
-from tileweld.graph.ops.elementwise import cast, exp, log, narrow, reciprocal, rsqrt, where, wide
+from tileweld.graph.ops.elementwise import accumulator, cast, exp, log, narrow, reciprocal, rsqrt, where, wide
 from tileweld.graph.ops.shapes import pad, permute, reshape
 from tileweld.graph.primitives import Broadcast, Reduce
 from tileweld.graph.primitives.rules import require_type
@@ -34,7 +34,7 @@ def sum(x: Tensor, axis: Axes | None = None, keepdims: bool = False) -> Tensor:
 def _mean_without_overflow(x: Tensor, axes: tuple[int, ...], count: int) -> Tensor:
     """Sums the quotients by the count, and the remainders in runs so short that they fit, until one is left."""
     kept = [axis for axis in range(x.ndim) if axis not in axes]
-    rest, run = reshape(permute(x, [*kept, *axes]), (-1, count)), builtins.max(2, (2**31 - 1) // count)
+    rest, run = reshape(permute(x, [*kept, *axes]), (-1, count)), builtins.max(2, extremes(x.dtype)[1] // count)
     whole = sum(rest / count, 1, keepdims=True)
     while (length := rest.shape[1]) > 1:
         run = builtins.min(run, length)
@@ -53,9 +53,9 @@ def mean(x: Tensor, axis: Axes | None = None, keepdims: bool = False) -> Tensor:
     require_type(x, NUMBERS)
     axes = axes_of(x, axis)
     count = math.prod(x.shape[axis] for axis in axes)
-    if x.dtype.kind != "f" and not is_empty(x.shape) and count * extremes(x.dtype)[1] >= 2**31:
-        return _drop(cast(_mean_without_overflow(cast(x, INT32), axes, count), x.dtype), axes, keepdims)
-    total = sum(cast(x, FLOAT32 if x.dtype.kind == "f" else INT32), axes, keepdims=True)
+    if not is_float(x.dtype) and not is_empty(x.shape) and count * extremes(x.dtype)[1] >= 2**31:
+        return _drop(cast(_mean_without_overflow(cast(x, accumulator(x.dtype)), axes, count), x.dtype), axes, keepdims)
+    total = sum(cast(x, accumulator(x.dtype)), axes, keepdims=True)
     return _drop(narrow(total / count, x.dtype), axes, keepdims)
 
 

@@ -151,7 +151,7 @@ def resample(x: Tensor, stretches: Sequence[Stretch], sampling: Sampling) -> Ten
         raise GraphError(f"{x} is empty, so there is nothing to resize to shape {shape}")
     nearest = sampling.method == "nearest"
     if not nearest:
-        require_type(x, (*FLOATS, *BYTES))
+        require_type(x, FLOATS | BYTES)
     y = x if nearest else cast(x, FLOAT32)
     outside = []
     for stretch in stretches:

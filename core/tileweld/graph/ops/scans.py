@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tileweld.dtypes import INT32, NUMBERS
+from tileweld.dtypes import INT32, NUMBERS, is_float
 from tileweld.graph.ops.call import Axes, apply, axes_of, axis_of, constant, operator
 from tileweld.graph.ops.elementwise import cast, elementwise, narrow, where, wide
 from tileweld.graph.ops.shapes import broadcast_to, pad, permute, reshape
@@ -47,7 +47,7 @@ def _running(kind: str, x: Tensor, axis: int, exclusive: bool, reverse: bool) ->
     require_type(x, NUMBERS)
     axis = axis_of(x, axis)
     shape = (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
-    lines = reshape(wide(x) if x.dtype.kind == "f" else x, shape)[:, :: -1 if reverse else 1]
+    lines = reshape(wide(x) if is_float(x.dtype) else x, shape)[:, :: -1 if reverse else 1]
     if exclusive and not is_empty(x.shape):
         lines = pad(lines, [(0, 0), (1, -1), (0, 0)], value=int(kind == "product"))
     return narrow(reshape(scanned(kind, lines)[:, :: -1 if reverse else 1], x.shape), x.dtype)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tileweld.dtypes import INT32
+from tileweld.dtypes import INT32, INT64, extremes
 from tileweld.errors import GraphError
 from tileweld.graph.ops.call import (
     Axes,
@@ -26,6 +26,7 @@ from tileweld.graph.ops.call import (
     sizes,
     tensor,
 )
+from tileweld.graph.ops.elementwise import cast, maximum, minimum
 from tileweld.graph.primitives import Broadcast, Concat, Constant, Gather, Iota, Pad, Permute, Reshape, Slice
 from tileweld.graph.primitives.rules import require_rank
 from tileweld.graph.sizes import bounds, is_at_most, is_exactly, is_fixed, larger, same, smaller
@@ -212,7 +213,7 @@ def pad(x: Tensor, widths: Any, mode: str = "constant", value: Operand = 0) -> T
 
 @operator
 def gather(x: Operand, indices: Operand, axis: int = 0) -> Tensor:
-    """Picks along an axis by int32 indices, as `numpy.take` does. An index out of range fails the run."""
+    """Picks along an axis by int32 or int64 indices, as `numpy.take` does. An index out of range fails the run."""
     x, indices = tensor(x), tensor(indices, INT32)
     axis = axis_of(x, axis)
     result = apply(Gather(axis), x, indices)
@@ -226,6 +227,14 @@ def gather(x: Operand, indices: Operand, axis: int = 0) -> Tensor:
 def take(x: Tensor, indices: Operand, axis: int = 0) -> Tensor:
     """A gather that checks nothing: an index out of range is clamped."""
     return apply(Gather(axis, checked=False), x, tensor(indices, INT32))
+
+
+def as_int32(indices: Tensor) -> Tensor:
+    """Indices or lengths in one word. One that is out of range for any axis stays so."""
+    if indices.dtype != INT64:
+        return indices
+    least, greatest = extremes(INT32)
+    return cast(minimum(maximum(indices, least), greatest), INT32)
 
 
 def positions(extent: int, axis: int, rank: int) -> Tensor:

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from tileweld.dtypes import INT32, NUMBERS
+from tileweld.dtypes import INT32, INT64, NUMBERS, is_float
 from tileweld.errors import GraphError
+from tileweld.graph.intervals import fits_int32, interval_of
 from tileweld.graph.ops import reductions
 from tileweld.graph.ops.call import apply, axis_of, constant, integer, operator
 from tileweld.graph.ops.elementwise import cast, equal, where, wide
@@ -22,20 +23,26 @@ _LAST = 2**31 - 1
 
 def _keys(x: Tensor) -> Tensor:
     """Integers in the same order. Both zeros are equal, and NaN is the greatest."""
-    if x.dtype.kind != "f":
-        return cast(x, INT32)
+    if not is_float(x.dtype):
+        return x if x.dtype == INT64 and not fits_int32(interval_of(x)) else cast(x, INT32)
     bits = apply(Bitcast(INT32), wide(cast(x, x.dtype)))
     size = bits & _LAST
     return where(size > 0x7F800000, _LAST, where(bits < 0, -size, size))
 
 
 def first_in_order(keys: Tensor, count: int) -> Tensor:
-    """Where the `count` least of each row's int32 keys are. Of equal ones, the earlier comes first."""
+    """Where the `count` least of each row's integer keys are. Of equal ones, the earlier comes first."""
     rows, length = keys.shape
     if is_empty((rows, count)):
-        return keys[:, :count]
+        return cast(keys[:, :count], INT32)
     if is_exactly(count, 1):
         return reductions.argmin(keys, 1, keepdims=True)
+    if keys.dtype == INT64:
+        # A radix sort: by the low word as an unsigned number, and then, keeping that order among equals, by the high.
+        firsts = positions(rows, 0, 2) * length
+        by_low = first_in_order(cast(keys, INT32) ^ -(2**31), length)
+        by_high = first_in_order(take(reshape(cast(keys >> 32, INT32), keys.size), by_low + firsts), count)
+        return take(reshape(by_low, keys.size), by_high + firsts)
     length = int(length)
     runs = 1 << (-(-length // _RUN) - 1).bit_length()
     run = -(-length // runs)

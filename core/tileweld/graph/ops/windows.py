@@ -136,7 +136,7 @@ def average_pool(
     count_padding: bool = False,
 ) -> Tensor:
     """The mean of each window, with padding left out or counted as zeros. That of bytes rounds to even."""
-    require_type(x, (*FLOATS, *BYTES))
+    require_type(x, FLOATS | BYTES)
     asked = _pool_slides(x, window, stride, padding, dilation)
     axes = [slide.rounded_up() for slide in asked] if ceil_mode else asked
     total = _pool("sum", cast(x, FLOAT32), axes)

@@ -4,7 +4,7 @@ from tileweld.graph.primitives.arithmetic import Writer
 from tileweld.graph.primitives.attention import Attention
 from tileweld.graph.primitives.custom import Custom
 from tileweld.graph.primitives.elementwise import Bitcast, Cast, Elementwise
-from tileweld.graph.primitives.lengths import Append, FloatSize, Iota, Masked
+from tileweld.graph.primitives.lengths import Append, Iota, Masked, WideIota
 from tileweld.graph.primitives.orders import Locate, Merge, Scan
 from tileweld.graph.primitives.roots import (
     Contraction,
@@ -44,7 +44,6 @@ __all__ = [
     "Custom",
     "Elementwise",
     "Fill",
-    "FloatSize",
     "Gather",
     "Input",
     "Iota",
@@ -65,5 +64,6 @@ __all__ = [
     "Slice",
     "SplitKMatmul",
     "Unpack",
+    "WideIota",
     "Writer",
 ]

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from tileweld.dtypes import is_float
 from tileweld.graph.tensor import Array
 
 #: A value in a register: f32 for both float types, i32 for all integer types, or bool. It has Python's arithmetic,
@@ -54,7 +55,7 @@ def divide_integers(k: Writer, a: Expression, b: Expression) -> Expression:
 
 
 def divide_reference(a: Array, b: Array) -> Array:
-    if a.dtype.kind == "f":
+    if is_float(a.dtype):
         return a / b
     wide_a, wide_b = a.astype(np.int64), b.astype(np.int64)
     return ((wide_a - np.fmod(wide_a, wide_b)) // wide_b).astype(a.dtype)
@@ -93,7 +94,7 @@ def power_integers(k: Writer, base: Expression, exponent: Expression) -> Express
 
 
 def power_reference(base: Array, exponent: Array) -> Array:
-    if base.dtype.kind == "f":
+    if is_float(base.dtype):
         # With an exponent of one element, NumPy takes 0.5 for a square root, which differs from pow at -inf.
         return np.where((base == -np.inf) & (exponent == 0.5), np.inf, np.power(base, exponent))
     result = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
@@ -223,7 +224,7 @@ def fmod(k: Writer, a: Expression, b: Expression) -> Expression:
 
 
 def fmod_reference(a: Array, b: Array) -> Array:
-    return np.fmod(a, b) if a.dtype.kind == "f" else a - divide_reference(a, b) * b
+    return np.fmod(a, b) if is_float(a.dtype) else a - divide_reference(a, b) * b
 
 
 def shift_left(k: Writer, x: Expression, count: Expression) -> Expression:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tileweld.dtypes import is_float
 from tileweld.errors import GraphError
 from tileweld.graph.primitives.roots import Access, LengthRule, Root
 from tileweld.graph.tensor import Array, Shape, Tensor
@@ -136,4 +137,4 @@ class Custom(Root):
         """What the user's reference gave for this result, as any primitive's would give it."""
         if (result := np.asarray(given)).shape != self.shape:
             raise GraphError(f"the kernel's reference gives shape {result.shape}, but its infer gives {self.shape}")
-        return result.astype(np.float64 if self.dtype.kind == "f" else self.dtype)
+        return result.astype(np.float64 if is_float(self.dtype) else self.dtype)

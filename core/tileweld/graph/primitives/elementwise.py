@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tileweld.dtypes import BOOL, DTYPES, FLOAT32, FLOATS, INTEGERS, NUMBERS, extremes
+from tileweld.dtypes import BOOL, DTYPES, FLOAT32, FLOATS, INTEGERS, NUMBERS, TRUTH, Types, extremes, is_float
 from tileweld.graph.primitives import arithmetic as fn
 from tileweld.graph.primitives.arithmetic import Expression, Writer
 from tileweld.graph.primitives.rules import broadcast_shape, common_type, require_type
@@ -15,7 +15,7 @@ from tileweld.graph.tensor import Array, Shape, Tensor
 
 
 class Kind(NamedTuple):
-    dtypes: tuple[np.dtype, ...]
+    dtypes: Types
     #: Takes the operands, then the parameters.
     reference: Callable[..., Array]
     #: Takes the writer, the operands, then the parameters.
@@ -26,14 +26,14 @@ class Kind(NamedTuple):
     compares: bool = False
 
 
-_BITS = (*INTEGERS, BOOL)
+_BITS = INTEGERS | TRUTH
 
 KINDS: dict[str, Kind] = {
     "add": Kind(NUMBERS, np.add, lambda k, a, b: a + b),
     "subtract": Kind(NUMBERS, np.subtract, lambda k, a, b: a - b),
     "multiply": Kind(NUMBERS, np.multiply, lambda k, a, b: a * b),
     "divide": Kind(NUMBERS, fn.divide_reference, fn.divide, fn.divide_integers),
-    "round_divide": Kind((FLOAT32,), fn.round_divide_reference, fn.round_divide),
+    "round_divide": Kind(Types("float32"), fn.round_divide_reference, fn.round_divide),
     "pow": Kind(NUMBERS, fn.power_reference, lambda k, a, b: k.pow(a, b), fn.power_integers),
     "fmod": Kind(NUMBERS, fn.fmod_reference, fn.fmod, lambda k, a, b: a - fn.divide_integers(k, a, b) * b),
     "shift_left": Kind(INTEGERS, np.left_shift, fn.shift_left),
@@ -124,7 +124,7 @@ class Elementwise:
     def arithmetic(self, k: Writer, *operands: Expression, dtype: np.dtype) -> Expression:
         """Writes the result for operands of type `dtype`. The caller wraps an 8-bit result."""
         kind = KINDS[self.kind]
-        special = {"f": None, "b": kind.booleans}.get(dtype.kind, kind.integers)
+        special = None if is_float(dtype) else kind.booleans if dtype == BOOL else kind.integers
         return (special or kind.arithmetic)(k, *operands, *self.params)
 
 
@@ -136,7 +136,7 @@ class Cast:
     """
 
     dtype: np.dtype
-    #: False where an operator only gives its float32 result the type float16. A store then rounds it, if there is one.
+    #: False where an operator only gives its float32 result a 16-bit type. A store then rounds it, if there is one.
     rounds: bool = True
 
     KEY = "Cast(dtype=dtype('{dtype}'))"
@@ -149,8 +149,10 @@ class Cast:
         (x,) = inputs
         if not self.rounds:
             return x
-        if x.dtype.kind == "f" and self.dtype in INTEGERS:
-            x = np.clip(np.nan_to_num(x.astype(np.float64)), *extremes(self.dtype))
+        if is_float(x.dtype) and self.dtype in INTEGERS:
+            (least, greatest), x = extremes(self.dtype), np.nan_to_num(x.astype(np.float64))
+            fits = x < greatest  # The greatest int64 is no float64.
+            return np.where(fits, np.where(fits, np.maximum(x, least), 0).astype(self.dtype), self.dtype.type(greatest))
         with np.errstate(over="ignore"):
             return np.asarray(x).astype(self.dtype)
 
@@ -164,4 +166,4 @@ class Bitcast(Cast):
     def reference(self, *inputs: Array) -> Array:
         (x,) = inputs
         with np.errstate(all="ignore"):
-            return np.asarray(x).astype(FLOAT32 if x.dtype.kind == "f" else np.int32).view(self.dtype)
+            return np.asarray(x).astype(FLOAT32 if is_float(x.dtype) else np.int32).view(self.dtype)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.dtypes import FLOAT32, INT32
+from tileweld.dtypes import INT32, INT64
 from tileweld.graph.primitives.roots import Root
 from tileweld.graph.sizes import Size
 from tileweld.graph.tensor import Array, Shape, Tensor
@@ -31,11 +31,11 @@ class Iota:
 
 
 @dataclass(frozen=True)
-class FloatSize(Iota):
-    """The value of a size as a float32, which needn't fit an int32 on the way. Padding leaves none in a graph."""
+class WideIota(Iota):
+    """The same in int64, for arithmetic on sizes that may pass 32 bits. Padding leaves none in a graph."""
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
-        return (), FLOAT32
+        return self.shape, INT64
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from tileweld.dtypes import DTYPES, INT32, NUMBERS, extremes
+from tileweld.dtypes import BYTES, DTYPES, INT32, NUMBERS, extremes, is_float
 from tileweld.errors import GraphError
 from tileweld.graph.primitives.rules import broadcast_shape, common_type, require_fixed, require_rank, require_type
 from tileweld.graph.tensor import Array, Shape, Tensor
@@ -135,24 +135,23 @@ class Reduce(Root):
 
 def _product_type(a: Tensor, b: Tensor) -> np.dtype:
     require_type(a, NUMBERS)
-    return a.dtype if common_type((a, b)).kind == "f" else INT32
+    return INT32 if common_type((a, b)) in BYTES else a.dtype
 
 
 def _summable(x: Array) -> Array:
     """Sums of byte products are exact in float64, where NumPy has BLAS. Those of int32 wrap alike in int64."""
-    return x if x.dtype.kind == "f" else x.astype(np.float64 if x.dtype.itemsize == 1 else np.int64)
+    return x if is_float(x.dtype) else x.astype(np.float64 if x.dtype.itemsize == 1 else np.int64)
 
 
 def _as_product(total: Array, operand: Array) -> Array:
-    if operand.dtype.kind == "f":
+    if is_float(operand.dtype):
         return total
-    # A model's int64 constants are multiplied here too.
     return total.astype(np.int64).astype(np.promote_types(operand.dtype, INT32))
 
 
 @dataclass(frozen=True)
 class Matmul(Contraction):
-    """(..., M, K) @ (..., K, N), of equal ranks and with batch axes that broadcast. Integers give int32."""
+    """(..., M, K) @ (..., K, N), of equal ranks and with batch axes that broadcast. Bytes give int32."""
 
     #: The register block (m0, n0, k0) that the user asked for.
     block: tuple[int, int, int] | None = None
@@ -245,7 +244,7 @@ def _taps(x: Array, window: Shape, op: "Conv2d | Pool", fill: float) -> Iterator
 
 @dataclass(frozen=True)
 class Conv2d(Contraction):
-    """Takes an NHWC image and OHWI weights. Integers give int32."""
+    """Takes an NHWC image and OHWI weights. Bytes give int32."""
 
     stride: Pair
     padding: Padding

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tileweld.dtypes import spell
+from tileweld.dtypes import Types, spell
 from tileweld.errors import GraphError
 from tileweld.graph.sizes import Capacity, is_exactly
 from tileweld.graph.tensor import Shape, Tensor
@@ -20,7 +20,7 @@ class WrongType(GraphError):
         return str(self).removesuffix(self.REMEDY)
 
 
-def require_type(x: Tensor, allowed: tuple[np.dtype, ...]) -> None:
+def require_type(x: Tensor, allowed: Types | tuple[np.dtype, ...]) -> None:
     if x.dtype not in allowed:
         raise WrongType(f"{x} is {x.dtype}, but must be {spell(allowed)}{WrongType.REMEDY}")
 

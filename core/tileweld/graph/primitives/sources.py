@@ -90,6 +90,14 @@ class Constant:
         return self.value
 
     @property
+    def core(self) -> Array:
+        """Without what a broadcast view repeats."""
+        return _core(self.value)
+
+    def with_core(self, core: Array) -> "Constant":
+        return _unpickled(core, self.value.shape, False)
+
+    @property
     def extent(self) -> Extent:
         if Extent not in (notes := notes_on(self.value)):
             notes[Extent] = _measured(self.value)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.dtypes import INT32
+from tileweld.dtypes import INDICES, INT32
 from tileweld.errors import GraphError, InputError
 from tileweld.graph.primitives.rules import broadcasts, common_type, require_type
 from tileweld.graph.sizes import is_exactly, is_fixed
@@ -139,7 +139,7 @@ class Concat:
 
 @dataclass(frozen=True)
 class Gather:
-    """Takes the tensor and int32 indices, whose axes replace `axis`.
+    """Takes the tensor and indices, whose axes replace `axis`.
 
     A negative index counts from the end, and one that is still out of range is clamped.
     """
@@ -152,7 +152,7 @@ class Gather:
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         x, indices = inputs
-        require_type(indices, (INT32,))
+        require_type(indices, INDICES)
         if is_exactly(x.shape[self.axis], 0) and indices.size:
             raise GraphError(f"axis {self.axis} of {x} is empty, so every index of {indices} is out of range")
         return (*x.shape[: self.axis], *indices.shape, *x.shape[self.axis + 1 :]), x.dtype

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from tileweld.blueprint.capabilities import ELEMENTS, Capabilities, FragmentShape, fragment_shape, largest_team
+from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape, largest_team
 from tileweld.blueprint.warpgroups import LINE, ROWS, WARPGROUP
+from tileweld.dtypes import element_type, is_float
 from tileweld.fusion.body import Body
 from tileweld.graph.primitives import Contraction
 from tileweld.kernels.contraction import cpu, direct, few_rows, fragments, tiled, warpgroups
@@ -62,7 +63,7 @@ def _staged(problem: GemmProblem, problems: Sequence[GemmProblem], capabilities:
     found = list(_on_matrix_units(problem, capabilities, shape)) if shape else []
     if not found:
         found = list(_tiled(problem, capabilities))
-    has_warpgroups = capabilities.squad_memory and problem.element.name in ELEMENTS
+    has_warpgroups = capabilities.squad_memory and element_type(problem.element).matrix
     if has_warpgroups and all(fragments.copies_asynchronously(each, capabilities) for each in problems):
         found += _for_warpgroups(problems, capabilities)
     return found
@@ -232,7 +233,7 @@ def _with_staged_rows(problem: GemmProblem, capabilities: Capabilities, step: in
     pays = (problem.body.statistics or packing) and problem.rhs.contiguous_axis != "line" and problem.k >= stride
     fits = CHUNK_BYTES * few_rows.vectors(*tile) <= most_bytes
     suits_device = capabilities.kind == "gpu" and capabilities.fast_workgroup_memory and not capabilities.max_iterations
-    suits_kernel = step >= _LANES and slices > 1 and problem.batch == 1 and problem.element.kind == "f"
+    suits_kernel = step >= _LANES and slices > 1 and problem.batch == 1 and is_float(problem.element)
     if pays and fits and suits_device and suits_kernel:
         for workgroup in _WORKGROUPS_IF_PACKED if packing else _WORKGROUPS:
             if slices <= workgroup <= largest_team(capabilities):

@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tileweld.blueprint import ir, warpgroups
-from tileweld.blueprint.capabilities import ELEMENTS, Capabilities
+from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.expression import Expr
 from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.sampler import register_type
 from tileweld.blueprint.warpgroups import LINE, ROWS, WARPGROUP
 from tileweld.blueprint.writer import Writer
+from tileweld.dtypes import element_type
 from tileweld.fusion.body import Body
 from tileweld.kernels.contraction.epilogue import Epilogue
 from tileweld.kernels.contraction.fragments import is_transposed
@@ -83,7 +84,8 @@ class _Product:
         self._copy_side(self.problem.rhs, batch, column, self.columns, step, base + self.rows * LINE)
 
     def _multiply(self, bands: Sequence[tuple[ir.Variable, ...]], number: Index) -> None:
-        k, element, base = self.k, ELEMENTS[self.problem.element.name], self._stage(number)
+        k, element, base = self.k, element_type(self.problem.element).matrix, self._stage(number)
+        assert element is not None
         depth = min(4, ceil_div(4 * self.problem.k, self.step))
         rhs = k.value(base + (self.left + self.rows) * LINE).operand
         for at, totals in enumerate(bands):

@@ -2,25 +2,28 @@
 
 import numpy as np
 
-from tileweld.dtypes import BOOL, DTYPES, FLOAT16, FLOAT32, INT32
-from tileweld.errors import GraphError
-from tileweld.frontends.common.types import (
+from tileweld.dtypes import (
+    BOOL,
+    DTYPES,
+    FLOAT16,
+    FLOAT32,
     FLOAT64,
-    SIGN,
+    INT32,
+    INT64,
     UINT32,
-    bits_of,
+    UINT64,
     carrier,
     is_float,
     limits,
-    rounded,
-    unsigned_to_float,
-    wrapped,
 )
+from tileweld.errors import GraphError
+from tileweld.frontends.common.types import SIGN, bits_of, rounded, wrapped
 from tileweld.frontends.onnx.node import Node, Result, Typed, converts, one_of, tensor_of_sizes
 from tileweld.frontends.onnx.types import numpy_type
 from tileweld.graph import ops
 from tileweld.graph.ops.call import apply
 from tileweld.graph.ops.elementwise import wide
+from tileweld.graph.ops.integers import unsigned_shift
 from tileweld.graph.primitives import Bitcast
 from tileweld.graph.tensor import Tensor
 
@@ -33,9 +36,12 @@ def _cast_to(node: Node, dtype: np.dtype, saturate: int, mode: str) -> Result:
         with np.errstate(all="ignore"):
             return node.array(0).astype(dtype)
     node.wide_type = dtype
-    x = tensor_of_sizes(value.sizes, FLOAT32) if value.sizes is not None and is_float(dtype) else node[0]
+    x = tensor_of_sizes(value.sizes, INT64) if value.sizes is not None else node[0]
     if value.dtype == UINT32 and not node.on_host:
-        x = unsigned_to_float(x) if is_float(dtype) else node.guard(x, x >= 0) if dtype.itemsize == 8 else x
+        x = ops.cast(x, INT64) & 2**32 - 1
+    if value.dtype == UINT64 and not node.on_host and is_float(dtype):
+        # The lowest bit stays, so that the half rounds as the whole would.
+        x = ops.where(x < 0, ops.cast(unsigned_shift(x, 1) | x & 1, FLOAT32) * 2, ops.cast(x, FLOAT32))
     if dtype in DTYPES or dtype == FLOAT64:
         return ops.cast(x, carrier(dtype))
     if is_float(dtype):
@@ -43,13 +49,13 @@ def _cast_to(node: Node, dtype: np.dtype, saturate: int, mode: str) -> Result:
         if dtype.name.endswith("uz") and node.opset < 24:
             x = ops.where(abs(x) < np.inf, x, np.nan)
         return rounded(x, dtype, bool(saturate), mode)
+    if dtype in (UINT32, UINT64):
+        signed, top = carrier(dtype), 2 ** (bits_of(dtype) - 1)
+        if not is_float(x.dtype):
+            return ops.cast(x, signed)
+        return ops.where(wide(x) < float(top), ops.cast(x, signed), ops.cast(wide(x) - float(top), signed) ^ -top)
     whole = ops.cast(x, INT32)
-    if x.dtype.kind == "f" and dtype == UINT32:
-        return ops.where(wide(x) < 2.0**31, whole, ops.cast(wide(x) - 2.0**31, INT32) ^ SIGN)
-    if x.dtype.kind == "f" and dtype.itemsize == 8:
-        # No int64 holds an infinity either. Models cast the logarithm of 0, and then choose something else.
-        return node.guard(whole, ((wide(x) >= -(2.0**31)) & (wide(x) < 2.0**31)) | ~(abs(wide(x)) < 2.0**63))
-    if x.dtype.kind == "f":
+    if is_float(x.dtype):
         # ONNX leaves a float outside the range undefined. This is what its reference gives for the smallest types.
         whole = ops.where((whole < int(limits(dtype).min)) | (whole > int(limits(dtype).max)), 0, whole)
     return ops.cast(wrapped(whole, dtype), carrier(dtype))
@@ -73,7 +79,9 @@ def _bits(x: Tensor, dtype: np.dtype) -> Tensor:
         bits, size = apply(Bitcast(INT32), wide(ops.cast(x, FLOAT16))), abs(wide(ops.cast(x, FLOAT16)))
         normal = ops.where(size < np.inf, ((bits & ~SIGN) >> 13) - (112 << 10), bits >> 13 & 0x7FFF)
         return bits >> 16 & 0x8000 | ops.where(size < 2.0**-14, ops.cast(size * 2.0**24, INT32), normal)
-    return apply(Bitcast(INT32), x) >> 32 - bits_of(dtype) if is_float(dtype) else ops.cast(x, INT32)
+    if is_float(dtype):
+        return apply(Bitcast(INT32), wide(ops.cast(x, dtype))) >> 32 - bits_of(dtype)
+    return ops.cast(x, INT32)
 
 
 @converts("BitCast")
@@ -83,6 +91,8 @@ def _bit_cast(node: Node, *, to: int) -> Result:
         raise GraphError(f"{source} and {dtype} differ in width")
     if node.on_host:
         return node.array(0).view(dtype)
+    if {source, dtype} <= {INT64, UINT64}:
+        return Typed(node[0], dtype)
     if dtype.itemsize == 8 or (dtype.itemsize == 1 and (is_float(source) or is_float(dtype))):
         raise GraphError(f"a device doesn't hold the bits of both {source} and {dtype}. Export the model without it")
     bits = _bits(node[0], source)
@@ -92,5 +102,5 @@ def _bit_cast(node: Node, *, to: int) -> Result:
         small = apply(Bitcast(INT32), ops.cast(size, FLOAT32) * 2.0**-24)
         return ops.cast(apply(Bitcast(FLOAT32), ops.where(size < 0x400, small, normal) | bits >> 15 << 31), FLOAT16)
     if is_float(dtype):
-        return Typed(apply(Bitcast(FLOAT32), bits << 32 - bits_of(dtype)), dtype)
+        return ops.cast(apply(Bitcast(FLOAT32), bits << 32 - bits_of(dtype)), dtype)
     return Typed(ops.cast(bits if dtype == BOOL else wrapped(bits, dtype), carrier(dtype)), dtype)

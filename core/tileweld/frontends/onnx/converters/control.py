@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.dtypes import BOOL
+from tileweld.dtypes import BOOL, INT64
 from tileweld.errors import GraphError, LimitError
-from tileweld.frontends.common.types import INT64
 from tileweld.frontends.onnx.network import Network
 from tileweld.frontends.onnx.node import Node, Result, Typed, Value, converts
 from tileweld.frontends.onnx.types import numpy_type

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.dtypes import FLOAT32, INT32, extremes
-from tileweld.frontends.common.types import FLOAT64, INT64, UINT32
+from tileweld.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, is_float
 from tileweld.frontends.onnx.node import CONVERTERS, Converter, Node, Result, converts, one_of
 from tileweld.graph import ops
 from tileweld.graph.ops.checks import divisor
 from tileweld.graph.ops.elementwise import elementwise, narrow, wide
 from tileweld.graph.ops.integers import unsigned_shift
-from tileweld.graph.tensor import Array, Tensor
+from tileweld.graph.tensor import Tensor
 
 
 def _over(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -26,7 +25,21 @@ _ELEMENTARY = "Acos Asin Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p 
 _SAME: dict[str, tuple[Any, ...]] = {
     **{name: (getattr(ops, name.lower()),) for name in _ELEMENTARY.split()},
     **{f"Bitwise{name}": (getattr(ops, f"bitwise_{name.lower()}"),) for name in ("And", "Or", "Xor", "Not")},
+    "Abs": (ops.abs,),
+    "Add": (ops.add,),
     "And": (ops.logical_and,),
+    "Equal": (ops.equal,),
+    "Greater": (ops.greater,),
+    "GreaterOrEqual": (ops.greater_equal,),
+    "Less": (ops.less,),
+    "LessOrEqual": (ops.less_equal,),
+    "Max": (_over(ops.maximum),),
+    "Min": (_over(ops.minimum),),
+    "Mul": (ops.multiply,),
+    "Neg": (ops.negative,),
+    "PRelu": (ops.prelu,),
+    "Sub": (ops.subtract,),
+    "Sum": (_over(ops.add),),
     "Elu": (ops.elu, "alpha"),
     "HardSigmoid": (ops.hard_sigmoid, "alpha", "beta"),
     "HardSwish": (ops.hard_swish,),
@@ -45,17 +58,6 @@ _SAME: dict[str, tuple[Any, ...]] = {
     "Xor": (ops.logical_xor,),
 }
 
-#: Those whose integer result can be larger than their operands.
-_GROWING: dict[str, Callable[..., Tensor]] = {
-    "Abs": ops.abs,
-    "Add": ops.add,
-    "Mul": ops.multiply,
-    "Neg": ops.negative,
-    "PRelu": ops.prelu,
-    "Sub": ops.subtract,
-    "Sum": _over(ops.add),
-}
-
 
 def _same(node: Node, **attributes: Any) -> Tensor:
     return _SAME[node.info.op_type][0](*node.tensors(), **attributes)
@@ -71,52 +73,6 @@ def _area(node: Node) -> Result:
         with np.errstate(invalid="ignore"):
             return np.asarray((np.arccosh if node.info.op_type == "Acosh" else np.arcsinh)(node.array(0)))
     return getattr(ops, node.info.op_type.lower())(node[0])
-
-
-@converts(*_GROWING)
-def _growing(node: Node) -> Tensor:
-    return node.exactly(_GROWING[node.info.op_type], *node.tensors())
-
-
-_COMPARISONS: dict[str, tuple[Callable[..., Tensor], np.ufunc]] = {
-    "Equal": (ops.equal, np.equal),
-    "Greater": (ops.greater, np.greater),
-    "GreaterOrEqual": (ops.greater_equal, np.greater_equal),
-    "Less": (ops.less, np.less),
-    "LessOrEqual": (ops.less_equal, np.less_equal),
-}
-
-
-def _beyond(node: Node, position: int) -> Array | None:
-    """Where an int64 constant lies above (1) or below (-1) all that the device holds; None if nowhere."""
-    value, (least, greatest) = node.value(position), extremes(INT32)
-    if node.on_host or value.array is None or value.is_input or value.dtype != INT64:
-        return None
-    sides = np.asarray((value.array > greatest).astype(INT32) - (value.array < least))
-    return sides if sides.any() else None
-
-
-def _clamped(node: Node, position: int) -> Tensor:
-    return node.graph.constant(np.clip(node.array(position), *extremes(INT32)), INT32)
-
-
-@converts(*_COMPARISONS)
-def _compare(node: Node) -> Tensor:
-    compare, on_host = _COMPARISONS[node.info.op_type]
-    for at, order in ((0, -1), (1, 1)):
-        if (sides := _beyond(node, at)) is not None:
-            within = compare(*(node[1 - at], _clamped(node, at))[::order])
-            return ops.where(sides != 0, on_host(*(0, sides)[::order]), within)
-    return compare(*node.tensors())
-
-
-@converts("Max", "Min")
-def _extreme(node: Node) -> Tensor:
-    """Exporters write an int64's extreme for "no bound"."""
-    function, winning = (ops.maximum, 1) if node.info.op_type == "Max" else (ops.minimum, -1)
-    beyond = [_beyond(node, at) for at in range(len(node.values))]
-    loses = [sides is not None and not (sides == winning).any() for sides in beyond]
-    return functools.reduce(function, [_clamped(node, at) if lost else node[at] for at, lost in enumerate(loses)])
 
 
 @converts("Gelu", lacks=one_of(approximate=("none", "tanh")))
@@ -138,7 +94,7 @@ def _where(node: Node) -> Tensor:
 
 @converts("Div")
 def _div(node: Node) -> Tensor:
-    return node.exactly(ops.divide, node[0], divisor(node[1], node.info.label))
+    return node[0] / divisor(node[1], node.info.label)
 
 
 @converts("Mod")
@@ -151,21 +107,20 @@ def _mod(node: Node, *, fmod: int = 0) -> Tensor:
 def _pow(node: Node) -> Result:
     base, exponent = node.tensors()
     if base.dtype == exponent.dtype:
-        return node.exactly(ops.pow, base, exponent)
-    if base.dtype.kind == "f":
+        return ops.pow(base, exponent)
+    if is_float(base.dtype):
         return narrow(ops.pow(wide(base), ops.cast(exponent, FLOAT32)), base.dtype)
-    whole = ops.pow(ops.cast(base, INT32), ops.cast(exponent, INT32))
-    if node.on_host and exponent.dtype.kind == "f":
+    integer = INT64 if INT64 in (base.dtype, exponent.dtype) else INT32
+    whole = ops.pow(ops.cast(base, integer), ops.cast(exponent, integer))
+    if node.on_host and is_float(exponent.dtype):
         with np.errstate(all="ignore"):
             return np.asarray(np.power(node.array(0), node.array(1), dtype=np.float64)).astype(node.value(0).dtype)
-    power = ops.pow(ops.cast(base, FLOAT32), ops.cast(exponent, FLOAT32))
-    if exponent.dtype.kind == "f":
+    if is_float(exponent.dtype):
+        power = ops.pow(ops.cast(base, FLOAT32), ops.cast(exponent, FLOAT32))
         # A float power that is a few ULP below a whole number would truncate to the one before.
         nearest = ops.round(power)
-        snapped = ops.cast(ops.where(abs(power - nearest) <= abs(power) * 2.0**-21, nearest, power), INT32)
+        snapped = ops.cast(ops.where(abs(power - nearest) <= abs(power) * 2.0**-21, nearest, power), integer)
         whole = ops.where(ops.equal(exponent, ops.floor(exponent)), whole, snapped)
-    if node.is_narrowed:
-        whole = node.guard(whole, abs(power) < 2.0**31)
     return ops.cast(whole, base.dtype)
 
 
@@ -181,9 +136,7 @@ def _clip(node: Node, *, min: float = float(np.finfo("f").min), max: float = flo
         value = node.value(position)
         if value.array is None or value.is_input or node.on_host or value.dtype.kind == "V" or value.array.size != 1:
             return ops.reshape(node[position], ())
-        # As a number it costs no buffer, and an int64 "no bound" needn't fit the device.
-        number = value.array.item()
-        return None if number * (-1) ** position > extremes(x.dtype)[1] + 1 else number
+        return value.array.item()  # As a number it costs no buffer.
 
     return ops.clip(x, bound(1), bound(2))
 
@@ -195,17 +148,12 @@ def _shift(node: Node, *, direction: str) -> Result:
         return np.asarray((np.left_shift if direction == "LEFT" else np.right_shift)(node.array(0), node.array(1)))
     x, count = node.tensors()
     if direction == "LEFT":
-        shifted = x << count
-        return (
-            node.guard(shifted, ops.equal(shifted >> count, x) | (count < 0) | (count > 63))
-            if node.is_narrowed
-            else shifted
-        )
-    if dtype != UINT32:
+        return x << count
+    if dtype not in (UINT32, UINT64):
         return x >> count
     return ops.where(ops.equal(count, 0), x, unsigned_shift(x, 1) >> count - 1)
 
 
 @converts("Einsum")
 def _einsum(node: Node, *, equation: str) -> Tensor:
-    return node.exactly(functools.partial(ops.einsum, equation), *node.tensors())
+    return ops.einsum(equation, *node.tensors())

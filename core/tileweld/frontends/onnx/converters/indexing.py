@@ -2,15 +2,14 @@
 
 import numpy as np
 
-from tileweld.dtypes import BOOL, INT32, UINT8
+from tileweld.dtypes import BOOL, INT32, INT64, UINT8
 from tileweld.errors import GraphError
-from tileweld.frontends.common.types import INT64
 from tileweld.frontends.onnx.node import Node, Typed, converts, one_of
 from tileweld.frontends.onnx.types import numpy_type
 from tileweld.graph import ops
 from tileweld.graph.ops.call import axis_of, constant
 from tileweld.graph.ops.checks import required
-from tileweld.graph.ops.shapes import along, positions
+from tileweld.graph.ops.shapes import along, as_int32, positions
 from tileweld.graph.primitives.rules import require_rank
 from tileweld.graph.tensor import Array, Tensor, check_table
 
@@ -30,25 +29,21 @@ def _gather_nd(node: Node, *, batch_dims: int = 0) -> Tensor:
 @converts("Scatter", "ScatterElements", "ScatterND", lacks=one_of(reduction=tuple(_REDUCTIONS)))
 def _scatter(node: Node, *, axis: int = 0, reduction: str = "none") -> Tensor:
     (x, indices, updates), kind = node.tensors(), _REDUCTIONS[reduction]
-
-    def scatter(x: Tensor, updates: Tensor) -> Tensor:
-        updates = -updates if reduction == "sub" else updates
-        if node.info.op_type == "ScatterND":
-            return ops.scatter_nd(x, indices, updates, kind)
-        return ops.scatter(x, indices, updates, axis, kind)
-
-    return node.exactly(scatter, x, updates) if kind in ("sum", "product") else scatter(x, updates)
+    updates = -updates if reduction == "sub" else updates
+    if node.info.op_type == "ScatterND":
+        return ops.scatter_nd(x, indices, updates, kind)
+    return ops.scatter(x, indices, updates, axis, kind)
 
 
 @converts("CumSum", "CumProd", by_value=(1,))
 def _running(node: Node, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
     scan = ops.cumsum if node.info.op_type == "CumSum" else ops.cumprod
-    return node.exactly(lambda x: scan(x, node.scalar(1), bool(exclusive), bool(reverse)), node[0])
+    return scan(node[0], node.scalar(1), bool(exclusive), bool(reverse))
 
 
 @converts("TopK", by_value=(1,))
 def _top_k(node: Node, *, axis: int = -1, k: int = 0, largest: int = 1, sorted: int = 1) -> list[Tensor | Typed]:
-    if node.on_host:  # Sorting compares 32 bits, and an array may have 64. Its ranks are in the same order.
+    if node.on_host:  # Sorting takes no float64 or uint64. Its ranks are in the same order.
         ranks = np.unique(node.array(0), return_inverse=True)[1].reshape(node[0].shape)
         indices = ops.topk(constant(ranks, INT32), node.scalar(1, k), axis, bool(largest))[1]
         return [ops.take_along_axis(node[0], indices, axis), Typed(indices, INT64)]
@@ -58,7 +53,7 @@ def _top_k(node: Node, *, axis: int = -1, k: int = 0, largest: int = 1, sorted: 
 
 @converts("OneHot", by_value=(1,))
 def _one_hot(node: Node, *, axis: int = -1) -> Typed:
-    indices, values = ops.cast(node[0], INT32), ops.reshape(node[2], 2)
+    indices, values = ops.cast(node[0], INT64 if node[0].dtype == INT64 else INT32), ops.reshape(node[2], 2)
     hot = ops.one_hot(indices, int(node.scalar(1)), axis, BOOL)
     return Typed(ops.where(hot, values[1], values[0]), node.value(2).dtype)
 
@@ -82,7 +77,7 @@ def _eye_like(node: Node, *, dtype: int = 0, k: int = 0) -> Array:
 
 def reversed_within(x: Tensor, lengths: Tensor, time: int, batch: int) -> Tensor:
     """Reverses the first `lengths` of each sequence."""
-    steps, lengths = positions(x.shape[time], time, x.ndim), along(lengths, batch, x.ndim)
+    steps, lengths = positions(x.shape[time], time, x.ndim), along(as_int32(lengths), batch, x.ndim)
     return ops.take_along_axis(
         x, ops.broadcast_to(ops.where(steps < lengths, lengths - 1 - steps, steps), x.shape), time
     )
@@ -111,4 +106,6 @@ def _tensor_scatter(node: Node, *, axis: int = -2, mode: str = "linear") -> Tens
     if mode == "linear":
         fits = (starts >= 0) & (starts <= cache.shape[axis] - update.shape[axis])
         starts = required(starts, fits, f"{node.info.label}: the update would lie outside the cache")
-    return overwritten(cache, update, starts, axis, mode == "circular")
+    else:
+        starts = starts % cache.shape[axis_of(cache, axis)]
+    return overwritten(cache, update, ops.cast(starts, INT32), axis, mode == "circular")

@@ -1,20 +1,21 @@
 """Products, the normalizations and Resize."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from tileweld.dtypes import is_float
 from tileweld.errors import GraphError
 from tileweld.frontends.onnx.converters.quantized import integer_product
-from tileweld.frontends.onnx.node import Node, NodeInfo, Result, Typed, converts, one_of
+from tileweld.frontends.onnx.node import Node, Result, Typed, converts, one_of
 from tileweld.graph import ops
 from tileweld.graph.ops import call
 from tileweld.graph.ops.call import axes_of, axis_of, constant, integer
 from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.ops.reductions import moments, scale_and_shift
 from tileweld.graph.ops.resampling import COORDINATES, ROUNDINGS, Sampling, Stretch, resample
-from tileweld.graph.ops.shapes import along, positions
+from tileweld.graph.ops.shapes import positions
 from tileweld.graph.primitives import Broadcast
 from tileweld.graph.primitives.rules import require_rank
 from tileweld.graph.tensor import Tensor
@@ -23,7 +24,7 @@ from tileweld.graph.tensor import Tensor
 @converts("MatMul")
 def _matmul(node: Node) -> Tensor:
     y = integer_product(node, lambda x: x, lambda x: x, node[1].ndim - 1)
-    return node.exactly(ops.matmul, *node.tensors()) if y is None else y
+    return node[0] @ node[1] if y is None else y
 
 
 @converts("Det")
@@ -54,23 +55,21 @@ def _local_response(node: Node, *, size: int, alpha: float = 1e-4, beta: float =
 @converts("Gemm")
 def gemm(node: Node, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0) -> Tensor:
     def scaled(x: Tensor, factor: float) -> Tensor:
-        return x if factor == 1 else ops.affine(x, factor, 0) if x.dtype.kind == "f" else x * factor
+        return x if factor == 1 else ops.affine(x, factor, 0) if is_float(x.dtype) else x * factor
 
     def transposed(x: Tensor, wanted: int) -> Tensor:
         return ops.permute(x, (*range(x.ndim - 2), -1, -2)) if wanted and x.ndim > 1 else x
 
-    def general(a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
-        if node.opset < 29:
-            require_rank(a, 2, "a matrix")
-        require_rank(b, 2, "a matrix")
-        y = integer_product(node, lambda x: transposed(x, transA), lambda x: transposed(x, transB), 0 if transB else 1)
-        y = scaled(transposed(a, transA) @ transposed(b, transB) if y is None else y, alpha)
-        if c is None or not beta:
-            return y
-        Broadcast(y.shape).infer(c)
-        return y + scaled(c, beta)
-
-    return node.exactly(general, *(node[position] for position in range(2 + node.has(2))))
+    a, b = node[0], node[1]
+    if node.opset < 29:
+        require_rank(a, 2, "a matrix")
+    require_rank(b, 2, "a matrix")
+    y = integer_product(node, lambda x: transposed(x, transA), lambda x: transposed(x, transB), 0 if transB else 1)
+    y = scaled(transposed(a, transA) @ transposed(b, transB) if y is None else y, alpha)
+    if not node.has(2) or not beta:
+        return y
+    Broadcast(y.shape).infer(node[2])
+    return y + scaled(node[2], beta)
 
 
 def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:

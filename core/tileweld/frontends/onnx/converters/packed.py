@@ -27,5 +27,5 @@ def block_weights(codes: Array, bits: int, scales: Array, zeros: Array, block: i
     if spare := -codes.shape[1] % 4:
         codes = np.pad(codes, [(0, 0), (0, spare)])
     words = np.ascontiguousarray(codes).view(INT32)
-    parts = (apply(Constant(each)) for each in (words, carried(scales, "the scales"), zeros))
+    parts = (apply(Constant(each)) for each in (words, carried(scales), zeros))
     return apply(Unpack(bits, block, columns), *parts)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.dtypes import BYTES, FLOAT16, FLOAT32, UINT8
+from tileweld.dtypes import BYTES, FLOAT16, FLOAT32, UINT8, carrier, is_float, limits
 from tileweld.frontends.common.layouts import convolved
-from tileweld.frontends.common.types import bits_of, carrier, is_float, limits, rounded
+from tileweld.frontends.common.types import bits_of, rounded
 from tileweld.frontends.onnx.converters.packed import block_weights
 from tileweld.frontends.onnx.converters.windows import CONV_ATTRIBUTES, conv_lacks
 from tileweld.frontends.onnx.node import Node, NodeInfo, Quantized, Typed, converts

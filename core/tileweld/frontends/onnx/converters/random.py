@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tileweld.dtypes import FLOAT16, FLOAT32, INT32
-from tileweld.frontends.common.types import carrier
+from tileweld.dtypes import FLOAT16, FLOAT32, INT32, carrier
 from tileweld.frontends.onnx.node import Node, Typed, converts
 from tileweld.frontends.onnx.types import numpy_type
 from tileweld.graph import ops

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.dtypes import FLOAT32, INT32
-from tileweld.frontends.common.types import INT64, limits
+from tileweld.dtypes import FLOAT32, INT64, is_float, limits
 from tileweld.frontends.onnx.node import Node, Result, converts
 from tileweld.graph import ops
 from tileweld.graph.ops.call import axes_of, axis_of, integer
-from tileweld.graph.ops.elementwise import narrow, wide
+from tileweld.graph.ops.elementwise import accumulator, narrow, wide
 from tileweld.graph.tensor import Tensor
 
 _KINDS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
@@ -25,25 +24,25 @@ def _reduce(node: Node, *, axes: Sequence[int] = (), keepdims: int = 1, noop_wit
     count = math.prod(x.shape[axis] for axis in chosen)
     match node.info.op_type:
         case "ReduceSum":
-            return node.exactly(lambda x: ops.sum(x, chosen, keep), x)
+            return ops.sum(x, chosen, keep)
         case "ReduceL1":
-            return node.exactly(lambda x: ops.sum(abs(x), chosen, keep), x)
+            return ops.sum(abs(x), chosen, keep)
         case "ReduceSumSquare":
-            return node.exactly(lambda x: ops.sum(x * x, chosen, keep), x)
+            return ops.sum(x * x, chosen, keep)
         case "ReduceProd":
-            return node.exactly(lambda x: ops.prod(x, chosen, keep), x)
+            return ops.prod(x, chosen, keep)
         case "ReduceLogSum":
             return narrow(ops.log(ops.sum(ops.cast(x, FLOAT32), chosen, keep)), x.dtype)
         case "ReduceLogSumExp":
             return narrow(ops.logsumexp(ops.cast(x, FLOAT32), chosen, keep), x.dtype)
         case "ReduceMean":
             return ops.mean(x, chosen, keep)
-        case "ReduceL2" if x.dtype.kind != "f":
+        case "ReduceL2" if not is_float(x.dtype):
             if node.on_host:
                 return np.asarray(
                     np.sqrt(np.sum(node.array(0).astype(np.float64) ** 2, chosen, keepdims=keep)), node.value(0).dtype
                 )
-            return ops.cast(_whole_length(node, ops.cast(x, INT32), chosen, keep), x.dtype)
+            return ops.cast(_whole_length(ops.cast(x, accumulator(x.dtype)), chosen, keep), x.dtype)
         case "ReduceL2":
             return narrow(ops.sqrt(ops.sum(wide(x) * wide(x), chosen, keep)), x.dtype)
     if not count and (dtype := node.value(0).dtype).kind in "iu":
@@ -52,16 +51,15 @@ def _reduce(node: Node, *, axes: Sequence[int] = (), keepdims: int = 1, noop_wit
     return (ops.max if node.info.op_type == "ReduceMax" else ops.min)(x, chosen, keep)
 
 
-def _whole_length(node: Node, x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+def _whole_length(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
     """The root of the sum of squares, rounded down: exact below 2²⁴, and as good as a float32 from there."""
     floats = ops.cast(x, FLOAT32)
     estimate = ops.sqrt(ops.sum(floats * floats, axes, keep))
     # The sum may wrap, but its distance from the square of a good estimate doesn't.
-    total, root = ops.sum(x * x, axes, keep), ops.cast(estimate, INT32)
+    total, root = ops.sum(x * x, axes, keep), ops.cast(estimate, x.dtype)
     step = ops.round(ops.cast(total - root * root, FLOAT32) / ops.maximum(estimate * 2, 1))
-    better = root + ops.cast(step, INT32)
-    result = ops.where(estimate < 2.0**24, better - ops.cast(total - better * better < 0, INT32), root)
-    return node.guard(result, estimate < 2.0**31) if node.is_narrowed else result
+    better = root + ops.cast(step, x.dtype)
+    return ops.where(estimate < 2.0**24, better - ops.cast(total - better * better < 0, x.dtype), root)
 
 
 @converts("ArgMax", "ArgMin")

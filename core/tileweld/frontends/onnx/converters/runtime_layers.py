@@ -18,7 +18,7 @@ from tileweld.graph.ops.call import axis_of, constant, integer
 from tileweld.graph.ops.checks import required
 from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.ops.reductions import moments, scale_and_shift
-from tileweld.graph.ops.shapes import along, positions
+from tileweld.graph.ops.shapes import along, as_int32, positions
 from tileweld.graph.primitives.rules import require_rank
 from tileweld.graph.tensor import Tensor
 
@@ -149,7 +149,7 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     MS + "RotaryEmbedding", lacks=one_of(is_packed_batching=(0,), scale=(1.0,)), shared=("is_packed_batching", "scale")
 )
 def _rotary(node: Node, *, interleaved: int = 0, num_heads: int = 0, rotary_embedding_dim: int = 0, **_: Any) -> Tensor:
-    given, steps, cos, sin = node.tensors()
+    given, steps, cos, sin = node[0], as_int32(node[1]), node[2], node[3]
     x = given if given.ndim == 4 else _heads(given, num_heads or given.shape[-1] // (2 * cos.shape[-1]))
     steps = steps if steps.ndim == 2 and steps.size > 1 else ops.reshape(steps, (1, 1)) + positions(x.shape[2], 0, 1)
     pairs = (rotary_embedding_dim or x.shape[3]) // 2
@@ -263,8 +263,9 @@ def _group_query(
     if do_rotary:
         turns = steps
         if node.has(9):
+            given = as_int32(node[9])
             # For a first prompt, ONNX Runtime counts on from the first position that it is given.
-            turns = ops.reshape(node[9], -1)[:1] + steps if length == total else ops.reshape(node[9], steps.shape)
+            turns = ops.reshape(given, -1)[:1] + steps if length == total else ops.reshape(given, steps.shape)
         cos, sin = ops.gather(node[7], turns), ops.gather(node[8], turns)
         q, k = _rotated(q, cos, sin, rotary_interleaved), _rotated(k, cos, sin, rotary_interleaved)
 

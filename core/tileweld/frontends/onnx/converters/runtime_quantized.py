@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.dtypes import FLOAT32, UINT8
+from tileweld.dtypes import FLOAT32, UINT8, limits
 from tileweld.errors import GraphError
 from tileweld.frontends.common.layouts import average_pool
-from tileweld.frontends.common.types import bits_of, limits
+from tileweld.frontends.common.types import bits_of
 from tileweld.frontends.onnx.converters.packed import block_weights, unpacked
 from tileweld.frontends.onnx.converters.quantized import dequantize_linear, dynamic_quantize, quantize_linear
 from tileweld.frontends.onnx.converters.runtime_layers import MS, without

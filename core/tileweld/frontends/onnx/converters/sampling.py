@@ -15,7 +15,7 @@ from tileweld.graph import ops
 from tileweld.graph.ops.call import constant, integer, integers
 from tileweld.graph.ops.checks import required
 from tileweld.graph.ops.elementwise import narrow, wide
-from tileweld.graph.ops.shapes import along, positions, take
+from tileweld.graph.ops.shapes import along, as_int32, positions, take
 from tileweld.graph.primitives.rules import require_rank
 from tileweld.graph.tensor import Tensor, counting
 
@@ -112,7 +112,7 @@ def _roi_align(
 ) -> Tensor:
     x, centred = node[0], node.opset >= 16 and coordinate_transformation_mode == "half_pixel"
     images, rois = (
-        _images(node, node[2], x),
+        _images(node, as_int32(node[2]), x),
         ops.reshape(wide(node[1]), (node[2].size, 4)) * spatial_scale - centred / 2,
     )
     axes, counts = [], constant(1.0)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from tileweld.dtypes import INT64
 from tileweld.errors import GraphError
-from tileweld.frontends.common.types import INT64
 from tileweld.frontends.onnx.node import Node, converts, one_of
 from tileweld.graph.ops.call import axis_of
 from tileweld.graph.tensor import Array

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tileweld.dtypes import INT32
+from tileweld.dtypes import INT64, carrier
 from tileweld.errors import GraphError
-from tileweld.frontends.common.types import INT64, carried
+from tileweld.frontends.common.types import carried
 from tileweld.frontends.onnx.node import Node, Result, Typed, Value, converts, one_of
 from tileweld.frontends.onnx.sizes import of_sizes
 from tileweld.graph import ops
-from tileweld.graph.ops.call import apply, axes_of, axis_of, constant, integer, sizes
+from tileweld.graph.ops.call import axes_of, axis_of, constant, integer, iota, sizes
 from tileweld.graph.ops.shapes import positions, tiled, with_rank
-from tileweld.graph.primitives import Iota
 from tileweld.graph.primitives.rules import require_rank
 from tileweld.graph.sizes import is_fixed
 from tileweld.graph.tensor import Array, Shape, Tensor, check_limits, counting
@@ -38,7 +37,7 @@ def _dropout(node: Node, *, ratio: float = 0.5, seed: int = 0) -> tuple[Value, R
 def _filled(value: Array, shape: Shape) -> Result:
     if is_fixed(*shape):
         return np.broadcast_to(value, shape)
-    return Typed(ops.broadcast_to(constant(carried(value, "its value")), shape), value.dtype)
+    return Typed(ops.broadcast_to(constant(carried(value)), shape), value.dtype)
 
 
 @converts("Constant", shared=("value", "value_float", "value_floats", "value_int", "value_ints"))
@@ -71,7 +70,7 @@ def _size(node: Node) -> Value:
 def _range(node: Node, *, stash_type: int = 1) -> Result:
     if any(node.value(at).sizes is not None for at in range(2)) and (step := node.scalar(2)):
         (first,), (last,) = node.integers(0), node.integers(1)
-        return apply(Iota((max(-((first - last) // step), 0),), first, step))
+        return iota((max(-((first - last) // step), 0),), first, step, carrier(node.value(0).dtype))
     if any(node.array(at).size != 1 or not np.isfinite(node.array(at)) for at in range(3)) or not node.array(2):
         raise GraphError("its start, limit and delta must be finite scalars, and the delta not 0")
     start, limit, delta = (node.scalar(position) for position in range(3))
@@ -165,7 +164,7 @@ def _slice(node: Node, *, starts: Integers = None, ends: Integers = None, axes: 
 
 @converts("Gather")
 def _gather(node: Node, *, axis: int = 0) -> Tensor:
-    return ops.gather(node[0], constant(node.array(1), INT32) if node.on_host else node[1], axis)
+    return ops.gather(node[0], constant(node.array(1), INT64) if node.on_host else node[1], axis)
 
 
 @converts("Pad", by_value=(1, 3), lacks=one_of(mode=("constant", "edge", "reflect", "wrap")))

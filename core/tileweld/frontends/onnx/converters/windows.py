@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.dtypes import FLOAT32
+from tileweld.dtypes import FLOAT32, INT64
 from tileweld.errors import GraphError
 from tileweld.frontends.common.layouts import (
     average_pool,
@@ -19,7 +19,6 @@ from tileweld.frontends.common.layouts import (
     slides_of,
     transposed,
 )
-from tileweld.frontends.common.types import INT64
 from tileweld.frontends.onnx.node import Node, Result, Typed, converts, one_of
 from tileweld.graph import ops
 from tileweld.graph.ops.call import constant, integer, integers

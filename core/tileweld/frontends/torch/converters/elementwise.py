@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tileweld.dtypes import BOOL, INT32
-from tileweld.frontends.common.types import INT64, is_float
+from tileweld.dtypes import BOOL, INT32, is_float
 from tileweld.frontends.torch.steps import CONVERTERS, Step, converts
 from tileweld.graph import ops
 from tileweld.graph.ops.call import apply
@@ -33,7 +32,7 @@ def _angle(y: Tensor, x: Tensor) -> Tensor:
 
 
 _ELEMENTARY = "acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log1p reciprocal rsqrt sigmoid sin sinh sqrt"
-#: Each takes its tensors in 32 bits.
+#: Each takes its tensors in at least 32 bits.
 _PLAIN: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(ops, name) for name in (*_ELEMENTARY.split(), "tan", "tanh", "relu", "minimum", "maximum")},
     "atan2": _angle,
@@ -47,6 +46,7 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "silu": ops.swish,
     "hardswish": ops.hard_swish,
     "hardsigmoid": lambda x: ops.hard_sigmoid(x, 1 / 6, 0.5),
+    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor __lshift__.Scalar": ops.left_shift,
     "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar": ops.right_shift,
 }
 
@@ -60,15 +60,15 @@ for _names, _function in _PLAIN.items():
 
 
 @converts("abs neg mul.Tensor mul.Scalar")
-def _growing(step: Step, *operands: Any) -> Tensor:
+def _product(step: Step, *operands: Any) -> Tensor:
     function = {"abs": ops.abs, "neg": ops.negative, "mul": ops.multiply}[step.kind]
-    return step.exactly(function, *map(step.factor, operands))  # type: ignore[arg-type]
+    return function(*map(step.factor, operands))  # type: ignore[operator]
 
 
 @converts("add.Tensor add.Scalar sub.Tensor sub.Scalar")
 def _add(step: Step, a: Any, b: Any, alpha: Any = 1) -> Tensor:
-    b = step.wide(b) if is_exactly(alpha, 1) else step.exactly(ops.multiply, step.wide(b), step.wide(alpha))
-    return step.exactly(ops.add if step.kind == "add" else ops.subtract, step.wide(a), b)
+    b = step.wide(b) if is_exactly(alpha, 1) else step.wide(b) * step.wide(alpha)
+    return step.wide(a) + b if step.kind == "add" else step.wide(a) - b
 
 
 @converts("fmod.Tensor fmod.Scalar remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
@@ -81,9 +81,9 @@ def _remainder(step: Step, a: Any, b: Any) -> Tensor:
 def _divide(step: Step, a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
     a, b = step.wide(a), divisor(step.factor(b), step.label)
     if rounding_mode == "floor" or step.kind == "floor_divide":
-        return step.quotient(a // b, a, b)
+        return a // b
     if rounding_mode is None or not is_float(step.dtype):
-        return step.quotient(a / b, a, b)
+        return a / b
     # A device's quotient may lie just below a whole number that the exact one reaches.
     return ops.where(abs(a / b) < 2.0**22, ops.round((a - elementwise("fmod", a, b)) / b), _truncated(a / b))
 
@@ -92,21 +92,14 @@ def _divide(step: Step, a: Any, b: Any, rounding_mode: str | None = None) -> Ten
 def _power(step: Step, base: Any, exponent: Any) -> Tensor:
     if isinstance(exponent, float) and abs(exponent) == 0.5:
         return (ops.sqrt if exponent > 0 else ops.rsqrt)(step.wide(base))
-    return step.exactly(ops.pow, step.wide(base), step.wide(step.typed(exponent)))
+    return step.wide(base) ** step.wide(step.typed(exponent))
 
 
 @converts("ceil floor round trunc")
 def _whole(step: Step, x: Tensor) -> Tensor:
-    if x.dtype.kind != "f":
+    if not is_float(x.dtype):
         return x
     return _truncated(x) if step.kind == "trunc" else getattr(ops, step.kind)(x)
-
-
-@converts("bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor __lshift__.Scalar")
-def _shift(step: Step, x: Tensor, count: Any) -> Tensor:
-    x, count = step.wide(x), step.wide(count)
-    y = x << count
-    return step.guard(y, ops.equal(y >> count, x) | (count < 0) | (count > 63)) if step.dtype == INT64 else y
 
 
 def _bitwise(step: Step, *operands: Any) -> Tensor:
@@ -136,7 +129,7 @@ CONVERTERS.update({f"{kind}.{overload}": _compare for kind in COMPARISONS for ov
 
 @converts("isnan isinf")
 def _special(step: Step, x: Tensor) -> Tensor:
-    if step.kind == "isnan" or x.dtype.kind != "f":
+    if step.kind == "isnan" or not is_float(x.dtype):
         return ops.not_equal(x, x)
     return ops.equal(abs(ops.cast(x, x.dtype)), math.inf)
 
@@ -149,17 +142,15 @@ def _where(step: Step, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 @converts("clamp clamp.Tensor hardtanh")
 def _clamp(step: Step, x: Tensor, low: Any, high: Any) -> Tensor:
     y = step.wide(x)
-    for function, bound, sign in ((ops.maximum, low, -1), (ops.minimum, high, 1)):
-        # An int64's extreme stands for no bound.
-        if bound is not None and not (step.dtype == INT64 and isinstance(bound, int) and bound * sign >= 2**31):
+    for function, bound in ((ops.maximum, low), (ops.minimum, high)):
+        if bound is not None:
             y = function(y, step.wide(step.typed(bound)))
     return y
 
 
 @converts("_to_copy convert_element_type.prims")
 def _cast(step: Step, x: Tensor) -> Tensor:
-    # Rounding by hand would keep attention from being found. Float16's rounding there is left out too.
-    return x if step.dtype.name == "bfloat16" and x.origin.operator == "_softmax" else step.cast(x)
+    return step.cast(x)
 
 
 @converts("gelu")

@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
-from tileweld.dtypes import BOOL, INT32, extremes
+from tileweld.dtypes import BOOL, INDICES, INT32, extremes, is_float
 from tileweld.errors import GraphError
 from tileweld.frontends.torch.steps import Step, converts
 from tileweld.graph import ops
 from tileweld.graph.ops.call import constant
 from tileweld.graph.ops.checks import required
-from tileweld.graph.ops.shapes import positions, take, with_rank
+from tileweld.graph.ops.shapes import as_int32, positions, take, with_rank
 from tileweld.graph.sizes import same
 from tileweld.graph.tensor import Tensor
 
@@ -22,6 +22,7 @@ def _checked(step: Step, indices: Tensor, extent: Any, wraps: bool = False) -> T
     if not step.kind.startswith("_unsafe"):
         message = f"{step.label}: an index is out of range. Indices must be from {least} to {extent - 1}"
         indices = required(indices, (indices >= least) & (indices < extent), message)
+    indices = ops.cast(indices, INT32)
     return ops.where(indices < 0, indices + extent, indices) if wraps else indices
 
 
@@ -51,7 +52,7 @@ def _merged(step: Step, x: Tensor, indices: Indices) -> tuple[Tensor, Tensor, li
     They stay in place if they are neighbours, and otherwise come first.
     """
     used = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(index.dtype != INT32 for index in used.values()):
+    if any(index.dtype not in INDICES for index in used.values()):
         raise GraphError("a mask picks a number of elements that shows only in a run")
     flat, *rest = (_checked(step, index, x.shape[axis], True) for axis, index in used.items())
     for axis, index in zip(list(used)[1:], rest, strict=True):
@@ -65,7 +66,7 @@ def _merged(step: Step, x: Tensor, indices: Indices) -> tuple[Tensor, Tensor, li
 
 @converts("index.Tensor _unsafe_index.Tensor")
 def _index(step: Step, x: Tensor, indices: Indices) -> Tensor:
-    used = {axis: index for axis, index in enumerate(indices) if index is not None and index.dtype == INT32}
+    used = {axis: index for axis, index in enumerate(indices) if index is not None and index.dtype in INDICES}
     count, first = sum(index is not None for index in indices), min(used, default=0)
     if [*used] == [*range(first, first + count)] and max(index.ndim for index in used.values()) == count:
         # An index for each axis of a grid, as resizing and masks have them, needs no table of the grid's size.
@@ -81,8 +82,7 @@ def _index(step: Step, x: Tensor, indices: Indices) -> Tensor:
 def _combined(step: Step, function: Any, x: Tensor, updates: Tensor, reduction: str | None) -> Tensor:
     if reduction is None:
         return function(x, step.typed(updates))
-    x, updates = step.wide(x), step.wide(updates)
-    return step.exactly(function, x, updates) if reduction in ("sum", "product") else function(x, updates)
+    return function(step.wide(x), step.wide(updates))
 
 
 @converts("index_put _unsafe_index_put")
@@ -90,11 +90,7 @@ def _index_put(step: Step, x: Tensor, indices: Indices, values: Tensor, accumula
     (first, mask), *others = ((axis, index) for axis, index in enumerate(indices) if index is not None)
     if mask.dtype == BOOL and not others and values.size == 1:
         mask, value = ops.reshape(mask, mask.shape + (1,) * (x.ndim - first - mask.ndim)), ops.reshape(values, ())
-        return ops.where(
-            mask,
-            step.exactly(ops.add, step.wide(x), step.wide(value)) if accumulate else step.wide(value),
-            step.wide(x),
-        )
+        return ops.where(mask, step.wide(x) + step.wide(value) if accumulate else step.wide(value), step.wide(x))
     rows, flat, order = _merged(step, x, indices)
     at, reduction = order.index(first), "sum" if accumulate else None
     shape = (*rows.shape[:at], *flat.shape, *rows.shape[at + 1 :])
@@ -135,7 +131,7 @@ def _scatter(
     y = _combined(step, lambda old, new: ops.scatter(old, indices, new, dim, reduction), y, source, reduction)
     if reduce == "mean":
         counts = ops.scatter(ops.broadcast_to(constant(int(include_self), y.dtype), y.shape), indices, 1, dim, "sum")
-        y = y / ops.maximum(counts, 1) if y.dtype.kind == "f" else y // ops.maximum(counts, 1)
+        y = y / ops.maximum(counts, 1) if is_float(y.dtype) else y // ops.maximum(counts, 1)
     return ops.reshape(y, x.shape)
 
 
@@ -185,7 +181,7 @@ def _bags(step: Step, table: Tensor, indices: Tensor, offsets: Tensor, *options:
     rows, count = step.wide(_embedding(step, table, indices)), offsets.shape[0] - has_end
     rows = rows if weights is None else rows * step.wide(weights)[:, None]
     # What belongs to no bag goes to one more.
-    bags = _search(step, offsets, positions(indices.size, 0, 1), True, True, None, None) - 1
+    bags = _search(step, as_int32(offsets), positions(indices.size, 0, 1), True, True, None, None) - 1
     bags = ops.where(ops.equal(indices, padding), count, bags)[:, None]
 
     def gathered(start: float, parts: Tensor, reduction: str) -> Tensor:

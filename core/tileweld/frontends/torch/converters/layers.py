@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.dtypes import BOOL, FLOAT32, INT32
+from tileweld.dtypes import BOOL, FLOAT32, INT32, is_float
 from tileweld.errors import GraphError
 from tileweld.frontends.common import layouts
 from tileweld.frontends.torch.converters.reductions import safe_softmax
@@ -34,24 +34,24 @@ def _unflattened(x: Tensor, kept: int) -> Tensor:
 
 @converts("mm")
 def _product(step: Step, a: Tensor, b: Tensor) -> Tensor:
-    return ops.reshape(step.exactly(ops.matmul, _unflattened(a, 1), b), (a.shape[0], b.shape[1]))
+    return ops.reshape(_unflattened(a, 1) @ b, (a.shape[0], b.shape[1]))
 
 
 @converts("addmm")
 def _linear(step: Step, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
     def scaled(x: Tensor, factor: Any) -> Tensor:
-        return step.wide(x) if factor == 1 else step.exactly(ops.multiply, step.wide(x), step.wide(step.typed(factor)))
+        return step.wide(x) if factor == 1 else step.wide(x) * step.wide(step.typed(factor))
 
-    y = scaled(step.exactly(ops.matmul, _unflattened(a, 1) if bias.ndim < 2 else a, b), alpha)
-    y = step.exactly(ops.add, y, scaled(bias, beta)) if beta else y
-    return ops.reshape(y if y.dtype.kind != "f" else narrow(y, a.dtype), (a.shape[0], b.shape[1]))
+    y = scaled((_unflattened(a, 1) if bias.ndim < 2 else a) @ b, alpha)
+    y = y + scaled(bias, beta) if beta else y
+    return ops.reshape(y if not is_float(y.dtype) else narrow(y, a.dtype), (a.shape[0], b.shape[1]))
 
 
 @converts("bmm")
 def _batched(step: Step, a: Tensor, b: Tensor) -> Tensor:
     batch = max((_unflattened(x, 2).shape[:-2] for x in (a, b)), key=len)
-    y = step.exactly(ops.matmul, *(ops.reshape(unshaped(x), (*batch, *x.shape[1:])) for x in (a, b)))
-    return ops.reshape(y, (*a.shape[:2], b.shape[2]))
+    lhs, rhs = (ops.reshape(unshaped(x), (*batch, *x.shape[1:])) for x in (a, b))
+    return ops.reshape(lhs @ rhs, (*a.shape[:2], b.shape[2]))
 
 
 @converts("_scaled_dot_product_flash_attention_for_cpu")
@@ -106,7 +106,7 @@ def _convolution(step: Step, x: Tensor, w: Tensor, bias: Any, *options: Any) -> 
     stride, padding, dilation, transposed, extra, groups = options
     stride, padding, dilation, extra = (_each(sizes, x.ndim - 2) for sizes in (stride, padding, dilation, extra))
     window: dict[str, Any] = {"strides": stride, "pads": padding * 2, "dilations": dilation}
-    if x.dtype.kind != "f":
+    if not is_float(x.dtype):
         raise GraphError("it convolves integers")
     if transposed:
         return layouts.transposed(x, w, bias, layouts.conv_slides(x, w, **window), extra, groups)
@@ -183,7 +183,7 @@ def _adaptive_max(step: Step, x: Tensor, sizes: Sizes) -> list[Tensor]:
 
 @converts("_upsample_bilinear2d_aa _upsample_bicubic2d_aa")
 def _antialiased(step: Step, x: Tensor, sizes: Sizes, align_corners: bool, *scales: float | None) -> Tensor:
-    if align_corners or x.dtype.kind != "f":
+    if align_corners or not is_float(x.dtype):
         raise GraphError("it aligns corners, or resizes integers")
     sampling = Sampling("cubic" if "cubic" in step.kind else "linear", "half_pixel", "floor", -0.5, True, True)
     stretches = [Stretch(axis, n, s) for axis, n, s in zip((2, 3), sizes, scales, strict=True) if n != x.shape[axis]]

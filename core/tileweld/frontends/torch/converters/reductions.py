@@ -20,7 +20,7 @@ def _axes(x: Tensor, dim: Any) -> list[int]:
 @converts("sum sum.dim_IntList prod prod.dim_int")
 def _total(step: Step, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     function = ops.sum if step.kind == "sum" else ops.prod
-    return step.exactly(lambda y: function(y, _axes(x, dim), keepdim), step.wide(x))
+    return function(step.wide(x), _axes(x, dim), keepdim)
 
 
 @converts("mean mean.dim logsumexp")
@@ -54,7 +54,7 @@ def _variance(step: Step, x: Tensor, dim: Any, correction: float | None, keepdim
 
 @converts("cumsum cumprod")
 def _running(step: Step, x: Tensor, dim: int) -> Tensor:
-    return ops.reshape(step.exactly(lambda y: getattr(ops, step.kind)(y, dim), with_rank(step.wide(x), 1)), x.shape)
+    return ops.reshape(getattr(ops, step.kind)(with_rank(step.wide(x), 1), dim), x.shape)
 
 
 @converts("_softmax _log_softmax")

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.dtypes import INT32
+from tileweld.dtypes import INT32, carrier
 from tileweld.errors import GraphError
 from tileweld.frontends.common.types import carried
 from tileweld.frontends.torch.converters.scalars import plain
 from tileweld.frontends.torch.steps import Step, converts
 from tileweld.graph import ops
-from tileweld.graph.ops.call import apply, constant
+from tileweld.graph.ops.call import apply, constant, iota
 from tileweld.graph.ops.shapes import positions, take, tiled, with_rank
 from tileweld.graph.primitives import Iota, Reshape
 from tileweld.graph.sizes import is_fixed, same
@@ -49,10 +49,10 @@ def _scalar(step: Step, value: Any) -> Tensor:
 @converts("arange.start_step")
 def _range(step: Step, start: Any, end: Any, stride: Any) -> Tensor:
     if not is_fixed(start, end) and not any(isinstance(n, float) for n in (start, end, stride)):
-        return step.typed(apply(Iota((max(-((start - end) // int(stride)), 0),), start, int(stride))))
+        return iota((max(-((start - end) // int(stride)), 0),), start, int(stride), carrier(step.dtype))
     start, end, stride = (int(n) if step.dtype.kind in "iu" else plain(n) for n in (start, end, stride))
     count = max(math.ceil((end - start) / stride), 0)
-    return constant(carried((start + counting(count) * stride).astype(step.dtype), step.name))
+    return constant(carried((start + counting(count) * stride).astype(step.dtype)))
 
 
 def unshaped(x: Tensor) -> Tensor:
