@@ -93,28 +93,13 @@ def test_small_buffers_share_an_allocation():
     assert len({buffer.resource.block for buffer in buffers}) == 1
 
 
-def test_the_first_revision_of_the_patch_runs_plain_vulkan(monkeypatch):
+@pytest.mark.parametrize("revision", [driver.PATCH_REVISION - 1, driver.PATCH_REVISION + 1])
+def test_another_revision_of_the_patch_counts_as_none(monkeypatch, revision):
     import kp
 
-    commands, manager = kp.OpCommands, kp.Manager
-
-    class First(commands):
-        reserve = bind = None
-
-        def dispatch(self, algorithm, tensors, x, y):
-            commands.reserve(self, algorithm, 1, len(tensors))
-            commands.bind(self, algorithm)
-            commands.dispatch(self, algorithm, [(tensor, 0, 4 * tensor.size()) for tensor in tensors], x, y)
-
-        @staticmethod
-        def compile(algorithm, tensors, code, cache):
-            return commands.compile(algorithm, tensors, code, cache, 0, 0)
-
-    monkeypatch.setattr(kp, "tileweld_patch", 1)
-    monkeypatch.setattr(kp, "OpCommands", First)
-    monkeypatch.setattr(kp, "Manager", lambda index, families, extensions: manager(index, families, extensions))
+    monkeypatch.setattr(kp, "tileweld_patch", revision)
     rig = Rig("vulkan")
-    assert isinstance(rig.runtime, QueuedRuntime) and is_plain(rig)
+    assert isinstance(rig.runtime, UnpatchedRuntime) and is_plain(rig)
     assert np.array_equal(rig.run(add_constant(64), X, np.zeros_like(X)), X + 1)
     rig.runtime.close()
 

@@ -70,8 +70,8 @@ class Range:
 class Allocator:
     """`make_block(size, host)` is one allocation by the driver."""
 
-    def __init__(self, adapter: Adapter, make_block: Callable[[int, bool], Memory], shares: bool = True) -> None:
-        self._make_block, self._shares = make_block, shares
+    def __init__(self, adapter: Adapter, make_block: Callable[[int, bool], Memory]) -> None:
+        self._make_block = make_block
         self._shared: dict[Memory, _Space] = {}
         self.blocks, self._limit = 0, adapter.limits.maxMemoryAllocationCount
         #: Once half the allocations are gone, blocks are so large that a quarter of them would fill the device.
@@ -79,7 +79,7 @@ class Allocator:
 
     def allocate(self, size: int, host: bool) -> Range:
         block_size = _BLOCK if self.blocks < self._limit // 2 else self._late_block
-        if self._shares and not host and size <= block_size // _SHARERS:
+        if not host and size <= block_size // _SHARERS:
             for block, space in self._shared.items():
                 if (offset := space.take(_padded(size))) is not None:
                     return Range(self, block, offset, size)

@@ -70,9 +70,9 @@ class KomputeBackend(_VulkanBackend):
     @cached_property
     def _features(self) -> bool:
         """Decided once, since a device must be opened with the features that its kernels were lowered for."""
-        from tileweld_vulkan.kompute.driver import PATCH_REVISION, patch_revision
+        from tileweld_vulkan.kompute.driver import is_patched
 
-        return patch_revision(_import_kompute()) == PATCH_REVISION and os.environ.get("TILEWELD_VULKAN_FEATURES") != "0"
+        return is_patched(_import_kompute()) and os.environ.get("TILEWELD_VULKAN_FEATURES") != "0"
 
     def devices(self) -> Sequence[DeviceInfo]:
         return self._describe(_adapters(), self._features)

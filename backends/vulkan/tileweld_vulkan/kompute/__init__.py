@@ -7,22 +7,22 @@ import numpy as np
 from tileweld.plugin import BackendUnavailable, Runtime
 from tileweld_vulkan.adapters import Adapter
 from tileweld_vulkan.api import address, chain
-from tileweld_vulkan.kompute.driver import PATCH_REVISION, KomputeDriver, patch_revision, translated
+from tileweld_vulkan.kompute.driver import KomputeDriver, is_patched, translated
 from tileweld_vulkan.kompute.unpatched import UnpatchedRuntime
 from tileweld_vulkan.remedies import BUILD_KOMPUTE
 from tileweld_vulkan.runtime import QueuedRuntime
 
 
 def open_runtime(kp: ModuleType, adapter: Adapter, features: bool) -> Runtime:
-    revision, request = patch_revision(kp), adapter.request(features)
-    more = (request.api_version, address(chain(request.features))) if revision == PATCH_REVISION else ()
+    patched, request = is_patched(kp), adapter.request(features)
+    more = (request.api_version, address(chain(request.features))) if patched else ()
     with translated(f"opening {adapter.name}"):
         manager = kp.Manager(adapter.index, [adapter.queue_family], request.extensions, *more)
     # Kompute makes an instance of its own, which need not list the devices in the same order.
     if (opened := manager.get_device_properties()["device_name"].rstrip("\0")) != adapter.name:
         raise BackendUnavailable(f"Kompute opened {opened} in place of {adapter.name}", "Use the vulkan-direct backend")
     runtime: Runtime
-    if revision:
+    if patched:
         runtime = QueuedRuntime(KomputeDriver(kp, manager, adapter, features), adapter)
     else:
         runtime = UnpatchedRuntime(kp, manager)

@@ -17,16 +17,15 @@ from tileweld_vulkan.heaps import LOCAL
 from tileweld_vulkan.remedies import BUILD_KOMPUTE
 from tileweld_vulkan.spirv import with_settings
 
-#: The `kp.tileweld_patch` of kompute.patch. Revision 1 has no optional features, and binds only whole tensors.
+#: The `kp.tileweld_patch` of kompute.patch.
 PATCH_REVISION = 2
 #: Kompute's manager lists every object that it ever made, until it is told to drop the dead ones.
 _SWEEP_EVERY = 256
 
 
-def patch_revision(kp: ModuleType) -> int:
-    """0 without the patch, or with a later one, whose interface is unknown."""
-    revision = getattr(kp, "tileweld_patch", 0)
-    return revision if revision <= PATCH_REVISION else 0
+def is_patched(kp: ModuleType) -> bool:
+    """A build with another revision of the patch counts as unpatched."""
+    return getattr(kp, "tileweld_patch", None) == PATCH_REVISION
 
 
 @contextmanager
@@ -93,7 +92,6 @@ class _Sequences:
         self._sequences: list[Any] = []
         # Kompute takes a timestamp after each operation, so an operation is all that lies between two timestamps.
         self._operations = [kp.OpCommands() for _ in range(max(self._stamps, 1))]
-        self._binds_ranges = patch_revision(kp) == PATCH_REVISION
         self._bound: _Algorithm | None = None
         try:
             self._fill(commands)
@@ -108,11 +106,11 @@ class _Sequences:
                 parts.append([])
             else:
                 parts[-1].append(command)
-        if self._binds_ranges and (first := next((each for each in commands if isinstance(each, Dispatch)), None)):
+        if first := next((each for each in commands if isinstance(each, Dispatch)), None):
             # Binding may cost the device time, which is then spent before the first timestamp.
             self._bind(0, first.pipeline)
         for number, part in enumerate(parts):
-            if self._binds_ranges and (dispatches := [each for each in part if isinstance(each, Dispatch)]):
+            if dispatches := [each for each in part if isinstance(each, Dispatch)]:
                 buffers = sum(max(len(dispatch.buffers), 1) for dispatch in dispatches)
                 self._operations[number].reserve(dispatches[0].pipeline.algorithm, len(dispatches), buffers)
             for command in part:
@@ -125,13 +123,10 @@ class _Sequences:
 
     def _add(self, number: int, command: Command) -> None:
         match command:
-            case Dispatch(pipeline, buffers, grid) if self._binds_ranges:
+            case Dispatch(pipeline, buffers, grid):
                 self._bind(number, pipeline)
                 ranges = [(buffer.block.tensor, buffer.offset, buffer.size) for buffer in buffers]
                 self._operations[number].dispatch(pipeline.algorithm, ranges, *grid)
-            case Dispatch(pipeline, buffers, grid):
-                tensors = [buffer.block.tensor for buffer in buffers]
-                self._operations[number].dispatch(pipeline.algorithm, tensors, *grid)
             case Barrier():
                 self._operations[number].barrier(*command.value)
             case Copy(source, source_offset, target, target_offset, size):
@@ -167,7 +162,7 @@ class KomputeDriver:
         self._made = 0
         self._latest: Any = None
         self._used = Counter[int]()
-        self._allocator = Allocator(adapter, self._tensor, shares=patch_revision(kp) == PATCH_REVISION)
+        self._allocator = Allocator(adapter, self._tensor)
         # An algorithm takes the number of its bindings from a list of tensors.
         self._placeholder = self._tensor(16, host=False).tensor
 
@@ -193,10 +188,10 @@ class KomputeDriver:
         self._count()
         code = with_settings(code, driver="kompute", **self._adapter.settings(signature, self._features))
         flags, pinned = self._adapter.stage(signature.subgroup_size) if self._features else (0, NULL)
-        stage = (flags, address(pinned)) if patch_revision(self._kp) == PATCH_REVISION else ()
         with translated("compiling a kernel"):
             algorithm, tensors = self._manager.algorithm([], b""), [self._placeholder] * max(signature.buffers, 1)
-            return _Algorithm(algorithm, self._kp.OpCommands.compile(algorithm, tensors, code, binary, *stage))
+            binary = self._kp.OpCommands.compile(algorithm, tensors, code, binary, flags, address(pinned))
+            return _Algorithm(algorithm, binary)
 
     def encode(self, commands: Sequence[Command]) -> _Sequences:
         self._count()
