@@ -21,7 +21,7 @@ def with_squads(monkeypatch):
         real, lower = device.capabilities, device._backend.lower
         if real.squad_memory:
             return device.with_capabilities(replace(real, compute_units=units))
-        monkeypatch.setattr(device._backend, "lower", lambda blueprint, info: lower(legalize(blueprint, real, 2), info))
+        monkeypatch.setattr(device._backend, "lower", lambda blueprint, info: lower(legalize(blueprint, real), info))
         memory = memory or real.workgroup_memory
         changes = {"squad_memory": memory, "unit_memory": memory + 1024, "async_copy": True, "compute_units": units}
         return device.with_capabilities(replace(switched(real, "gpu"), **changes))

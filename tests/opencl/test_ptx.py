@@ -48,7 +48,7 @@ def sources(info, others):
             for kind in {each.kind for each in offered} - ({"direct", "streamed"} if capabilities.fragments else set()):
                 some = [each for each in offered if each.kind == kind]
                 for schedule in [some[0], *(each for each, _ in zip(most_varied(some), range(others), strict=False))]:
-                    yield lower(blueprint_of(group, schedule, capabilities, 2), info.dialect)
+                    yield lower(blueprint_of(group, schedule, capabilities), info.dialect)
     if capabilities.squad_memory:
         yield lower(squad_trial(capabilities.squad_memory)[0], info.dialect)
 

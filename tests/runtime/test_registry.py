@@ -58,7 +58,7 @@ def test_rewrites_run_in_the_order_of_their_plugins_names():
     plugins = Registry()
     plugins.add("b", plugin(rewrites=lambda: [min, max]))
     plugins.add("a", plugin(rewrites=lambda: [abs]))
-    assert plugins.rewrites == ((abs, 1), (min, 1), (max, 1))
+    assert plugins.rewrites == (abs, min, max)
 
 
 def test_a_rewrite_sees_each_blueprint_and_its_failure_names_it(monkeypatch, cache_dir):

@@ -11,7 +11,7 @@ from typing import Any
 from tileweld import kernels
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.ir import Blueprint
-from tileweld.blueprint.passes import expand_newer, legalize
+from tileweld.blueprint.passes import legalize
 from tileweld.blueprint.verify import verify
 from tileweld.compiler.cache import Entry, KernelCache
 from tileweld.compiler.fingerprint import digest, toolchain
@@ -23,11 +23,10 @@ from tileweld.runtime.selection import registry
 from tileweld.runtime.session import Built
 
 
-def blueprint_of(group: Group, schedule: kernels.Schedule, capabilities: Capabilities, interface: int = 1) -> Blueprint:
-    """Writes the blueprint that a backend is given, if it was written for this version of the plugin interface."""
+def blueprint_of(group: Group, schedule: kernels.Schedule, capabilities: Capabilities) -> Blueprint:
+    """Writes the blueprint that a backend is given."""
     blueprint = kernels.write(group.body, schedule, capabilities, group.name)
-    for rewrite, version in registry().rewrites:
-        blueprint = expand_newer(blueprint, capabilities, version)
+    for rewrite in registry().rewrites:
         try:
             blueprint = rewrite(blueprint, capabilities)
             verify(blueprint, None)
@@ -37,13 +36,13 @@ def blueprint_of(group: Group, schedule: kernels.Schedule, capabilities: Capabil
                 f"The rewrite {author} failed on kernel {group.name} ({type(error).__name__}: {error}). "
                 "Repair or uninstall its plugin"
             ) from error
-    blueprint = legalize(blueprint, capabilities, interface)
+    blueprint = legalize(blueprint, capabilities)
     verify(blueprint, capabilities)
     return blueprint
 
 
 def device_blueprint(group: Group, schedule: kernels.Schedule, device: Device) -> Blueprint:
-    return blueprint_of(group, schedule, device.capabilities, registry().interface(device._backend))
+    return blueprint_of(group, schedule, device.capabilities)
 
 
 def cores() -> int:

@@ -36,7 +36,7 @@ def describe(capabilities: Capabilities) -> dict[str, Any]:
 def toolchain(device: Device) -> str:
     """Changes with the device, its driver and capabilities, and the versions and source of all that compiles for it."""
     backend, plugins = device._backend, registry()
-    authors = [*type(backend).__mro__, *plugins.rewriters, *(getattr(r, "func", r) for r, _ in plugins.rewrites)]
+    authors = [*type(backend).__mro__, *plugins.rewriters, *(getattr(r, "func", r) for r in plugins.rewrites)]
     names = {author.__name__ if isinstance(author, ModuleType) else author.__module__ for author in authors}
     packages = ({name.partition(".")[0] for name in names} | {"tileweld"}) - sys.stdlib_module_names
     return digest(

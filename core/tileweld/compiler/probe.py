@@ -25,7 +25,6 @@ from tileweld.graph.tensor import Array
 from tileweld.plugin.backend import Launch
 from tileweld.runtime import Device
 from tileweld.runtime.feeds import as_bytes
-from tileweld.runtime.selection import registry
 
 log = logging.getLogger("tileweld")
 
@@ -36,13 +35,11 @@ _POWERS = ((-math.inf, 0.0), (-3e38, 0.0), (math.nan, math.nan), (0.0, 1.0))
 
 def fitted(compiler: KernelCompiler, plan: Plan) -> Device:
     """The device as far as it is known, with its `fragment_layout` if the plan can use that."""
-    device, plugins = compiler.device, registry()
+    device = compiler.device
     capabilities, shape = device.capabilities, fragment_shape(FLOAT16, device.capabilities)
     roots = (x for group in plan.groups if (x := group.body.root) and isinstance(x.op, Attention | Contraction))
     if capabilities.kind != "gpu" or not any(plan.half or x.inputs[0].dtype.itemsize < 4 for x in roots):
         return device
-    if min([plugins.interface(device._backend), *(version for _, version in plugins.rewrites)]) < 2:
-        return device.with_capabilities(replace(capabilities, squad_memory=0, fragment_layout=None))
     if not compiler.session.probed.get("squads", True):
         capabilities = replace(capabilities, squad_memory=0)
     if capabilities.fragment_access and not capabilities.fragment_layout and shape and shape.m == shape.n == shape.k:

@@ -43,7 +43,7 @@ class _Kernel:
 
 class GuardedBackend(Backend):
     def __init__(self, inner: Backend, zone: int) -> None:
-        self.inner, self._guarded, self.zone = inner, inner, zone
+        self.inner, self.zone = inner, zone
         self.name, self.version = inner.name, inner.version
 
     def devices(self) -> Sequence[DeviceInfo]:

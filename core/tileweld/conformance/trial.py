@@ -21,7 +21,6 @@ from tileweld.executable import padded
 from tileweld.graph.tensor import Array, Shape
 from tileweld.plugin.backend import Bytes, Launch, Transfer
 from tileweld.runtime.device import Device
-from tileweld.runtime.selection import registry
 
 #: Elements of each output that are kept for comparing devices.
 _SAMPLES = 256
@@ -103,12 +102,8 @@ class Trial:
         assert isinstance(runtime, GuardedRuntime)
         return runtime
 
-    @property
-    def interface(self) -> int:
-        return registry().interface(self.device._backend)
-
     def lower(self, blueprint: Blueprint) -> tuple[bytes, Blueprint]:
-        blueprint = legalize(blueprint, self.capabilities, self.interface)
+        blueprint = legalize(blueprint, self.capabilities)
         verify(blueprint, self.capabilities)
         return self.device._backend.lower(blueprint, self.device._info), blueprint
 

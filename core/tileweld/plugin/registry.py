@@ -39,19 +39,13 @@ class Registry:
         self.problems: list[Problem] = []
         #: The modules that gave rewrites, whose source is part of the program cache's key.
         self.rewriters: list[object] = []
-        self._rewrites: list[tuple[str, Rewrite, int]] = []
-        self._interfaces: dict[str, int] = {}
+        self._rewrites: list[tuple[str, Rewrite]] = []
         self._owners: dict[str | tuple[str, str], str] = {}
 
     @property
-    def rewrites(self) -> tuple[tuple[Rewrite, int], ...]:
-        """Each with the version of the interface that its plugin was written for."""
-        return tuple(entry[1:] for entry in sorted(self._rewrites, key=lambda entry: entry[0]))
-
-    def interface(self, backend: Backend) -> int:
-        """The version that a backend's plugin states. One that no plugin offered is taken for the oldest."""
-        backend = getattr(backend, "_guarded", backend)  # The conformance suite's wrapper.
-        return self._interfaces.get(backend.name, 1) if self.backends.get(backend.name) is backend else 1
+    def rewrites(self) -> tuple[Rewrite, ...]:
+        """In the order of their plugins' names."""
+        return tuple(rewrite for _, rewrite in sorted(self._rewrites, key=lambda entry: entry[0]))
 
     def backend(self, name: str) -> Backend:
         if name not in self.backends:
@@ -85,13 +79,13 @@ class Registry:
             return
         for backend in backends:
             if self._claim(name, backend.name, f"the backend name {backend.name!r}"):
-                self.backends[backend.name], self._interfaces[backend.name] = backend, version
+                self.backends[backend.name] = backend
         for key, converter in converters.items():
             if self._claim(name, key, f"the ONNX operator {key[1]!r} of domain {key[0]!r}"):
                 self.converters[key] = converter
         if rewrites:
             self.rewriters.append(module)
-            self._rewrites += [(name, rewrite, version) for rewrite in rewrites]
+            self._rewrites += [(name, rewrite) for rewrite in rewrites]
 
     def _claim(self, plugin: str, key: str | tuple[str, str], what: str) -> bool:
         if key == "auto" or key in self._owners:

@@ -1,6 +1,5 @@
 """Stands in for each capability that a device lacks."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from tileweld.blueprint import ir
@@ -12,28 +11,15 @@ from tileweld.blueprint.passes.arithmetic import ARITHMETIC, convert_halves
 from tileweld.blueprint.passes.functions import FUNCTIONS
 from tileweld.blueprint.passes.reductions import TeamReducer
 from tileweld.blueprint.passes.rewriter import Rewriter
-from tileweld.blueprint.versions import is_newer
-
-Predicate = Callable[[ir.Statement], bool]
 
 _REPLACEMENTS = ARITHMETIC | FUNCTIONS
 
 
-def expand_fallbacks(blueprint: ir.Blueprint, capabilities: Capabilities, interface: int) -> ir.Blueprint:
-    # A backend that claims all of OPTIONAL_FUNCTIONS means those of its own version.
+def expand_fallbacks(blueprint: ir.Blueprint, capabilities: Capabilities) -> ir.Blueprint:
     blueprint = _fold_grid(blueprint, capabilities.max_groups)
-    return _expand(blueprint, capabilities, lambda each: _is_missing(each, capabilities) or is_newer(each, interface))
-
-
-def expand_newer(blueprint: ir.Blueprint, capabilities: Capabilities, interface: int) -> ir.Blueprint:
-    """Leaves only the instructions that a version of the plugin interface has."""
-    return _expand(blueprint, capabilities, lambda each: is_newer(each, interface))
-
-
-def _expand(blueprint: ir.Blueprint, capabilities: Capabilities, must_go: Predicate) -> ir.Blueprint:
     # A replacement may itself use what is missing, as tanh uses exp.
-    while any(map(must_go, ir.walk(blueprint.body))):
-        blueprint = _Expander(blueprint, capabilities, must_go).run()
+    while any(_is_missing(statement, capabilities) for statement in ir.walk(blueprint.body)):
+        blueprint = _Expander(blueprint, capabilities).run()
     return blueprint
 
 
@@ -51,9 +37,9 @@ def _is_missing(statement: ir.Statement, capabilities: Capabilities) -> bool:
 
 
 class _Expander(Rewriter):
-    def __init__(self, blueprint: ir.Blueprint, capabilities: Capabilities, must_go: Predicate) -> None:
+    def __init__(self, blueprint: ir.Blueprint, capabilities: Capabilities) -> None:
         super().__init__(blueprint)
-        self.must_go = must_go
+        self.capabilities = capabilities
         self.reducer = TeamReducer(self.k, capabilities, blueprint)
         self.replaced: dict[ir.Operand, tuple[str, list[Expr]]] = {}
 
@@ -65,7 +51,7 @@ class _Expander(Rewriter):
                 if (value := convert_halves(k, [self.replaced[arg] for arg in args])) is not None:
                     self.values[result] = value.operand
                     return
-        if not self.must_go(statement):
+        if not _is_missing(statement, self.capabilities):
             return super().rewrite(statement)
         match statement:
             case ir.Let(result, op, args):

@@ -54,7 +54,7 @@ class _Kernel:
         k.write(words, at, x.get())
         # The grid wraps onto rows, so that a slice may start and end within one.
         narrow = replace(capabilities, max_groups=min(self.columns, capabilities.max_groups))
-        return legalize(k.finish(), narrow, trial.interface)
+        return legalize(k.finish(), narrow)
 
     def result(self, x: Array) -> Array:
         factor, total = pow(_FACTOR, self.iterations, 2**32), _geometric_sum(self.iterations)

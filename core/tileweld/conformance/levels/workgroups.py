@@ -228,7 +228,7 @@ def _fragments(trial: Trial, element: str, transposed: bool = False) -> None:
 
 
 def _needs_access(trial: Trial) -> None:
-    trial.needs(trial.capabilities.fragment_access and trial.interface >= 2, "access to fragments")
+    trial.needs(trial.capabilities.fragment_access, "access to fragments")
 
 
 def _made(trial: Trial, role: str) -> None:
@@ -251,7 +251,7 @@ def _for_softmax(trial: Trial, op: str) -> None:
 
 
 def _squads(trial: Trial) -> None:
-    trial.needs(trial.capabilities.squad_memory and trial.interface >= 2, "squads")
+    trial.needs(trial.capabilities.squad_memory, "squads")
     blueprint, operands, want = squad_trial(trial.capabilities.squad_memory)
     outcome = trial.launch(blueprint, [operands, want])
     trial.check("The squad's products", outcome.arrays[1], want, outcome.source)
