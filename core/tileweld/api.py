@@ -20,10 +20,10 @@ from tileweld.runtime import Device, Program
 from tileweld.runtime.selection import select, warm_up
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
     from torch.export import ExportedProgram
 
     from tileweld.frontends.onnx.network import Network
-    from tileweld.frontends.onnx.protos import ModelProto
     from tileweld.model import Model
 
 OPTIONS = ("backend", "device", "precision", "tune", "fuse", "cache")
@@ -105,11 +105,11 @@ def _read(source: Any, exact: bool) -> Network:
 
         return exported.read_file(Path(source), exact) if is_path else exported.read_program(source, exact)
     if is_path:
-        network = read_network(*read_model(Path(source)), Path(source))
+        network = read_network(read_model(Path(source)), Path(source))
     elif isinstance(source, bytes | bytearray | memoryview):
-        network = read_network(*read_model(bytes(source)), None)
+        network = read_network(read_model(bytes(source)), None)
     elif type(source).__name__ == "ModelProto":
-        network = read_network(source, {}, None)
+        network = read_network(source, None)
     elif "Module" in kinds:
         raise ModelError(
             f"{type(source).__name__} is a PyTorch module, which has no graph until it is traced. Call it through "

@@ -1,6 +1,7 @@
 """Model files as people have them: damaged, mistaken, or with their data elsewhere."""
 
 import os
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -9,7 +10,6 @@ from onnx import helper
 
 import tileweld as tw
 from support.onnx_cases import model, node
-from support.samples import script
 from tileweld.frontends.onnx import schemas
 from tileweld.frontends.onnx.converters import CONVERTERS
 from tileweld.frontends.onnx.files import read_tensor
@@ -208,27 +208,31 @@ def test_tensors_in_typed_fields(dtype, tmp_path):
     np.testing.assert_array_equal(read_tensor(tmp_path / "t.pb"), values, strict=True)
 
 
-def test_the_stored_schemas_are_onnxs_and_every_attribute_is_known():
+def test_every_converter_has_a_schema_and_knows_its_attributes():
     standard = {name for name in CONVERTERS | FUNCTIONS if "." not in name} - {"SimplifiedLayerNormalization"}
-    assert set(schemas.stored()) == standard, "run: python -m tileweld.frontends.onnx.schemas"
-    unknown = set()
-    for op_type, versions in schemas.stored().items():
-        assert [v for v in versions if v.since <= onnx.defs.onnx_opset_version()] == schemas.from_onnx(op_type)
+    opsets, unknown = range(schemas.FIRST_OPSET, schemas.LAST_OPSET + 1), set()
+    for op_type in standard:
+        versions = [schema for opset in opsets if (schema := schemas.find(op_type, opset))]
+        assert versions, op_type
         if op_type in CONVERTERS:
             unknown |= {name for version in versions for name in version.attributes} - CONVERTERS[op_type].attributes
     assert unknown == {"sparse_value", "value_string", "value_strings"}
 
 
-def test_loading_a_file_needs_no_import_of_onnx_and_leaves_it_working(tmp_path):
-    onnx.save(product(), path := str(tmp_path / "m.onnx"))
-    script(f"""
-        import pickle, sys
-        import tileweld as tw
-        tw.load({path!r}).graph()
-        assert "onnx" not in sys.modules
-        import onnx
-        from tileweld.frontends.onnx import protos
-        assert protos.ModelProto is onnx.ModelProto
-        proto = pickle.loads(pickle.dumps(onnx.load({path!r})))
-        assert list(tw.load(proto).graph().outputs) == ["y"]
-    """)
+def test_an_onnx_package_that_is_older_than_the_model_is_named(monkeypatch):
+    monkeypatch.setattr(onnx.defs, "onnx_opset_version", lambda: 22)
+    tw.load(model([node("Add", "x x")], X, opset=23))
+    refused(model([node("Add", "x x", later=1)], X, opset=23), "Upgrade the onnx package")
+
+
+def test_external_data_is_read_with_no_second_copy(tmp_path):
+    weights, path = np.ones((3, 1 << 20), np.float32), tmp_path / "m.onnx"
+    onnx.save(model([node("MatMul", "x w")], X, {"w": weights}), path, save_as_external_data=True)
+    tw.load(product())  # Its imports aren't to be counted.
+    tracemalloc.start()
+    try:
+        tw.load(path)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert weights.nbytes <= peak < 1.2 * weights.nbytes

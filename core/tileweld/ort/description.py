@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import ModelProto, TensorProto, ValueInfoProto, checker, numpy_helper, shape_inference
 
 from tileweld.errors import ModelError
 from tileweld.frontends.onnx.files import read_model, to_array
-from tileweld.frontends.onnx.protos import ModelProto, TensorProto, ValueInfoProto
 from tileweld.frontends.onnx.types import numpy_type
 from tileweld.ort.errors import InvalidArgument, InvalidProtobuf, NoSuchFile, error
 
-#: Bytes of an initializer that shape inference may need to read.
+#: Shape inference may need to read an initializer of up to so many elements.
 _SMALL = 1024
 
 
@@ -47,14 +48,11 @@ def type_string(code: int) -> str:
 class Description:
     def __init__(self, source: Path | bytes, sizes: Mapping[tuple[str, str], int]) -> None:
         try:
-            self._model, weights = read_model(source)
+            self._model = _without_weights(read_model(source))
         except ModelError as cause:
             missing = isinstance(source, Path) and not source.is_file()
             raise error(NoSuchFile if missing else InvalidProtobuf, str(cause)) from None
         graph = self._model.graph
-        for tensor in graph.initializer:
-            if (raw := weights[tensor.name]) is not None and raw.size <= _SMALL:
-                tensor.raw_data = raw.tobytes()
         #: By input, the axes that the options fix, with their sizes.
         self.fixed: dict[str, dict[int, int]] = {}
         for value in graph.input:
@@ -78,8 +76,6 @@ class Description:
     @cached_property
     def outputs(self) -> list[NodeArg]:
         """ONNX Runtime adds what it can infer to what the file declares."""
-        from onnx import checker, shape_inference
-
         model = self._model
         with contextlib.suppress(shape_inference.InferenceError, checker.ValidationError):
             model = shape_inference.infer_shapes(model, data_prop=True)
@@ -106,16 +102,22 @@ class Description:
         return NodeArg(value.name, type_string(code if code in TensorProto.DataType.values() else 0), shape)
 
 
+def _without_weights(model: ModelProto) -> ModelProto:
+    for tensor in model.graph.initializer:
+        if math.prod(tensor.dims) > _SMALL:
+            tensor.ClearField("raw_data")
+    # Protobuf frees a cleared field only with the whole message, so this makes a new one.
+    return ModelProto.FromString(model.SerializeToString())
+
+
 def _dims(value: ValueInfoProto) -> Any:
     return value.type.tensor_type.shape.dim
 
 
 def whole_model(source: Path | bytes, replacements: Mapping[str, Any]) -> ModelProto:
     """The model with all its data inside it, and the OrtValues in place of the initializers of their names."""
-    from onnx import numpy_helper
-
-    model, weights = read_model(source)
-    if unknown := sorted(replacements.keys() - weights.keys()):
+    model = read_model(source)
+    if unknown := sorted(replacements.keys() - {tensor.name for tensor in model.graph.initializer}):
         raise error(InvalidArgument, f"The options replace {unknown[0]!r}, but the model has no such initializer")
     for tensor in model.graph.initializer:
         if tensor.name in replacements:
@@ -123,6 +125,6 @@ def whole_model(source: Path | bytes, replacements: Mapping[str, Any]) -> ModelP
             if (array.dtype, array.shape) != (dtype, tuple(tensor.dims)):
                 raise error(InvalidArgument, f"Initializer {tensor.name!r} must be {dtype} of shape {tensor.dims}")
         else:
-            array = to_array(tensor, source if isinstance(source, Path) else None, weights[tensor.name])
+            array = to_array(tensor, source if isinstance(source, Path) else None)
         tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
     return model

@@ -12,11 +12,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx import ModelProto, TensorProto
 
 from tileweld.errors import ModelError
-from tileweld.frontends.onnx.protos import ModelProto, TensorProto
 from tileweld.frontends.onnx.types import NAMES, bits_of, numpy_type, type_name
-from tileweld.frontends.onnx.wire import split_weights
 from tileweld.graph.tensor import Array
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -68,14 +67,15 @@ def _opened(source: Path | bytes, what: str) -> Iterator[BinaryIO]:
         raise refusal(f"is truncated, or is not an {what}. Download or export it again") from None
 
 
-def read_model(source: Path | bytes) -> tuple[ModelProto, dict[str, Array | None]]:
-    """The model, and apart from it the raw data of its initializers."""
+def read_model(source: Path | bytes) -> ModelProto:
+    """External data stays in its files, until `to_array` reads it."""
     with _opened(source, "ONNX model") as file:
-        rest, weights = split_weights(file)
-        model = ModelProto.FromString(rest)
+        # Protobuf copies what it parses. Mapping the file saves one more copy of the weights in it.
+        content = file.getvalue() if isinstance(file, io.BytesIO) else np.memmap(file, mode="r").data
+        model = ModelProto.FromString(content)
         if not model.HasField("graph"):
             raise ValueError
-        return model, dict(zip((tensor.name for tensor in model.graph.initializer), weights, strict=True))
+        return model
 
 
 def read_tensor(path: str | os.PathLike[str]) -> Array:
@@ -89,8 +89,8 @@ def read_tensor(path: str | os.PathLike[str]) -> Array:
     return to_array(tensor, Path(path))
 
 
-def to_array(tensor: TensorProto, source: Path | None, raw: Array | None = None) -> Array:
-    """Decodes a tensor of a number type, from the file at `source`. `raw` is data that was split off."""
+def to_array(tensor: TensorProto, source: Path | None) -> Array:
+    """Decodes a tensor of a number type, from the file at `source`."""
     data: Any
     dtype, shape = numpy_type(tensor.data_type), tuple(tensor.dims)
     try:
@@ -98,8 +98,8 @@ def to_array(tensor: TensorProto, source: Path | None, raw: Array | None = None)
             raise ValueError
         if tensor.data_location == TensorProto.EXTERNAL:
             data = _external_data(tensor, source, -(-math.prod(shape) * bits_of(dtype) // 8))
-        elif raw is not None or tensor.HasField("raw_data"):
-            data = tensor.raw_data if raw is None else raw
+        elif tensor.HasField("raw_data"):
+            data = tensor.raw_data
         elif tensor.data_type < 16:
             return _from_fields(tensor, dtype).reshape(shape)
         else:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import onnx
+from onnx import NodeProto
+
 from tileweld.errors import GraphError
 from tileweld.frontends.onnx.node import Value
-from tileweld.frontends.onnx.protos import NodeProto
 from tileweld.frontends.onnx.types import CODES
 from tileweld.graph.sizes import is_fixed
 
@@ -27,8 +29,6 @@ def definition(node: NodeProto, opset: int, values: Sequence[Value | None]) -> t
 
     An operator that became a function after this opset takes its first definition as one.
     """
-    import onnx
-
     for version in range(opset, onnx.defs.onnx_opset_version() + 1):
         schema: Any = onnx.defs.get_schema(node.op_type, version)
         if version in schema.function_opset_versions + schema.context_dependent_function_opset_versions:

@@ -3,10 +3,12 @@
 import functools
 import graphlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, defs, inliner
 
 from tileweld.errors import LimitError, ModelError
 from tileweld.frontends.onnx import schemas
@@ -15,7 +17,6 @@ from tileweld.frontends.onnx.files import to_array
 from tileweld.frontends.onnx.functions import FUNCTIONS, definition
 from tileweld.frontends.onnx.network import Network, TensorInfo
 from tileweld.frontends.onnx.node import Converter, Node, NodeInfo, Value, plugin_converter
-from tileweld.frontends.onnx.protos import AttributeProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 from tileweld.frontends.onnx.stages import stages_of
 from tileweld.frontends.onnx.types import NAMES, TYPE_ATTRIBUTES, numpy_type, type_name
 from tileweld.graph.tensor import MAX_NODES, Array
@@ -50,7 +51,7 @@ def _sources(node: NodeProto) -> list[str]:
     return [*filter(None, node.input), *inner]
 
 
-def read_network(model: ModelProto, raw_data: Mapping[str, Array | None], source: Path | None) -> Network:
+def read_network(model: ModelProto, source: Path | None) -> Network:
     if model.functions:
         model = _inlined(model)
     if not model.graph.output:
@@ -61,21 +62,19 @@ def read_network(model: ModelProto, raw_data: Mapping[str, Array | None], source
     for value in (*model.graph.input, *model.graph.output):
         if (kind := value.type.WhichOneof("value")) not in (None, "tensor_type"):
             reader.lacks[f"the {kind.removesuffix('_type')} {value.name!r}"] += 1
-    return reader.complete(model.graph, raw_data)
+    return reader.complete(model.graph)
 
 
 def _expand(serialized: bytes, node: Node, /, **_: Any) -> list[Value | None]:
     proto = NodeProto.FromString(serialized)
     proto.output[:] = node.info.outputs
     graph, opsets = definition(proto, node.opset, node.values)
-    body = _Reader(opsets, None).complete(graph, {})
+    body = _Reader(opsets, None).complete(graph)
     results = iter(node.call(body, dict(zip(body.inputs, filter(None, node.values), strict=True))))
     return [next(results) if name else None for name in node.info.outputs]
 
 
 def _inlined(model: ModelProto) -> ModelProto:
-    from onnx import inliner
-
     try:
         return inliner.inline_local_functions(model, convert_version=False)
     except Exception as error:  # The inliner raises several kinds that onnx doesn't export.
@@ -118,17 +117,17 @@ class _Reader:
         #: Names that depend on the values of the inputs, and so are computed on the device.
         self.varying: set[str] = set()
 
-    def complete(self, graph: Any, raw_data: Mapping[str, Array | None]) -> Network:
-        network = self.network(graph, raw_data, ())
+    def complete(self, graph: Any) -> Network:
+        network = self.network(graph, ())
         if self.lacks:
             items = (item if count == 1 else f"{item} ({count} times)" for item, count in sorted(self.lacks.items()))
-            raise ModelError(
-                f"The model needs what Tileweld lacks: {'; '.join(items)}. "
-                "Export it without those, or add an operator's converter with a plugin"
-            )
+            remedy = "Export it without those, or add an operator's converter with a plugin"
+            if (known := defs.onnx_opset_version()) < self.opsets.get("", 0) <= schemas.LAST_OPSET:
+                remedy = f"Upgrade the onnx package, which knows opsets only up to {known}"
+            raise ModelError(f"The model needs what Tileweld lacks: {'; '.join(items)}. {remedy}")
         return network
 
-    def network(self, graph: Any, raw_data: Mapping[str, Array | None], captured: tuple[str, ...]) -> Network:
+    def network(self, graph: Any, captured: tuple[str, ...]) -> Network:
         if len(graph.node) > MAX_NODES:
             raise LimitError(f"The model has {len(graph.node):,} nodes, and the limit is {MAX_NODES:,}. Split it")
         outputs = tuple(value.name for value in graph.output)
@@ -141,7 +140,7 @@ class _Reader:
         self.varying.update(inputs.keys() - stored)
         nodes = tuple(found for node in order if (found := self.node(node, used)) is not None)
         kept = [tensor for name, tensor in stored.items() if (name in used or name in inputs) and self.holds(tensor)]
-        initializers = {t.name: to_array(t, self.source, raw_data.get(t.name)) for t in kept if not self.lacks}
+        initializers = {t.name: to_array(t, self.source) for t in kept if not self.lacks}
         return Network(inputs, outputs, initializers, nodes, captured, declared)
 
     def info(self, value: ValueInfoProto) -> TensorInfo:
@@ -223,17 +222,20 @@ class _Reader:
                 yield f"opset {opset}, which is outside {schemas.FIRST_OPSET} to {schemas.LAST_OPSET}"
             return
         what = f"the {node.op_type} node {node.name!r}"
-        (least, most), (fewest_outputs, most_outputs) = schema.inputs, schema.outputs
-        complete = least <= len(node.input) <= most and (all(node.input[:least]) or node.op_type in ("Loop", "Scan"))
-        if not complete or not fewest_outputs <= len(node.output) <= most_outputs:
+        # Loop and Scan may leave their first inputs empty.
+        named = all(node.input[: schema.min_input]) or node.op_type in ("Loop", "Scan")
+        has_inputs = named and schema.min_input <= len(node.input) <= schema.max_input
+        if not has_inputs or not schema.min_output <= len(node.output) <= schema.max_output:
             raise _damaged(f"{what} has {len(_sources(node))} inputs and {len(node.output)} outputs in opset {opset}")
+        declared = schema.attributes
         for attribute in node.attribute:
-            if attribute.name not in schema.attributes or attribute.name not in converter.attributes:
+            if attribute.name not in declared or attribute.name not in converter.attributes:
                 yield f"{node.op_type} with the attribute {attribute.name!r}"
-            elif attribute.type != schema.attributes[attribute.name]:
+            elif attribute.type != declared[attribute.name].type.value:
                 raise _damaged(f"the attribute {attribute.name!r} of {what} has the wrong type")
-        for name in schema.required:
-            if all(attribute.name != name for attribute in node.attribute):
+        given = {attribute.name for attribute in node.attribute}
+        for name in sorted(declared.keys() - given):
+            if declared[name].required:
                 raise _damaged(f"{what} has no attribute {name!r}")
 
     def _attribute(self, attribute: AttributeProto, title: str, builtin: bool) -> Any:
@@ -254,7 +256,7 @@ class _Reader:
             case AttributeProto.TENSORS:
                 return tuple(map(tensor, attribute.tensors))
             case AttributeProto.GRAPH if builtin:
-                return self.network(attribute.g, {}, tuple(_captured(attribute.g)))
+                return self.network(attribute.g, tuple(_captured(attribute.g)))
             case AttributeProto.TYPE_PROTO if builtin:
                 return None
         self.lacks[f"{title} with the attribute {attribute.name!r}"] += 1

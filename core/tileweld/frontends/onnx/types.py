@@ -4,10 +4,10 @@ import functools
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from tileweld.dtypes import DTYPES, FLOAT32, INT8, INT32, UINT8
 from tileweld.errors import GraphError, LimitError
-from tileweld.frontends.onnx.protos import TensorProto
 from tileweld.graph import arrays, ops
 from tileweld.graph.ops.call import apply
 from tileweld.graph.ops.integers import unsigned_shift
