@@ -32,7 +32,7 @@ for scale in (2, 3):
     program = tw.compile(graph, "opencl")
     program.profile(x) if scale == 2 else None
     assert program.run(x, to_host=False)["y"].numpy()[-1] == 4 * scale
-assert not {"COMPILER_PATH", "TILEWELD_LINKER_PYTHON"} & os.environ.keys()
+assert "OCL_ICD_FILENAMES" not in os.environ
 """
 DOORS = """
 import onnx, torch, tileweld, tileweld.onnx_backend, tileweld.ort
@@ -69,7 +69,6 @@ class Environment:
         self.variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {
             "PATH": str(self.bin),
             "OCL_ICD_VENDORS": str(folder / "no-drivers"),
-            "POCL_CACHE_DIR": str(folder / "pocl"),
             "TILEWELD_CACHE_DIR": str(folder / "cache"),
         }
         self.run("pip", "install", "--no-compile", requirement)
@@ -132,7 +131,7 @@ def test_the_examples_hold_transformers_back_at_no_older_version(wheel):
 def test_the_dependencies_resolve_to_wheels_elsewhere(wheel, platform):
     options = ["--python-platform", platform, "--python-version", "3.12", "--only-binary", ":all:", "--no-header"]
     pins = run(sys.executable, "-m", "uv", "pip", "compile", *options, "-", input=f"tileweld[cpu] @ {wheel.as_uri()}")
-    assert "pyopencl==" in pins and "vulkan==" in pins and "pocl" not in pins
+    assert "pyopencl==" in pins and "vulkan==" in pins and "intel" not in pins
 
 
 @pytest.mark.full

@@ -28,7 +28,7 @@ _AMD, _ARM, _INTEL, _QUALCOMM = 0x1002, 0x13B5, 0x8086, 0x5143
 #: Of an invocation on a GPU, by its maker. Intel's is that of its narrowest subgroup.
 _REGISTERS = {_AMD: 256, 0x10DE: 255, _INTEL: 112, _ARM: 64, _QUALCOMM: 64}
 _INSTALL_DRIVER = "Install your GPU vendor's OpenCL driver" + (
-    ", or one for the CPU: `pip install 'pyopencl[pocl]'` or `apt install pocl-opencl-icd`."
+    ", or one for the CPU: `pip install 'tileweld[cpu]'` or `apt install pocl-opencl-icd`."
     if sys.platform == "linux"
     else "."
 )

@@ -25,6 +25,8 @@ class Dialect:
     #: The functions that generated code may call, by name.
     helpers: Mapping[str, str] = field(default_factory=lambda: PORTABLE, compare=False, repr=False)
     parallel_builds: bool = True
+    #: Whether the program cache keeps the driver's compiled form of a kernel.
+    stores_binaries: bool = True
     #: The version of OpenCL C that declares what the helpers call.
     language: str = "1.2"
     #: A kernel's subgroups are this large, or unless they can be pinned, a multiple of it. 0 without shuffles.
@@ -54,8 +56,13 @@ def dialect_of(device: cl.Device) -> Dialect:
     helpers = POCL if platform == "Portable Computing Language" else PORTABLE
     if gpu:
         return _extended(device, dict(helpers))
-    # Oclgrind 21.10 corrupts its heap when two builds overlap.
-    return Dialect(helpers=helpers, parallel_builds="Oclgrind" not in platform)
+    return Dialect(
+        helpers=helpers,
+        # Oclgrind 21.10 corrupts its heap when two builds overlap.
+        parallel_builds="Oclgrind" not in platform,
+        # PoCL and rusticl keep caches of their own, and PoCL would compile a kernel again to give its binary.
+        stores_binaries=platform.startswith("Intel"),
+    )
 
 
 def _extended(device: Any, helpers: dict[str, str]) -> Dialect:

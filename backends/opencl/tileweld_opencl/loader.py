@@ -6,13 +6,20 @@ Each of them falls back on pyopencl, where the loader can't be reached and where
 from __future__ import annotations
 
 import ctypes
+import os
 import sys
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
+from importlib import metadata
 from typing import Any
 
 import pyopencl as cl
 from pyopencl import _cl
+
+_DRIVERS = "OCL_ICD_FILENAMES"
+_lock = threading.Lock()
 
 
 @cache
@@ -24,10 +31,38 @@ def function(name: str, keep_gil: bool = False) -> Any:
     return None
 
 
+@cache
 def load_drivers() -> None:
-    """pyopencl would hold the GIL meanwhile, and so stop the thread that reads a model."""
-    if count_platforms := function("clGetPlatformIDs"):
+    """Has the loader find its drivers, which it does once in a process.
+
+    The `cpu` extra's driver isn't registered with the system, so the loader is given its path meanwhile.
+    pyopencl would hold the GIL throughout, and so stop the thread that reads a model.
+    """
+    if not (count_platforms := function("clGetPlatformIDs")):
+        return
+    with _lock, _also_loading(_cpu_driver()):
         count_platforms(0, None, ctypes.byref(ctypes.c_uint()))
+
+
+def _cpu_driver() -> list[str]:
+    """The library of the `cpu` extra, if that is installed."""
+    files = (file for package in metadata.distributions(name="intel-opencl-rt") for file in package.files or ())
+    return [os.path.realpath(file.locate()) for file in files if file.name == "libintelocl.so"][:1]
+
+
+@contextmanager
+def _also_loading(drivers: list[str]) -> Iterator[None]:
+    """Adds to the loader's variable for further drivers, and puts it back afterwards."""
+    before = os.environ.get(_DRIVERS, "")
+    if drivers:
+        os.environ[_DRIVERS] = os.pathsep.join(filter(None, [before, *drivers]))
+    try:
+        yield
+    finally:
+        if before:
+            os.environ[_DRIVERS] = before
+        else:
+            os.environ.pop(_DRIVERS, None)
 
 
 def create_context(device: cl.Device) -> cl.Context:

@@ -5,16 +5,15 @@ from __future__ import annotations
 import ctypes
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
-from pathlib import Path
 from typing import cast
 
 import pyopencl as cl
 from pyopencl import _cl
 
 from tileweld.plugin import Bytes, DeviceError, Launch, Recording, Runtime, Signature, Timing, Transfer
-from tileweld_opencl import hopper, linker, pocl, slabs
+from tileweld_opencl import hopper, slabs
 from tileweld_opencl.assembler import Assembler
 from tileweld_opencl.dialects import dialect_of
 from tileweld_opencl.frontend import Frontend
@@ -59,8 +58,6 @@ class OpenCLRuntime(Runtime):
     def __init__(self, device: cl.Device) -> None:
         self.device, self.dialect = device, dialect_of(device)
         self.parallel_builds = self.dialect.parallel_builds
-        self.needs_linker = not self.dialect.gpu and linker.is_needed(Path(cl.__file__).parent)
-        pocl.name_the_cpu(device)
         with _reporting("opening the device"):
             self.context = create_context(device)
             self.queue = cl.CommandQueue(self.context)
@@ -142,8 +139,7 @@ class OpenCLRuntime(Runtime):
         return program
 
     def binary(self, kernel: _cl._Program) -> bytes | None:
-        # PoCL would compile the kernel a second time to answer, and keeps a cache of its own.
-        if not self.dialect.gpu:
+        if not self.dialect.stores_binaries:
             return None
         with _reporting("reading a compiled kernel"):
             binary = _binary_of(kernel)
@@ -187,21 +183,8 @@ class _Recording(Recording):
             workgroup, (columns, rows) = launch.signature.workgroup, launch.signature.grid
             self.calls.append(Call(kernel, (columns * workgroup, rows), (workgroup, 1)))
         self._launch = Launcher(runtime.queue, self.calls, runtime.dialect.command_buffers)
-        self._unlinked = runtime.needs_linker
 
     def run(self, sources: Sequence[Bytes], targets: Sequence[Bytes]) -> None:
-        if self._unlinked:
-            # PoCL links a kernel as it first launches it, on a thread of its own.
-            with linker.offered():
-                try:
-                    self._run(sources, targets)
-                finally:
-                    self.runtime.synchronize()
-            self._unlinked = False
-        else:
-            self._run(sources, targets)
-
-    def _run(self, sources: Sequence[Bytes], targets: Sequence[Bytes]) -> None:
         runtime, queue = self.runtime, self.runtime.queue
         try:
             # Where a download will wait for them anyway, uploads overlap the launches. Dropping an event waits too.
@@ -225,5 +208,5 @@ class _Recording(Recording):
         if not self.calls:
             return Timing(0.0, ())
         self.runtime.synchronize()
-        with _reporting("timing a program"), linker.offered() if self._unlinked else nullcontext():
+        with _reporting("timing a program"):
             return self.runtime.timer.time(self.calls)
