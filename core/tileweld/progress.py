@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import sys
 import time
 from collections.abc import Iterator
 from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import rich.progress
 
 DELAY = 0.7
 _silenced = ContextVar("silenced", default=False)
@@ -16,24 +19,42 @@ _silenced = ContextVar("silenced", default=False)
 
 class Progress:
     def __init__(self, title: str, total: float, visible: bool) -> None:
-        self.title = title
-        self.total = total
-        self._visible = visible
-        self._next = time.monotonic() + DELAY
-        self._drawn = False
+        self._title, self._total, self._visible = title, total, visible
+        self._due = time.monotonic() + DELAY
+        self._bar: rich.progress.Progress | None = None
 
     def show(self, done: float, note: str = "") -> None:
-        if not self._visible or time.monotonic() < self._next:
+        if not self._visible or time.monotonic() < self._due:
             return
-        self._next = time.monotonic() + 0.1
-        share = min(1.0, done / self.total) if self.total else 1.0
-        line = f"{self.title} [{'#' * round(24 * share):-<24}] {share:4.0%} {note}"
-        self._drawn = True
-        print(f"\r{line[: shutil.get_terminal_size().columns - 1]}\x1b[K", end="", file=sys.stderr, flush=True)
+        self._due = time.monotonic() + 0.1
+        self._bar = bar = self._bar or _new_bar(self._title, self._total)
+        bar.update(bar.task_ids[0], completed=done, note=note)
+        bar.start()
+        bar.refresh()
 
     def erase(self) -> None:
-        if self._drawn:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        """Makes way for other output. The next `show` draws the line again."""
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+
+def _new_bar(title: str, total: float) -> rich.progress.Progress:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    columns = (title, BarColumn(24), TaskProgressColumn(), TextColumn("{task.fields[note]}", markup=False))
+    # A library leaves the program's streams alone, and a thread that redraws would disturb the tuner's timings.
+    bar = Progress(
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        auto_refresh=False,
+    )
+    bar.add_task(title, total=total)
+    return bar
 
 
 @contextlib.contextmanager
