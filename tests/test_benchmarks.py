@@ -231,7 +231,9 @@ def test_the_models_are_summarized_and_drawn(tmp_path):
     report = python("benchmarks.report", tmp_path / "a.json", "--chart", tmp_path / "chart.svg")
     assert "| Geometric mean ÷ torch.compile | 2.00 | 0.71 | 1.00 | 0.50 |" in report.stdout, report.stderr
     words = [text.strip() for text in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext() if text.strip()]
-    assert set(workloads.TITLES.values()) <= set(words) and words[-3:] == ["Geometric mean", "0.71", "2.00"]
+    assert {*workloads.TITLES.values(), "Geometric mean"} <= set(words)
+    labels = ["2.00", "0.25"] * 6 + ["0.71"] + ["1.00", "4.00"] * 6 + ["2.00"]
+    assert " ".join(labels) in " ".join(words)
 
 
 def test_slow_groups_run_only_when_named():
