@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tileweld.cli import bench, rivals
-from tileweld.cli.rivals import Place, Trial
+from tileweld.cli.rivals import DeviceIdentity, TimingJob
 
 WAYS = ("resident_seconds", "host_to_host_seconds")
 STEADY = [1.0] * 8
@@ -28,7 +28,7 @@ def given(monkeypatch, **times):
         if (own := times.get(backend.replace("-", "_"))) is not None:
             return {"backend": backend, "index": 0, "name": "A GPU", "samples": dict.fromkeys(WAYS, own)}
 
-    monkeypatch.setattr(Trial, "apart", apart)
+    monkeypatch.setattr(TimingJob, "apart", apart)
     return asked
 
 
@@ -50,7 +50,7 @@ def test_other_backends_are_measured(cli, want):
 )
 def test_noise_is_not_reported(monkeypatch, theirs, again, faster):
     asked = given(monkeypatch, opencl=theirs, vulkan_direct=again)
-    trial = Trial(Path(), {}, {}, Place("A GPU", False, 0, True), 1)
+    trial = TimingJob(Path(), {}, {}, DeviceIdentity("A GPU", False, 0, True), 1)
     (found,) = rivals.compare(trial, "vulkan-direct", dict.fromkeys(WAYS, 1.0))
     assert found["faster"] == list(WAYS) * faster
     assert asked.count("vulkan-direct") == (again is not None)
@@ -86,7 +86,9 @@ class Crash:
     [({"x": Crash()}, 60, "crashed with status 3"), ({}, 1e-3, "no result within"), ({}, 60, "missing.onnx")],
 )
 def test_a_failing_backend_is_only_noted(tmp_path, feeds, patience, said):
-    found = Trial(tmp_path / "missing.onnx", {}, feeds, Place("", True, 0, True), patience).apart("vulkan-direct")
+    found = TimingJob(tmp_path / "missing.onnx", {}, feeds, DeviceIdentity("", True, 0, True), patience).apart(
+        "vulkan-direct"
+    )
     (line,) = rivals.advice([found], {})
     assert line.startswith("Note: vulkan-direct couldn't be compared") and said in line
 
@@ -107,4 +109,4 @@ def test_the_same_device_is_found_on_another_backend(own, index, other, match):
         [SimpleNamespace(name=name, index=at, software=name == "cpu") for at, name in enumerate(names.split())]
         for names in (own, other)
     )
-    assert getattr(Place.of(own[index], own).among(other), "index", None) == match
+    assert getattr(DeviceIdentity.of(own[index], own).among(other), "index", None) == match

@@ -8,7 +8,7 @@ import pyopencl as cl
 import pytest
 
 from tileweld_opencl import devices, dialects, extensions
-from tileweld_opencl.command_buffers import CommandBuffer
+from tileweld_opencl.command_buffers import KhrCommandBuffer
 from tileweld_opencl.launches import Call, Launcher
 
 
@@ -57,8 +57,8 @@ def test_a_command_buffer_keeps_its_launches_in_order(monkeypatch):
     calls = [Call(cl.Kernel(program, "advance"), (96, 1), (8, 1)) for _ in range(5)]
     for n, call in enumerate(calls):
         call.kernel.set_args(buffer, np.uint32(n))
-    replays, replay = [], CommandBuffer.replay
-    monkeypatch.setattr(CommandBuffer, "replay", lambda self: replays.append(replay(self)) or replays[-1])
+    replays, replay = [], KhrCommandBuffer.replay
+    monkeypatch.setattr(KhrCommandBuffer, "replay", lambda self: replays.append(replay(self)) or replays[-1])
     launch = Launcher(queue, calls, command_buffers=True)
     for run in range(6):
         launch()

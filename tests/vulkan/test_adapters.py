@@ -8,7 +8,7 @@ import pytest
 
 from support.vulkan_rig import Rig, add_constant
 from tileweld_vulkan import backends
-from tileweld_vulkan.spirv import Dialect
+from tileweld_vulkan.spirv import SpirvDialect
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_a_bare_gpu_runs_and_times_kernels(adapter, name, monkeypatch):
     adapter._floats, adapter._fragments = adapter._query("FloatControlsProperties", "absent"), ()
     monkeypatch.setattr(backends, "_adapters", lambda: (adapter,))
     rig, x = Rig(name), np.arange(64, dtype=np.float32)
-    assert rig.info.dialect == Dialect(keeps_loops=True)
+    assert rig.info.dialect == SpirvDialect(keeps_loops=True)
     y = rig.runtime.allocate(256)
     timing = rig.runtime.record([rig.launch(add_constant(64), rig.upload(x), y)], (), ()).time()
     assert timing.seconds > 0 and np.array_equal(rig.download(y, 64), x + 1)

@@ -31,7 +31,7 @@ from tileweld.plugin import (
     Type,
     Variable,
 )
-from tileweld_vulkan.spirv import Dialect, disassemble, lower
+from tileweld_vulkan.spirv import SpirvDialect, disassemble, lower
 
 QUAD = Type("u32", 4)
 RANGES = {"f16": (np.float16, -99, 99), "i8": (np.int8, -128, 128), "u8": (np.uint8, 0, 256)}
@@ -74,7 +74,7 @@ def round_trip(route):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_only_a_half_that_is_unpacked_again_is_rounded_by_arithmetic(route):
-    text = disassemble(lower(round_trip(route), Dialect(rounds_halves=True)))
+    text = disassemble(lower(round_trip(route), SpirvDialect(rounds_halves=True)))
     assert (text.count("RoundEven"), text.count("OpFConvert")) == (1, 1)
 
 
@@ -122,7 +122,7 @@ def test_views_of_a_buffer_see_each_other(rig):
 
 
 def test_only_written_buffers_are_marked_as_aliased():
-    text = disassemble(lower(two_views(), Dialect()))
+    text = disassemble(lower(two_views(), SpirvDialect()))
     assert [line.split()[1][:2] for line in text.splitlines() if line.endswith("Aliased")] == ["%y", "%y"]
 
 
@@ -263,5 +263,5 @@ def test_the_disassembly_assembles_to_the_same_module(blueprint):
         # Assembling numbers the ids in order of appearance.
         return tool("spirv-as", "--target-env", "vulkan1.1", data=tool("spirv-dis", "--raw-id", data=code))
 
-    code = lower(blueprint, Dialect(preserves_specials=True))
+    code = lower(blueprint, SpirvDialect(preserves_specials=True))
     assert tool("spirv-as", "--target-env", "vulkan1.1", data=disassemble(code).encode()) == canonical(code)

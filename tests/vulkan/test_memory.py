@@ -11,7 +11,7 @@ from support.vulkan_rig import Rig, add_constant, as_bytes
 from tileweld.plugin import DeviceError, Transfer
 from tileweld_vulkan import backends
 from tileweld_vulkan.allocator import Allocator
-from tileweld_vulkan.commands import Copy
+from tileweld_vulkan.commands import CopyCommand
 from tileweld_vulkan.heaps import CACHED, LOCAL, MAPPABLE, Heaps, MemoryType
 from tileweld_vulkan.runtime import MAX_STAGING
 
@@ -97,7 +97,7 @@ def test_only_memory_that_the_host_cant_use_is_staged(rig_with, monkeypatch, uni
     finish = rig.runtime.start_reading([Transfer(y, 4096)])
     waited.run([as_bytes(b)], [as_bytes(got := np.empty_like(b))])
     assert np.array_equal(finish()[0].view(np.float32), a[:1024] + 1) and np.array_equal(got[:1024], b[:1024] + 1)
-    copies = [each for each in seen if isinstance(each, Copy) and each.size != 4096]
+    copies = [each for each in seen if isinstance(each, CopyCommand) and each.size != 4096]
     assert {"in" if each.target is x.resource else "out" for each in copies} == copied
 
 

@@ -14,9 +14,9 @@ from tileweld.plugin import I32, Buffer, For, Launch, Store, Transfer
 from tileweld_vulkan import backends, pacing
 from tileweld_vulkan.adapters import Adapter
 from tileweld_vulkan.api import ffi, vk
-from tileweld_vulkan.commands import Dispatch
+from tileweld_vulkan.commands import DispatchCommand
 from tileweld_vulkan.direct import batch, pipelines
-from tileweld_vulkan.spirv import Dialect, lower, steps_of
+from tileweld_vulkan.spirv import SpirvDialect, lower, steps_of
 
 COLUMNS, ROWS = 37, 11
 SIZE = 4 * COLUMNS * ROWS
@@ -38,14 +38,14 @@ class Watched:
     def __init__(self, name, monkeypatch, each, guess, launches):
         adapter = copy.copy(backends._adapters()[0])
         adapter.compute_units = 2
-        monkeypatch.setattr(Adapter, "step_seconds", guess / 4 / steps_of(lower(counting(), Dialect())))
+        monkeypatch.setattr(Adapter, "step_seconds", guess / 4 / steps_of(lower(counting(), SpirvDialect())))
         monkeypatch.setattr(backends, "_adapters", lambda: (adapter,))
         self.rig, self.each, self.submissions, self.launches = Rig(name), each, [], launches
         driver, groups = self.rig.runtime.queue.driver, {}
         encode, submit = driver.encode, driver.submit
 
         def encoding(commands):
-            groups[made := encode(commands)] = sum(np.prod(x.grid) for x in commands if isinstance(x, Dispatch))
+            groups[made := encode(commands)] = sum(np.prod(x.grid) for x in commands if isinstance(x, DispatchCommand))
             return made
 
         def submitting(made, slot):
@@ -76,7 +76,7 @@ class Watched:
 
 
 def test_steps_count_every_pass_through_a_loop():
-    once, often = (steps_of(lower(counting(repeats), Dialect())) for repeats in (1, 1001))
+    once, often = (steps_of(lower(counting(repeats), SpirvDialect())) for repeats in (1, 1001))
     assert often - once == 4 * 1000
 
 
@@ -148,7 +148,7 @@ def test_pipelines_that_are_created_differently_never_share_a_module(monkeypatch
     monkeypatch.setattr(kp.OpCommands, "compile", lambda *args: modules.append(args[2]) or compile(*args))
     monkeypatch.setattr(Adapter, "step_seconds", 1e-6)
     blueprint = replace(add_constant(64), workgroup=64)
-    code, short = lower(blueprint, Dialect()), blueprint.signature
+    code, short = lower(blueprint, SpirvDialect()), blueprint.signature
     for name in ("vulkan", "vulkan/plain", "vulkan-direct"):
         rig = Rig(name)
         for changes in ({}, {"grid": (9999, 9)}, {"buffers": 3}, {"subgroup_size": rig.capabilities.lockstep}):

@@ -25,7 +25,7 @@ def _function(queue: cl.CommandQueue, name: str, result: Any = c_int) -> Any:
     raise LookupError(name)
 
 
-class CommandBuffer:
+class KhrCommandBuffer:
     def __init__(self, queue: cl.CommandQueue, calls: Sequence[Any]) -> None:
         """Raises LookupError where the driver won't record these."""
         self._enqueue = _function(queue, "clEnqueueCommandBufferKHR")

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import pyopencl as cl
 
 from tileweld_opencl import loader
-from tileweld_opencl.command_buffers import CommandBuffer
+from tileweld_opencl.command_buffers import KhrCommandBuffer
 
 
 class Call(NamedTuple):
@@ -28,10 +28,10 @@ class Call(NamedTuple):
 class Launcher:
     def __init__(self, queue: cl.CommandQueue, calls: Sequence[Call], command_buffers: bool = False) -> None:
         self._queue, self._calls = queue, calls
-        self._recorded: CommandBuffer | None = None
+        self._recorded: KhrCommandBuffer | None = None
         if command_buffers and len(calls) > 1:
             with suppress(LookupError):
-                self._recorded = CommandBuffer(queue, calls)
+                self._recorded = KhrCommandBuffer(queue, calls)
         # Giving up the GIL would let any busy thread stall a run, for 5 ms a kernel.
         self._enqueue = loader.function("clEnqueueNDRangeKernel", keep_gil=True)
         # ctypes passes these as they are, where it would convert a pointer or an array anew on every call.

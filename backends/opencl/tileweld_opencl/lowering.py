@@ -32,7 +32,7 @@ _NARROW = {8: "uchar", 16: "ushort"}
 def lower(blueprint: ir.Blueprint, dialect: Dialect) -> str:
     products = [each for each in ir.walk(blueprint.body) if isinstance(each, ir.SquadProduct)]
     in_subgroups = bool(blueprint.subgroup_size and dialect.subgroup_size)
-    lowering = _Lowering(dialect.helpers, has_squads=bool(products), in_subgroups=in_subgroups, gpu=dialect.gpu)
+    lowering = _OpenCLLowering(dialect.helpers, has_squads=bool(products), in_subgroups=in_subgroups, gpu=dialect.gpu)
     if products:
         lowering.used_helpers["descriptor"] = hopper.DESCRIPTOR
         lowering.lines += [f"  {line}" for line in hopper.declarations(blueprint, products)]
@@ -77,7 +77,7 @@ def _literal(constant: Const) -> str:
     return f"({text})" if text.startswith("-") else text
 
 
-class _Lowering:
+class _OpenCLLowering:
     def __init__(self, helpers: Mapping[str, str], has_squads: bool, in_subgroups: bool, gpu: bool) -> None:
         self.helpers, self.has_squads, self.in_subgroups, self.gpu = helpers, has_squads, in_subgroups, gpu
         self.used_helpers: dict[str, str] = {}

@@ -70,19 +70,19 @@ class OpenCLRuntime(Runtime):
     def timer(self) -> Timer:
         return Timer(self.context, self.device, head_start=self.dialect.gpu)
 
-    def allocate(self, size: int) -> slabs.Buffer:
+    def allocate(self, size: int) -> slabs.OpenCLBuffer:
         with _reporting(f"allocating {size:,} bytes"):
             if self._slabs and size <= slabs.LARGEST:
                 return self._slabs.allocate(size)
             if self._slabs:
                 self._slabs.sweep()
-            return slabs.Buffer(cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size))
+            return slabs.OpenCLBuffer(cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size))
 
-    def write(self, buffer: slabs.Buffer, data: Bytes) -> None:
+    def write(self, buffer: slabs.OpenCLBuffer, data: Bytes) -> None:
         with _reporting("copying to the device"):
             _cl._enqueue_write_buffer(self.queue, buffer.memory, data, is_blocking=True)
 
-    def read(self, buffer: slabs.Buffer, out: Bytes) -> None:
+    def read(self, buffer: slabs.OpenCLBuffer, out: Bytes) -> None:
         with _reporting("copying from the device"):
             _cl._enqueue_read_buffer(self.queue, buffer.memory, out, is_blocking=True)
 
@@ -149,7 +149,7 @@ class OpenCLRuntime(Runtime):
         self, launches: Sequence[Launch], uploads: Sequence[Transfer], downloads: Sequence[Transfer]
     ) -> Recording:
         with _reporting("binding buffers"):
-            return _Recording(self, launches, uploads, downloads)
+            return _OpenCLRecording(self, launches, uploads, downloads)
 
     def synchronize(self) -> None:
         with _reporting("waiting for the device"):
@@ -162,7 +162,7 @@ class OpenCLRuntime(Runtime):
         self.synchronize()
 
 
-class _Recording(Recording):
+class _OpenCLRecording(Recording):
     """Each launch has a kernel object of its own, whose arguments are set once."""
 
     runtime: OpenCLRuntime

@@ -10,7 +10,7 @@ _SLAB = 64 << 20
 LARGEST = _SLAB // 8
 
 
-class Buffer:
+class OpenCLBuffer:
     """pyopencl's own can't be watched by a weak reference."""
 
     def __init__(self, memory: cl.Buffer) -> None:
@@ -27,7 +27,7 @@ class Slabs:
         #: Buffers are dropped on any thread, at any time.
         self._dropped: deque[tuple[cl.Buffer, tuple[int, int]]] = deque()
 
-    def allocate(self, size: int) -> Buffer:
+    def allocate(self, size: int) -> OpenCLBuffer:
         self.sweep()
         room = -(-size // self._alignment) * self._alignment
         gaps = (
@@ -37,7 +37,7 @@ class Slabs:
             if start - end >= room
         )
         slab, start = next(gaps, None) or (cl.Buffer(self._context, cl.mem_flags.READ_WRITE, _SLAB), 0)
-        buffer, span = Buffer(slab.get_sub_region(start, size)), (start, start + room)
+        buffer, span = OpenCLBuffer(slab.get_sub_region(start, size)), (start, start + room)
         bisect.insort(self._taken.setdefault(slab, []), span)
         weakref.finalize(buffer, self._dropped.append, (slab, span))
         return buffer

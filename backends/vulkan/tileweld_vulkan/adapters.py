@@ -11,7 +11,7 @@ from tileweld_vulkan import vendors
 from tileweld_vulkan.api import NULL, chain, ffi, listed, result_name, strings, struct, vk
 from tileweld_vulkan.heaps import Heaps, MemoryType
 from tileweld_vulkan.remedies import install_driver
-from tileweld_vulkan.spirv import Dialect
+from tileweld_vulkan.spirv import SpirvDialect
 from tileweld_vulkan.visibility import visible
 
 _VULKAN_1_1, _VULKAN_1_3 = 1 << 22 | 1 << 12, 1 << 22 | 3 << 12
@@ -274,7 +274,7 @@ class Adapter:
             functions=frozenset({"exp"}),
         )
 
-    def dialect(self, features: bool) -> Dialect:
+    def dialect(self, features: bool) -> SpirvDialect:
         floats, together = self._floats, vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE
         rounds_halves = bool(
             features
@@ -283,7 +283,7 @@ class Adapter:
             and floats.shaderSignedZeroInfNanPreserveFloat16
             and floats.roundingModeIndependence != together
         )
-        return Dialect(
+        return SpirvDialect(
             rounds_unsigned=not self._is_swiftshader,
             # Mesa 22.3's constant folder shifts the word the wrong way, and so gives 0. All its drivers share that
             # folder, and the rule that merges our own shift back into the instruction.

@@ -9,7 +9,7 @@ from typing import Any
 from tileweld.plugin import Bytes
 from tileweld_vulkan.adapters import Adapter
 from tileweld_vulkan.api import OutOfMemory, failure
-from tileweld_vulkan.commands import Memory
+from tileweld_vulkan.commands import MemoryBlock
 
 _BLOCK = 16 << 20
 #: A buffer that is too large for this many to share a block gets its own, which goes back to the driver with it.
@@ -70,9 +70,9 @@ class Range:
 class Allocator:
     """`make_block(size, host)` is one allocation by the driver."""
 
-    def __init__(self, adapter: Adapter, make_block: Callable[[int, bool], Memory]) -> None:
+    def __init__(self, adapter: Adapter, make_block: Callable[[int, bool], MemoryBlock]) -> None:
         self._make_block = make_block
-        self._shared: dict[Memory, _Space] = {}
+        self._shared: dict[MemoryBlock, _Space] = {}
         self.blocks, self._limit = 0, adapter.limits.maxMemoryAllocationCount
         #: Once half the allocations are gone, blocks are so large that a quarter of them would fill the device.
         self._late_block = max(_BLOCK, _padded(_SHARERS * 4 * adapter.heaps.size // self._limit))
@@ -91,14 +91,14 @@ class Allocator:
                 return self.allocate(size, host)
         return Range(self, self._new_block(size, host), 0, size)
 
-    def _new_block(self, size: int, host: bool) -> Memory:
+    def _new_block(self, size: int, host: bool) -> MemoryBlock:
         if self.blocks >= self._limit:  # A driver need not check.
             raise failure("VK_ERROR_TOO_MANY_OBJECTS", f"making more than {self._limit:,} allocations")
         block = self._make_block(size, host)
         self.blocks += 1
         return block
 
-    def release(self, block: Memory, offset: int, size: int) -> None:
+    def release(self, block: MemoryBlock, offset: int, size: int) -> None:
         if space := self._shared.get(block):
             space.give_back(offset, offset + _padded(size))
             # One empty block is kept, so that a loop that makes and drops a buffer doesn't call the driver.

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from tileweld.plugin import Backend, BackendUnavailable, Blueprint, DeviceInfo, Runtime
 from tileweld_vulkan.remedies import BUILD_KOMPUTE, install_driver
-from tileweld_vulkan.spirv import Dialect, disassemble, lower
+from tileweld_vulkan.spirv import SpirvDialect, disassemble, lower
 
 if TYPE_CHECKING:
     from tileweld_vulkan.adapters import Adapter
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class VulkanDeviceInfo(DeviceInfo):
-    dialect: Dialect = field(default_factory=Dialect)
+    dialect: SpirvDialect = field(default_factory=SpirvDialect)
 
 
 class _VulkanBackend(Backend):
@@ -42,7 +42,7 @@ class _VulkanBackend(Backend):
         ]
 
     def lower(self, blueprint: Blueprint, device: DeviceInfo) -> bytes:
-        return lower(blueprint, device.dialect if isinstance(device, VulkanDeviceInfo) else Dialect())
+        return lower(blueprint, device.dialect if isinstance(device, VulkanDeviceInfo) else SpirvDialect())
 
     def source(self, code: bytes) -> str:
         return disassemble(code)

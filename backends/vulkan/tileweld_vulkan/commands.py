@@ -13,7 +13,7 @@ _COMPUTE, _TRANSFER, _HOST = 0x800, 0x1000, 0x4000
 _SHADER_READ, _SHADER_WRITE, _TRANSFER_READ, _TRANSFER_WRITE, _HOST_READ = 0x20, 0x40, 0x800, 0x1000, 0x2000
 
 
-class Barrier(Enum):
+class MemoryBarrier(Enum):
     """A global memory barrier, as Vulkan's source stages, source accesses, target stages and target accesses.
 
     The execution dependency orders a write after reads, and the accesses order a read or a write after writes.
@@ -37,7 +37,7 @@ class Resource(Protocol):
         """Called once, when the device no longer uses it."""
 
 
-class Memory(Resource, Protocol):
+class MemoryBlock(Resource, Protocol):
     #: Whether the host can write it in place, and whether it can read it at speed.
     host_writes: bool
     host_reads: bool
@@ -64,7 +64,7 @@ class Batch(Resource, Protocol):
         """The clock's ticks at each `Timestamp`, after a finished submission."""
 
 
-class Copy(NamedTuple):
+class CopyCommand(NamedTuple):
     source: Any
     source_offset: int
     target: Any
@@ -72,7 +72,7 @@ class Copy(NamedTuple):
     size: int
 
 
-class Dispatch(NamedTuple):
+class DispatchCommand(NamedTuple):
     pipeline: Any
     buffers: tuple[Any, ...]
     grid: tuple[int, int]
@@ -82,13 +82,13 @@ class Timestamp(NamedTuple):
     """Reads the device's clock once all earlier commands are done."""
 
 
-Command = Barrier | Copy | Dispatch | Timestamp
+Command = MemoryBarrier | CopyCommand | DispatchCommand | Timestamp
 
 
 class Driver(Protocol):
     """An open device. Only `compile` may overlap other calls. Failures are raised as `DeviceError`."""
 
-    def allocate(self, size: int, host: bool) -> Memory:
+    def allocate(self, size: int, host: bool) -> MemoryBlock:
         """Makes a buffer in device memory, or one in mapped host memory that the CPU caches."""
 
     def compile(self, code: bytes, signature: Signature, binary: bytes) -> Pipeline:

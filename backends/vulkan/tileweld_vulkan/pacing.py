@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tileweld.plugin import Launch
-from tileweld_vulkan.commands import Barrier, Command, Dispatch, Memory, Pipeline
+from tileweld_vulkan.commands import Command, DispatchCommand, MemoryBarrier, MemoryBlock, Pipeline
 from tileweld_vulkan.queue import Handle, Queue
 from tileweld_vulkan.transfers import Buffer, Stream
 
@@ -27,7 +27,7 @@ _TRIALS = 2
 _GROWTH = 8
 
 
-class Kernel(Handle[Pipeline]):
+class PacedKernel(Handle[Pipeline]):
     __slots__ = ("least", "pace", "trials")
 
     def __init__(self, queue: Queue, pipeline: Pipeline, pace: float, least: int) -> None:
@@ -38,7 +38,7 @@ class Kernel(Handle[Pipeline]):
         self.least = least
 
 
-class Slice(NamedTuple):
+class GridSlice(NamedTuple):
     """Some of a launch's workgroups, counted row by row."""
 
     launch: Launch
@@ -53,7 +53,7 @@ class Offsets:
         self._stream, self._allocate = stream, allocate
         self._buffers: dict[tuple[int, int], Buffer] = {}
 
-    def at(self, column: int, row: int) -> Memory:
+    def at(self, column: int, row: int) -> MemoryBlock:
         if (column, row) not in self._buffers:
             words = np.array([column, row, 0, 0], np.uint32)
             buffer = self._allocate(words.nbytes)
@@ -67,8 +67,8 @@ def _groups(launch: Launch) -> int:
     return launch.signature.grid[0] * launch.signature.grid[1]
 
 
-def whole(launches: Sequence[Launch]) -> list[Slice]:
-    return [Slice(launch, 0, _groups(launch)) for launch in launches]
+def whole(launches: Sequence[Launch]) -> list[GridSlice]:
+    return [GridSlice(launch, 0, _groups(launch)) for launch in launches]
 
 
 def is_short(launches: Sequence[Launch]) -> bool:
@@ -79,9 +79,9 @@ def is_timed(launches: Sequence[Launch]) -> bool:
     return all(launch.kernel.trials >= _TRIALS for launch in launches)
 
 
-def parts(launches: Sequence[Launch]) -> Iterator[list[Slice]]:
+def parts(launches: Sequence[Launch]) -> Iterator[list[GridSlice]]:
     """What goes in each submission. Each is decided only when it is asked for, by the paces as they are then."""
-    part: list[Slice] = []
+    part: list[GridSlice] = []
     room = BUDGET_SECONDS
     for launch in launches:
         kernel, done = launch.kernel, 0
@@ -91,33 +91,33 @@ def parts(launches: Sequence[Launch]) -> Iterator[list[Slice]]:
                 part, room = [], BUDGET_SECONDS
             if kernel.least and left * kernel.pace > room:
                 left = min(left, max(kernel.least, int(room / kernel.pace)))
-            part.append(Slice(launch, done, left))
+            part.append(GridSlice(launch, done, left))
             room -= left * kernel.pace
             done += left
     if part:
         yield part
 
 
-def commands(part: Sequence[Slice], offsets: Offsets) -> list[Command]:
+def commands(part: Sequence[GridSlice], offsets: Offsets) -> list[Command]:
     found: list[Command] = []
     for launch, at, groups in part:
         if launch.waits and found:
-            found.append(Barrier.KERNELS)
+            found.append(MemoryBarrier.KERNELS)
         buffers, width, end = tuple(buffer.resource for buffer in launch.buffers), launch.signature.grid[0], at + groups
         while at < end:  # The rest of a row, whole rows, and the start of one.
             row, column = divmod(at, width)
             grid = (min(width - column, end - at), 1) if column or end - at < width else (width, (end - at) // width)
             offset = (offsets.at(column, row),) if launch.kernel.least else ()
-            found.append(Dispatch(launch.kernel.resource, buffers + offset, grid))
+            found.append(DispatchCommand(launch.kernel.resource, buffers + offset, grid))
             at += grid[0] * grid[1]
     return found
 
 
 def run_timed(queue: Queue, launches: Sequence[Launch], offsets: Offsets) -> float:
     """Runs the launches, waiting for each part, and corrects their kernels' paces. Gives the seconds."""
-    seconds, groups = defaultdict[Kernel, float](float), defaultdict[Kernel, int](int)
+    seconds, groups = defaultdict[PacedKernel, float](float), defaultdict[PacedKernel, int](int)
     for part in parts(launches):
-        batch = Handle(queue, queue.driver.encode([Barrier.DEVICE, *commands(part, offsets)]))
+        batch = Handle(queue, queue.driver.encode([MemoryBarrier.DEVICE, *commands(part, offsets)]))
         queue.wait(queue.submitted)
         start = perf_counter()
         queue.wait(queue.submit(batch.resource))

@@ -18,8 +18,8 @@ from tileweld.plugin import Bytes, DeviceError, Launch, Recording, Runtime, Sign
 from tileweld_vulkan import pacing
 from tileweld_vulkan.adapters import Adapter
 from tileweld_vulkan.api import OutOfMemory
-from tileweld_vulkan.commands import Barrier, Batch, Command, Copy, Driver, Timestamp
-from tileweld_vulkan.pacing import Kernel
+from tileweld_vulkan.commands import Batch, Command, CopyCommand, Driver, MemoryBarrier, Timestamp
+from tileweld_vulkan.pacing import PacedKernel
 from tileweld_vulkan.queue import Handle, Queue
 from tileweld_vulkan.spirv import steps_of, with_group_offset, without_names
 from tileweld_vulkan.transfers import Buffer, Staging, Stream, aligned, copy_bytes
@@ -132,8 +132,8 @@ class QueuedRuntime(Runtime):
             if staging is None or len(staging.bytes) < size:
                 staging = self._new_staging(size)
             self.stream.flush()
-            copies = [Copy(each.buffer.resource, 0, staging.memory, at, each.size) for each, at in parts]
-            batch = Handle(queue, queue.driver.encode([Barrier.DEVICE, *copies, Barrier.HOST]))
+            copies = [CopyCommand(each.buffer.resource, 0, staging.memory, at, each.size) for each, at in parts]
+            batch = Handle(queue, queue.driver.encode([MemoryBarrier.DEVICE, *copies, MemoryBarrier.HOST]))
             number = queue.submit(batch.resource)
 
         def finish() -> Sequence[Bytes]:
@@ -145,7 +145,7 @@ class QueuedRuntime(Runtime):
 
         return finish
 
-    def build(self, code: bytes, signature: Signature, binary: bytes | None) -> Kernel:
+    def build(self, code: bytes, signature: Signature, binary: bytes | None) -> PacedKernel:
         if not binary or not self.adapter.is_own_cache(binary):
             binary = b""
         module = without_names(code)
@@ -157,12 +157,12 @@ class QueuedRuntime(Runtime):
             signature = replace(signature, buffers=signature.buffers + 1)
         with self.gate.building():
             pipeline = self.queue.driver.compile(module, signature, binary)
-            return Kernel(self.queue, pipeline, pace, self.adapter.compute_units * divisible)
+            return PacedKernel(self.queue, pipeline, pace, self.adapter.compute_units * divisible)
 
-    def binary(self, kernel: Kernel) -> bytes | None:
+    def binary(self, kernel: PacedKernel) -> bytes | None:
         return kernel.resource.binary or None
 
-    def spills(self, kernel: Kernel) -> int:
+    def spills(self, kernel: PacedKernel) -> int:
         return kernel.resource.statistics.spills
 
     def launch(self, launch: Launch) -> None:
@@ -173,7 +173,7 @@ class QueuedRuntime(Runtime):
     ) -> Recording:
         with self.using() as queue:
             queue.collect()
-            return _Recording(self, launches, uploads, downloads)
+            return _QueuedRecording(self, launches, uploads, downloads)
 
     def staging(self, size: int) -> Staging:
         """Recordings share their staging memory, since a program makes one for each set of buffers.
@@ -199,10 +199,10 @@ class QueuedRuntime(Runtime):
 
 
 def _in_order(*phases: Sequence[Command]) -> list[Command]:
-    return [command for phase in phases if phase for command in (Barrier.DEVICE, *phase)]
+    return [command for phase in phases if phase for command in (MemoryBarrier.DEVICE, *phase)]
 
 
-class _Recording(Recording):
+class _QueuedRecording(Recording):
     """One batch that holds the uploads, the launches and the downloads. In a long run it holds only the last."""
 
     runtime: QueuedRuntime
@@ -234,16 +234,20 @@ class _Recording(Recording):
                 view = staging.bytes[offset : offset + transfer.size]
                 if number < len(staged_in):
                     self._inputs.append(view)
-                    self._copies_in.append(Copy(staging.memory, offset, transfer.buffer.resource, 0, transfer.size))
+                    self._copies_in.append(
+                        CopyCommand(staging.memory, offset, transfer.buffer.resource, 0, transfer.size)
+                    )
                 else:
                     self._outputs.append(view)
-                    self._copies_out.append(Copy(transfer.buffer.resource, 0, staging.memory, offset, transfer.size))
-        self._ending: list[Command] = [Barrier.HOST] if self._copies_out else []
+                    self._copies_out.append(
+                        CopyCommand(transfer.buffer.resource, 0, staging.memory, offset, transfer.size)
+                    )
+        self._ending: list[Command] = [MemoryBarrier.HOST] if self._copies_out else []
         if self._in_place:
             self._inputs = [each.buffer.resource.view()[: each.size] for each in uploads]
         if reads_in_place:
             self._outputs = [each.buffer.resource.view()[: each.size] for each in downloads]
-            self._ending = [Barrier.UNIFIED]
+            self._ending = [MemoryBarrier.UNIFIED]
         self._slice_offsets = pacing.Offsets(runtime.stream, partial(_allocate, runtime.queue, host=False))
         #: A long run's batches of kernels, once it is timed.
         self._parts: list[Handle[Batch]] = []
@@ -255,7 +259,7 @@ class _Recording(Recording):
     def _encode(self, commands: Sequence[Command]) -> Handle[Batch]:
         return Handle(self.runtime.queue, self.runtime.queue.driver.encode(commands))
 
-    def _commands(self, part: Sequence[pacing.Slice]) -> list[Command]:
+    def _commands(self, part: Sequence[pacing.GridSlice]) -> list[Command]:
         return pacing.commands(part, self._slice_offsets)
 
     def _kernels(self) -> list[Command]:
@@ -341,8 +345,8 @@ class _Recording(Recording):
 
     def _timed_commands(self) -> list[Command]:
         """A timestamp stalls the device, so the whole run is timed first, and each launch in a second pass."""
-        commands: list[Command] = [Barrier.DEVICE, Timestamp(), *self._kernels(), Timestamp()]
+        commands: list[Command] = [MemoryBarrier.DEVICE, Timestamp(), *self._kernels(), Timestamp()]
         if len(self.launches) > 1:
             for each in pacing.whole(self.launches):
-                commands += (Barrier.KERNELS, *self._commands([each]), Timestamp())
+                commands += (MemoryBarrier.KERNELS, *self._commands([each]), Timestamp())
         return commands

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from tileweld.plugin import Bytes
-from tileweld_vulkan.commands import Barrier, Command, Copy, Memory
+from tileweld_vulkan.commands import Command, CopyCommand, MemoryBarrier, MemoryBlock
 from tileweld_vulkan.queue import Handle, Queue
 
-Buffer = Handle[Memory]
+Buffer = Handle[MemoryBlock]
 
 #: Bytes that one submission of a stream carries.
 CHUNK = 4 << 20
@@ -66,7 +66,7 @@ class Stream:
         self._turn = 0
         self._used = 0
         #: Copies that aren't submitted yet, each with the buffer that it keeps alive.
-        self.pending: list[tuple[Copy, Buffer]] = []
+        self.pending: list[tuple[CopyCommand, Buffer]] = []
 
     def _chunk(self) -> Staging:
         if self._turn not in self._chunks:
@@ -92,15 +92,15 @@ class Stream:
             self._queue.wait(chunk.last_use)
             chunk.bytes[offset : offset + len(part)] = part
             self._used += aligned(len(part))
-            self.pending.append((Copy(chunk.memory, offset, buffer.resource, start, len(part)), buffer))
+            self.pending.append((CopyCommand(chunk.memory, offset, buffer.resource, start, len(part)), buffer))
 
     def flush(self) -> None:
         if self.pending:
-            commands: list[Command] = [Barrier.DEVICE]
+            commands: list[Command] = [MemoryBarrier.DEVICE]
             written: set[Buffer] = set()
             for copy, buffer in self.pending:
                 if buffer in written:
-                    commands.append(Barrier.DEVICE)
+                    commands.append(MemoryBarrier.DEVICE)
                     written.clear()
                 written.add(buffer)
                 commands.append(copy)
@@ -113,7 +113,7 @@ class Stream:
         self.flush()
         if buffer.resource.host_reads:
             queue = self._queue
-            batch = Handle(queue, queue.driver.encode([Barrier.UNIFIED]))
+            batch = Handle(queue, queue.driver.encode([MemoryBarrier.UNIFIED]))
             queue.wait(queue.submit(batch.resource))
             copy_bytes(out, buffer.resource.view()[: len(out)])
             return
@@ -122,7 +122,13 @@ class Stream:
             if previous:
                 self._turn ^= 1
             chunk, part = self._chunk(), out[start : start + CHUNK]
-            self._submit([Barrier.DEVICE, Copy(buffer.resource, start, chunk.memory, 0, len(part)), Barrier.HOST])
+            self._submit(
+                [
+                    MemoryBarrier.DEVICE,
+                    CopyCommand(buffer.resource, start, chunk.memory, 0, len(part)),
+                    MemoryBarrier.HOST,
+                ]
+            )
             if previous:
                 self._receive(*previous)
             previous = chunk, part

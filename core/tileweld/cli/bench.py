@@ -67,13 +67,13 @@ def command(
         _print(chosen, profile, times, memory)
     found = []
     if not chosen.software if compare is None else compare:
-        place = rivals.Place.of(chosen, devices(chosen.backend))
+        place = rivals.DeviceIdentity.of(chosen, devices(chosen.backend))
         # The others need its memory, and must not have its context's help.
         loaded.close()
         chosen.close()
         # Another backend may have all its kernels still to compile.
         patience = 120 + 10 * first + 100 * sum(medians.values())
-        found = rivals.compare(rivals.Trial(model, how, feeds, place, patience), chosen.backend, times)
+        found = rivals.compare(rivals.TimingJob(model, how, feeds, place, patience), chosen.backend, times)
     for line in rivals.advice(found, times):
         note(line)
     if as_json:

@@ -153,7 +153,7 @@ def _targets(
 def _run(
     targets: Sequence[Target],
     cases: Sequence[Case],
-    entries: Sequence[expected.Entry],
+    entries: Sequence[expected.ExpectedFailure],
     jobs: int,
     timeout: float,
     verbose: bool,

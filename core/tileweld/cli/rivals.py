@@ -32,7 +32,7 @@ _ANSWER = "tileweld answer: "
 
 
 @dataclass(frozen=True)
-class Place:
+class DeviceIdentity:
     """What identifies a device to another backend."""
 
     name: str
@@ -43,7 +43,7 @@ class Place:
     only: bool
 
     @classmethod
-    def of(cls, device: Device, listed: Sequence[Device]) -> Place:
+    def of(cls, device: Device, listed: Sequence[Device]) -> DeviceIdentity:
         kind = [each for each in listed if each.software == device.software]
         ordinal = sum(each.name == device.name and each.index < device.index for each in kind)
         return cls(device.name, device.software, ordinal, len(kind) == 1)
@@ -57,12 +57,12 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Trial:
+class TimingJob:
     model: Path
     #: For `tileweld.load`.
     options: Mapping[str, Any]
     feeds: Mapping[str, Any]
-    place: Place
+    place: DeviceIdentity
     #: Seconds to wait for one backend.
     patience: float
 
@@ -93,12 +93,12 @@ class Trial:
 
 
 def answer() -> None:
-    """The child's side of `Trial.apart`."""
+    """The child's side of `TimingJob.apart`."""
     trial, backend = pickle.load(sys.stdin.buffer)
     print(f"\n{_ANSWER}{json.dumps(trial.here(backend))}", flush=True)
 
 
-def compare(trial: Trial, own: str, times: Mapping[str, float]) -> list[dict[str, Any]]:
+def compare(trial: TimingJob, own: str, times: Mapping[str, float]) -> list[dict[str, Any]]:
     """Each other backend's medians, and the figures in which it is "faster" than `own`, whose medians are `times`.
 
     One that seems faster must also beat a second measurement of `own`, by more than the spread of both.

@@ -14,7 +14,7 @@ from tileweld.errors import TileweldError
 
 
 @dataclass(frozen=True)
-class Entry:
+class ExpectedFailure:
     #: Patterns, which may hold * and ?.
     case: str
     target: str
@@ -24,7 +24,7 @@ class Entry:
         return fnmatchcase(result.case, self.case) and fnmatchcase(result.target, self.target)
 
 
-def read(path: str | os.PathLike[str]) -> list[Entry]:
+def read(path: str | os.PathLike[str]) -> list[ExpectedFailure]:
     """Each line is a case's name, then optionally a target's label, then optionally # and a reason."""
     try:
         lines = Path(path).read_text("utf-8-sig").splitlines()
@@ -35,9 +35,9 @@ def read(path: str | os.PathLike[str]) -> list[Entry]:
         text, _, reason = line.partition("#")
         match text.split():
             case [case]:
-                entries.append(Entry(case, "*", reason.strip()))
+                entries.append(ExpectedFailure(case, "*", reason.strip()))
             case [case, target]:
-                entries.append(Entry(case, target, reason.strip()))
+                entries.append(ExpectedFailure(case, target, reason.strip()))
             case [_, _, *_]:
                 raise TileweldError(
                     f"{path}, line {number}: expected a case and a target at most. Put # before a reason"
@@ -45,7 +45,7 @@ def read(path: str | os.PathLike[str]) -> list[Entry]:
     return entries
 
 
-def judge(result: Result, entries: Iterable[Entry]) -> Result:
+def judge(result: Result, entries: Iterable[ExpectedFailure]) -> Result:
     """Every case that an entry covers must fail: otherwise the entry would hide the next fault there."""
     entry = next((entry for entry in entries if entry.covers(result)), None)
     if entry is None or result.status == "unsupported":
@@ -55,6 +55,6 @@ def judge(result: Result, entries: Iterable[Entry]) -> Result:
     return replace(result, status="expected", message="\n".join(filter(None, [entry.reason, result.message])))
 
 
-def unmatched(entries: Iterable[Entry]) -> list[str]:
+def unmatched(entries: Iterable[ExpectedFailure]) -> list[str]:
     """The entries that name no case in the whole suite."""
     return [entry.case for entry in entries if not any(fnmatchcase(name, entry.case) for name in by_name())]

@@ -28,7 +28,7 @@ def _padded(data: Bytes) -> Bytes:
 
 
 @dataclass(eq=False)
-class _Buffer:
+class _GuardedBuffer:
     inner: Any
     size: int
     #: Whether the core has given it contents, which runs may add to.
@@ -36,7 +36,7 @@ class _Buffer:
 
 
 @dataclass(frozen=True, eq=False)
-class _Kernel:
+class _GuardedKernel:
     inner: Any
     code: bytes
 
@@ -65,28 +65,28 @@ class GuardedRuntime(Runtime):
         # No zone means that a memory checker is watching, and Oclgrind crashes if two builds overlap.
         self.parallel_builds = inner.parallel_builds and zone > 0
 
-    def allocate(self, size: int) -> _Buffer:
-        buffer = _Buffer(self.inner.allocate(size + self.zone), size)
+    def allocate(self, size: int) -> _GuardedBuffer:
+        buffer = _GuardedBuffer(self.inner.allocate(size + self.zone), size)
         self.inner.write(buffer.inner, poison(size + self.zone))
         return buffer
 
-    def write(self, buffer: _Buffer, data: Bytes) -> None:
+    def write(self, buffer: _GuardedBuffer, data: Bytes) -> None:
         buffer.filled = True
         self.inner.write(buffer.inner, _padded(data))
 
-    def read(self, buffer: _Buffer, out: Bytes) -> None:
+    def read(self, buffer: _GuardedBuffer, out: Bytes) -> None:
         self.inner.read(buffer.inner, out)
 
     def start_reading(self, downloads: Sequence[Transfer]) -> Callable[[], Sequence[Bytes]]:
         return self.inner.start_reading([Transfer(download.buffer.inner, download.size) for download in downloads])
 
-    def build(self, code: bytes, signature: Signature, binary: bytes | None) -> _Kernel:
+    def build(self, code: bytes, signature: Signature, binary: bytes | None) -> _GuardedKernel:
         try:
-            return _Kernel(self.inner.build(code, signature, binary), code)
+            return _GuardedKernel(self.inner.build(code, signature, binary), code)
         except DeviceError as error:
             raise Failure(f"The kernel didn't build: {error}", self.backend.source(code)) from error
 
-    def spills(self, kernel: _Kernel) -> int:
+    def spills(self, kernel: _GuardedKernel) -> int:
         return self.inner.spills(kernel.inner)
 
     def record(
@@ -132,7 +132,7 @@ class _GuardedRecording(Recording):
         for buffer, end in ends.items():
             self._check(buffer, end)
 
-    def _check(self, buffer: _Buffer, end: int) -> None:
+    def _check(self, buffer: _GuardedBuffer, end: int) -> None:
         content = np.empty(buffer.size + self.runtime.zone, np.uint8)
         self.runtime.read(buffer, content)
         touched = np.flatnonzero(content[end:] != poison(len(content) - end + end % 4)[end % 4 :])

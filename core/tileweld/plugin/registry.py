@@ -22,7 +22,7 @@ Converters = Mapping[tuple[str, str], Callable[..., Any]]
 
 
 @dataclass(frozen=True)
-class Problem:
+class PluginProblem:
     plugin: str
     message: str
 
@@ -36,7 +36,7 @@ class Registry:
     def __init__(self) -> None:
         self.backends: dict[str, Backend] = {}
         self.converters: dict[tuple[str, str], Callable[..., Any]] = {}
-        self.problems: list[Problem] = []
+        self.problems: list[PluginProblem] = []
         #: The modules that gave rewrites, whose source is part of the program cache's key.
         self.rewriters: list[object] = []
         self._rewrites: list[tuple[str, Rewrite]] = []
@@ -96,7 +96,7 @@ class Registry:
         return True
 
     def _report(self, plugin: str, message: str) -> None:
-        self.problems.append(Problem(plugin, message))
+        self.problems.append(PluginProblem(plugin, message))
         log.warning("%s", self.problems[-1])
 
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tileweld_vulkan.api import NULL, check, create, ffi, struct, vk
-from tileweld_vulkan.commands import Barrier, Command, Copy, Dispatch, Timestamp
+from tileweld_vulkan.commands import Command, CopyCommand, DispatchCommand, MemoryBarrier, Timestamp
 
 _ACTION = "recording a run"
 _COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 _STORAGE = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
 _BARRIERS = {
-    kind: struct("MemoryBarrier", srcAccessMask=kind.value[1], dstAccessMask=kind.value[3]) for kind in Barrier
+    kind: struct("MemoryBarrier", srcAccessMask=kind.value[1], dstAccessMask=kind.value[3]) for kind in MemoryBarrier
 }
 
 
@@ -29,7 +29,7 @@ class CommandBuffer:
             self.destroy()
             raise
 
-    def _describe(self, dispatches: list[Dispatch]) -> Iterator[Any]:
+    def _describe(self, dispatches: list[DispatchCommand]) -> Iterator[Any]:
         """Makes a descriptor set for each dispatch, and gives a pointer to each."""
         count, total = len(dispatches), sum(len(dispatch.buffers) for dispatch in dispatches)
         sizes = ffi.new("VkDescriptorPoolSize[]", [(_STORAGE, max(total, 1))])
@@ -64,7 +64,7 @@ class CommandBuffer:
             self._queries = create("QueryPool", self._device, _ACTION, queryType=kind, queryCount=self._stamps)
             vk.vkCmdResetQueryPool(handle, self._queries, 0, self._stamps)
 
-        dispatches = [command for command in commands if isinstance(command, Dispatch)]
+        dispatches = [command for command in commands if isinstance(command, DispatchCommand)]
         sets = self._describe(dispatches) if dispatches else iter(())
         stamps, bound = iter(range(self._stamps)), None
         if dispatches:
@@ -73,16 +73,16 @@ class CommandBuffer:
             vk.vkCmdBindPipeline(handle, _COMPUTE, bound.handle)
         for command in commands:
             match command:
-                case Dispatch(pipeline, _, (x, y)):
+                case DispatchCommand(pipeline, _, (x, y)):
                     if pipeline is not bound:
                         bound = pipeline
                         vk.vkCmdBindPipeline(handle, _COMPUTE, pipeline.handle)
                     vk.vkCmdBindDescriptorSets(handle, _COMPUTE, pipeline.layout.pipeline, 0, 1, next(sets), 0, NULL)
                     vk.vkCmdDispatch(handle, x, y, 1)
-                case Barrier():
+                case MemoryBarrier():
                     before, _, after, _ = command.value
                     vk.vkCmdPipelineBarrier(handle, before, after, 0, 1, _BARRIERS[command], 0, NULL, 0, NULL)
-                case Copy(source, source_offset, target, target_offset, size):
+                case CopyCommand(source, source_offset, target, target_offset, size):
                     region = (source.offset + source_offset, target.offset + target_offset, size)
                     vk.vkCmdCopyBuffer(handle, source.block.buffer, target.block.buffer, 1, [region])
                 case Timestamp():

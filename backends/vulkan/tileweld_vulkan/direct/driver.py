@@ -12,7 +12,7 @@ from tileweld_vulkan.api import NULL, chain, check, create, ffi, strings, struct
 from tileweld_vulkan.commands import IN_FLIGHT, Command
 from tileweld_vulkan.direct.batch import CommandBuffer
 from tileweld_vulkan.direct.memory import DeviceBlock
-from tileweld_vulkan.direct.pipelines import Compiler, Pipeline
+from tileweld_vulkan.direct.pipelines import Compiler, DirectPipeline
 
 
 class DirectDriver:
@@ -43,7 +43,7 @@ class DirectDriver:
     def allocate(self, size: int, host: bool) -> Range:
         return self.allocator.allocate(size, host)
 
-    def compile(self, code: bytes, signature: Signature, binary: bytes) -> Pipeline:
+    def compile(self, code: bytes, signature: Signature, binary: bytes) -> DirectPipeline:
         return self._compiler.compile(code, signature, binary)
 
     def encode(self, commands: Sequence[Command]) -> CommandBuffer:

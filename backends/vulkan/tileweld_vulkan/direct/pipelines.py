@@ -14,13 +14,13 @@ from tileweld_vulkan.spirv import with_settings
 _ACTION = "compiling a kernel"
 
 
-class Layout(NamedTuple):
+class PipelineLayout(NamedTuple):
     bindings: Any
     pipeline: Any
 
 
-class Pipeline:
-    def __init__(self, device: Any, handle: Any, layout: Layout, binary: bytes, statistics: Statistics) -> None:
+class DirectPipeline:
+    def __init__(self, device: Any, handle: Any, layout: PipelineLayout, binary: bytes, statistics: Statistics) -> None:
         self._device = device
         self.handle, self.layout, self.binary, self.statistics = handle, layout, binary, statistics
 
@@ -31,10 +31,10 @@ class Pipeline:
 class Compiler:
     def __init__(self, adapter: Adapter, device: Any) -> None:
         self._adapter, self._device = adapter, device
-        self._layouts: dict[int, Layout] = {}
+        self._layouts: dict[int, PipelineLayout] = {}
         self._lock = threading.Lock()
 
-    def _layout(self, buffers: int) -> Layout:
+    def _layout(self, buffers: int) -> PipelineLayout:
         with self._lock:
             if buffers not in self._layouts:
                 kind, stage = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, vk.VK_SHADER_STAGE_COMPUTE_BIT
@@ -42,10 +42,10 @@ class Compiler:
                 bindings = create("DescriptorSetLayout", self._device, _ACTION, bindingCount=buffers, pBindings=slots)
                 sets = ffi.new("VkDescriptorSetLayout[]", [bindings])
                 pipeline = create("PipelineLayout", self._device, _ACTION, setLayoutCount=1, pSetLayouts=sets)
-                self._layouts[buffers] = Layout(bindings, pipeline)
+                self._layouts[buffers] = PipelineLayout(bindings, pipeline)
             return self._layouts[buffers]
 
-    def compile(self, code: bytes, signature: Signature, binary: bytes) -> Pipeline:
+    def compile(self, code: bytes, signature: Signature, binary: bytes) -> DirectPipeline:
         device, layout = self._device, self._layout(signature.buffers)
         tells = "pipelineExecutableInfo" in self._adapter.features
         flags = vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR * tells
@@ -64,7 +64,7 @@ class Compiler:
             handle = ffi.new("VkPipeline*")
             check(vk.vkCreateComputePipelines(device, cache, 1, info, NULL, handle), _ACTION)
             told = statistics(device, handle[0]) if tells else Statistics()
-            return Pipeline(device, handle[0], layout, self._contents(cache), told)
+            return DirectPipeline(device, handle[0], layout, self._contents(cache), told)
 
     def _stage(self, module: Any, subgroup_size: int) -> Any:
         flags, pinned = self._adapter.stage(subgroup_size)

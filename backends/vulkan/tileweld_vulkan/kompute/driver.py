@@ -12,7 +12,7 @@ from tileweld.plugin import BackendUnavailable, Bytes, Signature
 from tileweld_vulkan.adapters import Adapter
 from tileweld_vulkan.allocator import Allocator, Range
 from tileweld_vulkan.api import NULL, address, failure
-from tileweld_vulkan.commands import Barrier, Command, Copy, Dispatch, Statistics, Timestamp
+from tileweld_vulkan.commands import Command, CopyCommand, DispatchCommand, MemoryBarrier, Statistics, Timestamp
 from tileweld_vulkan.heaps import LOCAL
 from tileweld_vulkan.remedies import BUILD_KOMPUTE
 from tileweld_vulkan.spirv import with_settings
@@ -106,11 +106,11 @@ class _Sequences:
                 parts.append([])
             else:
                 parts[-1].append(command)
-        if first := next((each for each in commands if isinstance(each, Dispatch)), None):
+        if first := next((each for each in commands if isinstance(each, DispatchCommand)), None):
             # Binding may cost the device time, which is then spent before the first timestamp.
             self._bind(0, first.pipeline)
         for number, part in enumerate(parts):
-            if dispatches := [each for each in part if isinstance(each, Dispatch)]:
+            if dispatches := [each for each in part if isinstance(each, DispatchCommand)]:
                 buffers = sum(max(len(dispatch.buffers), 1) for dispatch in dispatches)
                 self._operations[number].reserve(dispatches[0].pipeline.algorithm, len(dispatches), buffers)
             for command in part:
@@ -123,13 +123,13 @@ class _Sequences:
 
     def _add(self, number: int, command: Command) -> None:
         match command:
-            case Dispatch(pipeline, buffers, grid):
+            case DispatchCommand(pipeline, buffers, grid):
                 self._bind(number, pipeline)
                 ranges = [(buffer.block.tensor, buffer.offset, buffer.size) for buffer in buffers]
                 self._operations[number].dispatch(pipeline.algorithm, ranges, *grid)
-            case Barrier():
+            case MemoryBarrier():
                 self._operations[number].barrier(*command.value)
-            case Copy(source, source_offset, target, target_offset, size):
+            case CopyCommand(source, source_offset, target, target_offset, size):
                 read_at, write_at = source.offset + source_offset, target.offset + target_offset
                 self._operations[number].copy(source.block.tensor, read_at, target.block.tensor, write_at, size)
 

@@ -18,7 +18,7 @@ from tileweld_vulkan.spirv import with_settings, without_names
 
 
 @dataclass(frozen=True, eq=False)
-class _Buffer:
+class _TensorBuffer:
     tensor: Any
     size: int
 
@@ -35,23 +35,23 @@ class UnpatchedRuntime(Runtime):
         if not self._destroy.alive:
             raise closed_error()
 
-    def allocate(self, size: int) -> _Buffer:
+    def allocate(self, size: int) -> _TensorBuffer:
         self._check_open()
         with allocating(size):
-            return _Buffer(self._manager.tensor_t(np.zeros(size // 4, np.uint32)), size)
+            return _TensorBuffer(self._manager.tensor_t(np.zeros(size // 4, np.uint32)), size)
 
-    def _copy(self, direction: Any, buffer: _Buffer) -> None:
+    def _copy(self, direction: Any, buffer: _TensorBuffer) -> None:
         with translated("copying a buffer"):
             self._manager.sequence().eval(direction([buffer.tensor]))
 
-    def write(self, buffer: _Buffer, data: Bytes) -> None:
+    def write(self, buffer: _TensorBuffer, data: Bytes) -> None:
         self._check_open()
         if len(data) <= buffer.size - 16:  # Kompute copies only whole tensors.
             self._copy(self._kp.OpTensorSyncLocal, buffer)
         host_bytes(buffer.tensor)[: len(data)] = data
         self._copy(self._kp.OpTensorSyncDevice, buffer)
 
-    def read(self, buffer: _Buffer, out: Bytes) -> None:
+    def read(self, buffer: _TensorBuffer, out: Bytes) -> None:
         self._check_open()
         self._copy(self._kp.OpTensorSyncLocal, buffer)
         out[:] = host_bytes(buffer.tensor)[: len(out)]

@@ -30,13 +30,13 @@ from tileweld.plugin import (
     walk,
 )
 from tileweld_vulkan.spirv import arithmetic, grammar, halves
-from tileweld_vulkan.spirv.module import Dialect, Module
+from tileweld_vulkan.spirv.module import Module, SpirvDialect
 
 _CONTROL, _ACCESS = grammar.ENUMS["control"], grammar.ENUMS["access"]
 
 
-def lower(blueprint: Blueprint, dialect: Dialect) -> bytes:
-    return _Lowering(blueprint, dialect).run()
+def lower(blueprint: Blueprint, dialect: SpirvDialect) -> bytes:
+    return _SpirvLowering(blueprint, dialect).run()
 
 
 def _has_fragments(blueprint: Blueprint) -> bool:
@@ -48,8 +48,8 @@ def _has_fragments(blueprint: Blueprint) -> bool:
     )
 
 
-class _Lowering:
-    def __init__(self, blueprint: Blueprint, dialect: Dialect) -> None:
+class _SpirvLowering:
+    def __init__(self, blueprint: Blueprint, dialect: SpirvDialect) -> None:
         self.blueprint = blueprint
         self.module = module = Module(dialect)
         self.word, self.zero = module.type(U32), module.integer(0)
@@ -269,17 +269,17 @@ class _Lowering:
         module.emit("CooperativeMatrixStoreKHR", pointer, self.operand(store.value), *operands)
 
 
-_STATEMENTS: dict[type, Callable[[_Lowering, Any], None]] = {
-    Let: _Lowering.let,
-    Load: _Lowering.load,
-    Store: _Lowering.store,
-    Atomic: _Lowering.atomic,
-    Declare: _Lowering.declare,
-    Read: _Lowering.read,
-    Assign: _Lowering.assign,
-    For: _Lowering.loop,
-    If: _Lowering.branch,
-    Barrier: _Lowering.barrier,
-    FragmentLoad: _Lowering.load_fragment,
-    FragmentStore: _Lowering.store_fragment,
+_STATEMENTS: dict[type, Callable[[_SpirvLowering, Any], None]] = {
+    Let: _SpirvLowering.let,
+    Load: _SpirvLowering.load,
+    Store: _SpirvLowering.store,
+    Atomic: _SpirvLowering.atomic,
+    Declare: _SpirvLowering.declare,
+    Read: _SpirvLowering.read,
+    Assign: _SpirvLowering.assign,
+    For: _SpirvLowering.loop,
+    If: _SpirvLowering.branch,
+    Barrier: _SpirvLowering.barrier,
+    FragmentLoad: _SpirvLowering.load_fragment,
+    FragmentStore: _SpirvLowering.store_fragment,
 }

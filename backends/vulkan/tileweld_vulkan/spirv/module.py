@@ -12,7 +12,7 @@ _DECORATIONS, _STORAGE, _GLSL = ENUMS["decoration"], ENUMS["storage"], ENUMS["gl
 
 
 @dataclass(frozen=True, kw_only=True)
-class Dialect:
+class SpirvDialect:
     """What shapes a device's code without showing in its `Capabilities`. The defaults suit any Vulkan 1.1 device."""
 
     #: `SignedZeroInfNanPreserve` for float32.
@@ -48,7 +48,7 @@ def steps_of(code: bytes) -> int:
 
 
 class Module:
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: SpirvDialect) -> None:
         self.dialect = dialect
         self.capabilities = {"Shader"}
         self._main, self._glsl, self._bound = 1, 2, 3

@@ -30,7 +30,7 @@ _FACTOR = 2654435761
 
 
 @dataclass(frozen=True)
-class _Kernel:
+class _LongKernel:
     """Sets x = x * _FACTOR + position + `addend`, `iterations` times over."""
 
     columns: int = 37
@@ -68,7 +68,7 @@ def _geometric_sum(terms: int) -> int:
 
 
 class _Run:
-    def __init__(self, trial: Trial, runtime: Runtime, kernel: _Kernel) -> None:
+    def __init__(self, trial: Trial, runtime: Runtime, kernel: _LongKernel) -> None:
         self.trial, self.kernel = trial, kernel
         code, blueprint = trial.lower(kernel.blueprint(trial))
         self.source = lambda: trial.device._backend.source(code)
@@ -97,13 +97,13 @@ class _Run:
 
 
 def _first_runs(trial: Trial) -> None:
-    _Run(trial, trial.runtime.inner, _Kernel()).check()
+    _Run(trial, trial.runtime.inner, _LongKernel()).check()
 
 
 def _sliced_runs(trial: Trial) -> None:
     """This kernel fills a large GPU, and does take long."""
     runtime, most = trial.runtime.inner, trial.capabilities.max_iterations // 2 or 2**24
-    kernel = _Kernel(columns=251, rows=67, workgroup=64, iterations=64)
+    kernel = _LongKernel(columns=251, rows=67, workgroup=64, iterations=64)
     while kernel.iterations < most:
         run = _Run(trial, runtime, kernel)
         seconds = min(run.seconds() for _ in range(2))
@@ -118,7 +118,7 @@ def _after_other_backends(trial: Trial) -> None:
     """Backends may share a driver, whose cache then hands one what it compiled for another."""
     for other in [device for device in devices() if device.name == trial.device.name] or [trial.device]:
         # Each ordered pair has a kernel of its own, so that in a cache on disk too the other backend's is the first.
-        kernel = _Kernel(addend=zlib.crc32(f"{other.backend} {trial.device.backend}".encode()))
+        kernel = _LongKernel(addend=zlib.crc32(f"{other.backend} {trial.device.backend}".encode()))
         # Another backend's faults are for its own run of the suite to find.
         with suppress(TileweldError), closing(other._backend.open(other.index)) as runtime:
             _Run(Trial(other.backend, other), runtime, kernel).seconds()

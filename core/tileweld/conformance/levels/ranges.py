@@ -22,7 +22,7 @@ from tileweld.graph.tensor import Array, Shape, Tensor
 _SHARE = 2.0**-10 * 8
 
 
-class _Rig:
+class _RangeRig:
     def __init__(self, trial: Trial, distinct: bool) -> None:
         self.trial, self.distinct, self.graph = trial, distinct, Graph()
         self.feeds: dict[str, Array] = {}
@@ -53,12 +53,12 @@ def _normalized(x: Array) -> Array:
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6)
 
 
-def _square(r: _Rig) -> tuple[Tensor, Array]:
+def _square(r: _RangeRig) -> tuple[Tensor, Array]:
     x, w = r.values((37, 64), 300), r.weights(64, 64)
     return _rms_norm(r.input(x) @ w), _normalized(_wide(x) @ w)
 
 
-def _stored_value(r: _Rig) -> tuple[Tensor, Array]:
+def _stored_value(r: _RangeRig) -> tuple[Tensor, Array]:
     values = r.values((37, 64), 1)
     x, want = r.input(values), _wide(values)
     for _ in range(4):
@@ -67,7 +67,7 @@ def _stored_value(r: _Rig) -> tuple[Tensor, Array]:
     return _rms_norm(x), _normalized(want)
 
 
-def _angle(r: _Rig) -> tuple[Tensor, Array]:
+def _angle(r: _RangeRig) -> tuple[Tensor, Array]:
     positions = np.array([[500], [4100], *([[2049], [3333], [7]] * r.distinct)], np.float32)
     frequencies = (1e4 ** -(np.arange(32) / 32)).astype(np.float32)[None]
     angles, want = r.input(positions) @ frequencies, _wide(positions) @ frequencies
@@ -76,7 +76,7 @@ def _angle(r: _Rig) -> tuple[Tensor, Array]:
     return ops.concat([ops.sin(angles), ops.cos(angles)], 0), np.concatenate([np.sin(want), np.cos(want)])
 
 
-def _mask(r: _Rig, fill: float) -> tuple[Tensor, Array]:
+def _mask(r: _RangeRig, fill: float) -> tuple[Tensor, Array]:
     q, k, keep = r.values((19, 32), 0.25), r.values((32, 24), 0.5), np.tri(19, 24, dtype=np.float32)
     keep[3] = 0
     y = ops.softmax(r.input(q) @ r.input(k) + (1 - r.input(keep)) * fill)
@@ -85,38 +85,38 @@ def _mask(r: _Rig, fill: float) -> tuple[Tensor, Array]:
     return y, powers / powers.sum(-1, keepdims=True)
 
 
-def _small_value(r: _Rig) -> tuple[Tensor, Array]:
+def _small_value(r: _RangeRig) -> tuple[Tensor, Array]:
     x, w, bands = r.values((37, 64), 1e-5), r.weights(64, 40), np.abs(r.values((40, 9), 1))
     spectrum = r.input(x) @ w
     # With its usual size taken off, a logarithm shows the same error more clearly.
     return ops.log((spectrum * spectrum) @ bands) + 20, np.log((_wide(x) @ w) ** 2 @ bands) + 20
 
 
-def _scaled_layers(r: _Rig, size: float, first: float, second: float) -> tuple[Tensor, Array]:
+def _scaled_layers(r: _RangeRig, size: float, first: float, second: float) -> tuple[Tensor, Array]:
     x, a, b = r.values((37, 64), size), r.weights(64, 48, first), r.weights(48, 40, second)
     return ops.relu(r.input(x) @ a) @ b, np.maximum(_wide(x) @ a, 0) @ b
 
 
-def _wide_table(r: _Rig) -> tuple[Tensor, Array]:
+def _wide_table(r: _RangeRig) -> tuple[Tensor, Array]:
     table, rows = r.values((50, 24), 1e6), np.array([0, 49, 7], np.int32)
     return ops.gather(r.graph.constant(table), r.input(rows), 0), _wide(table)[rows]
 
 
-def _uneven_weights(r: _Rig) -> tuple[Tensor, Array]:
+def _uneven_weights(r: _RangeRig) -> tuple[Tensor, Array]:
     """No one scale brings both sizes into range, and each column counts."""
     x, w = r.values((37, 64), 1), r.weights(64, 40)
     sizes = np.where(np.arange(40) == 5, 1e9, 1e-4).astype(np.float32)
     return ops.relu(r.input(x) @ (w * sizes)) / sizes, np.maximum(_wide(x) @ w, 0)
 
 
-def _tiny_weight_rows(r: _Rig) -> tuple[Tensor, Array]:
+def _tiny_weight_rows(r: _RangeRig) -> tuple[Tensor, Array]:
     """Half of the features are large, and their weights as small."""
     sizes = np.where(np.arange(64) % 2, 1e8, 1).astype(np.float32)
     x, w = r.values((37, 64), 1) * sizes, r.weights(64, 40) / sizes[:, None]
     return r.input(x) @ w, _wide(x) @ w
 
 
-def _tiny_line(r: _Rig, axis: int) -> tuple[Tensor, Array]:
+def _tiny_line(r: _RangeRig, axis: int) -> tuple[Tensor, Array]:
     """One row, or one column, of an input is tiny, and is scaled back up after two products."""
     x, a, b = r.values((137, 64), 1), r.weights(64, 48), r.weights(48, 40)
     sizes = np.where(np.indices(x.shape)[axis] == 37, 1e-8, 1).astype(np.float32)
@@ -125,7 +125,7 @@ def _tiny_line(r: _Rig, axis: int) -> tuple[Tensor, Array]:
     return y / rows, np.maximum(_wide(x) @ a, 0) @ b
 
 
-def _float16_norm(r: _Rig) -> tuple[Tensor, Array]:
+def _float16_norm(r: _RangeRig) -> tuple[Tensor, Array]:
     """The graph itself is float16. Its product is exact, so that all the error is the norm's."""
     values = np.round(r.values((37, 64), 8) * 4).astype(np.float16)
     values[:, 5] = 4000
@@ -135,7 +135,7 @@ def _float16_norm(r: _Rig) -> tuple[Tensor, Array]:
     return y, _normalized(_wide(values) - _wide(values).mean(-1, keepdims=True))
 
 
-_GRAPHS: dict[str, Callable[[_Rig], tuple[Tensor, Array]]] = {
+_GRAPHS: dict[str, Callable[[_RangeRig], tuple[Tensor, Array]]] = {
     "square": _square,
     "stored_value": _stored_value,
     "angle": _angle,
@@ -153,8 +153,8 @@ _GRAPHS: dict[str, Callable[[_Rig], tuple[Tensor, Array]]] = {
 }
 
 
-def _run(trial: Trial, build: Callable[[_Rig], tuple[Tensor, Array]], distinct: bool, **options: Any) -> None:
-    rig = _Rig(trial, distinct)
+def _run(trial: Trial, build: Callable[[_RangeRig], tuple[Tensor, Array]], distinct: bool, **options: Any) -> None:
+    rig = _RangeRig(trial, distinct)
     y, want = build(rig)
     rig.graph.output("y", y)
     bounds = exact(want).widen(0, _SHARE * np.sqrt(np.mean(want**2)))
@@ -166,7 +166,7 @@ def _run(trial: Trial, build: Callable[[_Rig], tuple[Tensor, Array]], distinct: 
 
 def _on_the_device(trial: Trial) -> None:
     """A run that nothing waits for can't be repeated, so its result must be right or raise."""
-    rig = _Rig(trial, distinct=True)
+    rig = _RangeRig(trial, distinct=True)
     y, want = _scaled_layers(rig, 1, 100, 1)
     rig.graph.output("y", y)
     with compile(rig.graph, trial.device, precision="float16", cache=False) as program:

@@ -21,7 +21,7 @@ _SIZE = 4096
 _CASES: list[Case] = []
 
 
-class _Rig:
+class _RuntimeRig:
     """A runtime and one kernel, whose every element depends on far-away elements of both its operands."""
 
     def __init__(self, trial: Trial, runtime: Runtime | None = None) -> None:
@@ -65,12 +65,12 @@ def _mixed(a: Array, b: Array, factor: int = 3) -> Array:
     return a[::-1] * factor + b
 
 
-def _case(body: Callable[[_Rig], None]) -> None:
-    _CASES.append(Case(f"runtime/{body.__name__}", lambda trial: body(_Rig(trial))))
+def _case(body: Callable[[_RuntimeRig], None]) -> None:
+    _CASES.append(Case(f"runtime/{body.__name__}", lambda trial: body(_RuntimeRig(trial))))
 
 
 @_case
-def devices(rig: _Rig) -> None:
+def devices(rig: _RuntimeRig) -> None:
     listed, expect = list(rig.backend.devices()), rig.trial.expect
     expect(listed == list(rig.backend.devices()), "devices() gave another list when it was called again")
     info = listed[rig.trial.device.index]
@@ -86,7 +86,7 @@ def devices(rig: _Rig) -> None:
 
 
 @_case
-def lowering(rig: _Rig) -> None:
+def lowering(rig: _RuntimeRig) -> None:
     code, other = rig.code()[0], rig.code(5)[0]
     rig.trial.expect(isinstance(code, bytes), f"lower gave {type(code).__name__}, not bytes")
     rig.trial.expect(code == rig.code()[0], "lower gave other code for the same blueprint")
@@ -94,7 +94,7 @@ def lowering(rig: _Rig) -> None:
 
 
 @_case
-def round_trip(rig: _Rig) -> None:
+def round_trip(rig: _RuntimeRig) -> None:
     arrays = [np.array([1, 2, 3], np.float32)]
     arrays += [rig.trial.values((size,), "uint8") for size in (1, 2, 15, 16, 17, 4099, 2**21 + 5)]
     buffers = [rig.buffer(array) for array in arrays]
@@ -103,7 +103,7 @@ def round_trip(rig: _Rig) -> None:
 
 
 @_case
-def partial_write(rig: _Rig) -> None:
+def partial_write(rig: _RuntimeRig) -> None:
     for size in (48, 21):
         old, new = rig.trial.values((256,), "uint8"), rig.trial.values((size,), "uint8")
         buffer, got = rig.buffer(old), np.empty_like(old)
@@ -114,7 +114,7 @@ def partial_write(rig: _Rig) -> None:
 
 
 @_case
-def host_memory(rig: _Rig) -> None:
+def host_memory(rig: _RuntimeRig) -> None:
     """It may be unaligned or read-only, and a read may not go beyond it."""
     source, target = rig.trial.values((203,), "uint8"), np.zeros(256, np.uint8)
     source.flags.writeable = False
@@ -123,7 +123,7 @@ def host_memory(rig: _Rig) -> None:
 
 
 @_case
-def write_copies(rig: _Rig) -> None:
+def write_copies(rig: _RuntimeRig) -> None:
     """Even behind queued work, a write must be done with its data when it returns."""
     a, b = rig.values(2)
     first, second, reused = rig.buffer(a), rig.buffer(), b.copy()
@@ -135,7 +135,7 @@ def write_copies(rig: _Rig) -> None:
 
 
 @_case
-def launch(rig: _Rig) -> None:
+def launch(rig: _RuntimeRig) -> None:
     a, b = rig.values(2)
     first, second, result = rig.buffer(a), rig.buffer(b), rig.buffer()
     rig.run(rig.mix(first, second, result))
@@ -144,7 +144,7 @@ def launch(rig: _Rig) -> None:
 
 
 @_case
-def dependent_launches(rig: _Rig) -> None:
+def dependent_launches(rig: _RuntimeRig) -> None:
     """Each reads what the last two wrote, and overwrites what they read."""
     values = list(rig.values(3))
     buffers, launches = [rig.buffer(array) for array in values], []
@@ -159,7 +159,7 @@ def dependent_launches(rig: _Rig) -> None:
 
 
 @_case
-def overlapping_launches(rig: _Rig) -> None:
+def overlapping_launches(rig: _RuntimeRig) -> None:
     """A launch that waits does so for all the earlier ones, not only the last."""
     a, b = rig.values(2)
     x, y, (p, q, r, result) = rig.buffer(a), rig.buffer(b), (rig.buffer() for _ in range(4))
@@ -169,7 +169,7 @@ def overlapping_launches(rig: _Rig) -> None:
 
 
 @_case
-def replay(rig: _Rig) -> None:
+def replay(rig: _RuntimeRig) -> None:
     x, y, result = rig.buffer(), rig.buffer(), rig.buffer()
     uploads, size = [Transfer(x, 4 * _SIZE), Transfer(y, 4 * _SIZE)], 4 * _SIZE - 3
     recording = rig.runtime.record([rig.mix(x, y, result)], uploads, [Transfer(result, size)])
@@ -181,7 +181,7 @@ def replay(rig: _Rig) -> None:
 
 
 @_case
-def runs_in_flight(rig: _Rig) -> None:
+def runs_in_flight(rig: _RuntimeRig) -> None:
     """Runs without downloads need not wait, but each must use its own upload."""
     total, source = rig.values(2)
     x, state, other = rig.buffer(), rig.buffer(total), rig.buffer()
@@ -194,7 +194,7 @@ def runs_in_flight(rig: _Rig) -> None:
 
 
 @_case
-def no_launches(rig: _Rig) -> None:
+def no_launches(rig: _RuntimeRig) -> None:
     rig.run()
     values, got, buffer = rig.trial.values((21,), "uint8"), poison(21), rig.buffer()
     rig.runtime.record([], [Transfer(buffer, 21)], [Transfer(buffer, 21)]).run([values], [got])
@@ -202,7 +202,7 @@ def no_launches(rig: _Rig) -> None:
 
 
 @_case
-def early_reads(rig: _Rig) -> None:
+def early_reads(rig: _RuntimeRig) -> None:
     """Each gives what its buffers held when it started, whatever is queued after it."""
     total, source = rig.values(2)
     x, state, other = rig.buffer(source), rig.buffer(total), rig.buffer()
@@ -218,7 +218,7 @@ def early_reads(rig: _Rig) -> None:
 
 
 @_case
-def timing(rig: _Rig) -> None:
+def timing(rig: _RuntimeRig) -> None:
     a, b = rig.values(2)
     x, y, middle, result = rig.buffer(a), rig.buffer(b), rig.buffer(), rig.buffer()
     recording = rig.runtime.record([rig.mix(x, y, middle), rig.mix(middle, y, result)], [Transfer(x, 4 * _SIZE)], [])
@@ -229,7 +229,7 @@ def timing(rig: _Rig) -> None:
     rig.check("The result of timed launches", result, _mixed(_mixed(a, b), b))
 
 
-def _build_from(rig: _Rig, binary: bytes | None) -> None:
+def _build_from(rig: _RuntimeRig, binary: bytes | None) -> None:
     code, rig.signature = rig.code()
     rig.kernel = rig.runtime.build(code, rig.signature, binary)
     a, b = rig.values(2)
@@ -239,7 +239,7 @@ def _build_from(rig: _Rig, binary: bytes | None) -> None:
 
 
 @_case
-def binary(rig: _Rig) -> None:
+def binary(rig: _RuntimeRig) -> None:
     saved = rig.runtime.binary(rig.runtime.build(*rig.code(), None))
     rig.trial.expect(
         saved is None or isinstance(saved, bytes), f"binary gave {type(saved).__name__}, not bytes or None"
@@ -248,12 +248,12 @@ def binary(rig: _Rig) -> None:
 
 
 @_case
-def stale_binary(rig: _Rig) -> None:
+def stale_binary(rig: _RuntimeRig) -> None:
     _build_from(rig, b"from some other driver".ljust(256))
 
 
 @_case
-def dropped_while_queued(rig: _Rig) -> None:
+def dropped_while_queued(rig: _RuntimeRig) -> None:
     a, b = rig.values(2)
     result = rig.buffer()
     rig.run(*[rig.mix(rig.buffer(a), rig.buffer(b), result)] * 8)
@@ -265,7 +265,7 @@ def dropped_while_queued(rig: _Rig) -> None:
 
 
 @_case
-def threads(rig: _Rig) -> None:
+def threads(rig: _RuntimeRig) -> None:
     a, b = rig.values(2)
     codes = {factor: rig.code(factor) for factor in (3, 5)}
     with ThreadPoolExecutor(2 if rig.trial.runtime.parallel_builds else 1) as pool:
@@ -278,10 +278,10 @@ def threads(rig: _Rig) -> None:
 
 
 @_case
-def close(rig: _Rig) -> None:
+def close(rig: _RuntimeRig) -> None:
     """A second runtime closes with work queued and its objects alive, and the first goes on."""
     a, b = rig.values(2)
-    kept, other = rig.buffer(a), _Rig(rig.trial, rig.backend.open(rig.trial.device.index))
+    kept, other = rig.buffer(a), _RuntimeRig(rig.trial, rig.backend.open(rig.trial.device.index))
     recording = other.runtime.record([other.mix(other.buffer(a), other.buffer(b), other.buffer())], [], [])
     recording.run([], [])
     other.runtime.close()

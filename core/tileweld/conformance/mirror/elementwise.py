@@ -15,7 +15,7 @@ erf = np.vectorize(math.erf, otypes=[np.float64])
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 
-class Rule(NamedTuple):
+class ElementwiseRule(NamedTuple):
     types: tuple[str, ...]
     operands: int
     operator: Callable[..., Tensor]
@@ -66,13 +66,13 @@ def _near(scale: float) -> Callable[[Array], Array]:
     return lambda x: np.minimum(np.abs(x), 8) * scale * ULP
 
 
-def _plain(name: str, types: tuple[str, ...], operands: int, *rest: Any) -> tuple[str, Rule]:
-    return name, Rule(types, operands, getattr(ops, name), *rest)
+def _plain(name: str, types: tuple[str, ...], operands: int, *rest: Any) -> tuple[str, ElementwiseRule]:
+    return name, ElementwiseRule(types, operands, getattr(ops, name), *rest)
 
 
 _TINY = 2.0**-118
 
-RULES: dict[str, Rule] = dict(
+RULES: dict[str, ElementwiseRule] = dict(
     [
         _plain("add", NUMBERS, 2, np.add, 0.5),
         _plain("subtract", NUMBERS, 2, np.subtract, 0.5),
@@ -117,17 +117,19 @@ RULES: dict[str, Rule] = dict(
         _plain("gelu", FLOATS, 1, lambda x: _gate(x, _erfc(-x / math.sqrt(2)) / 2), 4, _near(8)),
     ]
 ) | {
-    "gelu_tanh": Rule(FLOATS, 1, lambda x: ops.gelu(x, "tanh"), _gelu_tanh, 4, _near(8)),
-    "scaled_tanh": Rule(FLOATS, 1, lambda x: ops.tanh(x, 1.75, 0.625), lambda x: 1.75 * np.tanh(0.625 * x), 9, _TINY),
-    "bounded_relu": Rule(NUMBERS, 1, lambda x: ops.clip(x, 0, 6), lambda x: np.clip(x, 0, 6)),
-    "clip": Rule(NUMBERS, 1, lambda x: ops.clip(x, 2, 100), lambda x: np.clip(x, 2, 100)),
-    "leaky_relu": Rule(FLOATS, 1, lambda x: ops.leaky_relu(x, 0.1), lambda x: np.where(x < 0, x / 10, x), 1),
-    "elu": Rule(FLOATS, 1, lambda x: ops.elu(x, 1.5), lambda x: np.where(x < 0, 1.5 * np.expm1(x), x), 16),
-    "affine": Rule(FLOATS, 1, lambda x: ops.affine(x, 0.75, -2), lambda x: 0.75 * x - 2, 1, 2 * ULP),
+    "gelu_tanh": ElementwiseRule(FLOATS, 1, lambda x: ops.gelu(x, "tanh"), _gelu_tanh, 4, _near(8)),
+    "scaled_tanh": ElementwiseRule(
+        FLOATS, 1, lambda x: ops.tanh(x, 1.75, 0.625), lambda x: 1.75 * np.tanh(0.625 * x), 9, _TINY
+    ),
+    "bounded_relu": ElementwiseRule(NUMBERS, 1, lambda x: ops.clip(x, 0, 6), lambda x: np.clip(x, 0, 6)),
+    "clip": ElementwiseRule(NUMBERS, 1, lambda x: ops.clip(x, 2, 100), lambda x: np.clip(x, 2, 100)),
+    "leaky_relu": ElementwiseRule(FLOATS, 1, lambda x: ops.leaky_relu(x, 0.1), lambda x: np.where(x < 0, x / 10, x), 1),
+    "elu": ElementwiseRule(FLOATS, 1, lambda x: ops.elu(x, 1.5), lambda x: np.where(x < 0, 1.5 * np.expm1(x), x), 16),
+    "affine": ElementwiseRule(FLOATS, 1, lambda x: ops.affine(x, 0.75, -2), lambda x: 0.75 * x - 2, 1, 2 * ULP),
 }
 
 
-def bounded(rule: Rule, *args: Bounded) -> Bounded:
+def bounded(rule: ElementwiseRule, *args: Bounded) -> Bounded:
     want = through(rule.meaning, *args)
     if want.value.dtype.kind != "f" or not (rule.ulps or rule.absolute):
         return want
