@@ -66,7 +66,7 @@ def _once(compiler: KernelCompiler, name: str, probe: Callable[[KernelCompiler],
 
 def _run(compiler: KernelCompiler, blueprint: ir.Blueprint, inputs: Sequence[Array], shape: tuple[int, ...]) -> Array:
     session, results = compiler.session, np.empty(shape, np.float32)
-    legalized = functools.partial(legalize, blueprint, compiler.device.capabilities, 2)
+    legalized = functools.partial(legalize, blueprint, compiler.device.capabilities)
     built, _ = compiler.kernel(blueprint.name, legalized, blueprint.name).result()
     given = [session.weight(as_bytes(each)) for each in inputs]
     with session.lock:
