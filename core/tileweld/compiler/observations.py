@@ -20,7 +20,8 @@ log = logging.getLogger("tileweld")
 
 FORMAT = "tileweld-ranges"
 VERSION = 1
-NAME = re.compile(r"[0-9a-f]{32}\.json")
+_PREFIX = "model-"
+NAME = re.compile(rf"(?:{_PREFIX})?[0-9a-f]{{32}}\.json")
 
 
 def decode(data: bytes) -> dict[str, float]:
@@ -37,7 +38,7 @@ def decode(data: bytes) -> dict[str, float]:
 
 
 def file_name(plan: Plan, device: Device) -> str:
-    return f"{digest(identity(device), plan.fingerprint)[:32]}.json"
+    return f"{_PREFIX}{digest(identity(device), plan.fingerprint)[:32]}.json"
 
 
 class Observations:
@@ -45,6 +46,18 @@ class Observations:
         self.folder = (root or cache_folder()) / "ranges"
 
     def load(self, name: str) -> dict[str, float]:
+        """The sizes in a model's own file, and in every file whose name lacks the prefix.
+
+        An earlier release wrote those. It named a file by the model's whole plan, which any new simplification changes.
+        A tensor's fingerprint covers only what it is computed from, so it still matches, and no unrelated tensor does.
+        """
+        sizes: dict[str, float] = {}
+        for path in self.files():
+            if not path.name.startswith(_PREFIX):
+                sizes |= self._read(path.name)
+        return sizes | self._read(name)
+
+    def _read(self, name: str) -> dict[str, float]:
         try:
             return decode((self.folder / name).read_bytes())
         except OSError:
@@ -52,7 +65,7 @@ class Observations:
 
     def write(self, name: str, sizes: Mapping[str, float]) -> None:
         """Adds to those that the file has."""
-        sizes = self.load(name) | dict(sizes)
+        sizes = self._read(name) | dict(sizes)
         self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder.mkdir(exist_ok=True)
         with atomic(self.folder / name) as file:
