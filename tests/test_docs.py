@@ -1,4 +1,4 @@
-"""Runs the examples of the README and the docs, page by page.
+"""Runs the examples of the README and the docs, page by page, and those of the last release's.
 
 Every `python` block runs, in one namespace for its page, and so does each line of an `sh` block that starts with
 `tileweld`. They run in a folder that holds model.onnx (x: batch×3×8×8 to y), x.npy and shapes.csv. A comment
@@ -39,10 +39,24 @@ def examples(page):
     return found
 
 
+def code_of(page):
+    return [text for _, _, text in examples(page)]
+
+
+def has_changed(released):
+    """Unless it has, today's page runs the release's examples."""
+    today = ROOT / released.name if released.name == "README.md" else ROOT / "docs" / released.name
+    return not today.exists() or code_of(today) != code_of(released)
+
+
 PAGES = [page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if examples(page)]
+RELEASED = [
+    pytest.param(page, marks=() if has_changed(page) else pytest.mark.full, id=f"{page.parts[-3]}-{page.name}")
+    for page in sorted((ROOT / "tests/compatibility").glob("*/examples/*.md"))
+]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *RELEASED], ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TILEWELD_CACHE_DIR", str(tmp_path / "cache"))

@@ -1,6 +1,6 @@
-"""Graphs whose kernels hold every primitive of release 0.1.0, and a device that is the same on every machine.
+"""Graphs whose kernels hold every primitive of the releases, and a device that is the same on every machine.
 
-That release tuned them into tests/compatibility/stored/, so leave them as they are, and add others for a later one.
+The releases' stored results in tests/compatibility are for these, so leave them as they are, and add others.
 """
 
 import numpy as np
@@ -70,3 +70,41 @@ def compiled(name, target, **more):
     (build, options), graph = GRAPHS[name], tw.Graph()
     graph.output("y", build(graph))
     return graph, tw.compile(graph, device=target, **options, **more)
+
+
+def _product(g):
+    return g.input("x", (1, 4)) @ np.full((4, 4), 100) @ np.full((4, 1), 0.001)
+
+
+def _attention(g):
+    x = g.input("x", (2, 24, 32))
+    q, k = (tw.layer_norm(x) @ (_weights(g, 32, 32) * scale) for scale in (1, 0.5))
+    mixed = tw.softmax(q @ tw.permute(k, (0, 2, 1)) * 0.25) @ (x @ _weights(g, 32, 32))
+    return tw.gelu(mixed @ _weights(g, 32, 64)) @ _weights(g, 64, 16)
+
+
+def _classifier(g):
+    x = g.input("x", (32, 32)) @ _weights(g, 32, 48)
+    return tw.log(tw.softmax(tw.layer_norm(x) @ _weights(g, 48, 16)))
+
+
+def _perceptron(g):
+    return tw.relu(g.input("x", (32, 32)) @ _weights(g, 32, 48)) @ _weights(g, 48, 16)
+
+
+#: How each is built, and the size of the inputs that take one of its tensors out of float16's range.
+OUT_OF_RANGE = {
+    "product": (_product, 1e4),
+    "convolutions": (_convolutions, 1e6),
+    "attention": (_attention, 1e6),
+    "classifier": (_classifier, 1e6),
+    "tiny": (_perceptron, 1e-7),
+}
+
+
+def out_of_range(name, target):
+    """Compiles it in float16. Gives the graph, the Program, and such an input."""
+    (build, size), graph = OUT_OF_RANGE[name], tw.Graph()
+    graph.output("y", build(graph))
+    x = np.random.default_rng(0).standard_normal(graph.inputs["x"].shape) * size
+    return graph, tw.compile(graph, device=target, precision="float16"), {"x": x.astype(np.float32)}
