@@ -112,10 +112,10 @@ def test_the_wheel_runs_a_model_and_one_command_adds_kompute(install, wheel):
 
 
 def test_the_repository_installs_and_runs_a_model(install):
-    """This installs the last commit, not the working tree."""
+    """This installs the last commit, not the working tree. The wheel's test has the `cpu` extra, which is large."""
     # An older pip refuses such a URL if it names no host.
     url = CHECKOUT.as_uri().replace("file://", "git+file://localhost")
-    install(f"tileweld[cpu] @ {url}").check_model("opencl")
+    install(f"tileweld @ {url}").check_model("vulkan-direct")
 
 
 def test_the_examples_hold_transformers_back_at_no_older_version(wheel):
