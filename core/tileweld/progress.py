@@ -43,7 +43,8 @@ def _new_bar(title: str, total: float) -> rich.progress.Progress:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-    columns = (title, BarColumn(24), TaskProgressColumn(), TextColumn("{task.fields[note]}", markup=False))
+    heading, note = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[note]}"))
+    columns = (heading, BarColumn(24), TaskProgressColumn(), note)
     # A library leaves the program's streams alone, and a thread that redraws would disturb the tuner's timings.
     bar = Progress(
         *columns,
