@@ -231,7 +231,7 @@ class _Reader:
         for attribute in node.attribute:
             if attribute.name not in declared or attribute.name not in converter.attributes:
                 yield f"{node.op_type} with the attribute {attribute.name!r}"
-            elif attribute.type != int(declared[attribute.name].type):
+            elif attribute.type != int(declared[attribute.name].type):  # type: ignore[call-overload]
                 raise _damaged(f"the attribute {attribute.name!r} of {what} has the wrong type")
         given = {attribute.name for attribute in node.attribute}
         for name in sorted(declared.keys() - given):
