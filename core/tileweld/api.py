@@ -20,10 +20,10 @@ from tileweld.runtime import Device, Program
 from tileweld.runtime.selection import select, warm_up
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
     from torch.export import ExportedProgram
 
     from tileweld.frontends.common.source import Source
-    from tileweld.frontends.onnx.protos import ModelProto
     from tileweld.model import Model
 
 OPTIONS = ("backend", "device", "precision", "tune", "fuse", "cache")

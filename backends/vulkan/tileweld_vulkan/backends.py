@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from tileweld.plugin import Backend, BackendUnavailable, Blueprint, DeviceInfo, Runtime
 from tileweld_vulkan.remedies import BUILD_KOMPUTE, install_driver
-from tileweld_vulkan.spirv import Dialect, disassemble, lower
+from tileweld_vulkan.spirv import SpirvDialect, disassemble, lower
 
 if TYPE_CHECKING:
     from tileweld_vulkan.adapters import Adapter
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class VulkanDeviceInfo(DeviceInfo):
-    dialect: Dialect = field(default_factory=Dialect)
+    dialect: SpirvDialect = field(default_factory=SpirvDialect)
 
 
 class _VulkanBackend(Backend):
@@ -42,7 +42,7 @@ class _VulkanBackend(Backend):
         ]
 
     def lower(self, blueprint: Blueprint, device: DeviceInfo) -> bytes:
-        return lower(blueprint, device.dialect if isinstance(device, VulkanDeviceInfo) else Dialect())
+        return lower(blueprint, device.dialect if isinstance(device, VulkanDeviceInfo) else SpirvDialect())
 
     def source(self, code: bytes) -> str:
         return disassemble(code)
@@ -70,9 +70,9 @@ class KomputeBackend(_VulkanBackend):
     @cached_property
     def _features(self) -> bool:
         """Decided once, since a device must be opened with the features that its kernels were lowered for."""
-        from tileweld_vulkan.kompute.driver import PATCH_REVISION, patch_revision
+        from tileweld_vulkan.kompute.driver import is_patched
 
-        return patch_revision(_import_kompute()) == PATCH_REVISION and os.environ.get("TILEWELD_VULKAN_FEATURES") != "0"
+        return is_patched(_import_kompute()) and os.environ.get("TILEWELD_VULKAN_FEATURES") != "0"
 
     def devices(self) -> Sequence[DeviceInfo]:
         return self._describe(_adapters(), self._features)

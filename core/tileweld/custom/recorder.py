@@ -23,8 +23,8 @@ from tileweld.graph.sizes import Size, is_fixed
 from tileweld.graph.tensor import Array, Shape, Tensor
 
 #: Tiles and Python's loops are unrolled, and a driver takes minutes over much more code than this.
-NO_INT64 = "a kernel has no int64. Convert to int32 with tw.cast"
 MAX_OPERATIONS = 50_000
+NO_INT64 = "a kernel has no int64. Convert to int32 with tw.cast"
 _MOVES = (p.Reshape, p.Permute, p.Broadcast, p.Slice, p.Pad, p.Concat, p.Materialize)
 _FOLDS = {"sum": "add", "max": "maximum", "min": "minimum"}
 

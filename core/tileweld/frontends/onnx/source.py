@@ -20,11 +20,11 @@ from tileweld.frontends.onnx.stages import Subnetwork, has_breaks
 def read(model: Any, exact: bool) -> "OnnxSource":
     """Takes a path, the file's bytes or a ModelProto. Unless `exact`, float64 is narrowed."""
     if isinstance(model, str | os.PathLike):
-        network = read_network(*read_model(Path(model)), Path(model))
+        network = read_network(read_model(Path(model)), Path(model))
     elif isinstance(model, bytes | bytearray | memoryview):
-        network = read_network(*read_model(bytes(model)), None)
+        network = read_network(read_model(bytes(model)), None)
     else:
-        network = read_network(model, {}, None)
+        network = read_network(model, None)
     return OnnxSource(with_exact_float64(network) if exact else network)
 
 

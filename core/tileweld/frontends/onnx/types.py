@@ -1,10 +1,10 @@
 """ONNX's numbers for element types."""
 
 import numpy as np
+from onnx import TensorProto
 
 from tileweld.dtypes import named
 from tileweld.errors import GraphError
-from tileweld.frontends.onnx.protos import TensorProto
 
 #: NumPy's or ml_dtypes' name for each of ONNX's numbers.
 NAMES = {

@@ -1,21 +1,21 @@
 """Products, the normalizations and Resize."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from tileweld.dtypes import is_float
 from tileweld.errors import GraphError
 from tileweld.frontends.onnx.converters.quantized import integer_product
-from tileweld.frontends.onnx.node import Node, Result, Typed, converts, one_of
+from tileweld.frontends.onnx.node import Node, NodeInfo, Result, Typed, converts, one_of
 from tileweld.graph import ops
 from tileweld.graph.ops import call
 from tileweld.graph.ops.call import axes_of, axis_of, constant, integer
 from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.ops.reductions import moments, scale_and_shift
 from tileweld.graph.ops.resampling import COORDINATES, ROUNDINGS, Sampling, Stretch, resample
-from tileweld.graph.ops.shapes import positions
+from tileweld.graph.ops.shapes import along, positions
 from tileweld.graph.primitives import Broadcast
 from tileweld.graph.primitives.rules import require_rank
 from tileweld.graph.tensor import Tensor
