@@ -143,7 +143,7 @@ class Node:
         self.on_host = on_host
         #: For that evaluation, the arrays that tensors stand in for, so that NumPy computes in their own type.
         self.stand_ins: dict[Tensor, Array] = {}
-        #: The type that a result has in the model, which its tensor may only carry: the first input's, unless it is set.
+        #: The type that a result has in the model, which its tensor may only carry: the first input's, unless set.
         self.wide_type = values[0].dtype if values and values[0] is not None else None
 
     def has(self, position: int) -> bool:
