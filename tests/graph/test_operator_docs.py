@@ -8,13 +8,15 @@ import numpy as np
 import pytest
 
 import tileweld as tw
+from tileweld.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS
 from tileweld.frontends.onnx.converters import CONVERTERS
 from tileweld.frontends.onnx.functions import FUNCTIONS
 from tileweld.graph import ops
 
 DOCS = Path(__file__).parents[2] / "docs"
 OPERATORS = sorted(set(ops.__all__) & set(tw.__all__) - {"GemmConfig"})
-TYPES = {"f32": "float32", "f16": "float16", "i32": "int32", "i8": "int8", "u8": "uint8", "bool": "bool"}
+#: A group's name stands for its types. The larger ones come first.
+GROUPS = {"all": DTYPES, "numbers": NUMBERS, "floats": FLOATS, "integers": INTEGERS}
 
 #: Values for the required parameters that aren't tensors of the type under test.
 ARGUMENTS = {
@@ -37,7 +39,7 @@ ARGUMENTS = {
 
 
 def accepts(name, dtype):
-    x = tw.Graph().constant(np.ones((4, 4, 4, 4), dtype))
+    x = tw.Graph().constant(np.ones((4, 4, 4, 4)), dtype)
     given = ARGUMENTS | {"tensors": [x, x]} | ({"a": 1, "b": 1} if name == "affine" else {})
     given |= {"indices": x} if name == "one_hot" else {}
     given |= {"indices": np.zeros(x.shape, int)} if name in ("scatter", "take_along_axis") else {}
@@ -62,9 +64,12 @@ def row(name):
     call = ", ".join(p.name if p.default is p.empty else f"{p.name}={p.default!r}" for p in parameters).replace(
         "'", '"'
     )
-    types = [short for short, dtype in TYPES.items() if accepts(name, dtype)]
+    types, groups = [dtype for dtype in DTYPES.names if accepts(name, dtype)], []
     assert types, name
-    return f"| `{name}({call})` | {'all' if len(types) == len(TYPES) else ' '.join(types)} | {function.__doc__} |"
+    for title, group in GROUPS.items():
+        if set(group.names) <= set(types):
+            types, groups = [dtype for dtype in types if dtype not in group.names], [*groups, title]
+    return f"| `{name}({call})` | {', '.join(groups + types)} | {function.__doc__} |"
 
 
 def documented():

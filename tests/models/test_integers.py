@@ -5,6 +5,7 @@ import operator
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import tileweld as tw
 from support.onnx_cases import model, node
@@ -55,21 +56,42 @@ def test_a_length_is_rounded_down_exactly(backend, dtype):
         ),
     ],
 )
-def test_a_bound_may_be_beyond_the_device_s_integers(op_type, function, bounds):
+def test_a_bound_may_be_beyond_32_bits(op_type, function, bounds):
     x = np.array([[2**31 - 1], [-(2**31)], [5]], np.int64)
     for order in (1, -1):
         got = run([node(op_type, " ".join(["x", "bounds"][::order]))], x, bounds=np.array(bounds))
         assert got.tolist() == [[function(*(a, b)[::order]) for b in bounds] for (a,) in x.tolist()]
 
 
-def test_a_result_beyond_the_device_s_integers_is_still_refused():
-    with pytest.raises(tw.LimitError, match="int32"):
-        run([node("Max", "x bound")], np.array([1]), bound=np.array(2**40))
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_64_bits_are_exact(dtype):
+    info = np.iinfo(dtype)
+    a, b = RANDOM.integers(info.min, info.max, (2, 301), dtype, True) >> RANDOM.integers(0, 60, (2, 301)).astype(dtype)
+    a[:3], b[b == 0] = (info.max, info.min, 2**63 - 1), 1
+    whole = [abs(x) // abs(y) * (1 if (x < 0) == (y < 0) else -1) for x, y in zip(a.tolist(), b.tolist(), strict=True)]
+    cases = {
+        "Mul": ([node("Mul", "x b")], a * b),
+        "Div": ([node("Div", "x b")], np.array(whole, dtype)),
+        "Mod": ([node("Mod", "x b")], a % b),
+        "Less": ([node("Less", "x b")], a < b),
+        "Max": ([node("Max", "x b")], np.maximum(a, b)),
+        "ReduceMin": ([node("ReduceMin", "x", keepdims=0)], a.min()),
+        "ArgMax": ([node("ArgMax", "x", keepdims=0)], a.argmax()),
+        "TopK": ([node("TopK", "x k", "y places")], np.sort(a)[:-6:-1]),
+        "CumSum": ([node("CumSum", "x zero")], a.cumsum()),
+        "to float": ([node("Cast", "x", to=1)], a.astype(np.float32)),
+        "to uint32": ([node("Cast", "x", to=12)], a.astype(np.uint32)),
+    }
+    for name, (nodes, want) in cases.items():
+        np.testing.assert_array_equal(run(nodes, a, b=b, k=[5], zero=0), want, name, strict=True)
+    floats = (a[3:] // 2).astype(np.float32) * np.float32(1.75)
+    code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    np.testing.assert_array_equal(run([node("Cast", "x", to=code)], floats), floats.astype(dtype), strict=True)
 
 
 def test_a_wrong_type_blames_neither_shapes_nor_the_graph_api():
     with pytest.raises(
-        tw.ModelError, match=r"^Sqrt node .* is int32, but must be float32 or float16\. Export"
+        tw.ModelError, match=r"^Sqrt node .* is int32, but must be float32, float16 or bfloat16\. Export"
     ) as raised:
         run([node("Sqrt", "x")], np.array([4], np.int32))
     assert "tw.cast" not in str(raised.value)

@@ -121,35 +121,32 @@ def test_an_input_that_decides_a_shape_is_still_computed_with_on_the_device():
 
 
 @pytest.mark.parametrize(
-    ("op_type", "fits", "want", "overflows"),
+    ("op_type", "a", "b", "want"),
     [
-        ("Add", (2**31 - 2, 1), 2**31 - 1, (2**31 - 1, 1)),
-        ("Sub", (1 - 2**31, 1), -(2**31), (-(2**31), 1)),
-        ("Mul", (-(2**16), 2**15), -(2**31), (2**16, 2**16)),
-        ("Div", (-7, 2), -3, (-(2**31), -1)),
-        ("Pow", (-3, 19), -(3**19), (2, 200)),
-        ("MatMul", (46340, 46340), 46340**2, (46341, 46341)),
+        ("Add", 2**31 - 1, 1, 2**31),
+        ("Sub", -(2**31), 1, -(2**31) - 1),
+        ("Mul", 2**16, -(2**46), -(2**62)),
+        ("Div", -(2**31), -1, 2**31),
+        ("Div", -7, 2, -3),
+        ("Pow", -3, 39, -(3**39)),
+        ("MatMul", 3037000499, 3037000499, 3037000499**2),
     ],
 )
-def test_int64_is_right_or_refused(op_type, fits, want, overflows):
-    loaded = load([node(op_type, "a b")], dict.fromkeys("ab", ("int64", [1, 1])))
-    got = loaded.run({"a": [[fits[0]]], "b": [[fits[1]]]})["y"]
+def test_int64_is_exact(op_type, a, b, want):
+    got = load([node(op_type, "a b")], dict.fromkeys("ab", ("int64", [1, 1]))).run({"a": [[a]], "b": [[b]]})["y"]
     assert (got.dtype, got.item()) == (np.int64, want)
-    with pytest.raises(tw.InputError, match=f"{op_type} node 'y': an int64 result doesn't fit"):
-        loaded.run({"a": [[overflows[0]]], "b": [[overflows[1]]]})
 
 
-def test_other_ways_for_int64_not_to_fit():
+def test_other_ways_for_int64_to_pass_32_bits():
     x = {"x": np.int64([2**30] * 8)}
-    for nodes in ([node("Cast", "x", "f", to=1), node("Add", "f f", "g"), node("Cast", "g", to=7)],):
-        with pytest.raises(tw.InputError, match="doesn't fit"):
-            load(nodes, x).run(x)
-    with pytest.raises(tw.InputError, match="1099511627776"):
-        load([node("Identity", "x")], x).run({"x": [2**40] * 8})
-    with pytest.raises(tw.LimitError, match="'big' holds 1099511627776"):
-        load([node("Max", "x big")], x, {"big": 2**40}).run(x)
-    unbounded = load([node("Clip", "x low high")], x, {"low": -(2**63), "high": 2**63 - 1})
-    np.testing.assert_array_equal(unbounded.run(x)["y"], x["x"])
+    doubled = load([node("Cast", "x", "f", to=1), node("Add", "f f", "g"), node("Cast", "g", to=7)], x)
+    assert doubled.run(x)["y"].tolist() == [2**31] * 8
+    assert load([node("Identity", "x")], x).run({"x": [2**63 - 1] * 8})["y"].tolist() == [2**63 - 1] * 8
+    assert load([node("Max", "x big")], x, {"big": 2**40}).run(x)["y"].tolist() == [2**40] * 8
+    clipped = load([node("Clip", "x low high")], x, {"low": 2**62 + 1, "high": 2**63 - 1})
+    assert clipped.run(x)["y"].tolist() == [2**62 + 1] * 8
+    with pytest.raises(tw.InputError, match=r"9223372036854775808.*doesn't fit int64"):
+        clipped.run({"x": [2**63] * 8})
 
 
 def test_constants_are_exact_in_int64_and_a_borrowed_type_decides_nothing():

@@ -15,11 +15,10 @@ from tileweld.graph.reference import evaluate
 #: Patterns of cases' names, and what each refusal says.
 REFUSED = {
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "ONNX Runtime disagree",
-    "bitcast_.*64": "doesn't hold the bits",
+    "bitcast_.*float64": "doesn't hold the bits",
     "dequantizepacked|image_decoder|tfidfvectorizer": "lacks: the operator",
     "scan_sum": "opset 8",
     "scatter.*_mean": "reduction='mean'",
-    "unpack_uint32_axis": "computes int64 in int32",
 }
 #: Their expected values hold one implementation's rounding errors. They must be within two ULP of the largest of those.
 ROUNDED = "attention_4d_causal_fp16|dft_inverse"

@@ -58,7 +58,5 @@ def test_arithmetic_on_shapes_never_wraps():
         for length in (10, 20, 50_000, 70_001):
             assert loaded.run({"x": np.ones(length)})["y"] == np.float32(length**2)
     with tw.load(model(square, inputs, outputs="square"), "vulkan-direct") as loaded:
-        for length in (10, 20, 46_340):
+        for length in (10, 20, 46_340, 50_000, 70_001):
             assert loaded.run({"x": np.ones(length)})["square"] == length**2
-        with pytest.raises(tw.LimitError, match="2,500,000,000"):
-            loaded.run({"x": np.ones(50_000)})

@@ -11,7 +11,6 @@ from torch.nn import functional
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-import tileweld as tw
 from support.modules import tensors
 from tileweld.frontends.torch import reader
 from tileweld.frontends.torch.converters import CONVERTERS
@@ -21,7 +20,13 @@ pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore")]
 aten = torch.ops.aten
 
 #: How many of an operator's samples are taken, evenly spread, and the tolerance.
-TYPES = {torch.float32: (8, 1e-4), torch.int64: (2, 1e-4), torch.bool: (1, 1e-4), torch.float16: (1, 1e-2)}
+TYPES = {
+    torch.float32: (8, 1e-4),
+    torch.int64: (2, 1e-4),
+    torch.bool: (1, 1e-4),
+    torch.float16: (1, 1e-2),
+    torch.bfloat16: (1, 4e-2),
+}
 #: Their results are whatever the memory held.
 UNDEFINED = ("empty", "new_empty", "resize")
 OPS = {op.formatted_name: op for op in op_db}
@@ -91,33 +96,25 @@ def exact(call, inputs, plain):
 
 
 def check(name, dtype, call, inputs, graph):
-    """False if it is refused for an int64 beyond 32 bits."""
     torch.compiler.reset()
-    try:
-        with torch.no_grad():
-            got, plain = torch.compile(graph, backend="tileweld", dynamic=False)(*inputs), call(*inputs)
-    except (tw.InputError, tw.LimitError) as error:
-        assert dtype == torch.int64 and "int64" in str(error), name
-        return False
+    with torch.no_grad():
+        got, plain = torch.compile(graph, backend="tileweld", dynamic=False)(*inputs), call(*inputs)
     assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in plain], name
     for x, theirs, wide in zip(got, plain, exact(call, inputs, plain), strict=True):
         bound = TYPES[dtype][1] * x.is_floating_point()
         # At a step or an overflow, the type's own answer may lie far from float64's.
         right = [torch.isclose(x.double(), y.double(), bound, bound, equal_nan=True) for y in (wide, theirs)]
         assert name.startswith(UNDEFINED) or (right[0] | right[1]).all(), f"{name}, {dtype}:{graph.code}\n{x}\n{wide}"
-    return True
 
 
 @pytest.mark.parametrize("share", range(SHARES))
 def test_every_sample_that_converts_is_right(share):
-    ran = [
-        check(name, dtype, *sample[:3])
-        for name in NAMES[share::SHARES]
-        for dtype in TYPES
-        for sample in usable(name, dtype)
+    cases = [
+        (name, dtype, *sample[:3]) for name in NAMES[share::SHARES] for dtype in TYPES for sample in usable(name, dtype)
     ]
-    print(f"{sum(ran)} samples are right, and {ran.count(False)} refused")
-    assert sum(ran) > 100 and ran.count(False) < 10
+    for case in cases:
+        check(*case)
+    assert len(cases) > 100
 
 
 def test_the_samples_reach_every_converted_operator():

@@ -1,5 +1,6 @@
 """Corners of PyTorch's meaning, where a compiled function could give a value that is wrong."""
 
+import copy
 import pickle
 
 import pytest
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 import tileweld as tw
 from support.modules import compiled, error
+from tileweld.model import programs
 
 TIMES = 1.7e9 + torch.tensor([0, 1, 2.25], dtype=torch.float64)
 
@@ -39,11 +41,10 @@ def test_arithmetic_on_sizes_never_wraps():
     agrees(lambda x, ms: x + ms, *((torch.ones(2), ms) for ms in (3, 5, 2**31, 7, -(2**40))))
 
 
-def test_a_size_beyond_32_bits_in_an_int64_tensor_is_refused():
-    fast, x = compiled(lambda x, ms: x + ms * 1000), torch.arange(3)
-    assert [fast(x, ms)[0] for ms in (3, 5)] == [3000, 5000]
-    with pytest.raises(tw.LimitError, match="3,000,000,000"):
-        fast(x, 3_000_000)
+def test_a_size_beyond_32_bits_in_an_int64_tensor():
+    fast, x = compiled(lambda x, ms: x + ms * 1000 + torch.arange(ms * 1001, ms * 1001 + 3)), torch.arange(3)
+    for ms in (3, 5, 3_000_000, 3_000_001, -3_000_000, 2**40):
+        assert fast(x, ms).tolist() == [ms * 2001 + 2 * at for at in range(3)]
 
 
 @pytest.mark.parametrize(
@@ -53,14 +54,25 @@ def test_a_size_beyond_32_bits_in_an_int64_tensor_is_refused():
         lambda x: (x * 2654435761) % 1009,
         lambda x: (x * 1_000_000_007) % 1009,
         lambda x: (x * 0 - 2**31) // (x * 0 - 1),
+        lambda x: (x << 57).flatten().sort(descending=True).values.cumsum(0),
+        lambda x: (x * 6364136223846793005 + 1442695040888963407) >> 13 ^ x,
+        lambda x: (x * 10**17 + 1).float().long() - (x * 10**9) @ (x.T @ x * 1001),
     ],
 )
-def test_an_int64_beyond_32_bits_is_exact_or_refused(function):
-    x = torch.arange(12).view(3, 4)
-    try:
-        assert torch.equal(compiled(function, fallback=True)(x), function(x))
-    except tw.InputError as refusal:
-        assert "32" in str(refusal)
+def test_int64_is_exact(function):
+    x = torch.arange(12).view(3, 4) * 3 - 7
+    assert torch.equal(compiled(function)(x), function(x))
+
+
+def test_bfloat16_weights_stay_in_16_bits(monkeypatch):
+    made, original = [], programs.program_of
+    monkeypatch.setattr(programs, "program_of", lambda *args, **kw: made.append(original(*args, **kw)) or made[-1])
+    module = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.LayerNorm(256), nn.Linear(256, 64)).bfloat16()
+    x = torch.randn(5, 64).bfloat16()
+    with torch.no_grad():
+        got, want = compiled(module)(x), copy.deepcopy(module).double()(x.double())
+    assert got.dtype == torch.bfloat16 and (got - want).norm() < 1e-2 * want.norm()
+    assert made[0].memory.weights < 1.05 * sum(weight.nbytes for weight in module.parameters())
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8])

@@ -173,8 +173,10 @@ def test_uploads_keep_their_values_and_widen_again(backend):
         back = device.upload(values).numpy()
         assert back.dtype == dtype and back.tolist() == values.tolist()
     assert device.upload(np.float64([0.5])).dtype == np.float32
+    for values in (np.int64([2**31, -(2**63)]), np.uint64([2**64 - 1, 5]), np.uint32([2**32 - 1, 5])):
+        np.testing.assert_array_equal(device.upload(values).numpy(), values, strict=True)
     with pytest.raises(tw.InputError, match="doesn't fit"):
-        device.upload(np.int64([2**31]))
+        device.upload(np.int64([2**31]), "int32")
 
 
 def test_a_device_array_must_match_its_program():

@@ -13,6 +13,8 @@ operator/broadcast/channels/float32
 operator/cast/float32
 operator/constant_operands/float32
 operator/where/bool
+operator/int64/arithmetic
+operator/bfloat16/stored/3
 operator/quantize/per_channel/float32/uint8
 operator/dequantize/per_tensor/float16/int8
 operator/permute/ragged/float16

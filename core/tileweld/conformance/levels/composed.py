@@ -10,7 +10,7 @@ from tileweld.conformance.bounds import exact
 from tileweld.conformance.case import Case
 from tileweld.conformance.twins import BYTES, Twin, TwinGraph, graph_case
 from tileweld.graph import ops
-from tileweld.graph.tensor import Array, Shape
+from tileweld.graph.tensor import Array, Shape, Tensor
 
 #: Makes an operand from a case's random numbers.
 Maker = Callable[[np.random.RandomState], Array]
@@ -110,7 +110,60 @@ def _rows() -> Iterator[tuple[str, Row]]:
         yield f"einsum/{name}", (bind(ops.einsum, equation), bind(np.einsum, equation), 16, operands)
 
 
-ROWS = dict(_rows())
+def _hashed(a: Any, b: Any) -> Any:
+    """Wraps at 64 bits, and takes every kind of arithmetic on pairs of words."""
+    mixed = a * b * 6364136223846793005 + (b << 21)
+    return mixed % 1_000_003 + (mixed >> 47) + mixed // (a * 977 | 1) % 1009
+
+
+def _in_int64(function: Callable[..., Tensor], result: str) -> Callable[..., Tensor]:
+    return lambda *operands: ops.cast(function(*(ops.cast(x, "int64") for x in operands)), result)
+
+
+def _to_bfloat16(x: Array) -> Array:
+    bits = x.astype(np.float32).view(np.uint32)
+    return (bits + 0x7FFF + (bits >> 16 & 1) & 0xFFFF0000).view(np.float32).astype(np.float64)
+
+
+def _types() -> Iterator[tuple[str, Row]]:
+    """The types that the core builds from a backend's words."""
+    words = [_whole(-(2**31), 2**31, (7, 143))] * 2
+    yield (
+        "int64/arithmetic",
+        (
+            _in_int64(_hashed, "int32"),
+            lambda a, b: _hashed(a.astype(np.int64), b.astype(np.int64)).astype(np.int32),
+            0,
+            words,
+        ),
+    )
+    yield (
+        "int64/to_float",
+        (_in_int64(ops.multiply, "float32"), lambda a, b: (a.astype(np.int64) * b).astype(np.float32), 0, words),
+    )
+    yield (
+        "int64/sum",
+        (
+            _in_int64(lambda a, b: ops.sum(a * b, 1) >> 32, "int32"),
+            lambda a, b: ((a.astype(np.int64) * b).sum(1) >> 32).astype(np.int32),
+            0,
+            words,
+        ),
+    )
+    for shape in ((2, 6, 4, 8), (1, 2, 6, 3)):
+        pooled = (shape[0], shape[1] // 2, 2, shape[2] // 2, 2, shape[3])
+        yield (
+            f"bfloat16/stored/{shape[3]}",
+            (
+                lambda x: ops.cast(ops.max_pool(ops.cast(x, "bfloat16"), 2, 2), "float32"),
+                functools.partial(lambda pooled, x: _to_bfloat16(x).reshape(pooled).max((2, 4)), pooled),
+                0,
+                [_floats(-1e30, 1e30, *shape)],
+            ),
+        )
+
+
+ROWS = dict(_rows()) | dict(_types())
 
 
 def expected(reference: Callable[..., Any], arrays: list[Array]) -> Array:
