@@ -14,7 +14,7 @@ def padded(size: int) -> int:
     return max(16, -(-size // 16) * 16)
 
 
-class Packing(Protocol):
+class WeightLayout(Protocol):
     """How a kernel wants a constant to lie in memory. It is hashable."""
 
     def pack(self, array: Array) -> Array: ...
@@ -26,7 +26,7 @@ class PackedWeight(NamedTuple):
     """Its bytes are made as it is loaded, one weight at a time, so the host never holds a model twice."""
 
     values: Array
-    packing: Packing
+    packing: WeightLayout
 
 
 class Port(NamedTuple):

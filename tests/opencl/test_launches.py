@@ -7,7 +7,7 @@ import pytest
 from tileweld.plugin import Launch, Signature
 from tileweld.runtime import select
 from tileweld_opencl import loader
-from tileweld_opencl.launches import Call, Launcher
+from tileweld_opencl.launches import Call, Enqueuer
 from tileweld_opencl.timing import Timer
 
 SOURCE = """
@@ -45,7 +45,7 @@ def rig(request, monkeypatch):
 @pytest.mark.parametrize("digits", ["", "7", "3142"])
 def test_each_launch_runs_once_and_in_order(rig, digits):
     queue, call, result = rig
-    launch = Launcher(queue, [call(int(digit)) for digit in digits])
+    launch = Enqueuer(queue, [call(int(digit)) for digit in digits])
     for _ in range(2):
         assert (launch() is None) == (not digits)
     assert result().tolist() == [int(f"{at}{digits}{digits}") for at in range(36)]
@@ -54,7 +54,7 @@ def test_each_launch_runs_once_and_in_order(rig, digits):
 def test_a_refused_launch_raises_and_ends_the_run(rig):
     queue, call, result = rig
     with pytest.raises(cl.Error, match="INVALID_WORK_GROUP_SIZE"):
-        Launcher(queue, [call(1), call(2, workgroup=3), call(3), call(4)])()
+        Enqueuer(queue, [call(1), call(2, workgroup=3), call(3), call(4)])()
     assert result().tolist() == [10 * at + 1 for at in range(36)]
 
 

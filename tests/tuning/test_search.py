@@ -15,7 +15,7 @@ from support.spy import spied
 from tileweld import files, fusion, kernels
 from tileweld.compiler.tuning import search
 from tileweld.compiler.tuning.search import Mode, Tuner
-from tileweld.compiler.tuning.store import Result, TuningStore
+from tileweld.compiler.tuning.store import TuningResult, TuningStore
 from tileweld.model.programs import program_of
 from tileweld.plugin import Timing
 
@@ -199,5 +199,5 @@ def test_tuning_an_odd_sized_product_on_a_real_clock(backend, monkeypatch, caplo
     a, b = abs(seeded(10, 64)), abs(seeded(64, 500))
     np.testing.assert_array_equal(program.run({"a": a, "b": b})["c"], a @ b)
     (result,) = TuningStore().results()
-    assert isinstance(result, Result) and len(result.tried) == 3 and 0 < result.seconds <= result.default_seconds
+    assert isinstance(result, TuningResult) and len(result.tried) == 3 and 0 < result.seconds <= result.default_seconds
     assert "wrong result" not in caplog.text

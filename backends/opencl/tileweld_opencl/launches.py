@@ -25,7 +25,7 @@ class Call(NamedTuple):
     workgroup: tuple[int, int]
 
 
-class Launcher:
+class Enqueuer:
     def __init__(self, queue: cl.CommandQueue, calls: Sequence[Call], command_buffers: bool = False) -> None:
         self._queue, self._calls = queue, calls
         self._recorded: KhrCommandBuffer | None = None

@@ -17,7 +17,7 @@ from tileweld_opencl import hopper, slabs
 from tileweld_opencl.assembler import Assembler
 from tileweld_opencl.dialects import dialect_of
 from tileweld_opencl.frontend import Frontend
-from tileweld_opencl.launches import Call, Launcher
+from tileweld_opencl.launches import Call, Enqueuer
 from tileweld_opencl.loader import create_context, function
 from tileweld_opencl.timing import Timer
 
@@ -182,7 +182,7 @@ class _OpenCLRecording(Recording):
                 kernel.set_arg(slot, buffer.memory)
             workgroup, (columns, rows) = launch.signature.workgroup, launch.signature.grid
             self.calls.append(Call(kernel, (columns * workgroup, rows), (workgroup, 1)))
-        self._launch = Launcher(runtime.queue, self.calls, runtime.dialect.command_buffers)
+        self._launch = Enqueuer(runtime.queue, self.calls, runtime.dialect.command_buffers)
 
     def run(self, sources: Sequence[Bytes], targets: Sequence[Bytes]) -> None:
         runtime, queue = self.runtime, self.runtime.queue

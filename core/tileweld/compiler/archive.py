@@ -15,7 +15,7 @@ from tileweld.compiler import observations
 from tileweld.compiler.cache import ENTRY_NAME, Entry, KernelCache
 from tileweld.compiler.observations import Observations
 from tileweld.compiler.tuning.search import depth
-from tileweld.compiler.tuning.store import RESULT_NAME, Result, TuningStore
+from tileweld.compiler.tuning.store import RESULT_NAME, TuningResult, TuningStore
 from tileweld.errors import TileweldError
 
 FORMAT = "tileweld-cache"
@@ -98,7 +98,7 @@ def import_archive(root: Path, source: Path) -> tuple[Count, str]:
                     cache.write(entry)
                     count.kernels += 1
                     continue
-            elif folder == "tuning" and (result := Result.decode(_read(archive, member, _MAX_JSON), name)):
+            elif folder == "tuning" and (result := TuningResult.decode(_read(archive, member, _MAX_JSON), name)):
                 own = store.load(name)
                 if own is None or _effort(own) <= _effort(result):
                     store.write(result)
@@ -115,7 +115,7 @@ def import_archive(root: Path, source: Path) -> tuple[Count, str]:
     return count, writer
 
 
-def _effort(result: Result) -> tuple[int, int]:
+def _effort(result: TuningResult) -> tuple[int, int]:
     return len(result.tried), depth(result.mode)
 
 

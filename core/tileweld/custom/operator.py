@@ -14,7 +14,7 @@ from tileweld.compiler.compare import difference, typical_size
 from tileweld.custom import lines, simulation
 from tileweld.custom.lines import Mistake, blaming
 from tileweld.custom.recorder import NO_INT64, Recorder
-from tileweld.custom.writer import Buffer, KernelWriter
+from tileweld.custom.writer import KernelTensor, KernelWriter
 from tileweld.dtypes import INT64, as_dtype, is_float
 from tileweld.errors import GraphError
 from tileweld.graph import Graph
@@ -114,8 +114,8 @@ class _Operator:
             raise GraphError(NO_INT64)
         recorder, notes = Recorder(len(operands)), noting.get()
         k, scope = KernelWriter(recorder), Scope(guards=notes[0] if notes else {})
-        buffers = [Buffer(recorder, at, x.shape, x.dtype, False) for at, x in enumerate(operands)]
-        buffers += [Buffer(recorder, at, *result, True) for at, result in enumerate(results)]
+        buffers = [KernelTensor(recorder, at, x.shape, x.dtype, False) for at, x in enumerate(operands)]
+        buffers += [KernelTensor(recorder, at, *result, True) for at, result in enumerate(results)]
         try:
             with call.acting_as(Origin("kernel", scope, line=lines.definition(self.write))), blaming(self.write):
                 if self.write(k, *buffers, **options) is not None:

@@ -31,7 +31,7 @@ def cost(script: Script) -> int:
 
 
 @dataclass
-class Result:
+class Simulated:
     values: Array
     #: For each element, the invocation and the statement that wrote it last, or -1.
     owners: Array
@@ -44,7 +44,7 @@ class Simulation:
     def __init__(self, script: Script, operands: Sequence[Array], shapes: Sequence[Shape]) -> None:
         self.grid: Shape = tuple(map(int, script.grid))  # type: ignore[arg-type]
         self.operands = [widen(x) for x in operands]
-        self.results = [Result(np.zeros(shape), np.full(shape, -1), np.full(shape, -1)) for shape in shapes]
+        self.results = [Simulated(np.zeros(shape), np.full(shape, -1), np.full(shape, -1)) for shape in shapes]
         #: The lines that read outside an operand.
         self.strays: dict[str, None] = {}
         self.tiles: dict[int, Array] = {}

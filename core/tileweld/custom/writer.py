@@ -24,8 +24,10 @@ def _register(dtype: np.dtype) -> np.dtype:
 
 
 def _tile(value: Any, dtype: np.dtype | None = None) -> Tensor:
-    if isinstance(value, Variable | Buffer):
-        raise GraphError(f"{value!r} is not a tile. Take one with {'.get()' if isinstance(value, Variable) else '[i]'}")
+    if isinstance(value, TileVariable | KernelTensor):
+        raise GraphError(
+            f"{value!r} is not a tile. Take one with {'.get()' if isinstance(value, TileVariable) else '[i]'}"
+        )
     tile = call.tensor(value, dtype)
     if dtype is not None and _register(tile.dtype) != _register(dtype):
         raise GraphError(f"the value is {tile.dtype}, but must be {dtype}. Convert with tw.cast")
@@ -38,7 +40,7 @@ def _fitted(recorder: Recorder, tile: Tensor, shape: Shape) -> int:
     return recorder.number(tile, shape)
 
 
-class Variable:
+class TileVariable:
     """A tile that can change, and so carries a value round a loop or out of a block."""
 
     __array_ufunc__ = None
@@ -62,7 +64,7 @@ class Variable:
         return f"the variable from {self._declared.line}"
 
 
-class Buffer:
+class KernelTensor:
     """An operand or a result, in device memory."""
 
     __array_ufunc__ = None
@@ -166,9 +168,9 @@ class KernelWriter:
         self._unentered.append(lines.current())
         return self._block("when", [tile], None)
 
-    def variable(self, first: Any) -> Variable:
+    def variable(self, first: Any) -> TileVariable:
         """It keeps the shape and type of its first value: a tile, a number or a NumPy array."""
-        return Variable(self._recorder, _tile(first))
+        return TileVariable(self._recorder, _tile(first))
 
     @contextmanager
     def _block(self, kind: Any, tiles: list[Tensor], detail: Extent | None) -> Iterator[Tensor]:

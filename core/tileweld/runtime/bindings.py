@@ -10,7 +10,7 @@ import numpy as np
 from tileweld.executable import Port, Slot
 from tileweld.plugin.backend import Recording, Transfer
 from tileweld.runtime.loading import Loaded
-from tileweld.runtime.session import Block, Pool, Session
+from tileweld.runtime.session import Block, FreeBlocks, Session
 
 #: Whether results go to the host, then each input's block: None if it comes from the host or isn't read.
 Key = tuple[Any, ...]
@@ -75,7 +75,7 @@ class Bindings:
             elif home is None:
                 # Kernels only add to a report, so its block is in no pool for others to take.
                 own = port in executable.report
-                results.append(Block(self._allocate(port), Pool()) if own else self.session.block(port.size))
+                results.append(Block(self._allocate(port), FreeBlocks()) if own else self.session.block(port.size))
                 bound[slot] = results[-1].buffer
         recording = self.session.open().record(self.loaded.launches(bound), uploads, downloads)
         for block in results:

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from weakref import WeakSet, WeakValueDictionary, ref
 
 from tileweld.errors import TileweldError
-from tileweld.executable import Code, Packing, padded
+from tileweld.executable import Code, WeightLayout, padded
 from tileweld.graph.tensor import Array
 from tileweld.memo import notes_on, page_out
 from tileweld.plugin.backend import Backend, Bytes, Runtime
@@ -47,7 +47,7 @@ class Block:
 
     __slots__ = ("__weakref__", "buffer", "offer", "owner")
 
-    def __init__(self, buffer: Any, pool: Pool) -> None:
+    def __init__(self, buffer: Any, pool: FreeBlocks) -> None:
         self.buffer = buffer
         #: Gives the array that holds the block, or None while it is free.
         self.owner: Callable[[], object] = _reserved
@@ -64,7 +64,7 @@ def _reserved() -> bool:
     return True
 
 
-class Pool(dict["ref[Block]", object]):
+class FreeBlocks(dict["ref[Block]", object]):
     """Blocks of one size that have been free, and may still be."""
 
 
@@ -93,7 +93,7 @@ class Session:
         self.probed: dict[str, Any] = {}
         #: The runtime's own kernels, which copy arrays.
         self.copiers: dict[str, Any] = {}
-        self._pools: WeakValueDictionary[int, Pool] = WeakValueDictionary()
+        self._pools: WeakValueDictionary[int, FreeBlocks] = WeakValueDictionary()
         self._runtime: Runtime | None = None
         self._builds = 0
         self._built = threading.Condition(self.lock)
@@ -142,7 +142,7 @@ class Session:
                 self._weights[key] = weight
             return weight
 
-    def packed(self, values: Array, packing: Packing) -> Weight:
+    def packed(self, values: Array, packing: WeightLayout) -> Weight:
         """As `weight`, but it doesn't read a constant again whose memory, so packed, is alive on the device."""
         notes, key = notes_on(values), (ref(self), packing)
         if (weight := notes.get(key, lambda: None)()) is None:
@@ -166,7 +166,7 @@ class Session:
         """Takes a free block, or makes one. The queue's order keeps it safe from runs that are still in flight."""
         with self.lock:
             if (pool := self._pools.get(padded(size))) is None:
-                pool = self._pools[padded(size)] = Pool()
+                pool = self._pools[padded(size)] = FreeBlocks()
             while pool:
                 if (block := pool.popitem()[0]()) is not None and block.owner() is None:
                     block.owner = _reserved

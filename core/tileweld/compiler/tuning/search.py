@@ -16,7 +16,7 @@ from tileweld import kernels
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.compiler.codegen import KernelCompiler
 from tileweld.compiler.fingerprint import digest
-from tileweld.compiler.tuning.store import Result, TuningStore, identity, kernel_key
+from tileweld.compiler.tuning.store import TuningResult, TuningStore, identity, kernel_key
 from tileweld.compiler.tuning.testbed import Testbed
 from tileweld.errors import TileweldError
 from tileweld.fusion import Group, Plan
@@ -51,7 +51,7 @@ def depth(mode: str) -> int:
     return list(MODES).index(mode) if mode in MODES else 0
 
 
-def stored_schedule(result: Result | None, group: Group, capabilities: Capabilities) -> Schedule | None:
+def stored_schedule(result: TuningResult | None, group: Group, capabilities: Capabilities) -> Schedule | None:
     """Gives a result's schedule, unless this release or these capabilities can't use it."""
     if result is None or result.schedule is None:
         return None
@@ -249,7 +249,7 @@ class Tuner:
             search.schedule, search.best, search.seconds = None, search.default, search.default_seconds
         if self.store is None or (search.mode == "off" and not search.tried and search.schedule is None):
             return
-        result = Result(
+        result = TuningResult(
             device=identity(self._device),
             key=kernel_key(search.group.body.key),
             kernel=search.group.name,

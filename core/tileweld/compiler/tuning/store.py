@@ -29,7 +29,7 @@ SET_ASIDE = re.compile(RESULT_NAME.pattern + r"\.damaged-[0-9a-f]{8}")
 
 
 @dataclass(frozen=True)
-class Result:
+class TuningResult:
     #: The backend, name and compute units of the device. A driver update keeps its results.
     device: dict[str, Any]
     #: A digest of the kernel's body.
@@ -55,14 +55,14 @@ class Result:
         return json.dumps(document, indent=1).encode() + b"\n"
 
     @staticmethod
-    def decode(data: bytes, file_name: str) -> Result | None:
+    def decode(data: bytes, file_name: str) -> TuningResult | None:
         """Gives None unless `data` is a whole result of this version that belongs under `file_name`."""
         try:
             document = json.loads(data)
             content = document["result"]
             if (document["format"], document["version"], document["checksum"]) != (FORMAT, VERSION, digest(content)):
                 return None
-            result = Result(**{field.name: content[field.name] for field in fields(Result)})
+            result = TuningResult(**{field.name: content[field.name] for field in fields(TuningResult)})
             return result if result.file_name == file_name and RESULT_NAME.fullmatch(file_name) else None
         except (ValueError, KeyError, TypeError, RecursionError):
             return None
@@ -84,13 +84,13 @@ class TuningStore:
     def __init__(self, root: Path | None = None) -> None:
         self.folder = (root or cache_folder()) / "tuning" / f"v{VERSION}"
 
-    def find(self, device: Device, body_key: str) -> Result | None:
+    def find(self, device: Device, body_key: str) -> TuningResult | None:
         return self.load(_file_name(identity(device), kernel_key(body_key)))
 
-    def load(self, file_name: str) -> Result | None:
+    def load(self, file_name: str) -> TuningResult | None:
         path = self.folder / file_name
         try:
-            result = Result.decode(path.read_bytes(), file_name)
+            result = TuningResult.decode(path.read_bytes(), file_name)
         except OSError:
             return None
         if result is None:
@@ -98,12 +98,12 @@ class TuningStore:
                 self._set_aside(path)
         return result
 
-    def write(self, result: Result) -> None:
+    def write(self, result: TuningResult) -> None:
         self.folder.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder.mkdir(parents=True, exist_ok=True)
         path = self.folder / result.file_name
         with contextlib.suppress(FileNotFoundError):
-            if Result.decode(path.read_bytes(), path.name) is None:
+            if TuningResult.decode(path.read_bytes(), path.name) is None:
                 self._set_aside(path)
         with atomic(path) as file:
             file.write(result.encode())
@@ -117,7 +117,7 @@ class TuningStore:
         patterns = (RESULT_NAME, SET_ASIDE, PARTIAL)
         return [path for path in paths if any(pattern.fullmatch(path.name) for pattern in patterns) and path.is_file()]
 
-    def results(self) -> Iterator[Result]:
+    def results(self) -> Iterator[TuningResult]:
         for path in self.files():
             if RESULT_NAME.fullmatch(path.name) and (result := self.load(path.name)):
                 yield result

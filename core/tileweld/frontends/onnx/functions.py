@@ -7,7 +7,7 @@ import onnx
 from onnx import NodeProto
 
 from tileweld.errors import GraphError
-from tileweld.frontends.onnx.node import Value
+from tileweld.frontends.onnx.node import OnnxValue
 from tileweld.frontends.onnx.types import CODES
 from tileweld.graph.sizes import is_fixed
 
@@ -24,7 +24,7 @@ FUNCTIONS: dict[str, tuple[int, ...]] = {
 }
 
 
-def definition(node: NodeProto, opset: int, values: Sequence[Value | None]) -> tuple[Any, dict[str, int]]:
+def definition(node: NodeProto, opset: int, values: Sequence[OnnxValue | None]) -> tuple[Any, dict[str, int]]:
     """The node's body for these inputs, as a GraphProto, and the opsets that it is written in.
 
     An operator that became a function after this opset takes its first definition as one.

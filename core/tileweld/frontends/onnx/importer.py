@@ -13,7 +13,7 @@ from tileweld.frontends.common.source import building
 from tileweld.frontends.common.types import wrapped
 from tileweld.frontends.onnx import sizes, unsigned
 from tileweld.frontends.onnx.network import Network
-from tileweld.frontends.onnx.node import Call, Converter, ImportedGraph, Node, NodeInfo, Result, Typed, Value
+from tileweld.frontends.onnx.node import Call, Converter, ImportedGraph, Node, NodeInfo, OnnxValue, Result, Typed
 from tileweld.graph import ops
 from tileweld.graph.ops.call import acting_as, float64_constants
 from tileweld.graph.primitives import Constant, Input
@@ -26,15 +26,15 @@ _SMALL = 64
 
 
 def results_of(
-    network: Network, given: Mapping[str, Value], graph: ImportedGraph, call: Call | None = None
-) -> list[Value]:
+    network: Network, given: Mapping[str, OnnxValue], graph: ImportedGraph, call: Call | None = None
+) -> list[OnnxValue]:
     """Converts the nodes. Subgraphs become part of the graph, unless a `call` runs them."""
     shapes = {name: v.shape for name, v in given.items() if v.items is None and (v.is_input or v.array is None)}
     with building(shapes):
         return _inline(network, given, graph, False, call)
 
 
-def give_out(graph: ImportedGraph, name: str, value: Value, declared: np.dtype | None = None) -> None:
+def give_out(graph: ImportedGraph, name: str, value: OnnxValue, declared: np.dtype | None = None) -> None:
     with acting_as(Origin("output", graph._scope), f"output {name!r}"):
         try:
             tensor = graph.tensor_of(value)
@@ -44,14 +44,16 @@ def give_out(graph: ImportedGraph, name: str, value: Value, declared: np.dtype |
 
 
 def _inline(
-    network: Network, given: Mapping[str, Value], graph: ImportedGraph, settled: bool, call: Call | None = None
-) -> list[Value]:
+    network: Network, given: Mapping[str, OnnxValue], graph: ImportedGraph, settled: bool, call: Call | None = None
+) -> list[OnnxValue]:
     """`settled` says that the results decide a shape."""
-    scope = {name: Value(array.dtype, array, name=name) for name, array in network.initializers.items()} | dict(given)
+    scope = {name: OnnxValue(array.dtype, array, name=name) for name, array in network.initializers.items()} | dict(
+        given
+    )
     for info, converter in network.nodes:
         deciding = settled or converter.in_float64 or not network.deciding.isdisjoint(info.outputs)
 
-        def inline(body: Network, given: Mapping[str, Value], deciding: bool = deciding) -> list[Value]:
+        def inline(body: Network, given: Mapping[str, OnnxValue], deciding: bool = deciding) -> list[OnnxValue]:
             return _inline(body, given, graph, deciding)
 
         with acting_as(Origin(info.op_type, graph._scope, next(filter(None, info.outputs), "")), info.label):
@@ -60,7 +62,7 @@ def _inline(
 
 
 def _convert(
-    info: NodeInfo, converter: Converter, scope: dict[str, Value], graph: ImportedGraph, deciding: bool, call: Call
+    info: NodeInfo, converter: Converter, scope: dict[str, OnnxValue], graph: ImportedGraph, deciding: bool, call: Call
 ) -> None:
     inputs = [scope[name] if name else None for name in info.inputs]
     if converter.in_float64:
@@ -69,20 +71,20 @@ def _convert(
     scope.update(zip(filter(None, info.outputs), results, strict=True))
 
 
-def _as_arrays(value: Value) -> Value:
+def _as_arrays(value: OnnxValue) -> OnnxValue:
     if value.items is not None:
         return replace(value, items=tuple(map(_as_arrays, value.items)))
-    return Value(value.dtype, value.on_host().astype(value.dtype, copy=False), name=value.name)
+    return OnnxValue(value.dtype, value.on_host().astype(value.dtype, copy=False), name=value.name)
 
 
 def _results(
     info: NodeInfo,
     converter: Converter,
-    inputs: Sequence[Value | None],
+    inputs: Sequence[OnnxValue | None],
     graph: ImportedGraph,
     deciding: bool,
     call: Call,
-) -> list[Value]:
+) -> list[OnnxValue]:
     """One for each output that has a name."""
     unread = (0,) if converter.shuffles else converter.unread
     read = [(at, part) for at, v in enumerate(inputs) if v and at not in unread for part in v.parts]
@@ -96,7 +98,7 @@ def _results(
         if (computed := sizes.computed(info, inputs, again)) is not None:
             return [replace(value, name=name) for value, name in zip(computed, filter(None, info.outputs), strict=True)]
         if on_host := deciding:
-            inputs = [v and (v if v.sizes is None else Value(v.dtype, v.on_host(), name=v.name)) for v in inputs]
+            inputs = [v and (v if v.sizes is None else OnnxValue(v.dtype, v.on_host(), name=v.name)) for v in inputs]
     node = Node(info, inputs, graph, on_host, call)
     with float64_constants(on_host and any(value.dtype == FLOAT64 for _, value in read)):
         made = unsigned.converted(node, converter)
@@ -107,18 +109,18 @@ def _results(
     return [_as_value(results[at], node, name, deciding) for at, name in enumerate(info.outputs) if name]
 
 
-def _as_value(result: Result, node: Node, name: str, deciding: bool) -> Value:
-    if isinstance(result, Value):
+def _as_value(result: Result, node: Node, name: str, deciding: bool) -> OnnxValue:
+    if isinstance(result, OnnxValue):
         # What is computed from a deciding input on the host is settled when the model is compiled.
         if deciding and result.is_input and result.array is not None:
-            return Value(result.dtype, result.array, name=name)
+            return OnnxValue(result.dtype, result.array, name=name)
         if result.items and isinstance(result.items[0], Tensor):
             items = (_as_value(item, node, name, deciding) for item in result.items)
             return replace(result, items=tuple(items))
         return result
     if not isinstance(result, Tensor | Typed):
         check_limits(result.shape)
-        return Value(result.dtype, result, name=name)
+        return OnnxValue(result.dtype, result, name=name)
     typed = result if isinstance(result, Typed) else Typed(result, node.wide_type)
     x = typed.tensor
     if (
@@ -129,7 +131,7 @@ def _as_value(result: Result, node: Node, name: str, deciding: bool) -> Value:
     if dtype.itemsize == 2 and dtype.kind in "iu":
         x = wrapped(x, dtype)
     if not node.on_host or not is_fixed(x.size) or not (deciding or node.stand_ins or x.size <= _SMALL):
-        return Value(dtype, None, x, name, quantized=typed.quantized)
+        return OnnxValue(dtype, None, x, name, quantized=typed.quantized)
     steps = ancestors([x])
     given = max((each.size for each in steps if isinstance(each.op, Constant | Input)), default=0)
     if (largest := max(each.size for each in steps)) > given:
@@ -139,4 +141,4 @@ def _as_value(result: Result, node: Node, name: str, deciding: bool) -> Value:
     except InputError as error:
         raise GraphError(str(error)) from None
     with np.errstate(all="ignore"):
-        return Value(dtype, array.astype(dtype, copy=False), name=name, quantized=typed.quantized)
+        return OnnxValue(dtype, array.astype(dtype, copy=False), name=name, quantized=typed.quantized)

@@ -51,7 +51,7 @@ class Quantized:
 
 
 @dataclass(eq=False)
-class Value:
+class OnnxValue:
     """A value of the model, with the type that it has there. It has an array, a tensor, or both; or else items."""
 
     dtype: np.dtype
@@ -82,7 +82,7 @@ class Value:
         return repr(self.name)
 
     @property
-    def parts(self) -> list["Value"]:
+    def parts(self) -> list["OnnxValue"]:
         return [self] if self.items is None else [part for item in self.items for part in item.parts]
 
     def on_host(self) -> Array:
@@ -105,7 +105,7 @@ class Typed:
 
 
 #: Gives the results of a subgraph's Network, from its inputs and what it captures.
-Call = Callable[[Any, Mapping[str, Value]], list[Value]]
+Call = Callable[[Any, Mapping[str, OnnxValue]], list[OnnxValue]]
 
 
 def tensor_of_sizes(sizes: Array, dtype: np.dtype) -> Tensor:
@@ -120,7 +120,7 @@ class ImportedGraph(SourceGraph):
         #: Whether a product has run on bytes. What follows differs from the model's floats in the last bits anyway.
         self.requantizes = False
 
-    def tensor_of(self, value: Value) -> Tensor:
+    def tensor_of(self, value: OnnxValue) -> Tensor:
         if value.tensor is None:
             shape = value.shape
             if value.is_input:
@@ -136,7 +136,7 @@ class Node:
     """A node, with the values of its inputs."""
 
     def __init__(
-        self, info: NodeInfo, values: Sequence[Value | None], graph: ImportedGraph, on_host: bool, call: Call
+        self, info: NodeInfo, values: Sequence[OnnxValue | None], graph: ImportedGraph, on_host: bool, call: Call
     ) -> None:
         self.info, self.opset, self.values, self.graph, self.call = info, info.opset, list(values), graph, call
         #: Whether all inputs are arrays. The tensors that the converter builds may then be evaluated in NumPy.
@@ -149,7 +149,7 @@ class Node:
     def has(self, position: int) -> bool:
         return position < len(self.values) and self.values[position] is not None
 
-    def value(self, position: int) -> Value:
+    def value(self, position: int) -> OnnxValue:
         if position >= len(self.values) or (value := self.values[position]) is None:
             raise GraphError(f"input {position} is missing. Export the model again")
         return value
@@ -157,11 +157,13 @@ class Node:
     def __getitem__(self, position: int) -> Tensor:
         return self.tensor_of(self.value(position))
 
-    def tensor_of(self, value: Value) -> Tensor:
+    def tensor_of(self, value: OnnxValue) -> Tensor:
         if not self.on_host or value.array is None:
             return self.graph.tensor_of(value)
         if value.dtype not in (INT64, UINT64, UINT32, FLOAT64):
-            return self.graph.tensor_of(Value(value.dtype, value.array, name=value.name) if value.is_input else value)
+            return self.graph.tensor_of(
+                OnnxValue(value.dtype, value.array, name=value.name) if value.is_input else value
+            )
         stand_in = apply(Input(value.name, value.shape, carrier(value.dtype)), name=value.name)
         self.stand_ins[stand_in] = value.array.astype(INT64) if value.dtype == UINT32 else value.array
         return stand_in
@@ -205,7 +207,7 @@ class Node:
         return x, w
 
 
-Result = Tensor | Array | Value | Typed
+Result = Tensor | Array | OnnxValue | Typed
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 

@@ -17,7 +17,7 @@ from tileweld.frontends.onnx.converters import CONVERTERS
 from tileweld.frontends.onnx.files import to_array
 from tileweld.frontends.onnx.functions import FUNCTIONS, definition
 from tileweld.frontends.onnx.network import Network
-from tileweld.frontends.onnx.node import Converter, Node, NodeInfo, Value, plugin_converter
+from tileweld.frontends.onnx.node import Converter, Node, NodeInfo, OnnxValue, plugin_converter
 from tileweld.frontends.onnx.stages import has_breaks
 from tileweld.frontends.onnx.types import NAMES, TYPE_ATTRIBUTES, numpy_type, type_name
 from tileweld.graph.tensor import MAX_NODES, Array
@@ -66,7 +66,7 @@ def read_network(model: ModelProto, source: Path | None) -> Network:
     return reader.complete(model.graph)
 
 
-def _expand(serialized: bytes, node: Node, /, **_: Any) -> list[Value | None]:
+def _expand(serialized: bytes, node: Node, /, **_: Any) -> list[OnnxValue | None]:
     proto = NodeProto.FromString(serialized)
     proto.output[:] = node.info.outputs
     graph, opsets = definition(proto, node.opset, node.values)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tileweld.dtypes import BOOL, INT32, INT64
-from tileweld.frontends.onnx.node import NodeInfo, Value
+from tileweld.frontends.onnx.node import NodeInfo, OnnxValue
 from tileweld.frontends.onnx.types import CODES
 from tileweld.graph.sizes import is_fixed, larger, smaller
 from tileweld.graph.tensor import Array
@@ -41,14 +41,14 @@ _COMPARISONS = {
 }
 
 
-def of_sizes(sizes: Any, dtype: np.dtype = INT64) -> Value:
+def of_sizes(sizes: Any, dtype: np.dtype = INT64) -> OnnxValue:
     array = np.array(sizes, object)
-    return Value(dtype, array.astype(dtype)) if is_fixed(*array.flat) else Value(dtype, sizes=array)
+    return OnnxValue(dtype, array.astype(dtype)) if is_fixed(*array.flat) else OnnxValue(dtype, sizes=array)
 
 
 def computed(
-    info: NodeInfo, inputs: Sequence[Value | None], on_host: Callable[[list[Value | None]], list[Value]]
-) -> list[Value] | None:
+    info: NodeInfo, inputs: Sequence[OnnxValue | None], on_host: Callable[[list[OnnxValue | None]], list[OnnxValue]]
+) -> list[OnnxValue] | None:
     """The results of a node whose inputs are all arrays or sizes. `on_host` converts it for arrays."""
     kind, present = info.op_type, [value for value in inputs if value is not None]
     arrays: list[Array] = [value.on_host().astype(object) if value.sizes is None else value.sizes for value in present]
@@ -61,7 +61,7 @@ def computed(
         table, numbered = np.concatenate([arrays[at].ravel() for at in moved]), list(inputs)
         starts = np.cumsum([0, *(arrays[at].size for at in moved)])
         for at, start in zip(moved, starts, strict=False):
-            numbered[at] = Value(INT64, np.arange(start, start + arrays[at].size).reshape(arrays[at].shape))
+            numbered[at] = OnnxValue(INT64, np.arange(start, start + arrays[at].size).reshape(arrays[at].shape))
         return [of_sizes(table[result.on_host()], dtype) for result in on_host(numbered)]
     if kind == "Cast" and info.attributes["to"] in (CODES["int32"], CODES["int64"]):
         return [replace(present[0], dtype=INT32 if info.attributes["to"] == CODES["int32"] else INT64, tensor=None)]

@@ -12,7 +12,7 @@ from tileweld.frontends.onnx.float64 import with_exact_float64
 from tileweld.frontends.onnx.importer import give_out, results_of
 from tileweld.frontends.onnx.interpreter import Interpreter
 from tileweld.frontends.onnx.network import Network
-from tileweld.frontends.onnx.node import ImportedGraph, Value
+from tileweld.frontends.onnx.node import ImportedGraph, OnnxValue
 from tileweld.frontends.onnx.reader import read_network
 from tileweld.frontends.onnx.stages import Subnetwork, has_breaks
 
@@ -46,9 +46,9 @@ class OnnxSource:
         graph, given = ImportedGraph(), {}
         for name, info in self.inputs.items():
             if name in values:
-                given[name] = Value(info.dtype, values[name], name=name, is_input=True)
+                given[name] = OnnxValue(info.dtype, values[name], name=name, is_input=True)
             elif name in shapes:
-                given[name] = Value(info.dtype, None, graph.typed_input(name, shapes[name], info.dtype), name)
+                given[name] = OnnxValue(info.dtype, None, graph.typed_input(name, shapes[name], info.dtype), name)
         for name, value in zip(self._network.outputs, results_of(self._network, given, graph), strict=True):
             if name not in graph.outputs:
                 give_out(graph, name, value, self.outputs[name].dtype)
@@ -58,6 +58,6 @@ class OnnxSource:
         given = {}
         for name, array in feeds.items():
             on_host, resident = (array, None) if isinstance(array, np.ndarray) else (None, array)
-            given[name] = Value(self.inputs[name].dtype, on_host, name=name, is_input=True, resident=resident)
+            given[name] = OnnxValue(self.inputs[name].dtype, on_host, name=name, is_input=True, resident=resident)
         results = zip(self._network.outputs, Interpreter(runner, self._stages).call(self._network, given), strict=True)
         return {name: value.on_host() if value.resident is None else value.resident for name, value in results}

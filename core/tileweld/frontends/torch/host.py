@@ -25,7 +25,7 @@ class _HostStep:
 
 
 @dataclass(frozen=True, eq=False)
-class Staged(Routine):
+class StagedRoutine(Routine):
     stages: Sequence[Routine | _HostStep] = ()
 
     has_breaks = in_float64 = True
@@ -91,7 +91,7 @@ def _references(given: Any) -> Iterator[str]:
 
 def staged(
     whole: Routine, infos: Mapping[str, TensorInfo], numbers: Collection[str], float64: Collection[str]
-) -> Staged:
+) -> StagedRoutine:
     """`infos` has every tensor and number, by name. Assertions go to the host too."""
     steps = {step.name: step for step in whole.steps}
     reads = {name: [*_references((step.args, *step.kwargs.values()))] for name, step in steps.items()}
@@ -116,4 +116,4 @@ def staged(
         outputs = {name: replace(infos[name], shape=None) for name in piece.outputs}
         return Routine(inputs, [name for name in inputs if name in numbers], {}, weights, own, outputs)
 
-    return Staged(**vars(whole), stages=[stage(piece) for piece in partition.pieces(results)])
+    return StagedRoutine(**vars(whole), stages=[stage(piece) for piece in partition.pieces(results)])

@@ -120,5 +120,6 @@ class Watched(Frozen):
     def holds(self, weights: Weights) -> bool:
         with _lock:
             untouched = self._edits == _Contents.edits and all(map(_is_marked, weights))
-        in_place = all(weights[at].storage_offset() == self._versions[at][2] for at in self._parts)
-        return (untouched and in_place) or not self.changed(weights)
+        for at in self._parts:
+            untouched &= weights[at].storage_offset() == self._versions[at][2]
+        return untouched or not self.changed(weights)

@@ -1,6 +1,6 @@
 """The few operations that all public operators are made of. Fusion and the kernels know only these."""
 
-from tileweld.graph.primitives.arithmetic import Writer
+from tileweld.graph.primitives.arithmetic import Arithmetic
 from tileweld.graph.primitives.attention import Attention
 from tileweld.graph.primitives.custom import Custom
 from tileweld.graph.primitives.elementwise import Bitcast, Cast, Elementwise
@@ -33,6 +33,7 @@ from tileweld.graph.primitives.views import (
 
 __all__ = [
     "Append",
+    "Arithmetic",
     "Attention",
     "Bitcast",
     "Broadcast",
@@ -65,5 +66,4 @@ __all__ = [
     "SplitKMatmul",
     "Unpack",
     "WideIota",
-    "Writer",
 ]

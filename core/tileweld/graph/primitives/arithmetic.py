@@ -13,7 +13,7 @@ from tileweld.graph.tensor import Array
 Expression = Any
 
 
-class Writer(Protocol):
+class Arithmetic(Protocol):
     """What elementwise arithmetic needs of the blueprint writer."""
 
     def select(self, condition: Any, a: Any, b: Any, /) -> Expression: ...
@@ -38,17 +38,17 @@ class Writer(Protocol):
     def constant(self, value: Any, scalar: Any, /) -> Expression: ...
 
 
-def _float(k: Writer, value: float) -> Expression:
+def _float(k: Arithmetic, value: float) -> Expression:
     return k.constant(value, "f32")
 
 
-def divide(k: Writer, a: Expression, b: Expression) -> Expression:
+def divide(k: Arithmetic, a: Expression, b: Expression) -> Expression:
     # Drivers multiply by a reciprocal, which flushes to zero for the greatest divisors.
     scale = k.select(k.abs(b) > 2.0**126, _float(k, 0.25), _float(k, 1.0))
     return (a * scale) / (b * scale)
 
 
-def divide_integers(k: Writer, a: Expression, b: Expression) -> Expression:
+def divide_integers(k: Arithmetic, a: Expression, b: Expression) -> Expression:
     # A CPU traps on both of these divisors: on 0 always, on -1 for the least integer.
     special = b.eq(0) | b.eq(-1)
     return k.select(special, a * b, a / k.select(special, k.constant(1, "i32"), b))
@@ -61,7 +61,7 @@ def divide_reference(a: Array, b: Array) -> Array:
     return ((wide_a - np.fmod(wide_a, wide_b)) // wide_b).astype(a.dtype)
 
 
-def round_divide(k: Writer, a: Expression, b: Expression) -> Expression:
+def round_divide(k: Arithmetic, a: Expression, b: Expression) -> Expression:
     """round(a / b), exactly as IEEE division would give it for quotients below 2048, on a device whose own is not.
 
     The estimate picks the nearest half-way point h. The remainder a - h * b is exact where it is small, since h and
@@ -84,7 +84,7 @@ def round_divide_reference(a: Array, b: Array) -> Array:
     return np.rint(a.astype(np.float32) / b.astype(np.float32))
 
 
-def power_integers(k: Writer, base: Expression, exponent: Expression) -> Expression:
+def power_integers(k: Arithmetic, base: Expression, exponent: Expression) -> Expression:
     result, square = k.constant(1, "i32"), base
     for bit in range(31):
         result = k.select((exponent & (1 << bit)).ne(0), result * square, result)
@@ -101,14 +101,14 @@ def power_reference(base: Array, exponent: Array) -> Array:
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, result)
 
 
-def clip(k: Writer, x: Expression, low: float, high: float) -> Expression:
+def clip(k: Arithmetic, x: Expression, low: float, high: float) -> Expression:
     # Comparisons are false for a NaN, which so passes through, at less cost than minimum and maximum.
     if low > -math.inf:
         x = k.select(x < low, _float(k, low), x)
     return k.select(x > high, _float(k, high), x) if high < math.inf else x
 
 
-def clip_integers(k: Writer, x: Expression, low: float, high: float) -> Expression:
+def clip_integers(k: Arithmetic, x: Expression, low: float, high: float) -> Expression:
     return k.minimum(k.maximum(x, k.constant(int(low), "i32")), k.constant(int(high), "i32"))
 
 
@@ -116,7 +116,7 @@ def clip_reference(x: Array, low: float, high: float) -> Array:
     return np.minimum(np.maximum(x, x.dtype.type(low)), x.dtype.type(high))
 
 
-def sigmoid(k: Writer, x: Expression) -> Expression:
+def sigmoid(k: Arithmetic, x: Expression) -> Expression:
     return 1.0 / (1.0 + k.exp(-x))
 
 
@@ -124,7 +124,7 @@ def sigmoid_reference(x: Array) -> Array:
     return 1 / (1 + np.exp(-x))
 
 
-def gated(k: Writer, x: Expression, gate: Expression) -> Expression:
+def gated(k: Arithmetic, x: Expression, gate: Expression) -> Expression:
     """x * gate, where a shut gate gives 0 even for an infinite x: the function's limit."""
     return k.select(gate.eq(0.0), gate, x * gate)
 
@@ -133,7 +133,7 @@ def gated_reference(x: Array, gate: Array) -> Array:
     return np.where(gate == 0, gate, x * gate)
 
 
-def hard_sigmoid(k: Writer, x: Expression, alpha: float, beta: float) -> Expression:
+def hard_sigmoid(k: Arithmetic, x: Expression, alpha: float, beta: float) -> Expression:
     return clip(k, x * alpha + beta, 0.0, 1.0)
 
 
@@ -151,7 +151,7 @@ _LOG_TAIL = (
 )
 
 
-def gelu(k: Writer, x: Expression) -> Expression:
+def gelu(k: Arithmetic, x: Expression) -> Expression:
     """One polynomial and one exponential, which is half of what erf takes."""
     size, logarithm = k.abs(x), _float(k, _LOG_TAIL[0])
     for coefficient in _LOG_TAIL[1:]:
@@ -169,7 +169,7 @@ GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = GELU_LINEAR * 0.044715
 
 
-def _expm1_series(k: Writer, x: Expression) -> Expression:
+def _expm1_series(k: Arithmetic, x: Expression) -> Expression:
     """(exp(x) - 1) / x, for |x| below 0.35, where the difference would cancel."""
     series = _float(k, 1 / math.factorial(7))
     for n in range(6, 0, -1):
@@ -177,20 +177,20 @@ def _expm1_series(k: Writer, x: Expression) -> Expression:
     return series
 
 
-def elu(k: Writer, x: Expression, alpha: float) -> Expression:
+def elu(k: Arithmetic, x: Expression, alpha: float) -> Expression:
     series = _expm1_series(k, x)
     return k.select(x < 0.0, k.select(x > -0.35, series * x, k.exp(x) - 1.0) * alpha, x)
 
 
-def expm1(k: Writer, x: Expression) -> Expression:
+def expm1(k: Arithmetic, x: Expression) -> Expression:
     return k.select(k.abs(x) < 0.35, _expm1_series(k, x) * x, k.exp(x) - 1.0)
 
 
-def _with_sign_of(k: Writer, size: Expression, x: Expression) -> Expression:
+def _with_sign_of(k: Arithmetic, size: Expression, x: Expression) -> Expression:
     return k.bitcast(k.bitcast(size, "i32") | k.bitcast(x, "i32") & -(2**31), "f32")
 
 
-def atan(k: Writer, x: Expression) -> Expression:
+def atan(k: Arithmetic, x: Expression) -> Expression:
     """Takes off 0, π/4 or π/2, which leaves a tangent below 0.42 for the series."""
     size = k.abs(x)
     middle, far = size > math.sqrt(2) - 1, size > math.sqrt(2) + 1
@@ -202,7 +202,7 @@ def atan(k: Writer, x: Expression) -> Expression:
     return _with_sign_of(k, start + series * t, x)
 
 
-def fmod(k: Writer, a: Expression, b: Expression) -> Expression:
+def fmod(k: Arithmetic, a: Expression, b: Expression) -> Expression:
     """Exact: long division of the mantissas, seven bits at a time, over the whole range of exponents."""
 
     def parts(x: Expression) -> tuple[Expression, Expression]:
@@ -227,15 +227,15 @@ def fmod_reference(a: Array, b: Array) -> Array:
     return np.fmod(a, b) if is_float(a.dtype) else a - divide_reference(a, b) * b
 
 
-def shift_left(k: Writer, x: Expression, count: Expression) -> Expression:
+def shift_left(k: Arithmetic, x: Expression, count: Expression) -> Expression:
     return k.select((count & -32).eq(0), x << (count & 31), k.constant(0, "i32"))
 
 
-def shift_right(k: Writer, x: Expression, count: Expression) -> Expression:
+def shift_right(k: Arithmetic, x: Expression, count: Expression) -> Expression:
     return x >> k.select((count & -32).eq(0), count, k.constant(31, "i32"))
 
 
-def _log1p_series(k: Writer, x: Expression) -> Expression:
+def _log1p_series(k: Arithmetic, x: Expression) -> Expression:
     """log(1 + x) for x from -0.5 to 1, where the sum would lose a small x. It is 2 atanh(x / (2 + x))."""
     s = x / (x + 2.0)
     series = _float(k, 2 / 13)
@@ -244,11 +244,11 @@ def _log1p_series(k: Writer, x: Expression) -> Expression:
     return series * s
 
 
-def log1p(k: Writer, x: Expression) -> Expression:
+def log1p(k: Arithmetic, x: Expression) -> Expression:
     return k.select((x > -0.5) & (x < 1.0), _log1p_series(k, x), k.log(x + 1.0))
 
 
-def softplus(k: Writer, x: Expression) -> Expression:
+def softplus(k: Arithmetic, x: Expression) -> Expression:
     return clip(k, x, 0.0, math.inf) + _log1p_series(k, k.exp(-k.abs(x)))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tileweld.dtypes import BOOL, DTYPES, FLOAT32, FLOATS, INTEGERS, NUMBERS, TRUTH, Types, extremes, is_float
 from tileweld.graph.primitives import arithmetic as fn
-from tileweld.graph.primitives.arithmetic import Expression, Writer
+from tileweld.graph.primitives.arithmetic import Arithmetic, Expression
 from tileweld.graph.primitives.rules import broadcast_shape, common_type, require_type
 from tileweld.graph.tensor import Array, Shape, Tensor
 
@@ -121,7 +121,7 @@ class Elementwise:
         with np.errstate(all="ignore"):
             return np.asarray(KINDS[self.kind].reference(*inputs, *self.params))
 
-    def arithmetic(self, k: Writer, *operands: Expression, dtype: np.dtype) -> Expression:
+    def arithmetic(self, k: Arithmetic, *operands: Expression, dtype: np.dtype) -> Expression:
         """Writes the result for operands of type `dtype`. The caller wraps an 8-bit result."""
         kind = KINDS[self.kind]
         special = None if is_float(dtype) else kind.booleans if dtype == BOOL else kind.integers

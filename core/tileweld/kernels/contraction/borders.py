@@ -52,14 +52,14 @@ class TapCopy:
         return vector([self._k.read(self._memory, self._type, start + at) for at in range(lanes)])
 
 
-class Source(Protocol):
+class TapSource(Protocol):
     def values(self, line: Index, depth: Index, lanes: int) -> Expr: ...
 
 
 class DepthRun(NamedTuple):
     """A stretch of a contraction's depth, and where to read the left operand there."""
 
-    source: Source
+    source: TapSource
     first: Index
     length: int
     unrolled: bool = False

@@ -94,7 +94,7 @@ def _write_section(
     )
     width = dividing_power(step, 16)
 
-    def along_depth(matrix: borders.Source, line: Index, depth: Index) -> list[Expr]:
+    def along_depth(matrix: borders.TapSource, line: Index, depth: Index) -> list[Expr]:
         starts = [depth + at for at in range(0, step, width)]
         if packed and isinstance(matrix, Matrix):
             return [word for start in starts for word in matrix.start_words(line, start, width // 4)().split()]

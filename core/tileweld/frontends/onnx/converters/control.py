@@ -10,7 +10,7 @@ import numpy as np
 from tileweld.dtypes import BOOL, INT64
 from tileweld.errors import GraphError, LimitError
 from tileweld.frontends.onnx.network import Network
-from tileweld.frontends.onnx.node import Node, Result, Typed, Value, converts
+from tileweld.frontends.onnx.node import Node, OnnxValue, Result, Typed, converts
 from tileweld.frontends.onnx.types import numpy_type
 from tileweld.graph import ops
 from tileweld.graph.ops.call import axis_of, integer, integers
@@ -20,14 +20,14 @@ from tileweld.graph.tensor import Array, Tensor
 MAX_ITERATIONS = 100_000
 
 
-def _run(node: Node, body: Network, arguments: Sequence[Value], results: int = 0) -> list[Value]:
+def _run(node: Node, body: Network, arguments: Sequence[OnnxValue], results: int = 0) -> list[OnnxValue]:
     if len(arguments) != len(body.inputs) or len(body.outputs) < results:
         raise GraphError(f"its subgraph must take {len(arguments)} inputs, and give at least {results} outputs")
     outside = {name: value for name, value in zip(node.info.inputs, node.values, strict=True) if value is not None}
     return node.call(body, {n: outside[n] for n in body.captured} | dict(zip(body.inputs, arguments, strict=True)))
 
 
-def _own(node: Node, body: Network) -> list[Value | None]:
+def _own(node: Node, body: Network) -> list[OnnxValue | None]:
     return node.values[: len(node.values) - len(body.captured)]
 
 
@@ -37,11 +37,11 @@ def step_of(x: Tensor, step: int) -> Tensor:
 
 
 @converts("If", by_value=(0,))
-def _if(node: Node, *, then_branch: Network, else_branch: Network) -> list[Value]:
+def _if(node: Node, *, then_branch: Network, else_branch: Network) -> list[OnnxValue]:
     return _run(node, then_branch if node.scalar(0) else else_branch, [])
 
 
-def _stacked(node: Node, steps: Sequence[Value], like: Any, axis: int = 0) -> Result:
+def _stacked(node: Node, steps: Sequence[OnnxValue], like: Any, axis: int = 0) -> Result:
     if not steps:
         return np.zeros((0, *(size if isinstance(size, int) else 0 for size in like.shape or ())), like.dtype)
     if len({value.shape for value in steps}) > 1:
@@ -60,13 +60,13 @@ def _loop(node: Node, *, body: Network) -> list[Result]:
     endless = LimitError(f"it doesn't end within {MAX_ITERATIONS:,} iterations. Check its condition and its inputs")
     if count > MAX_ITERATIONS and not conditional:
         raise endless
-    scanned: list[list[Value]] = [[] for _ in body.outputs[1 + len(carried) :]]
+    scanned: list[list[OnnxValue]] = [[] for _ in body.outputs[1 + len(carried) :]]
     for step in itertools.count():
         if step >= count or not going:
             break
         if step == MAX_ITERATIONS:
             raise endless
-        state = [Value(INT64, np.array(step, INT64)), Value(BOOL, np.array(True)), *carried]
+        state = [OnnxValue(INT64, np.array(step, INT64)), OnnxValue(BOOL, np.array(True)), *carried]
         condition, *results = _run(node, body, state, 1 + len(carried))
         going, carried = not conditional or condition.on_host().all(), results[: len(carried)]
         for steps, value in zip(scanned, results[len(carried) :], strict=True):
@@ -101,10 +101,10 @@ def _scan(
     if len(lengths) != 1:
         raise GraphError(f"its inputs have different lengths: {sorted(lengths)}")
     lines = [(value.dtype, _leading(node, value, axis)[:: -1 if back else 1]) for value, axis, back in sources]
-    scanned: list[list[Value]] = [[] for _ in names]
+    scanned: list[list[OnnxValue]] = [[] for _ in names]
     for step in range(lengths.pop()):
         items = [
-            Value(dtype, None, step_of(x, step)) if isinstance(x, Tensor) else Value(dtype, np.asarray(x[step]))
+            OnnxValue(dtype, None, step_of(x, step)) if isinstance(x, Tensor) else OnnxValue(dtype, np.asarray(x[step]))
             for dtype, x in lines
         ]
         results = _run(node, body, carried + items, len(carried))
@@ -116,14 +116,14 @@ def _scan(
     return [*carried, *(_stacked(node, s[:: -1 if back else 1], body.declared[n], axis) for s, n, axis, back in rows)]
 
 
-def _leading(node: Node, value: Value, axis: int) -> Array | Tensor:
+def _leading(node: Node, value: OnnxValue, axis: int) -> Array | Tensor:
     if value.array is not None or value.resident is not None:
         return np.moveaxis(value.on_host(), axis, 0)
     x = node.graph.tensor_of(value)
     return ops.permute(x, [axis, *(at for at in range(x.ndim) if at != axis % x.ndim)])
 
 
-def _items(node: Node) -> tuple[Value, ...]:
+def _items(node: Node) -> tuple[OnnxValue, ...]:
     if (items := node.value(0).items) is None:
         raise GraphError(f"{node.value(0).name!r} must be a sequence")
     return items
@@ -137,31 +137,31 @@ def _position(node: Node, at: int, default: int, spare: int = 0) -> int:
 
 
 @converts("SequenceEmpty")
-def _empty(node: Node, *, dtype: int = 1) -> Value:
-    return Value(numpy_type(dtype), items=())
+def _empty(node: Node, *, dtype: int = 1) -> OnnxValue:
+    return OnnxValue(numpy_type(dtype), items=())
 
 
 @converts("SequenceConstruct", "Optional", shared=("type",))
-def _construct(node: Node, **_: Any) -> Value:
-    return Value(node.wide_type or BOOL, items=tuple(filter(None, node.values)))
+def _construct(node: Node, **_: Any) -> OnnxValue:
+    return OnnxValue(node.wide_type or BOOL, items=tuple(filter(None, node.values)))
 
 
 @converts("SequenceInsert", by_value=(2,), shuffles=True)
-def _insert(node: Node) -> Value:
+def _insert(node: Node) -> OnnxValue:
     items = _items(node)
     at = _position(node, 2, len(items), spare=1)
     new = node.value(1)
-    return Value(new.dtype, items=(*items[:at], new, *items[at:]), is_input=node.value(0).is_input and new.is_input)
+    return OnnxValue(new.dtype, items=(*items[:at], new, *items[at:]), is_input=node.value(0).is_input and new.is_input)
 
 
 @converts("SequenceErase", by_value=(1,), shuffles=True)
-def _erase(node: Node) -> Value:
+def _erase(node: Node) -> OnnxValue:
     items, at = _items(node), _position(node, 1, -1)
     return replace(node.value(0), items=items[:at] + items[at + 1 :])
 
 
 @converts("SequenceAt", by_value=(1,), shuffles=True)
-def _at(node: Node) -> Value:
+def _at(node: Node) -> OnnxValue:
     return _items(node)[_position(node, 1, 0)]
 
 
@@ -176,21 +176,23 @@ def _has_element(node: Node) -> Array:
 
 
 @converts("OptionalGetElement")
-def _get_element(node: Node) -> Value:
+def _get_element(node: Node) -> OnnxValue:
     return node.value(0) if node.value(0).items is None else _items(node)[_position(node, 1, 0)]
 
 
 @converts("SequenceMap")
-def _map(node: Node, *, body: Network) -> list[Value]:
+def _map(node: Node, *, body: Network) -> list[OnnxValue]:
     given, count = [node.value(at) for at in range(len(_own(node, body)))], len(_items(node))
     if any(value.items is not None and len(value.items) != count for value in given):
         raise GraphError("its sequences have different lengths")
     rows = [_run(node, body, [v if v.items is None else v.items[at] for v in given]) for at in range(count)]
-    return [Value(body.declared[name].dtype, items=tuple(r[at] for r in rows)) for at, name in enumerate(body.outputs)]
+    return [
+        OnnxValue(body.declared[name].dtype, items=tuple(r[at] for r in rows)) for at, name in enumerate(body.outputs)
+    ]
 
 
 @converts("SplitToSequence", by_value=(1,))
-def _split(node: Node, *, axis: int = 0, keepdims: int = 1) -> Value:
+def _split(node: Node, *, axis: int = 0, keepdims: int = 1) -> OnnxValue:
     x, dtype = node[0], node.value(0).dtype
     axis = axis_of(x, axis)
     extent = x.shape[axis]
@@ -203,7 +205,7 @@ def _split(node: Node, *, axis: int = 0, keepdims: int = 1) -> Value:
     parts = ops.split(x, cuts, axis) if extent or cuts else []
     if not keepdims and not node.has(1):
         parts = [ops.reshape(part, x.shape[:axis] + x.shape[axis + 1 :]) for part in parts]
-    return Value(dtype, items=tuple(parts))
+    return OnnxValue(dtype, items=tuple(parts))
 
 
 @converts("ConcatFromSequence")

@@ -9,7 +9,7 @@ import numpy as np
 from tileweld.dtypes import INT64, carrier
 from tileweld.errors import GraphError
 from tileweld.frontends.common.types import carried
-from tileweld.frontends.onnx.node import Node, Result, Typed, Value, converts, one_of
+from tileweld.frontends.onnx.node import Node, OnnxValue, Result, Typed, converts, one_of
 from tileweld.frontends.onnx.sizes import of_sizes
 from tileweld.graph import ops
 from tileweld.graph.ops.call import axes_of, axis_of, constant, integer, iota, sizes
@@ -22,12 +22,12 @@ Integers = Sequence[int] | None
 
 
 @converts("Identity")
-def _identity(node: Node) -> Value:
+def _identity(node: Node) -> OnnxValue:
     return node.value(0)
 
 
 @converts("Dropout", by_value=(1, 2))
-def _dropout(node: Node, *, ratio: float = 0.5, seed: int = 0) -> tuple[Value, Result]:
+def _dropout(node: Node, *, ratio: float = 0.5, seed: int = 0) -> tuple[OnnxValue, Result]:
     if node.has(2) and node.array(2).any() and (not node.has(1) or node.array(1).any()):
         raise GraphError("it is in training mode, which Tileweld lacks. Export the model for inference")
     value = node.value(0)
@@ -57,12 +57,12 @@ def _constant_of_shape(node: Node, *, value: Array | None = None) -> Result:
 
 
 @converts("Shape", unread=(0,))
-def _shape(node: Node, *, start: int = 0, end: int | None = None) -> Value:
+def _shape(node: Node, *, start: int = 0, end: int | None = None) -> OnnxValue:
     return of_sizes(node.value(0).shape[start:end])
 
 
 @converts("Size", unread=(0,))
-def _size(node: Node) -> Value:
+def _size(node: Node) -> OnnxValue:
     return of_sizes(math.prod(node.value(0).shape))
 
 
