@@ -149,6 +149,21 @@ def test_other_ways_for_int64_to_pass_32_bits():
         clipped.run({"x": [2**63] * 8})
 
 
+@pytest.mark.parametrize("on_device", [False, True])
+def test_int64_inputs_take_one_word_until_they_need_two(on_device):
+    loaded = load([node("Mul", "x x")], {"x": ("int64", ["n"])})
+    narrow = loaded.specialize({"x": [1, 2, 3]})
+    assert narrow.memory.inputs < loaded.specialize(shapes={"x": (4,)}).memory.inputs
+    for values in ([1, 2, 3], [2**31, -5, 3], [7, 8, 9], [4] * 5, [5] * 6, [3] * 6 + [-(2**31) - 1], [2] * 9):
+        x = narrow.device.upload(values) if on_device else values
+        assert loaded.run({"x": x})["y"].tolist() == [n * n for n in values]
+    with pytest.raises(tw.InputError, match=r"'x' passes 32 bits.*specialize with these feeds"):
+        narrow.run({"x": [2**31, 0, 0]})
+    loaded = load([node("Neg", "x")], {"x": ("int64", [1])})
+    for value in (1, 2**40):
+        assert loaded.specialize({"x": [value]}).run({"x": [value]})["y"] == -value
+
+
 def test_constants_are_exact_in_int64_and_a_borrowed_type_decides_nothing():
     nodes = [
         node("MatMul", "big big", "square"),

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from tileweld.cli import options, rivals
-from tileweld.cli.models import inputs_and_shapes, made_up, open_model
+from tileweld.cli.models import inputs_and_shapes, made_up, open_model, with_small_integers
 from tileweld.cli.output import amount, counted, device_json, device_line, duration, note, say, say_json, table
 from tileweld.cli.stopwatch import samples, ways_to_run
 from tileweld.executable import Memory
@@ -52,7 +52,7 @@ def command(
     loaded, chosen = open_model(model, backend, device, tune=tune, **how)
     given, others = inputs_and_shapes(loaded, inputs, shapes, dims)
     if not loaded._has_breaks:
-        loaded.specialize(given, others)
+        loaded.specialize(*with_small_integers(loaded, given, others))
     feeds = made_up(loaded, given, others)
     stages = [(stage.program, stage.feeds) for stage in loaded._recorded(feeds)[1] if stage.program is not None]
     first = time.perf_counter() - start

@@ -12,7 +12,7 @@ import click
 from tileweld import fusion, kernels
 from tileweld.blueprint.printer import show
 from tileweld.cli import options, picture
-from tileweld.cli.models import inputs_and_shapes, made_up, open_model
+from tileweld.cli.models import inputs_and_shapes, made_up, open_model, with_small_integers
 from tileweld.cli.output import amount, counted, device_json, device_line, say, say_json
 from tileweld.cli.tensors import writing
 from tileweld.compiler.assembly import usable_schedule
@@ -55,7 +55,7 @@ def command(
     capabilities = chosen.capabilities
     given, others = inputs_and_shapes(loaded, inputs, shapes, dims)
     if not loaded._has_breaks:
-        stages: list[tuple[Sequence[str], Graph]] = [((), loaded.graph(given, others))]
+        stages: list[tuple[Sequence[str], Graph]] = [((), loaded.graph(*with_small_integers(loaded, given, others)))]
     else:
         stages = [(stage.breaks, stage.graph()) for stage in loaded._recorded(made_up(loaded, given, others))[1]]
     groups: list[fusion.Group] = []

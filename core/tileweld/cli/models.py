@@ -12,6 +12,7 @@ import numpy as np
 from tileweld.api import load
 from tileweld.cli.output import note
 from tileweld.cli.tensors import read_inputs, split_name
+from tileweld.dtypes import INT64, carrier
 from tileweld.errors import InputError, LimitError, ModelError
 from tileweld.graph.tensor import Array, Shape
 from tileweld.runtime import Device, select
@@ -100,6 +101,17 @@ def _dim(text: str, model: Model) -> tuple[str, int]:
         listed = ", ".join(map(repr, symbols)) or "none"
         raise InputError(f"--dim {text} must be NAME=SIZE. The model's symbolic dimensions are: {listed}")
     return name, int(size)
+
+
+def with_small_integers(
+    model: Model, feeds: dict[str, Array], shapes: dict[str, Shape]
+) -> tuple[dict[str, Array], dict[str, Shape]]:
+    """Has the int64 inputs that weren't given fit 32 bits, so that the kernels are those of a usual run."""
+    source, filled = model._open(), dict(feeds)
+    for name, shape in model._shapes(feeds, shapes).items():
+        if name not in feeds and name not in source.by_value and carrier(source.inputs[name].dtype) == INT64:
+            filled[name] = np.zeros(shape, INT64)
+    return filled, shapes
 
 
 def made_up(model: Model, feeds: dict[str, Array], shapes: dict[str, Shape]) -> dict[str, Array]:

@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tileweld.dtypes import carrier
+import numpy as np
+
+from tileweld.dtypes import UINT32, UINT64, carrier
 from tileweld.runtime import Device
 
 if TYPE_CHECKING:
@@ -17,13 +19,18 @@ def ways_to_run(model: Model, device: Device, feeds: Mapping[str, Any]) -> dict[
     """Calls that wait for their run, by the name of their figure. Without graph breaks, they are the Program's."""
     runs = model.specialize(feeds) if not model._has_breaks else model
     feeds = feeds if runs is model else {name: feeds[name] for name in runs.inputs}
-    resident = {name: device.upload(x, carrier(model._open().inputs[name].dtype)) for name, x in feeds.items()}
+    resident = {name: device.upload(x, _resident_type(model._open().inputs[name].dtype)) for name, x in feeds.items()}
 
     def on_device() -> None:
         runs.run(resident, to_host=False)
         device.synchronize()
 
     return {"resident_seconds": on_device, "host_to_host_seconds": lambda: runs.run(feeds)}
+
+
+def _resident_type(dtype: np.dtype) -> np.dtype:
+    """An unsigned integer keeps its own type, which its carrier couldn't hold."""
+    return dtype if dtype in (UINT32, UINT64) else carrier(dtype)
 
 
 def samples(work: Callable[[], object], repeats: int, seconds: float = 0) -> list[float]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from tileweld.cli import options
-from tileweld.cli.models import inputs_and_shapes, open_model
+from tileweld.cli.models import inputs_and_shapes, open_model, with_small_integers
 from tileweld.cli.output import counted, device_json, device_line, duration, say, say_json, table
 from tileweld.compiler.tuning.search import Tuner
 from tileweld.compiler.tuning.store import TuningStore
@@ -45,7 +45,7 @@ def command(
     """
     start = time.perf_counter()
     loaded, chosen = open_model(model, backend, device)
-    graph = loaded.graph(*inputs_and_shapes(loaded, inputs, shapes, dims))
+    graph = loaded.graph(*with_small_integers(loaded, *inputs_and_shapes(loaded, inputs, shapes, dims)))
     if not as_json:
         say(device_line(chosen))
     tuner = Tuner(mode, TuningStore(), budget, resume=True)

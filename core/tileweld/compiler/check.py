@@ -64,7 +64,10 @@ def check(
     arrays = {name: array.astype(source.inputs[name].dtype) for name, array in arrays.items()}
     errors = {name: relative_error(outputs[name], want[name]) for name in want}
     plan = plan_of(program)
-    arrays = {name: _as_words(x) if name in plan.paired_inputs else x for name, x in arrays.items()}
+    arrays = {
+        name: _as_words(x) if name in plan.paired_inputs else x.astype(plan.inputs[name].dtype)
+        for name, x in arrays.items()
+    }
     # A Program keeps no weights on the host, so they come from planning the graph again.
     again = fusion.plan(source, program.device.capabilities, precision="float16" if plan.half else None, fuse=fuse)
     pairs = (

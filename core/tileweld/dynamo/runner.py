@@ -19,7 +19,7 @@ from tileweld.frontends.torch.parts import Part
 from tileweld.frontends.torch.routine import Routine
 from tileweld.frontends.torch.weights import Frozen, Watched
 from tileweld.model.dims import history_of
-from tileweld.model.variants import Variants
+from tileweld.model.variants import Call, Variants
 
 log = logging.getLogger("tileweld")
 
@@ -73,7 +73,7 @@ class Runner:
         # As arrays, floats are told apart by their bits, which is right for NaN and for -0.0 too.
         values = {name: args[at] if type(args[at]) is int else np.array(args[at]) for name, at in self._numbers}
         shapes = {name: array.shape for name, array in arrays.items()}
-        results = bound.variants.find(bound.routine.build, shapes, values).run(arrays, to_host=True)
+        results, _ = bound.variants.run(Call(bound.routine.build, shapes, values, arrays), to_host=True)
         return [_permuted(to_tensor(results[name]), order) for name, order in self._outputs]
 
     def _steady(self, args: Sequence[Any]) -> Sequence[torch.Tensor]:

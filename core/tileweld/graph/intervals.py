@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from tileweld.dtypes import BOOL, INT32, extremes, is_float
+from tileweld.dtypes import BOOL, INT32, INT64, extremes, is_float
 from tileweld.graph import primitives as p
 from tileweld.graph.sizes import bounds
 from tileweld.graph.tensor import Tensor, ancestors
@@ -30,12 +30,14 @@ def interval_of(x: Tensor) -> Interval:
     return intervals(ancestors([x]))[x]
 
 
-def intervals(order: Iterable[Tensor]) -> dict[Tensor, Interval]:
+def intervals(order: Iterable[Tensor], narrow_inputs: bool = False) -> dict[Tensor, Interval]:
     """Takes tensors with their inputs first. Gives those that aren't floats."""
     found: dict[Tensor, Interval] = {}
     for x in order:
         if not is_float(x.dtype):
             least, greatest = map(int, extremes(x.dtype))
+            if narrow_inputs and x.dtype == INT64 and isinstance(x.op, p.Input):
+                least, greatest = extremes(INT32)
             low, high = _ANY if x.dtype == BOOL else _interval(x, [found.get(each, _ANY) for each in x.inputs])
             found[x] = (low, high) if least <= low and high <= greatest else (least, greatest)
     return found

@@ -191,6 +191,8 @@ class Computation:
     #: The same for inputs whose range isn't that of the type that holds them, such as int16 and uint32.
     input_types: dict[str, np.dtype] = field(default_factory=dict)
     guards: dict[Guard, str] = field(default_factory=dict)
+    #: Whether its int64 inputs take only values that fit an int32. Each run makes sure of that.
+    narrow_inputs: bool = False
     #: Once it is legalized: the shapes of the int64 inputs and outputs whose tensors are their words, two by two.
     paired_inputs: dict[str, Shape] = field(default_factory=dict)
     paired_outputs: dict[str, Shape] = field(default_factory=dict)

@@ -17,7 +17,7 @@ from tileweld.graph.tensor import Array, Shape
 from tileweld.model.dims import history_of
 from tileweld.model.signature import Disagreement, as_declared, check_shape, dispute
 from tileweld.model.stages import RecordedStages, StageRun, Stages
-from tileweld.model.variants import Compile, Variants, traced
+from tileweld.model.variants import Call, Compile, Variants, traced
 from tileweld.runtime import Device, DeviceArray, Program
 from tileweld.runtime.feeds import check_names
 from tileweld.runtime.inputs import as_arrays
@@ -47,20 +47,20 @@ class Model:
             return self._run_stages(arrays, self._stages, to_host)
         values = self._values(arrays)
         shapes = {name: array.shape for name, array in arrays.items() if name not in values}
-        return self._variants.find(self._build, shapes, values).run(arrays, to_host)
+        return self._variants.run(Call(self._build, shapes, values, arrays), to_host)[0]
 
     def specialize(self, feeds: Feeds | None = None, shapes: GivenShapes | None = None) -> Program:
         """The Program for these inputs. An input that only decides a shape is built into it, and not among its own.
 
         Inputs whose values don't matter can be given by their `shapes`, or left out if the file fixes those.
         """
-        program = self._variants.exact(self._build, *self._call(feeds, shapes)).program
+        program = self._variants.exact(self._call(feeds, shapes)).program
         assert program is not None
         return program
 
     def graph(self, feeds: Feeds | None = None, shapes: GivenShapes | None = None) -> Graph:
         """The graph that `specialize` would compile. It needs no device."""
-        return self._build(*self._call(feeds, shapes))
+        return self._call(feeds, shapes).graph()
 
     def close(self) -> None:
         """Closes the model's Programs, and frees its weights."""
@@ -121,10 +121,10 @@ class Model:
                     raise InputError(f"The file leaves the shape {info.shape} of input {name!r} open. Give that input")
         return shapes
 
-    def _call(self, feeds: Feeds | None, given: GivenShapes | None) -> tuple[Shapes, Values]:
+    def _call(self, feeds: Feeds | None, given: GivenShapes | None) -> Call:
         arrays = self._arrays(feeds)
         shapes, values = self._shapes(arrays, given), self._values(arrays)
-        return {name: shape for name, shape in shapes.items() if name not in values}, values
+        return Call(self._build, {name: shape for name, shape in shapes.items() if name not in values}, values, arrays)
 
     def _build(self, shapes: Shapes, values: Values) -> SourceGraph:
         source = self._open()
@@ -173,5 +173,6 @@ class Model:
 
     def _exact_lengths(self, feeds: Feeds, given: GivenShapes) -> list[str]:
         """What keeps any of the model's symbolic sizes from being a Dim."""
-        shapes, values = history_of(self._open()).as_if_all_changed(*self._call(feeds, given))
+        call = self._call(feeds, given)
+        shapes, values = history_of(self._open()).as_if_all_changed(call.shapes, call.values)
         return [] if all(is_fixed(*shape) for shape in shapes.values()) else traced(self._build, shapes, values)[1]

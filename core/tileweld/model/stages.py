@@ -1,12 +1,11 @@
 """Runs the stages of a model with graph breaks. Each has its own variants."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tileweld.frontends.common.source import Feeds, Stage, Values
 from tileweld.graph import Graph
-from tileweld.model.variants import Compile, Variant, Variants
+from tileweld.model.variants import Call, Compile, Variant, Variants
 from tileweld.runtime import Program
 
 
@@ -15,13 +14,15 @@ class Stages:
         self._compile = compile
         self._variants: dict[Stage, Variants] = {}
 
-    def variant(self, stage: Stage, arrays: Feeds, values: Values) -> Variant:
+    def launch(self, stage: Stage, call: Call) -> tuple[dict[str, Any], Variant]:
         variants = self._variants.get(stage) or self._variants.setdefault(stage, Variants(self._compile))
-        return variants.exact(stage.build, {name: array.shape for name, array in arrays.items()}, values)
+        outputs, variant = variants.run(call, to_host=False)
+        assert isinstance(variant, Variant), "a stage has no Dims"
+        return outputs, variant
 
     def run(self, stage: Stage, arrays: Feeds, values: Values) -> tuple[dict[str, Any], Any]:
-        variant = self.variant(stage, arrays, values)
-        return variant.run(arrays, to_host=False), variant.findings
+        outputs, variant = self.launch(stage, _call(stage, arrays, values))
+        return outputs, variant.findings
 
     def note(self, step: object, breaks: Sequence[str]) -> None:
         pass
@@ -29,6 +30,10 @@ class Stages:
     def close(self) -> None:
         while self._variants:
             self._variants.popitem()[1].close()
+
+
+def _call(stage: Stage, arrays: Feeds, values: Values) -> Call:
+    return Call(stage.build, {name: array.shape for name, array in arrays.items()}, values, arrays)
 
 
 class StageRun(NamedTuple):
@@ -48,12 +53,10 @@ class RecordedStages:
         self.runs: dict[object, StageRun] = {}
 
     def run(self, stage: Stage, arrays: Feeds, values: Values) -> tuple[dict[str, Any], Any]:
-        variant = self._stages.variant(stage, arrays, values)
-        graph = functools.partial(stage.build, {name: array.shape for name, array in arrays.items()}, values)
-        self.runs.setdefault(
-            (stage, variant.program), StageRun(stage.breaks, graph, variant.program, variant.own(arrays))
-        )
-        return variant.run(arrays, to_host=False), variant.findings
+        outputs, variant = self._stages.launch(stage, call := _call(stage, arrays, values))
+        first = StageRun(stage.breaks, call.graph, variant.program, variant.own(arrays))
+        self.runs.setdefault((stage, variant.program), first)
+        return outputs, variant.findings
 
     def note(self, step: object, breaks: Sequence[str]) -> None:
         self.runs.setdefault(step, StageRun(breaks, Graph, None, {}))

@@ -12,11 +12,11 @@ from weakref import ref
 import numpy as np
 
 from tileweld.blueprint.capabilities import Capabilities
-from tileweld.dtypes import DTYPES, FLOAT32, FLOAT64, INT32, INT64, TABLE, carrier, extremes, is_float, named
+from tileweld.dtypes import DTYPES, FLOAT32, FLOAT64, INT32, INT64, TABLE, carrier, is_float, named
 from tileweld.errors import InputError, LimitError, TileweldError
 from tileweld.graph.tensor import Array, Shape
 from tileweld.plugin.backend import Backend, Bytes, DeviceInfo, Transfer
-from tileweld.runtime.feeds import as_array, as_bytes, cast, live_part
+from tileweld.runtime.feeds import as_array, as_bytes, cast, fits_one_word, live_part
 from tileweld.runtime.session import Block, Session
 
 #: Elements that take no longer to copy than the device takes to answer.
@@ -78,9 +78,7 @@ class Device:
         if not is_float(shown):
             source = cast(source, shown, "The array")
         # An int64 that fits takes one word, which also suits an input of int32.
-        if stored == INT64 and (
-            not source.size or extremes(INT32)[0] <= source.min() <= source.max() <= extremes(INT32)[1]
-        ):
+        if stored == INT64 and fits_one_word(source):
             stored = INT32
         size, limit = source.size * stored.itemsize, self.capabilities.max_buffer_bytes
         if size > limit:

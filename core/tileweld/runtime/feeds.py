@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.dtypes import extremes, is_float
+from tileweld.dtypes import INT32, extremes, is_float
 from tileweld.errors import InputError
 from tileweld.graph.tensor import Array, Shape
 
@@ -75,6 +75,11 @@ def cast(array: Array, dtype: np.dtype, what: str) -> Array:
             f"Pass values from {low} to {high}"
         )
     return np.asarray(array, dtype, order="C")
+
+
+def fits_one_word(array: Array) -> bool:
+    least, greatest = extremes(INT32)
+    return not array.size or (least <= array.min().item() and array.max().item() <= greatest)
 
 
 def _first(array: Array, where: Array) -> str:

@@ -10,16 +10,44 @@ import numpy as np
 from tileweld.dtypes import INT32, INT64
 from tileweld.errors import InputError, TileweldError
 from tileweld.executable import Port
-from tileweld.graph.tensor import LENGTHS, RUN_STATE
+from tileweld.graph.tensor import LENGTHS, RUN_STATE, Array
 from tileweld.runtime.copies import restride, widened
 from tileweld.runtime.device import Device, DeviceArray
-from tileweld.runtime.feeds import as_array, check_names, check_shape, convert
+from tileweld.runtime.feeds import as_array, check_names, check_shape, convert, fits_one_word
 from tileweld.runtime.launcher import Arguments
 from tileweld.runtime.session import Block, Session
 
 Feeds = Mapping[str, Any]
 
 _BYTE = np.dtype(np.uint8)
+
+
+class BeyondOneWord(InputError):
+    """A Program that was compiled for int64 inputs that fit an int32 got one that may not."""
+
+    def __str__(self) -> str:
+        return (
+            f"Input {self.args[0]!r} passes 32 bits, and this Program was specialized for values that don't. "
+            "Use Model.run, or specialize with these feeds"
+        )
+
+
+def _is_narrow(port: Port) -> bool:
+    return port.stored == INT32 and port.shown.itemsize == 8
+
+
+def _converted(value: Any, port: Port) -> Array:
+    array = convert(value, port.shape, port.shown, port.name)
+    if _is_narrow(port) and not fits_one_word(array):
+        raise BeyondOneWord(port.name)
+    return array.astype(port.stored, copy=False)
+
+
+def _in_other_words(array: DeviceArray, port: Port) -> DeviceArray:
+    """An int64 may lie in one word or in two. Any other difference is refused later."""
+    if array._stored == INT64 and _is_narrow(port):
+        raise BeyondOneWord(port.name)
+    return widened(array) if (array._stored, port.stored) == (INT32, INT64) else array
 
 
 def as_arrays(feeds: Feeds) -> dict[str, Any]:
@@ -35,6 +63,8 @@ class Inputs:
         #: Those that the caller feeds.
         self.ports = tuple(port for port in ports if port.name != RUN_STATE)
         self.names = dict.fromkeys(port.name for port in self.ports)
+        #: The int64 inputs of which kernels read one word.
+        self.narrow = [port.name for port in self.ports if _is_narrow(port)]
         #: With live lengths, the shapes are capacities, which `Padded` has fitted the arrays to.
         self._are_capacities = LENGTHS in self.names
         #: For a graph that draws random numbers: its last input, which is a seed and the number of the run.
@@ -48,15 +78,15 @@ class Inputs:
         blocks: list[Block | None] = []
         sources, resident = [], []
         for port in self.ports:
-            name, shape, stored, shown, size = port
+            name, shape, stored, _, size = port
             try:
                 value = feeds[name]
             except KeyError:
                 check_names(feeds, self.names)
                 raise
             if type(value) is DeviceArray:
-                if stored == INT64 and value._stored == INT32 and value._session is self._session:
-                    value = widened(value)
+                if value._stored != stored and value._session is self._session:
+                    value = _in_other_words(value, port)
                 fits = value.shape == shape or self._are_capacities
                 if value._session is not self._session or not fits or value._stored != stored:
                     self._refuse(port, value)
@@ -66,7 +96,7 @@ class Inputs:
                 resident.append(value)
                 continue
             if type(value) is not np.ndarray or value.dtype != stored or value.shape != shape:
-                value = convert(value, shape, shown, name).astype(stored, copy=False)
+                value = _converted(value, port)
             blocks.append(None)
             if size:
                 sources.append(value.ravel().view(_BYTE))  # ravel copies whatever isn't dense and row-major.
@@ -79,10 +109,10 @@ class Inputs:
     def uploaded(self, feeds: Feeds) -> dict[str, DeviceArray]:
         check_names(feeds, self.names)
         resident = {}
-        for name, shape, stored, shown, _ in self.ports:
-            if type(value := feeds[name]) is not DeviceArray:
-                value = self._device.upload(convert(value, shape, shown, name).astype(stored, copy=False), stored)
-            resident[name] = value
+        for port in self.ports:
+            if type(value := feeds[port.name]) is not DeviceArray:
+                value = self._device.upload(_converted(value, port))
+            resident[port.name] = value
         return resident
 
     def _refuse(self, port: Port, array: DeviceArray) -> NoReturn:

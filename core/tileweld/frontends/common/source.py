@@ -40,12 +40,18 @@ class SourceGraph(Graph):
         super().__init__()
         self.host_types: dict[str, np.dtype] = {}
         self.input_types: dict[str, np.dtype] = {}
+        self.narrow_inputs = False
         #: What a stage found out as it was built, such as the results that are constants. Each run gets it back.
         self.findings: Any = None
         self._state: Tensor | None = None
 
     def computation(self) -> Computation:
-        return replace(super().computation(), host_types=dict(self.host_types), input_types=dict(self.input_types))
+        return replace(
+            super().computation(),
+            host_types=dict(self.host_types),
+            input_types=dict(self.input_types),
+            narrow_inputs=self.narrow_inputs,
+        )
 
     def run_state(self) -> Tensor:
         if self._state is None:

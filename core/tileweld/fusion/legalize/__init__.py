@@ -23,7 +23,7 @@ def legalize(computation: Computation, half: bool) -> Computation:
     widens = half and any(x.dtype in _BFLOAT16 for x in order)
     if not widens and all(x.dtype != INT64 for x in order):
         return computation
-    scope, bounds = Scope(sealed=True), intervals(order)
+    scope, bounds = Scope(sealed=True), intervals(order, computation.narrow_inputs)
     origin = functools.cache(lambda old: replace(old, scope=scope))
     new: dict[Tensor, Legal] = {}
     for x in order:
@@ -54,6 +54,7 @@ def legalize(computation: Computation, half: bool) -> Computation:
         outputs={name: written(x) for name, x in outputs.items()},
         checks=tuple(replace(check, failed=written(check.failed)) for check in computation.checks),
         host_types={name: INT64 for name, x in outputs.items() if x.dtype == INT64} | computation.host_types,
+        input_types={name: INT64 for name, x in inputs.items() if x.dtype == INT64} | computation.input_types,
         paired_inputs={name: x.shape for name, x in inputs.items() if isinstance(new[x], Words)},
         paired_outputs={name: x.shape for name, x in outputs.items() if isinstance(new[x], Words)},
     )

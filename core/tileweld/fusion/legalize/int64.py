@@ -41,7 +41,7 @@ def legal(x: Tensor, operands: list[Legal], intervals: Mapping[Tensor, Interval]
     fits = x.dtype != INT64 or fits_int32(intervals[x])
     match x.op:
         case p.Input():
-            return _read(x)
+            return apply(replace(x.op, dtype=INT32), name=x.name) if fits else _read(x)
         case p.Constant() as constant:
             halves = (constant.core,) if fits else (constant.core, constant.core >> 32)
             made = [apply(constant.with_core(half.astype(INT32)), name=x.name) for half in halves]
