@@ -428,7 +428,8 @@ def test_a_mistake_has_the_user_s_line(write):
     ("infer", "reference", "message"),
     [
         (lambda x: x.shape[0], None, "infer must give"),
-        (lambda x: (x.shape, "int64"), None, "can't have type int64"),
+        (lambda x: (x.shape, "int64"), None, "has no int64"),
+        (lambda x: (x.shape, "int16"), None, "can't have type int16"),
         (alike, lambda x: x.T, r"reference gives shape \(5, 7\)"),
         (alike, lambda x: (x, x), "a tuple of 1"),
         (alike, lambda x: x[9], "IndexError.* example"),

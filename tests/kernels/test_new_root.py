@@ -65,7 +65,7 @@ def compiles(monkeypatch):
     """Lists the family, and gives the graphs that get compiled."""
     seen, compile = [], driver.compile
     monkeypatch.setattr(kernels, "FAMILIES", [*kernels.FAMILIES, FAMILY])
-    monkeypatch.setattr(driver, "compile", lambda graph, **options: seen.append(graph) or compile(graph, **options))
+    monkeypatch.setattr(driver, "compile", lambda graph, *rest, **kw: seen.append(graph) or compile(graph, *rest, **kw))
     return seen
 
 

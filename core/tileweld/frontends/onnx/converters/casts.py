@@ -13,8 +13,8 @@ from tileweld.dtypes import (
     UINT32,
     UINT64,
     carrier,
+    extremes,
     is_float,
-    limits,
 )
 from tileweld.errors import GraphError
 from tileweld.frontends.common.types import SIGN, bits_of, rounded, wrapped
@@ -55,9 +55,10 @@ def _cast_to(node: Node, dtype: np.dtype, saturate: int, mode: str) -> Result:
             return ops.cast(x, signed)
         return ops.where(wide(x) < float(top), ops.cast(x, signed), ops.cast(wide(x) - float(top), signed) ^ -top)
     whole = ops.cast(x, INT32)
-    if is_float(x.dtype):
-        # ONNX leaves a float outside the range undefined. This is what its reference gives for the smallest types.
-        whole = ops.where((whole < int(limits(dtype).min)) | (whole > int(limits(dtype).max)), 0, whole)
+    least, greatest = extremes(dtype)
+    # ONNX leaves a float outside the range undefined. Its reference is this cast, which wraps or gives 0 by version.
+    if is_float(x.dtype) and not np.float32(greatest + 2).astype(dtype):
+        whole = ops.where((whole < least) | (whole > greatest), 0, whole)
     return ops.cast(wrapped(whole, dtype), carrier(dtype))
 
 
