@@ -230,3 +230,13 @@ def test_arithmetic_on_sizes_never_wraps():
     graph.output("whole", tw.cast(x[:1], "int32") * (n * n))
     with pytest.raises(tw.LimitError, match="2,500,000,000"):
         tw.compile(graph, "vulkan-direct").run({"x": np.ones(50_000)})
+
+
+def test_padding_on_the_left_up_to_a_fixed_length(poisoned):
+    graph, n = tw.Graph(), tw.Dim("n", max=40)
+    graph.output("y", tw.pad(tw.exp(graph.input("x", (n, 3))), ((64 - n, n // 4), (0, 0)), value=1.5))
+    program = tw.compile(graph, "vulkan-direct")
+    for length in (30, 9, 17):
+        x = np.random.default_rng(length).normal(size=(length, 3))
+        want = np.pad(np.exp(x), ((64 - length, length // 4), (0, 0)), constant_values=1.5)
+        np.testing.assert_allclose(program.run({"x": x})["y"], want, 1e-6)

@@ -210,8 +210,9 @@ class _Padder:
             case p.Pad(before, after):
                 return _bordered(x, inputs[1], before, after, shape)
             case p.Gather(axis) if isinstance(capacity := x.shape[axis], Capacity):
-                inputs[1] = minimum(where(inputs[1] < 0, inputs[1] + capacity.live, inputs[1]), capacity.live - 1)
-                inputs[1] = where(inputs[1] < 0, 0, inputs[1])
+                given = cast(inputs[1], INT32)  # An index beyond int32 fails its check.
+                counted = minimum(where(given < 0, given + capacity.live, given), capacity.live - 1)
+                inputs[1] = where(counted < 0, 0, counted)
             case p.Gather():
                 pass
             case p.Root():
@@ -274,7 +275,8 @@ def _bordered(x: Tensor, fill: Tensor, before: Sequence[Any], after: Shape, shap
     ends = [_live(extent) + width for extent, width in zip(x.shape, before, strict=True)]
     for axis, width in enumerate(before):
         if not is_fixed(width):
-            moved = take(x, apply(p.Iota((shape[axis],), -width)), axis)
+            extent = ends[axis] if is_fixed(ends[axis]) else shape[axis]
+            moved = take(x, apply(p.Iota((extent,), -width)), axis)
             x = apply(p.Masked(axis, width, moved.shape), apply(p.Broadcast(moved.shape), fill), moved)
     before = tuple(width if is_fixed(width) else 0 for width in before)
     # After a fixed end, all spare capacity is border.

@@ -4,7 +4,7 @@ import numpy as np
 
 from tileweld.dtypes import DTYPES, FLOAT32, FLOAT64, INT32, carrier, element_type, limits
 from tileweld.graph import ops
-from tileweld.graph.ops.call import apply
+from tileweld.graph.ops.call import apply, constant
 from tileweld.graph.primitives import Bitcast
 from tileweld.graph.tensor import Array, Tensor, check_limits
 
@@ -25,6 +25,10 @@ def carried(array: Array) -> Array:
         # Masks are filled with the type's least number.
         core = np.where(np.isinf(core), core, np.clip(core, limits(FLOAT32).min, limits(FLOAT32).max))
     return np.broadcast_to(core.astype(carrier(array.dtype), copy=False), array.shape)
+
+
+def carried_constant(array: Array) -> Tensor:
+    return constant(carried(array), carrier(array.dtype))
 
 
 def wrapped(x: Tensor, dtype: np.dtype) -> Tensor:

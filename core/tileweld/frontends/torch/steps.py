@@ -12,7 +12,7 @@ import numpy as np
 
 from tileweld.dtypes import BYTES, FLOAT32, INT32, INT64, carrier, is_float
 from tileweld.errors import GraphError
-from tileweld.frontends.common.types import carried
+from tileweld.frontends.common.types import carried_constant
 from tileweld.graph import ops
 from tileweld.graph.ops.call import constant
 from tileweld.graph.ops.elementwise import accumulator, narrow
@@ -119,4 +119,4 @@ def filled(value: Any, dtype: np.dtype) -> Tensor:
     if is_float(dtype) and dtype.itemsize <= 4:
         return constant(float(value), dtype)
     with np.errstate(all="ignore"):
-        return constant(carried(np.array(value).astype(dtype)))
+        return carried_constant(np.array(value).astype(dtype))

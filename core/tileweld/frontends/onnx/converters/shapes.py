@@ -8,7 +8,7 @@ import numpy as np
 
 from tileweld.dtypes import INT64, carrier
 from tileweld.errors import GraphError
-from tileweld.frontends.common.types import carried
+from tileweld.frontends.common.types import carried_constant
 from tileweld.frontends.onnx.node import Node, OnnxValue, Result, Typed, converts, one_of
 from tileweld.frontends.onnx.sizes import of_sizes
 from tileweld.graph import ops
@@ -37,7 +37,7 @@ def _dropout(node: Node, *, ratio: float = 0.5, seed: int = 0) -> tuple[OnnxValu
 def _filled(value: Array, shape: Shape) -> Result:
     if is_fixed(*shape):
         return np.broadcast_to(value, shape)
-    return Typed(ops.broadcast_to(constant(carried(value)), shape), value.dtype)
+    return Typed(ops.broadcast_to(carried_constant(value), shape), value.dtype)
 
 
 @converts("Constant", shared=("value", "value_float", "value_floats", "value_int", "value_ints"))

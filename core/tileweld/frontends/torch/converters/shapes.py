@@ -8,7 +8,7 @@ import numpy as np
 
 from tileweld.dtypes import INT32, carrier
 from tileweld.errors import GraphError
-from tileweld.frontends.common.types import carried
+from tileweld.frontends.common.types import carried_constant
 from tileweld.frontends.torch.converters.scalars import plain
 from tileweld.frontends.torch.steps import Step, converts
 from tileweld.graph import ops
@@ -52,7 +52,7 @@ def _range(step: Step, start: Any, end: Any, stride: Any) -> Tensor:
         return iota((max(-((start - end) // int(stride)), 0),), start, int(stride), carrier(step.dtype))
     start, end, stride = (int(n) if step.dtype.kind in "iu" else plain(n) for n in (start, end, stride))
     count = max(math.ceil((end - start) / stride), 0)
-    return constant(carried((start + counting(count) * stride).astype(step.dtype)))
+    return carried_constant((start + counting(count) * stride).astype(step.dtype))
 
 
 def unshaped(x: Tensor) -> Tensor:
