@@ -28,6 +28,7 @@ ROPE: Fields = {
     **any_value("rope_type type rope_theta factor low_freq_factor high_freq_factor original_max_position_embeddings"),
     "partial_rotary_factor": (1,),
 }
+POSITIVE = ("hidden_size", "num_attention_heads", "max_position_embeddings", "rms_norm_eps", "rope_theta")
 #: What transformers takes for a field that is left out.
 DEFAULTS = {
     "llama": {"max_position_embeddings": 2048},
@@ -42,7 +43,11 @@ def checked(config: Mapping[str, Any]) -> Settings:
     # The type comes first: it explains all the other fields that another architecture has.
     Settings(given.file, {"model_type": str(given["model_type"])}).check(CONFIG)
     given.check(CONFIG)
-    return Settings(given.file, {"rms_norm_eps": 1e-6, **DEFAULTS[given["model_type"]], **given})
+    whole = Settings(given.file, {"rms_norm_eps": 1e-6, **DEFAULTS[given["model_type"]], **given})
+    for name in POSITIVE:
+        if name in whole and not (isinstance(whole[name], int | float) and whole[name] > 0):
+            raise ValueError(f"{given.file}'s {name} must be a number above 0")
+    return whole
 
 
 def window_of(config: Settings, layer: int) -> int | None:
@@ -111,10 +116,15 @@ def decoder(config: Settings, weights: Weights, context: int, half: bool, packed
 
     def linear(x: tw.Tensor, name: str) -> tw.Tensor:
         y = x @ tw.permute(matrix(f"{name}.weight"), (1, 0))
-        return y + weights[f"{name}.bias"] if has_bias(config, name) else y
+        return y + shaped(f"{name}.bias", y.shape[-1]) if has_bias(config, name) else y
+
+    def shaped(name: str, *shape: int) -> np.ndarray:
+        if weights[name].shape != shape:
+            raise ValueError(f"The tensor {name!r} has shape {weights[name].shape}, and config.json implies {shape}")
+        return weights[name]
 
     def norm(x: tw.Tensor, name: str) -> tw.Tensor:
-        return tw.rms_norm(x, weights[f"{name}.weight"], epsilon=config["rms_norm_eps"])
+        return tw.rms_norm(x, shaped(f"{name}.weight", x.shape[-1]), epsilon=config["rms_norm_eps"])
 
     angles = np.arange(context)[:, None, None] * frequencies(config, width)
     cos, sin = (g.constant(table)[past : past + new] for table in (np.cos(angles), np.sin(angles) * [[-1], [1]]))
@@ -137,7 +147,7 @@ def decoder(config: Settings, weights: Weights, context: int, half: bool, packed
         places = g.constant(np.arange(context, dtype=np.int32))
         return places[past : past + new][:, None] - places[: past + new] < window
 
-    table = constant(weights["model.embed_tokens.weight"])
+    table = constant(shaped("model.embed_tokens.weight", config["vocab_size"], config["hidden_size"]))
     x = tw.gather(table, tokens)
     for number in range(config["num_hidden_layers"]):
         layer, mask = f"model.layers.{number}", visible(window_of(config, number))

@@ -143,5 +143,5 @@ def weights_in(folder: Path) -> Weights:
     whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if whole.exists() or not index.exists():
         return Weights([whole])
-    shards = set(settings(index)["weight_map"].values())
+    shards = set(dict(settings(index)["weight_map"]).values())
     return Weights([folder / name for name in sorted(shards)])

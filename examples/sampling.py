@@ -53,6 +53,9 @@ class Sampler:
     random: np.random.Generator = field(default_factory=np.random.default_rng)
 
     def __post_init__(self) -> None:
+        for name in ("repetition_penalty", "temperature", "top_k", "top_p", "min_p"):
+            if not isinstance(getattr(self, name), int | float):
+                raise ValueError(f"{name} must be a number, not {getattr(self, name)!r}")
         ranges = {
             "repetition_penalty": self.repetition_penalty > 0,
             "temperature": self.temperature >= 0,

@@ -93,6 +93,9 @@ def tokenizer_in(folder: Path, known: Fields = TOKENIZER) -> Any:
     definition.update(added_tokens=added_tokens(definition, options, folder))
     if definition["model"].get("type", "BPE") != "BPE":  # transformers cleans up only after other kinds.
         options.check(known | {"clean_up_tokenization_spaces": (False,)})
+    is_byte_level = "ByteLevel" in json.dumps(definition.get("pre_tokenizer"))
+    if str(name := options.get("tokenizer_class")).startswith(("GPT2", "Qwen2")) and not is_byte_level:
+        raise ValueError(f"tokenizer_config.json names {name}, but tokenizer.json isn't of that byte-level kind")
     if not definition["model"].get("byte_fallback"):
         options.check(known | {"add_prefix_space": (False,)})
     elif "Llama" in str(options.get("tokenizer_class")) and settings(folder / "config.json")["model_type"] == "llama":
@@ -143,7 +146,7 @@ def render(template: str, **variables: Any) -> str:
     environment.globals.update(raise_exception=raise_exception, strftime_now=datetime.now().strftime)
     try:
         return environment.from_string(template).render(variables)
-    except (jinja2.TemplateError, TypeError) as error:
+    except (jinja2.TemplateError, TypeError, ArithmeticError) as error:
         raise ValueError(f"The model's chat template fails: {' '.join(str(error).split())}") from None
 
 

@@ -147,6 +147,20 @@ def test_a_written_input_is_never_bent_to_fit(cli, scalars, value, words):
     assert words in cli(f"{scalars} -i on=true -i sr={value}", status=1).err
 
 
+def test_types_that_the_device_or_numpy_lacks(cli):
+    text = """<ir_version: 8, opset_import: ["": 17]>
+    wide (double[2] x, uint64[2] k) => (double[2] y, uint64[2] same, bfloat16[2] short) {
+        y = Exp(x)
+        same = Identity(k)
+        short = Cast<to = 16>(x)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), "wide.onnx")
+    cli(f"run wide.onnx -i x=[0,1.5] -i k=[{2**64 - 1},1] -o all.npz")
+    with np.load("all.npz") as saved:
+        assert saved["same"].tolist() == [2**64 - 1, 1] and saved["short"].tolist() == [0, 1.5]
+    assert "host to host" in cli("bench wide.onnx").out
+
+
 def test_a_failed_write_leaves_the_old_output(cli, want, monkeypatch):
     def half(file, *_, **__):
         file.write(b"half")

@@ -61,9 +61,7 @@ def accepts(name, dtype):
 def row(name):
     function = getattr(tw, name)
     parameters = inspect.signature(function).parameters.values()
-    call = ", ".join(p.name if p.default is p.empty else f"{p.name}={p.default!r}" for p in parameters).replace(
-        "'", '"'
-    )
+    call = ", ".join(str(p.replace(annotation=p.empty)) for p in parameters).replace("'", '"')
     types, groups = [dtype for dtype in DTYPES.names if accepts(name, dtype)], []
     assert types, name
     for title, group in GROUPS.items():

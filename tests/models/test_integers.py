@@ -102,3 +102,47 @@ def test_a_wrong_type_blames_neither_shapes_nor_the_graph_api():
 def test_a_division_by_zero_is_an_error(op_type, dtype):
     with pytest.raises(tw.InputError, match="divided by zero"):
         run([node(op_type, "seven x")], np.array([2, 0], dtype), seven=np.array(7, dtype))
+
+
+def reader_of(dtype, op_type="Identity"):
+    return tw.load(model([node(op_type, "x")], {"x": np.zeros(2, dtype)}, {}), "vulkan-direct")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values"), [("uint64", [2**63 + 1, 1]), ("uint64", [2**64 - 1, 1]), ("int64", [2**53 + 1, 1.0])]
+)
+def test_a_list_of_large_integers_is_not_rounded(dtype, values):
+    assert reader_of(dtype).run({"x": values})["y"].tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("given", "value", "taken"),
+    [
+        ("int32", 70_000, "int16"),
+        ("int32", -1, "uint16"),
+        ("int32", -1, "uint32"),
+        ("int64", -1, "uint32"),
+        ("int64", -1, "uint64"),
+        ("int64", 2**40, "int32"),
+        ("uint32", 3 * 10**9, "int32"),
+        ("uint64", 2**63 + 1, "int64"),
+    ],
+)
+def test_bits_are_never_read_as_another_type(given, value, taken):
+    x = np.array([value, 1], given)
+    for array in (x, tw.devices("vulkan-direct")[0].upload(x)):
+        with pytest.raises(tw.InputError, match=taken):
+            reader_of(taken).run({"x": array})
+
+
+def test_an_int64_result_that_fits_suits_an_input_of_int32():
+    negate = reader_of("int64", "Neg")
+    negate.run({"x": [2**40, 1]})
+    y = negate.run({"x": [5, -7]}, to_host=False)["y"]
+    assert reader_of("int32").run({"x": y})["y"].tolist() == [-5, 7]
+
+
+def test_specializing_for_shapes_does_not_depend_on_earlier_runs():
+    negate = reader_of("int64", "Neg")
+    negate.run({"x": [1, 2]})
+    assert negate.specialize(shapes={"x": (2,)}).run({"x": [2**40, 1]})["y"].tolist() == [-(2**40), -1]

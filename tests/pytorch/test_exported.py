@@ -44,6 +44,50 @@ def test_inputs_by_name_and_outputs_in_order(exported, way, tmp_path):
         model.run({"tokens": torch.randint(50, (2, 41)).numpy(), "scale": scale.numpy()})
 
 
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, *rest, named):
+        return self.function(x, rest[0], named["z"])
+
+
+AUTO, N = torch.export.Dim.AUTO, torch.export.Dim("n", max=50)
+GUARDED = {
+    "parity": (lambda x, y, z: x * (2 if x.shape[0] % 2 == 0 else 3), (AUTO,) * 3, (8, 5, 5), (7, 4, 4)),
+    "order": (lambda x, y, z: y * (2 if x.shape[0] > y.shape[0] else 3), (AUTO,) * 3, (9, 8, 2), (5, 9, 2)),
+    "keyword": (lambda x, y, z: z * (2 if max(z.shape[0], 3) != 9 else 3), (AUTO,) * 3, (3, 3, 7), (6, 4, 9)),
+    "shared": (lambda x, y, z: z * y.shape[0], (AUTO, N, N), (3, 9, 9), (3, 9, 8)),
+    "derived": (lambda x, y, z: x * y.shape[0], (2 * N, AUTO, N + 1), (10, 3, 6), (10, 3, 7)),
+    "odd": (lambda x, y, z: x * y.shape[0], (2 * N, AUTO, AUTO), (10, 6, 3), (11, 6, 3)),
+}
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", GUARDED)
+def test_sizes_that_the_export_does_not_hold_for_are_refused(name, strict, tmp_path):
+    function, (a, b, c), good, bad = GUARDED[name]
+    x, y, z = map(torch.randn, (6, 4, 4))
+    shapes = {"x": {0: a}, "rest": ({0: b},), "named": {"z": {0: c}}}
+    program = torch.export.export(Function(function), (x, y), {"named": {"z": z}}, dynamic_shapes=shapes, strict=strict)
+    torch.export.save(program, path := tmp_path / "model.pt2")
+    # PyTorch can't decompose a loaded program whose Dims both derive from a third.
+    model = tw.load(path if strict and name != "derived" else program)
+    for lengths in ((6, 4, 4), good):
+        inputs = [*map(torch.randn, lengths)]
+        (got,) = model.run(dict(zip(model.inputs, inputs, strict=True))).values()
+        torch.testing.assert_close(torch.from_numpy(got), function(*inputs))
+    with pytest.raises(tw.ModelError, match="exported for sizes where"):
+        model.run(dict(zip(model.inputs, map(torch.randn, bad), strict=True)))
+
+
+def test_a_guard_from_a_file_is_never_executed(exported, monkeypatch):
+    monkeypatch.setattr(exported[1], "_guards_code", ["print('ran') is None"])
+    with pytest.raises(tw.ModelError, match="can't check"):
+        tw.load(exported[1])
+
+
 def test_what_cannot_be_loaded_says_what_to_do(tmp_path):
     with pytest.raises(tw.ModelError, match=r"torch\.export\.export"):
         tw.load(Tagger())

@@ -199,6 +199,14 @@ def test_a_float32_that_is_widened_for_one_basic_operation_stays_on_the_device()
         compiled(lambda x: (x.double() + 2**30 - 2**30).float())(x)
 
 
+def test_float64_from_a_type_that_tileweld_lacks_is_exact():
+    whole, base = torch.tensor([1700000001, 1700000003]).to(torch.uint32), torch.tensor([1.7e9, 1.7e9])
+    subtract = torch.compile(lambda u, y: (u.double() - y.double()).float(), backend="tileweld")
+    assert subtract(whole, base).tolist() == [1, 3]
+    parts = torch.compile(lambda z: (z.real - z.imag).float(), backend="tileweld")
+    assert parts(torch.tensor([complex(1.7e9 + 1, 1.7e9)], dtype=torch.complex128)).item() == 1
+
+
 def test_an_exported_program_s_float64_is_exact():
     class Clock(nn.Module):
         def __init__(self):

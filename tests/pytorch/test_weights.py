@@ -113,6 +113,17 @@ def test_a_weight_that_moves_within_its_storage_is_seen():
         assert torch.equal(fast(TOKENS), both[half][TOKENS])
 
 
+@pytest.mark.parametrize(
+    "view", [lambda w: w.t(), lambda w: w[1:], lambda w: w[:1], lambda w: w[:1].expand(3, 3)], ids=range(4)
+)
+def test_a_weight_that_becomes_another_view_of_its_storage_is_seen(view):
+    module, x = nn.Linear(3, 3, bias=False), torch.randn(2, 3)
+    fast = compiled(module)
+    fast(x)
+    module.weight.data = view(module.weight.data)
+    torch.testing.assert_close(fast(x), module(x))
+
+
 def test_frozen_weights_are_not_looked_at_again(compiles):
     array = np.random.default_rng(0).standard_normal((2000, 64), np.float32)
     fast, want = compiled(nn.Embedding.from_pretrained(torch.from_numpy(array)), freeze=True), array[TOKENS]

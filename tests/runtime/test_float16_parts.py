@@ -74,6 +74,11 @@ def scaled_channels(m):
     return (tw.relu(m.input(m.values(40, 64)) @ m.weights()) * scale) @ (m.weights() / scale[:, None] * 1e-3)
 
 
+def shut_channels(m, gate, bias, gain):
+    hidden = gate(m.input(m.values(40, 64)) @ m.weights() + sizes(64, slice(32), bias, 0))
+    return hidden @ (m.weights() * sizes(64, slice(32), gain)[:, None])
+
+
 def table_row(m):
     table = m.graph.constant(m.values(300, 64) * sizes(300, 211, 1e-8)[:, None])
     return m.layers(tw.gather(table, m.input(np.arange(200, 240)), 0))
@@ -112,6 +117,10 @@ GRAPHS = {
     "tiny channels through a depthwise convolution": lambda m: hidden_image_channels(m, True),
     "channels scaled down and up": scaled_channels,
     "a tiny column of results": lambda m: m.layers(m.input(m.values(40, 64))) @ (m.weights() * sizes(64, 9, 1e-8)),
+    "channels that a bias shuts in a sigmoid": lambda m: shut_channels(m, tw.sigmoid, -17, 1e7),
+    "in a softplus": lambda m: shut_channels(m, tw.softplus, -20, 1e8),
+    "in a swish": lambda m: shut_channels(m, tw.swish, -20, 1e7),
+    "behind a negation": lambda m: shut_channels(m, lambda x: tw.exp(-x), 17, 1e7),
     "a tiny row of a table": table_row,
     "two uneven inputs": both_given,
     "a tiny row among zeros": lambda m: m.layers(one_row(m, 0)),

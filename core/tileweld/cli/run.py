@@ -111,6 +111,8 @@ def command(
             say(f"Relative error of {name}: {error:.2g}")
         if verdict and not verdict.fault:
             say("Check passed: every kernel agrees with the NumPy reference")
+        elif check and not verdict:
+            say("There is no kernel to check: the host computes all of this model")
     if verdict and verdict.fault:
         where = "" if verdict.kernel is None else f". See `tileweld explain MODEL --kernel {verdict.kernel} --source`"
         raise TileweldError(verdict.fault + where)

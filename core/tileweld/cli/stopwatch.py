@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tileweld.dtypes import UINT32, UINT64, carrier
+from tileweld.dtypes import FLOAT64, carrier
 from tileweld.runtime import Device
 
 if TYPE_CHECKING:
+    from tileweld.frontends.common.source import Source
     from tileweld.model import Model
 
 
@@ -19,7 +20,7 @@ def ways_to_run(model: Model, device: Device, feeds: Mapping[str, Any]) -> dict[
     """Calls that wait for their run, by the name of their figure. Without graph breaks, they are the Program's."""
     runs = model.specialize(feeds) if not model._has_breaks else model
     feeds = feeds if runs is model else {name: feeds[name] for name in runs.inputs}
-    resident = {name: device.upload(x, _resident_type(model._open().inputs[name].dtype)) for name, x in feeds.items()}
+    resident = {name: device.upload(x, _resident_type(model._open(), name)) for name, x in feeds.items()}
 
     def on_device() -> None:
         runs.run(resident, to_host=False)
@@ -28,9 +29,9 @@ def ways_to_run(model: Model, device: Device, feeds: Mapping[str, Any]) -> dict[
     return {"resident_seconds": on_device, "host_to_host_seconds": lambda: runs.run(feeds)}
 
 
-def _resident_type(dtype: np.dtype) -> np.dtype:
-    """An unsigned integer keeps its own type, which its carrier couldn't hold."""
-    return dtype if dtype in (UINT32, UINT64) else carrier(dtype)
+def _resident_type(source: Source, name: str) -> np.dtype:
+    dtype = source.inputs[name].dtype
+    return dtype if dtype.kind in "iu" or (dtype == FLOAT64 and source.in_float64) else carrier(dtype)
 
 
 def samples(work: Callable[[], object], repeats: int, seconds: float = 0) -> list[float]:

@@ -18,6 +18,7 @@ import numpy as np
 from tileweld.errors import InputError, TileweldError
 from tileweld.files import atomic
 from tileweld.graph.tensor import Array
+from tileweld.runtime.feeds import as_array
 
 if TYPE_CHECKING:
     from tileweld.frontends.common.source import TensorInfo
@@ -68,10 +69,8 @@ def read_inputs(arguments: Sequence[str], names: Mapping[str, TensorInfo]) -> di
 def read_literal(text: str, info: TensorInfo | None) -> Array:
     """Reads a number, a truth value or a list of them, in JSON. The input's type must be able to hold it."""
     try:
-        values = np.array(json.loads(text.lower()))
-        if values.dtype.kind not in "biuf":
-            raise ValueError
-    except ValueError:
+        values = as_array(json.loads(text.lower()), text)
+    except (ValueError, InputError):
         raise InputError(f"{text} is neither a file nor a value. Write one such as 16000, 0.5, true or [1,2]") from None
     if info is None:
         return values
@@ -153,6 +152,11 @@ def writing(path: Path) -> Iterator[BinaryIO]:
         raise TileweldError(f"Can't write {path}: {error.strerror or error}. Choose another place") from None
 
 
+def _in_numpys_types(array: Array) -> Array:
+    """Its files have no name for bfloat16 and the like. float32 holds each of their values."""
+    return array if hasattr(np, array.dtype.name) else array.astype(np.float32)
+
+
 def write_file(path: Path, arrays: Mapping[str, Array]) -> None:
     with writing(path) as file:
         if path.suffix.lower() == ".npz":
@@ -160,11 +164,11 @@ def write_file(path: Path, arrays: Mapping[str, Array]) -> None:
             with zipfile.ZipFile(file, "w") as archive:
                 for name, array in arrays.items():
                     with archive.open(f"{name}.npy".replace("\0", "\\0"), "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, array, allow_pickle=False)
+                        np.lib.format.write_array(member, _in_numpys_types(array), allow_pickle=False)
             return
         ((name, array),) = arrays.items()
         if path.suffix.lower() == ".npy":
-            np.save(file, array, allow_pickle=False)
+            np.save(file, _in_numpys_types(array), allow_pickle=False)
         else:
             from onnx import numpy_helper
 

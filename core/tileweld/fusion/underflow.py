@@ -56,6 +56,10 @@ _MOST_ELEMENTS, _MOST_SOURCES = 2**14, 8
 
 #: Their result vanishes for a very negative operand, which no estimate of sizes can rule out.
 _GATES = frozenset({"exp", "sigmoid", "softplus", "swish", "gelu", "gelu_tanh"})
+#: How far an ordinary operand may lie above its bias, and how many steps before a gate that bias is looked for.
+_SPREAD, _MOST_BIAS_STEPS = 2.0, 8
+_AFFINE = frozenset({"add", "subtract", "multiply", "negative", "affine"})
+_PLAIN_VIEWS = Parameter | Reshape | Permute | Broadcast | Slice | Pad
 _POWERS = frozenset({"divide", "sqrt", "rsqrt"})
 
 
@@ -151,18 +155,10 @@ class _Analysis:
             return _Estimate(_scenarios(_INPUT_SIZES, rank), {})
         if not operands:  # Whole numbers.
             return _Estimate(_scenarios(1.0, rank), {})
-        x, shape = operands[0], flow.operands[step][0].shape
+        x = operands[0]
+        if isinstance(step.op, _PLAIN_VIEWS):
+            return _viewed(step, x, flow.operands[step][0].shape)
         match step.op:
-            case Parameter():
-                return x
-            case Reshape():
-                return _reshaped(x, shape, step.shape)
-            case Permute(axes):
-                return x.mapped(lambda values: values.transpose(0, *(axis + 1 for axis in axes)))
-            case Broadcast():
-                return _with_rank(x, rank)
-            case Slice() | Pad():
-                return x.mapped(functools.partial(_cut_or_padded, step))
             case Concat(axis) if axis == rank - 1 or any(each.size.shape[axis + 1] > 1 for each in operands):
                 return _concatenated(operands, [each.shape[axis] for each in step.inputs], axis + 1)
             case Gather(axis):
@@ -179,11 +175,34 @@ class _Analysis:
                 return self._summed(step, _mean(x, tuple(axis + 1 for axis in axes), flow.bounds[step][0] >= 0))
         operands = [_with_rank(each, rank) for each in operands]
         if isinstance(step.op, Elementwise) and kind(step) not in ("where", "minimum", "maximum"):
-            return _elementwise(step, operands)
+            return _elementwise(step, operands, self._gate(step))
         # The rest choose among elements, or combine those of one channel. A fill or a limit gives them no size.
         varying = [each for each, x in zip(operands, flow.operands[step], strict=True) if not isinstance(x.op, Literal)]
         fitted = (_fitted(each, step.shape) for each in varying or operands)
         return self._summed(step, functools.reduce(_least, fitted))
+
+    def _gate(self, step: BodyStep) -> Array:
+        """By how much a gate shrinks each channel. A very negative bias shuts one even for ordinary inputs."""
+        if kind(step) not in _GATES:
+            return _scenarios(1.0, len(step.shape))
+        depth = -np.minimum(self._bias(step.inputs[0], _MOST_BIAS_STEPS) + _SPREAD, 0)
+        shrunk = np.exp(-np.maximum(depth, depth**2 / 2) if kind(step).startswith("gelu") else -depth)
+        ordinary = np.maximum(shrunk[:1], _VANISHING)
+        return np.concatenate([np.full_like(ordinary, _VANISHING), ordinary, np.ones_like(ordinary)])
+
+    def _bias(self, step: BodyStep, budget: int) -> Array:
+        """The signed part of each channel that comes from constants alone, within the last `budget` steps."""
+        operands, rank = self.flow.operands[step], len(step.shape)
+        if isinstance(step.op, Literal):
+            return _scenarios(step.op.value, rank)
+        if step in self.flow.constants and step.size <= _MOST_ELEMENTS:
+            return _scenarios(1.0, rank) * np.nan_to_num(self.plan.constants[self.edges[step]].astype(np.float64))
+        if not budget or not operands or not (isinstance(step.op, _PLAIN_VIEWS) or kind(step) in _AFFINE):
+            return _scenarios(0.0, rank)
+        parts = [_Estimate(self._bias(each, budget - 1), {}) for each in operands]
+        if isinstance(step.op, Elementwise):
+            return step.op.reference(*(_with_rank(each, rank).size for each in parts))
+        return _viewed(step, parts[0], operands[0].shape).size
 
     def _summed(self, step: BodyStep, mean: _Estimate) -> _Estimate:
         factor = self.flow.growth(step) if is_sum(step) else 1.0
@@ -270,6 +289,19 @@ def behind_views(step: BodyStep) -> BodyStep:
     while isinstance(step.op, AFFINE_VIEWS):
         step = step.inputs[0]
     return step
+
+
+def _viewed(step: BodyStep, x: _Estimate, shape: Shape) -> _Estimate:
+    match step.op:
+        case Reshape():
+            return _reshaped(x, shape, step.shape)
+        case Permute(axes):
+            return x.mapped(lambda values: values.transpose(0, *(axis + 1 for axis in axes)))
+        case Broadcast():
+            return _with_rank(x, len(step.shape))
+        case Slice() | Pad():
+            return x.mapped(functools.partial(_cut_or_padded, step))
+    return x
 
 
 def _scenarios(values: Array | float, rank: int) -> Array:
@@ -415,7 +447,7 @@ def _cofactor(x: _Estimate) -> Array:
     return np.concatenate([np.where(vanishes, np.minimum(x.size[2:], ORDINARY), x.size[:1]), x.size[1:]])
 
 
-def _elementwise(step: BodyStep, operands: Sequence[_Estimate]) -> _Estimate:
+def _elementwise(step: BodyStep, operands: Sequence[_Estimate], gate: Array) -> _Estimate:
     op, name, x = step.op, kind(step), operands[0]
     assert isinstance(op, Elementwise)
     if name in ("add", "subtract"):
@@ -428,7 +460,6 @@ def _elementwise(step: BodyStep, operands: Sequence[_Estimate]) -> _Estimate:
         return _with_worst_ratios(size, operands)
     if len(operands) > 1:
         return functools.reduce(_least, operands)
-    gate = _scenarios(np.where(_INPUT_SIZES == _VANISHING, _VANISHING, 1.0) if name in _GATES else 1.0, len(step.shape))
     if name in ("exp", "sigmoid", "hard_sigmoid", "cos"):
         # These are near 1. If their operand is large, its ordinary rounding costs more than any underflow.
         usual = _scenarios(_by_scenario(x.size).mean(1), len(step.shape))
@@ -441,7 +472,8 @@ def _elementwise(step: BodyStep, operands: Sequence[_Estimate]) -> _Estimate:
     rise = np.fmax(abs(op.reference(reach) - origin), abs(op.reference(-reach) - origin))
     # Beside a constant term, float64 loses the rise of a vanishing operand.
     slope = np.where((rise == 0) & (origin != 0), abs(op.reference(np.ones(())) - origin), _ratio(rise, x.size))
-    return _combined(np.hypot(origin, rise) * gate, [(x, slope)], np.maximum)
+    # A gate that its bias has shut is as flat as it is small.
+    return _combined(np.hypot(origin, rise) * gate, [(x, slope * np.concatenate([gate[2:], gate[1:]]))], np.maximum)
 
 
 def _matmul(a: _Estimate, b: _Estimate, depth: int) -> _Estimate:

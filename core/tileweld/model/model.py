@@ -131,7 +131,7 @@ class Model:
         if source.in_float64:
             raise ModelError(
                 "The model computes in float64, which runs on the host, so it has no one graph or Program. "
-                'Use Model.run, or load it with precision="float32"'
+                'Run it whole, or use precision="float32"'
             )
         every_shape = {**shapes, **{name: value.shape for name, value in values.items()}}
         for name, shape in every_shape.items():

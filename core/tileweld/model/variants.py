@@ -88,7 +88,7 @@ def _are_narrow(inputs: Mapping[str, Tensor], arrays: Feeds) -> bool:
 
 
 def _takes(program: Program, arrays: Feeds) -> bool:
-    return all(_fits_one_word(arrays[name]) for name in program._inputs.narrow if name in arrays)
+    return all(_fits_one_word(arrays.get(name)) for name in program._inputs.narrow)
 
 
 def _key(values: Values) -> Hashable:

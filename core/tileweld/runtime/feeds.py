@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.dtypes import INT32, extremes, is_float
+from tileweld.dtypes import FLOAT64, INT32, INT64, UINT64, extremes, is_float
 from tileweld.errors import InputError
 from tileweld.graph.tensor import Array, Shape
 
@@ -17,13 +17,14 @@ _DLPACK_HOST = (1, 3, 11)  # kDLCPU, and the pinned host memory of CUDA and ROCm
 def as_array(value: Any, what: str) -> Array:
     """Gives an array of real numbers in whatever type and order they came. `what` names it in errors."""
     if type(value) is not np.ndarray:
-        value = _foreign(value, what)
+        given, value = value, _foreign(value, what)
+        if isinstance(given, list | tuple) and value.dtype == np.float64 and (abs(value) >= 2**53).any():
+            value = np.array(given, object)  # NumPy may have rounded an integer.
     if value.dtype == object and value.size:
         items = value.ravel().tolist()
         if all(isinstance(item, int | float | np.integer | np.floating | np.bool_) for item in items):
             try:
-                fits_int64 = all(isinstance(item, int | np.integer) and -(2**63) <= item < 2**63 for item in items)
-                value = np.array(items, np.int64 if fits_int64 else np.float64).reshape(value.shape)
+                value = np.array(items, _type_for(items)).reshape(value.shape)
             except OverflowError:
                 raise InputError(f"{what} holds an integer too large for any type. Rescale it") from None
     if value.dtype.kind in "biuf":
@@ -33,6 +34,15 @@ def as_array(value: Any, what: str) -> Array:
     held = {"c": "complex numbers", "U": "text", "S": "text", "T": "text", "O": "Python objects"}
     kind = held.get(value.dtype.kind, f"values of type {value.dtype}")
     raise InputError(f"{what} holds {kind}. Pass an array of real numbers")
+
+
+def _type_for(items: list[Any]) -> np.dtype:
+    """A 64-bit integer type, if there are integers among the numbers, and it holds them all."""
+    if any(isinstance(item, int | np.integer) for item in items) and all(float(item).is_integer() for item in items):
+        for dtype in (INT64, UINT64):
+            if extremes(dtype)[0] <= min(map(int, items)) and max(map(int, items)) <= extremes(dtype)[1]:
+                return dtype
+    return FLOAT64
 
 
 def _foreign(value: Any, what: str) -> Array:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tileweld.dtypes import INT32, INT64
+from tileweld.dtypes import INDICES, INT32, INT64, UINT32, UINT64, is_float
 from tileweld.errors import InputError, TileweldError
 from tileweld.executable import Port
 from tileweld.graph.tensor import LENGTHS, RUN_STATE, Array
@@ -43,8 +43,19 @@ def _converted(value: Any, port: Port) -> Array:
     return array.astype(port.stored, copy=False)
 
 
+def _suits(array: DeviceArray, port: Port) -> bool:
+    """Whether its bits mean the same in the port's type, once they lie in as many words."""
+    if array.dtype in INDICES and port.shown in INDICES:
+        return True
+    if is_float(array.dtype) or array.dtype in (UINT32, UINT64):
+        return array.dtype == port.shown or (is_float(port.shown) and array._stored == port.stored)
+    return np.can_cast(array.dtype, port.shown) and array._stored == port.stored
+
+
 def _in_other_words(array: DeviceArray, port: Port) -> DeviceArray:
-    """An int64 may lie in one word or in two. Any other difference is refused later."""
+    """An int64 may lie in one word or in two."""
+    if array._stored == INT64 and port.shown == INT32:
+        return array.device.upload(convert(array.numpy(), array.shape, INT32, port.name))  # It must fit.
     if array._stored == INT64 and _is_narrow(port):
         raise BeyondOneWord(port.name)
     return widened(array) if (array._stored, port.stored) == (INT32, INT64) else array
@@ -78,24 +89,24 @@ class Inputs:
         blocks: list[Block | None] = []
         sources, resident = [], []
         for port in self.ports:
-            name, shape, stored, _, size = port
+            name, shape, stored, shown, size = port
             try:
                 value = feeds[name]
             except KeyError:
                 check_names(feeds, self.names)
                 raise
             if type(value) is DeviceArray:
-                if value._stored != stored and value._session is self._session:
-                    value = _in_other_words(value, port)
-                fits = value.shape == shape or self._are_capacities
-                if value._session is not self._session or not fits or value._stored != stored:
+                fits = (value.shape == shape or self._are_capacities) and (value.dtype is shown or _suits(value, port))
+                if value._session is not self._session or not fits:
+                    self._refuse(port, value)
+                if value._stored != stored and (value := _in_other_words(value, port))._stored != stored:
                     self._refuse(port, value)
                 if value._capacity != shape and size:
                     value = restride(value, shape)
                 blocks.append(value._block if size else None)
                 resident.append(value)
                 continue
-            if type(value) is not np.ndarray or value.dtype != stored or value.shape != shape:
+            if type(value) is not np.ndarray or value.shape != shape or not value.dtype == stored == shown:
                 value = _converted(value, port)
             blocks.append(None)
             if size:
@@ -111,7 +122,7 @@ class Inputs:
         resident = {}
         for port in self.ports:
             if type(value := feeds[port.name]) is not DeviceArray:
-                value = self._device.upload(_converted(value, port))
+                value = self._device.upload(convert(value, port.shape, port.shown, port.name))
             resident[port.name] = value
         return resident
 

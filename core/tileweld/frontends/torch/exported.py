@@ -3,10 +3,10 @@
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import fx
+from torch._export.utils import _get_shape_env_from_gm
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from tileweld.errors import ModelError
@@ -15,6 +15,7 @@ from tileweld.frontends.torch.arrays import to_array
 from tileweld.frontends.torch.decompositions import decompositions
 from tileweld.frontends.torch.dims import dims_of
 from tileweld.frontends.torch.float64 import float64_nodes
+from tileweld.frontends.torch.guards import guard_steps
 from tileweld.frontends.torch.host import staged
 from tileweld.frontends.torch.reader import info_of, is_number, tensors_of, value_of
 from tileweld.frontends.torch.routine import Routine
@@ -32,6 +33,10 @@ def read_file(path: Path, exact: bool) -> Routine:
             f"PyTorch {torch.__version__} can't read {str(path)!r}: {_first_line(error)}. "
             "Save it again with torch.export.save"
         ) from error
+    # PyTorch 2.10 loads a derived Dim, such as 2 * n, as if it were a symbol, and then fails to decompose the program.
+    ranges = getattr(_get_shape_env_from_gm(program.graph_module), "var_to_range", {})
+    for size in [size for size in ranges if not size.is_Symbol]:
+        del ranges[size]
     return read_program(program, exact, copy=False)
 
 
@@ -42,7 +47,13 @@ def _first_line(error: Exception) -> str:
 def read_program(program: torch.export.ExportedProgram, exact: bool, copy: bool = True) -> Routine:
     """Unless `exact`, float64 is narrowed. With `copy`, the weights aren't those of the module that was exported."""
     with warnings.catch_warnings(action="ignore", category=FutureWarning), torch.no_grad():
-        program = program.run_decompositions(decompositions())
+        own_guards = list(program._guards_code)
+        try:
+            program = program.run_decompositions(decompositions())
+        except (RuntimeError, AssertionError) as error:
+            raise ModelError(
+                f"PyTorch {torch.__version__} can't decompose the program: {_first_line(error)}"
+            ) from error
     graph = program.graph
     reader.prepare(graph, dense_inputs=True)
     on_host = {node.name for node in float64_nodes(graph)} if exact else set()
@@ -52,7 +63,7 @@ def read_program(program: torch.export.ExportedProgram, exact: bool, copy: bool 
             f"The model needs what Tileweld lacks: {'; '.join(faults)}. "
             'torch.compile(module, backend="tileweld") leaves such parts to PyTorch'
         )
-    whole = _routine(program, copy)
+    whole = _routine(program, own_guards, copy)
     if on_host or (exact and any(x.dtype == torch.float64 for x in tensors_of(*graph.find_nodes(op="placeholder")))):
         numbers = {node.name for node in graph.nodes if is_number(node)}
         values = [node for node in graph.nodes if is_number(node) or torch.is_tensor(value_of(node))]
@@ -64,17 +75,19 @@ def read_program(program: torch.export.ExportedProgram, exact: bool, copy: bool 
     return whole
 
 
-def _routine(program: torch.export.ExportedProgram, copy: bool) -> Routine:
+def _routine(program: torch.export.ExportedProgram, own_guards: list[str], copy: bool) -> Routine:
     graph, stored = program.graph, {**program.state_dict, **program.constants}
-    inputs, weights = [], {}
+    given, inputs, weights = [], [], {}
     for spec, node in zip(program.graph_signature.input_specs, graph.find_nodes(op="placeholder"), strict=True):
         if spec.kind != InputKind.USER_INPUT:
             if node.users:
                 array = to_array(stored[spec.target])
                 weights[node.name] = array.copy("K") if copy else array
-        elif not isinstance(spec.arg, ConstantArgument):
-            inputs.append(node)
-    steps = [step for node in inputs for step in _ranges(node, program.range_constraints)]
+        else:
+            given.append(node)
+            if not isinstance(spec.arg, ConstantArgument):
+                inputs.append(node)
+    steps = guard_steps(program, given, own_guards)
     steps += [reader.step_of(node) for node in graph.nodes if node.op == "call_function"]
     outputs, aliases = {}, {}
     for at, node in enumerate(graph.output_node().args[0]):
@@ -100,15 +113,3 @@ def _faults(program: torch.export.ExportedProgram) -> list[str]:
         elif node.op == "placeholder":
             faults += [f"{fault}, as in {node.name!r}" for x in tensors_of(node) if (fault := reader.unfit(x))]
     return list(dict.fromkeys(filter(None, faults)))
-
-
-def _ranges(node: fx.Node, ranges: dict[Any, Any]) -> list[Step]:
-    """The graph holds only for the sizes that it was exported for."""
-    steps = []
-    for axis, size in [(None, value_of(node))] if is_number(node) else enumerate(value_of(node).shape):
-        if isinstance(size, torch.SymInt) and (bounds := ranges.get(size.node.expr)) is not None:
-            low, high = (int(end) if end.is_Integer else None for end in (bounds.lower, bounds.upper))
-            # PyTorch gives each size a least value of 2, and then runs 0 and 1 too.
-            low = None if low is None or (axis is not None and low <= 2) else low
-            steps.append(Step(f"{node.name}.{axis}", "within.python", (Ref(node.name), axis, low, high), {}))
-    return steps

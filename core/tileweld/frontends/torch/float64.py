@@ -12,7 +12,7 @@ from tileweld.frontends.torch.reader import is_number, is_view, tensors_of, valu
 _CASTS = ("_to_copy", "convert_element_type")
 _LOSSLESS = (*_CASTS, "abs", "cat", "clone", "maximum", "minimum", "neg")
 _BASIC = ("add", "sub", "mul", "div", "sqrt")
-_BEYOND_FLOAT32 = (torch.float64, torch.int64, torch.int32)
+_WITHIN_FLOAT32 = (torch.float32, torch.float16, torch.bfloat16, torch.int16, torch.int8, torch.uint8, torch.bool)
 
 
 def float64_nodes(graph: fx.Graph) -> set[fx.Node]:
@@ -52,7 +52,7 @@ def _narrow_scalars(node: fx.Node) -> None:
 
 def _use(node: fx.Node) -> Float64Use:
     kind = _kind(node)
-    reads: list[Any] = [x for x in node.all_input_nodes if any(y.dtype in _BEYOND_FLOAT32 for y in tensors_of(x))]
+    reads: list[Any] = [x for x in node.all_input_nodes if any(y.dtype not in _WITHIN_FLOAT32 for y in tensors_of(x))]
     if kind == "basic":
         reads += [x for x in node.args if (is_number(x) if isinstance(x, fx.Node) else not fits_float32(x))]
     return Float64Use(kind, reads, [node])

@@ -12,6 +12,7 @@ from collections.abc import Hashable, Sequence
 from weakref import WeakKeyDictionary
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 from tileweld.frontends.torch.arrays import bytes_of, to_array
 
@@ -62,19 +63,26 @@ class _Contents:
 _contents: WeakKeyDictionary[torch.UntypedStorage, _Contents] = WeakKeyDictionary()
 
 
-def _versions(weights: Weights) -> list[tuple[_Contents, int, int]]:
-    """For each weight: the contents of its storage, their version, and its offset."""
+def _versions(weights: Weights) -> list[tuple[_Contents, int, int, Hashable]]:
+    """For each weight: the contents of its storage, their version, its offset, and its layout."""
     views: dict[torch.UntypedStorage, dict[int, torch.Tensor]] = defaultdict(dict)
     for weight in weights:
         views[weight.untyped_storage()][id(weight)] = weight
     for storage, own in views.items():
         _contents.setdefault(storage, _Contents()).update([*own.values()])
     found = (_contents[weight.untyped_storage()] for weight in weights)
-    return [(each, each.version, weight.storage_offset()) for each, weight in zip(found, weights, strict=True)]
+    pairs = zip(found, weights, strict=True)
+    return [(each, each.version, x.storage_offset(), (x.shape, x.stride(), x.dtype)) for each, x in pairs]
+
+
+def _layout_guards(weights: Weights) -> TensorGuards:
+    """Dynamo may skip its own for a parameter that is still the same object, though `t_()` or `.data` changed it."""
+    sizes, strides = [[*x.shape] for x in weights], [[*x.stride()] for x in weights]
+    return TensorGuards(*weights, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
 
 
 class Frozen:
-    """Weights that the user has promised not to change. Dynamo guards their shapes, strides and types."""
+    """Weights that the user has promised not to change."""
 
     def __init__(self, weights: Weights) -> None:
         #: They keep the storages alive, so that no others get their key.
@@ -99,12 +107,13 @@ class Watched(Frozen):
         with _lock:
             self._versions, self._edits = _versions(weights), _Contents.edits
         super().__init__(weights)
+        self._layouts = _layout_guards(weights)
         #: Only a weight that is a part of its storage can move within it.
         self._parts = [at for at, x in enumerate(weights) if x.nbytes != x.untyped_storage().nbytes()]
 
     @property
     def compared_bytes(self) -> int:
-        return sum(len(each.copy or b"") for each in {contents for contents, _, _ in self._versions})
+        return sum(len(each.copy or b"") for each in {contents for contents, *_ in self._versions})
 
     @staticmethod
     def key(weights: Weights) -> Hashable:
@@ -114,12 +123,13 @@ class Watched(Frozen):
         with _lock:
             pairs = enumerate(zip(self._versions, _versions(weights), strict=True))
             if not (found := {at for at, (before, now) in pairs if before != now}):
-                self._edits = _Contents.edits
+                self._edits, self._layouts = _Contents.edits, _layout_guards(weights)
             return found
 
     def holds(self, weights: Weights) -> bool:
         with _lock:
             untouched = self._edits == _Contents.edits and all(map(_is_marked, weights))
+        untouched &= self._layouts.check(*weights)
         for at in self._parts:
             untouched &= weights[at].storage_offset() == self._versions[at][2]
         return untouched or not self.changed(weights)

@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tileweld.dtypes import BOOL
@@ -84,6 +85,17 @@ def _within(step: Step, x: Any, axis: int | None, low: int | None, high: int | N
     if (low is not None and size < low) or (high is not None and size > high):
         bounds = f"from {low or 0}" + ("" if high is None else f" to {high}")
         raise GraphError(f"it was exported for sizes {bounds} there. Export it for a wider range")
+
+
+@converts("guard.python")
+def _guard(step: Step, condition: Any, text: str) -> None:
+    def value(term: Any) -> Any:
+        if not isinstance(term, list):
+            return term
+        return CONVERTERS[term[0]](replace(step, operator=term[0]), *map(value, term[1:]))
+
+    if not value(condition):
+        raise GraphError(f"it was exported for sizes where {text}. Export it again with an example of this kind")
 
 
 @converts("_assert_async.msg")
