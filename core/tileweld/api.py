@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from tileweld.errors import ModelError, TileweldError
 from tileweld.graph import Graph
 from tileweld.graph.sizes import is_fixed
-from tileweld.graph.tensor import Computation
+from tileweld.graph.tensor import LENGTHS, Computation
 from tileweld.runtime import Device, Program
 from tileweld.runtime.selection import select, warm_up
 
@@ -64,7 +64,7 @@ def compile(
     fixed = functools.partial(
         program_of, device=chosen, precision=precision, fuse=bool(fuse), cache=cache, scheduler=tuner
     )
-    if all(is_fixed(*x.shape) for x in graph.inputs.values()):
+    if LENGTHS in graph.inputs or all(is_fixed(*x.shape) for x in graph.inputs.values()):
         return fixed(graph)
     return SymbolicProgram(graph.computation() if isinstance(graph, Graph) else graph, chosen, fixed)
 

@@ -1,6 +1,5 @@
 """A root is one primitive and one kernel family, and nothing else: this file adds one, as docs/architecture.md does."""
 
-import logging
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,9 +10,8 @@ import tileweld as tw
 from tileweld import kernels
 from tileweld.blueprint.writer import Writer
 from tileweld.compiler import driver
-from tileweld.graph import padding
 from tileweld.graph.ops.call import apply, operator
-from tileweld.graph.primitives import Fill, LengthRule, Root
+from tileweld.graph.primitives import Root
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
 from tileweld.kernels.family import Family
 from tileweld.kernels.place import Place
@@ -32,9 +30,6 @@ class RunningMax(Root):
 
     def terms(self, x):
         return 1
-
-    def length_rule(self, x):
-        return LengthRule()
 
 
 def write(body, schedule, capabilities, name, backwards=False):
@@ -83,38 +78,22 @@ def run_at_lengths(root, backend, shapes):
 SHAPES = [(2, 5), (3, 17), (4, 32), (3, 9), (2, 5), (4, 6)]
 
 
-def test_it_compiles_once_for_a_bucket(backend, compiles, caplog):
+def test_it_compiles_once_for_all_lengths(backend, compiles):
     run_at_lengths(RunningMax, backend, SHAPES)
-    assert len(compiles) == 1 and "length_rule" not in caplog.text
+    assert len(compiles) == 1
 
 
-def test_its_fill_hides_what_lies_past_a_live_length(backend, compiles, monkeypatch):
+def test_one_that_walks_backwards_starts_at_the_live_length(backend, compiles, monkeypatch):
     class FromTheEnd(RunningMax):
         KEY = "FromTheEnd()"
 
         def reference(self, x):
             return np.maximum.accumulate(x[..., ::-1], -1)[..., ::-1]
 
-        def length_rule(self, x):
-            return LengthRule(fills=(Fill(operand=0, axis=-1, value=-np.inf),))
-
     family = FAMILY._replace(writers={"running": partial(write, backwards=True)})
     monkeypatch.setattr(kernels, "FAMILIES", [family, *kernels.FAMILIES])
     run_at_lengths(FromTheEnd, backend, SHAPES)
     assert len(compiles) == 1
-
-
-def test_without_a_rule_it_compiles_for_each_length_and_says_so_once(backend, compiles, caplog):
-    class Unruled(RunningMax):
-        length_rule = Root.length_rule
-
-    padding._warn_of_missing_rule.cache_clear()
-    for _ in range(2):
-        run_at_lengths(Unruled, backend, [(2, 5), (3, 17), (2, 5), (2, 3)])
-    ((logger, level, message),) = (record for record in caplog.record_tuples if "length_rule" in record[2])
-    assert (logger, level) == ("tileweld", logging.WARNING)
-    assert "Unruled" in message and "for each length" in message
-    assert len(compiles) == 2 * 3
 
 
 @pytest.mark.parametrize(("precision", "size"), [(None, 1), ("float16", 1), ("float16", 1e6)])

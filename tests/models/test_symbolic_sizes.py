@@ -12,11 +12,11 @@ SOURCE = model(
 )
 
 
-def test_the_first_shape_is_exact_and_later_ones_share_a_bucket(monkeypatch):
+def test_the_first_shape_is_exact_and_later_ones_share_one_variant(monkeypatch):
     calls, compile, random = [], driver.compile, np.random.default_rng(0)
     monkeypatch.setattr(driver, "compile", lambda *args, **options: calls.append(1) or compile(*args, **options))
     with tw.load(SOURCE, "vulkan-direct") as loaded:
-        for length, compiles in ((7, 1), (7, 1), (20, 2), (5, 2), (32, 2), (7, 2), (33, 3), (9, 3)):
+        for length, compiles in ((7, 1), (7, 1), (20, 2), (5, 2), (32, 2), (7, 2), (33, 2), (1, 2), (3001, 2)):
             a, b = random.standard_normal((2, length, 3))
             assert relative_error(loaded.run({"a": a, "b": b})["y"], np.exp(a + b) / np.exp(a + b).sum(0)) < 1e-6
             assert len(calls) == compiles

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from support.sweeps import BACKENDS
-from tileweld.runtime import padded
+from tileweld.runtime import general
 from tileweld.runtime.session import Session
 
 
@@ -46,4 +46,4 @@ def poisoned(monkeypatch):
         return result
 
     monkeypatch.setattr(Session, "allocate", spoilt_buffer)
-    monkeypatch.setattr(padded, "with_capacity", spoilt_capacity)
+    monkeypatch.setattr(general, "with_capacity", spoilt_capacity)

@@ -85,6 +85,9 @@ def describe(device: cl.Device) -> DeviceInfo:
         # A kernel that uses many registers may get less than the device's own maximum, but gets this much.
         max_workgroup=min(device.max_work_group_size, device.max_work_item_sizes[0], 256),
         workgroup_memory=min(device.local_mem_size, 64 * 1024),
+        # PoCL compiles a kernel again when one axis of its launch first passes this.
+        max_groups=Capabilities.max_groups if gpu else 65534,
+        live_sizes=True,
         max_buffers=min(64, device.max_parameter_size // (device.address_bits // 8)),
         max_buffer_bytes=device.max_mem_alloc_size,
         vector_width=4 if gpu else min(16, max(4, device.native_vector_width_float)),

@@ -112,11 +112,12 @@ class _OpenCLLowering:
     def block(self, block: ir.Block, indent: str) -> None:
         for statement in block:
             match statement:
-                case ir.For(index, count, body, unroll):
+                case ir.For(index, count, body, unroll, stop):
+                    end = self.text(stop) if stop else count
                     self.names[index.id] = name = f"i{index.id}"
                     if unroll:
                         self.lines.append(f"{indent}#pragma unroll")
-                    self.lines.append(f"{indent}for (int {name} = 0; {name} < {count}; {name}++) {{")
+                    self.lines.append(f"{indent}for (int {name} = 0; {name} < {end}; {name}++) {{")
                     self.nested(body, indent)
                     self.lines.append(indent + "}")
                 case ir.If(condition, then, otherwise):

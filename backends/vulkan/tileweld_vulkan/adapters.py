@@ -263,6 +263,7 @@ class Adapter:
             max_buffers=min(self.max_bindings, _MAX_BUFFERS),
             max_buffer_bytes=min(limits.maxStorageBufferRange, self.max_allocation, 2**31 - 1) // 16 * 16,
             max_iterations=_LLVMPIPE_ITERATIONS if self._cuts_loops else 0,
+            live_sizes=True,
             reassociates=self._is_metal,
             vector_width=4,
             narrow_storage={"storageBuffer8BitAccess", "storageBuffer16BitAccess"} <= enabled,

@@ -32,7 +32,7 @@ class PacedKernel(Handle[Pipeline]):
 
     def __init__(self, queue: Queue, pipeline: Pipeline, pace: float, least: int) -> None:
         super().__init__(queue, pipeline)
-        #: Seconds of a launch for each of its workgroups, and the runs that have timed that.
+        #: Seconds of a launch for each of its workgroups and `Launch.passes`, and the runs that have timed that.
         self.pace, self.trials = pace, 0
         #: The fewest workgroups that keep the device busy, or 0 if it takes no offset, and so can't be divided.
         self.least = least
@@ -67,12 +67,16 @@ def _groups(launch: Launch) -> int:
     return launch.signature.grid[0] * launch.signature.grid[1]
 
 
+def _pace(launch: Launch) -> float:
+    return launch.kernel.pace * launch.passes
+
+
 def whole(launches: Sequence[Launch]) -> list[GridSlice]:
     return [GridSlice(launch, 0, _groups(launch)) for launch in launches]
 
 
 def is_short(launches: Sequence[Launch]) -> bool:
-    return sum(launch.kernel.pace * _groups(launch) for launch in launches) <= BUDGET_SECONDS
+    return sum(_pace(launch) * _groups(launch) for launch in launches) <= BUDGET_SECONDS
 
 
 def is_timed(launches: Sequence[Launch]) -> bool:
@@ -86,13 +90,13 @@ def parts(launches: Sequence[Launch]) -> Iterator[list[GridSlice]]:
     for launch in launches:
         kernel, done = launch.kernel, 0
         while left := _groups(launch) - done:
-            if part and (done or left * kernel.pace > room):
+            if part and (done or left * _pace(launch) > room):
                 yield part
                 part, room = [], BUDGET_SECONDS
-            if kernel.least and left * kernel.pace > room:
-                left = min(left, max(kernel.least, int(room / kernel.pace)))
+            if kernel.least and left * _pace(launch) > room:
+                left = min(left, max(kernel.least, int(room / _pace(launch))))
             part.append(GridSlice(launch, done, left))
-            room -= left * kernel.pace
+            room -= left * _pace(launch)
             done += left
     if part:
         yield part
@@ -122,12 +126,12 @@ def run_timed(queue: Queue, launches: Sequence[Launch], offsets: Offsets) -> flo
         start = perf_counter()
         queue.wait(queue.submit(batch.resource))
         taken = perf_counter() - start
-        shares = [each.launch.kernel.pace * each.groups for each in part]
+        shares = [_pace(each.launch) * each.groups for each in part]
         scale = taken / (sum(shares) or 1)
         for (launch, first, count), share in zip(part, shares, strict=True):
             kernel = launch.kernel
             seconds[kernel] += share * scale
-            groups[kernel] += count
+            groups[kernel] += count * launch.passes
             floor = kernel.pace / _GROWTH if first + count < _groups(launch) else 0
             kernel.pace = max(seconds[kernel] / groups[kernel], floor)
     for kernel in seconds:

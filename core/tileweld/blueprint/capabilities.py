@@ -57,6 +57,10 @@ class Capabilities:
     #: Passes through loops, with each one's exit, that an invocation may make before the driver cuts it short; or 0.
     max_iterations: int = 0
 
+    #: `For.stop`, and launches with a smaller grid than their kernel's own. One compile then serves every length.
+    #: Without it, kernels are compiled for ranges of lengths, and idle through the rest of their grids and loops.
+    live_sizes: bool = False
+
     #: Whether the target's compiler may reorder float arithmetic. The core then hides from it what it must not.
     reassociates: bool = False
 

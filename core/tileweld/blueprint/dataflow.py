@@ -13,6 +13,7 @@ _OPERAND_FIELDS: dict[type, tuple[str, ...]] = {
     ir.Atomic: ("index", "value"),
     ir.Declare: ("value",),
     ir.Assign: ("value",),
+    ir.For: ("stop",),
     ir.If: ("condition",),
     ir.FragmentLoad: ("index",),
     ir.FragmentStore: ("index", "value"),
@@ -30,7 +31,7 @@ def operands(statement: Statement) -> tuple[Operand, ...]:
         return statement.values
     if isinstance(statement, ir.SquadProduct):
         return (*statement.lhs, statement.rhs)
-    return tuple(getattr(statement, name) for name in _OPERAND_FIELDS.get(type(statement), ()))
+    return tuple(filter(None, (getattr(statement, name) for name in _OPERAND_FIELDS.get(type(statement), ()))))
 
 
 def with_operands(statement: Statement, translate: Callable[[Operand], Operand], **changes: Any) -> Statement:
@@ -40,8 +41,8 @@ def with_operands(statement: Statement, translate: Callable[[Operand], Operand],
     return replace(statement, **changes)
 
 
-def iterations(block: ir.Block) -> int:
-    """The most passes through loops that one invocation can make.
+def iterations(block: ir.Block) -> Any:
+    """The most passes through loops that one invocation can make. It may depend on a run's lengths.
 
     The pass that leaves a loop counts too. A driver that runs it with all lanes masked enters each inner loop again.
     """
@@ -49,7 +50,9 @@ def iterations(block: ir.Block) -> int:
     for statement in block:
         if isinstance(statement, ir.For):
             exits = 1 + sum(isinstance(inner, ir.For) for inner in ir.walk(statement.body))
-            total += statement.count * (1 + iterations(statement.body)) + exits
+            total += (statement.count if statement.stop is None else statement.length) * (
+                1 + iterations(statement.body)
+            ) + exits
         elif isinstance(statement, ir.If):
             total += iterations(statement.then) + iterations(statement.otherwise)
     return total

@@ -1,6 +1,7 @@
 """Symbolic integer arithmetic for coordinates and addresses.
 
-Shapes are constants, so a chain of reshapes, permutes and slices usually folds to one sum of products.
+A chain of reshapes, permutes and slices usually folds to one sum of products. Any factor, divisor or bound may be a
+`LiveSize`. It then folds as far as is proved for all lengths.
 
 An index may mention the lane number of a vector. How the folded address depends on the lane decides the load:
 `4 * n + lane` is one vector load, an address with no lane is one scalar for all lanes, and anything else, such as
@@ -15,9 +16,53 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from tileweld.blueprint.ir import Value
+from tileweld.errors import LimitError
+from tileweld.graph.sizes import LiveSize, at_most, common_factor, divide, exact_quotient, is_fixed, typical
 
 #: A larger atom is known by a digest, so that hashing, comparing and sorting it take bounded time.
 _MAX_SPELLED = 32
+
+
+def _rank(number: int) -> int:
+    return number.rank if isinstance(number, LiveSize) else number
+
+
+def _is_positive(factor: int) -> bool:
+    """A factor is a constant times some extents, and no extent is negative. So one example shows its sign."""
+    if not isinstance(factor, LiveSize):
+        return factor > 0
+    return factor.typical > 0 if factor.typical else not at_most(factor, 0)
+
+
+def _added(a: int, b: int) -> int:
+    is_mixed = not is_fixed(total := a + b) and _is_positive(a) != _is_positive(b)
+    if is_mixed and not (at_most(0, total) or at_most(total, 0)):
+        raise LimitError(f"the stride {total} may have either sign")
+    return total
+
+
+def _common(a: int, b: int) -> int:
+    """A divisor of both, which is the greatest where they are constants."""
+    if not is_fixed(a, b):
+        for part, whole in ((a, b), (b if _is_positive(b) else -b, a)):
+            if exact_quotient(whole, part) is not None:
+                return part
+    return math.gcd(common_factor(a), common_factor(b))
+
+
+def _least_quotient(low: int, divisor: int) -> int | None:
+    """A number whose product with the divisor is at most `low`, if a near one can be proved."""
+    if is_fixed(divisor):
+        return low // divisor
+    whole, rest = divide(low, divisor)
+    return whole if at_most(0, rest) else whole - 1 if at_most(-divisor, rest) else None
+
+
+def _greatest_quotient(high: int, divisor: int) -> int:
+    if is_fixed(divisor):
+        return high // divisor
+    whole, rest = divide(high, divisor)
+    return whole - 1 if at_most(rest, -1) else whole if at_most(rest, divisor - 1) else high
 
 
 class Atom:
@@ -39,14 +84,14 @@ class Atom:
         self.value, self.inner, self.divisor = value, inner, divisor
         self.varies: bool = kind == "lane" or (inner is not None and inner.varies)
         # Sorting by this puts older values first, so a sum's loop-invariant part is a prefix that compilers can hoist.
-        self.key: tuple = (value.id if value else -1, kind, high, ())
+        self.key: tuple = (value.id if value else -1, kind, _rank(high), ())
         #: How many quotients and remainders it would have, written out. Each view in a chain multiplies that.
         self.size = 0 if inner is None else 1 + inner.size
         if inner is not None:
-            parts: tuple = (inner.offset, *((atom.key, factor) for atom, factor in inner.terms))
+            parts: tuple = (_rank(inner.offset), *((atom.key, _rank(factor)) for atom, factor in inner.terms))
             if self.size > _MAX_SPELLED:
                 parts = (math.inf, hashlib.sha256(repr(parts).encode()).digest())
-            self.key = (inner.terms[-1][0].key[0], kind, divisor, parts)
+            self.key = (inner.terms[-1][0].key[0], kind, _rank(divisor), parts)
         self._hash = hash(self.key)
         self._at_lane: dict[int, Index] = {}
 
@@ -72,21 +117,39 @@ class Atom:
 
 
 class Index:
-    """A sum of atoms with constant factors, plus a constant. It lies in [low, high]. `//` and `%` round down."""
+    """A sum of atoms with factors, plus an offset. It lies in [low, high]. `//` and `%` round down.
 
-    __slots__ = ("high", "low", "offset", "terms", "varies")
+    Where a divisor is symbolic, they are right only for an index that isn't negative.
+    """
+
+    __slots__ = ("_bounds", "offset", "terms", "varies")
 
     def __init__(self, offset: int = 0, terms: tuple[tuple[Atom, int], ...] = ()) -> None:
         self.offset, self.terms = offset, terms
-        low = high = offset
-        varies = False
-        for atom, factor in terms:
-            low += factor * (atom.low if factor > 0 else atom.high)
-            high += factor * (atom.high if factor > 0 else atom.low)
-            varies |= atom.varies
-        self.low, self.high = low, high
+        self._bounds: tuple[int, int] | None = None
         #: Whether it depends on the lane.
-        self.varies = varies
+        self.varies = any([atom.varies for atom, _ in terms])
+
+    def _found_bounds(self) -> tuple[int, int]:
+        low = high = self.offset
+        for atom, factor in self.terms:
+            least, most = (atom.low, atom.high) if _is_positive(factor) else (atom.high, atom.low)
+            low, high = low + factor * least, high + factor * most
+        self._bounds = low, high
+        return self._bounds
+
+    @property
+    def low(self) -> int:
+        return (self._bounds or self._found_bounds())[0]
+
+    @property
+    def high(self) -> int:
+        return (self._bounds or self._found_bounds())[1]
+
+    @property
+    def constant(self) -> int:
+        """The part of its offset that depends on no length."""
+        return self.offset.offset if isinstance(self.offset, LiveSize) else self.offset
 
     @staticmethod
     def of(atom: Atom) -> Index:
@@ -112,7 +175,7 @@ class Index:
             return Index(self.offset + other.offset, self.terms or other.terms)
         factors = dict(self.terms)
         for atom, factor in other.terms:
-            factors[atom] = factors.get(atom, 0) + factor
+            factors[atom] = _added(factors[atom], factor) if atom in factors else factor
         terms = sorted((term for term in factors.items() if term[1]), key=lambda term: term[0].key)
         return Index(self.offset + other.offset, tuple(terms))
 
@@ -130,7 +193,7 @@ class Index:
 
     def __floordiv__(self, divisor: int) -> Index:
         whole, rest = self._separate(divisor)
-        if rest.high < divisor:
+        if at_most(rest.high, divisor - 1):
             return whole
         if split := rest._split_below(divisor):
             unit, upper, _ = split
@@ -139,19 +202,19 @@ class Index:
         if atom and atom.inner is not None:
             if atom.kind == "div":
                 return whole + atom.inner // (atom.divisor * divisor)
-            if atom.divisor % divisor == 0:
-                return whole + atom.inner // divisor % (atom.divisor // divisor)
-        return whole + Index.of(Atom("div", 0, rest.high // divisor, inner=rest, divisor=divisor))
+            if (count := exact_quotient(atom.divisor, divisor)) is not None:
+                return whole + atom.inner // divisor % count
+        return whole + Index.of(Atom("div", 0, _greatest_quotient(rest.high, divisor), inner=rest, divisor=divisor))
 
     def __mod__(self, divisor: int) -> Index:
         _, rest = self._separate(divisor)
-        if rest.high < divisor:
+        if at_most(rest.high, divisor - 1):
             return rest
         if split := rest._split_below(divisor):
             unit, upper, lower = split
             return upper % (divisor // unit) * unit + lower
         atom = rest._sole_atom()
-        if atom and atom.inner is not None and atom.kind == "mod" and atom.divisor % divisor == 0:
+        if atom and atom.inner is not None and atom.kind == "mod" and exact_quotient(atom.divisor, divisor):
             return atom.inner % divisor
         return Index.of(Atom("mod", 0, divisor - 1, inner=rest, divisor=divisor))
 
@@ -159,29 +222,34 @@ class Index:
         return self.terms[0][0] if len(self.terms) == 1 and self.terms[0][1] == 1 and not self.offset else None
 
     def _separate(self, divisor: int) -> tuple[Index, Index]:
-        """Writes this as whole * divisor + rest, where the least value of rest lies in [0, divisor)."""
-        whole = tuple((atom, factor // divisor) for atom, factor in self.terms if factor % divisor == 0)
-        rest = Index(self.offset, tuple(term for term in self.terms if term[1] % divisor))
-        carry = rest.low // divisor
+        """Writes this as whole * divisor + rest, where the least value of rest lies in [0, divisor).
+
+        If that can't be proved, all of it is the rest.
+        """
+        shares = [exact_quotient(factor, divisor) for _, factor in self.terms]
+        whole = tuple([(atom, share) for (atom, _), share in zip(self.terms, shares, strict=True) if share])
+        rest = Index(self.offset, tuple([term for term, share in zip(self.terms, shares, strict=True) if not share]))
+        if (carry := _least_quotient(rest.low, divisor)) is None:
+            return Index(), self
         return Index(carry, whole), rest + -carry * divisor
 
     def _split_below(self, divisor: int) -> tuple[int, Index, Index] | None:
         """Finds a factor `unit` of the divisor such that this is upper * unit + lower, with lower in [0, unit)."""
         unit = divisor
-        for _, factor in sorted(self.terms, key=lambda term: -abs(term[1])):
-            unit = math.gcd(unit, factor)
+        for _, factor in sorted(self.terms, key=lambda term: -abs(typical(term[1]))):
+            unit = _common(unit, factor)
             if unit == 1:
                 break
             upper, lower = self._separate(unit)
-            if lower.high < unit:
+            if at_most(lower.high, unit - 1):
                 return unit, upper, lower
         return None
 
     def is_multiple(self, unit: int) -> bool:
-        return self.offset % unit == 0 and all(factor % unit == 0 for _, factor in self.terms)
+        return all(common_factor(number) % unit == 0 for number in (self.offset, *(factor for _, factor in self.terms)))
 
     def is_within(self, size: int) -> bool:
-        return self.low >= 0 and self.high < size
+        return at_most(0, self.low) and at_most(self.high, size - 1)
 
     def at_lane(self, lane: int) -> Index:
         if not self.varies:
@@ -231,7 +299,7 @@ def ravel(coordinates: Iterable[Index], shape: Iterable[int]) -> Index:
 
 def unravel(position: Index, shape: Sequence[int]) -> tuple[Index, ...]:
     """The coordinates of a row-major position. Past the end, the first axis longer than 1 overflows."""
-    first = next((axis for axis, size in enumerate(shape) if size > 1), len(shape))
+    first = next((axis for axis, size in enumerate(shape) if size != 1), len(shape))
     coordinates = [Index()] * len(shape)
     for axis in reversed(range(first, len(shape))):
         coordinates[axis] = position % shape[axis] if axis > first else position

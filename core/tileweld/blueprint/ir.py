@@ -9,7 +9,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tileweld.blueprint.capabilities import FragmentShape
 
@@ -172,12 +172,19 @@ class Assign:
 
 @dataclass(frozen=True, slots=True)
 class For:
-    """Runs `body` with the i32 `index` from 0 to `count` - 1. `unroll` is a hint to unroll it completely."""
+    """Runs `body` with the i32 `index` from 0 to `count` - 1. `unroll` is a hint to unroll it completely.
+
+    With capability `live_sizes`, the loop should end once `index` reaches the i32 `stop`. From there on the body does
+    nothing, but `count` may be huge.
+    """
 
     index: Value
     count: int
     body: Block
     unroll: bool = False
+    stop: Operand | None = None
+    #: For the core: the value of `stop`, in terms of a run's lengths.
+    length: Any = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -319,7 +326,8 @@ class Signature:
     buffers: int
     #: Invocations in its one-dimensional workgroup.
     workgroup: int
-    #: Workgroups along x and y.
+    #: Workgroups along x and y. With capability `live_sizes`, a launch may have fewer rows than the kernel was built
+    #: with, or else one shorter row.
     grid: tuple[int, int]
     #: Not 0 if the kernel needs subgroups of this size. It then divides `workgroup`, and subgroup s is the invocations
     #: whose `local_id` lies in [s * size, (s + 1) * size).
@@ -339,6 +347,8 @@ class Blueprint:
     grid: tuple[int, int]
     body: Block
     subgroup_size: int = 0
+    #: For the core: how many workgroups have work, if that depends on a run's lengths. Any others end at once.
+    live_groups: Any = None
 
     @property
     def signature(self) -> Signature:

@@ -8,6 +8,8 @@ from tileweld.blueprint import ir
 def show(blueprint: ir.Blueprint) -> str:
     buffers = ", ".join(f"{buffer.access} {buffer.name}" for buffer in blueprint.buffers)
     launch = f"grid {blueprint.grid[0]} x {blueprint.grid[1]}, workgroup {blueprint.workgroup}"
+    if blueprint.live_groups is not None:
+        launch += f", {blueprint.live_groups} workgroups live"
     if blueprint.subgroup_size:
         launch += f", subgroup {blueprint.subgroup_size}"
     lines = [f"kernel {blueprint.name}({buffers}): {launch}"]
@@ -56,8 +58,8 @@ def show_statement(statement: ir.Statement) -> str:
             return f"{_text(result)}: {result.type} = {_text(variable)}"
         case ir.Assign(variable, value):
             return f"{_text(variable)} = {_text(value)}"
-        case ir.For(index, count, _, unroll):
-            return f"for {_text(index)} in range({count}){', unrolled' * unroll}:"
+        case ir.For(index, count, _, unroll, stop):
+            return f"for {_text(index)} in range({_text(stop) if stop else count}){', unrolled' * unroll}:"
         case ir.If(condition):
             return f"if {_text(condition)}:"
         case ir.FragmentLoad(result, memory, index, stride, transposed):

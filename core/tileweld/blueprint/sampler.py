@@ -144,9 +144,9 @@ class Sampler:
 
     def _scalar(self, position: Index, block: int) -> Expr:
         block = min(block, 16 // self.dtype.itemsize)
-        while not (position - position.offset).is_multiple(block):
+        while not (position - position.constant).is_multiple(block):
             block //= 2
-        return self._vector(position // block, block)[position.offset % block]
+        return self._vector(position // block, block)[position.constant % block]
 
     def _vector(self, number: Index, lanes: int) -> Expr:
         k, key = self.k, (self.buffer, number, lanes)

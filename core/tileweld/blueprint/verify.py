@@ -8,6 +8,7 @@ from tileweld.blueprint.operations import OPERATIONS, supports
 from tileweld.blueprint.printer import show_statement
 from tileweld.blueprint.warpgroups import WARPGROUP
 from tileweld.errors import LimitError, TileweldError
+from tileweld.graph.sizes import is_fixed
 
 _WORDS = Type("u32", 4)
 
@@ -29,12 +30,13 @@ def _check_limits(blueprint: ir.Blueprint, capabilities: Capabilities) -> None:
     memory = capabilities.workgroup_memory
     if blueprint.shared_bytes > memory and any(isinstance(each, ir.SquadProduct) for each in ir.walk(blueprint.body)):
         memory = capabilities.squad_memory
+    passes = capabilities.max_iterations and iterations(blueprint.body)
     for what, needed, limit in (
         ("buffers", len(blueprint.buffers), capabilities.max_buffers),
         ("invocations in a workgroup", blueprint.workgroup, capabilities.max_workgroup),
         ("bytes of workgroup memory", blueprint.shared_bytes, memory),
         ("workgroups along an axis", max(blueprint.grid), capabilities.max_groups),
-        ("loop iterations", capabilities.max_iterations and iterations(blueprint.body), capabilities.max_iterations),
+        ("loop iterations", passes if is_fixed(passes) else 0, capabilities.max_iterations),
     ):
         if needed > limit:
             raise LimitError(
@@ -111,8 +113,8 @@ class _Verifier:
                 return value.type == U32 and self.is_access(memory, index, U32, 32, unless="read")
             case ir.Declare(variable, value) | ir.Assign(variable, value) | ir.Read(value, variable):
                 return variable.type == value.type
-            case ir.For(index, count):
-                return index.type == I32 and count >= 0
+            case ir.For(index, count, stop=stop):
+                return index.type == (stop or index).type == I32 and count >= 0
             case ir.If(condition):
                 return condition.type == BOOL
             case ir.FragmentLoad(ir.Value(_, Fragment(shape, role)), memory, index, _, transposed):
@@ -161,6 +163,8 @@ class _Verifier:
                 return capabilities.async_copy
             case ir.SquadProduct() | ir.SquadWait():
                 return capabilities.squad_memory > 0
+            case ir.For(stop=stop):
+                return stop is None or capabilities.live_sizes
             case ir.Barrier():
                 return capabilities.max_workgroup > 1
         return not isinstance(statement, ir.AllReduce)

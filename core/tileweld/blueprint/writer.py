@@ -13,6 +13,7 @@ from tileweld.blueprint.builder import Builder, constant
 from tileweld.blueprint.expression import Expr, apply
 from tileweld.blueprint.index import Atom, Index
 from tileweld.blueprint.ir import I32, Operand, Scalar, Type
+from tileweld.graph.sizes import MAX_LENGTH, Size, Unknown, at_most, is_fixed
 
 Number = Expr | float
 
@@ -37,7 +38,10 @@ class MutableExpr:
 
 
 class Writer(Builder):
-    """Writes one kernel of `groups` workgroups of `workgroup` invocations."""
+    """Writes one kernel of `groups` workgroups of `workgroup` invocations.
+
+    A count or an extent may be a `LiveSize`, once `read_lengths` has been called.
+    """
 
     def __init__(self, name: str, groups: int, workgroup: int = 1, subgroup_size: int = 0) -> None:
         super().__init__()
@@ -46,21 +50,42 @@ class Writer(Builder):
         self.shared: list[ir.Shared] = []
         #: Each writes something that every invocation does last.
         self.at_end: list[Callable[[], None]] = []
-        self._conditions = ExitStack()
+        self._conditions, self._if_live = ExitStack(), ExitStack()
+        self._lengths: dict[str, Expr] = {}
 
     def finish(self) -> ir.Blueprint:
         self._conditions.close()
         for write in self.at_end:
             write()
+        self._if_live.close()
         return ir.Blueprint(
             identifier(self.name),
             tuple(self.buffers),
             tuple(self.shared),
             self.workgroup,
-            (self.groups, 1),
+            (_most(self.groups), 1),
             tuple(self.statements),
             self.subgroup_size,
+            None if is_fixed(self.groups) else self.groups,
         )
+
+    # Lengths
+
+    def read_lengths(self, buffer: ir.Buffer, lengths: Sequence[Unknown]) -> None:
+        """Call it first. Workgroups beyond the live ones end here."""
+        self._lengths = {dim.name: self.read(buffer, I32, Index(dim.slot or 0)) for dim in lengths}
+        if not is_fixed(self.groups):
+            self._if_live.enter_context(self.when(Expr(self, self.let("group_x", I32)) < self.size(self.groups)))
+
+    def size(self, size: int) -> Expr:
+        """Computes a size. Sums and products may wrap on the way to one that fits."""
+        if not isinstance(size, Size):
+            return self.constant(size, "i32")
+        if (value := self.known.get(size)) is None:
+            value = self.known[size] = size.at(
+                self._lengths, lambda a, b: Expr(self, self._divided("div", a.operand, b))
+            )
+        return value
 
     # Memory
 
@@ -91,10 +116,22 @@ class Writer(Builder):
         if count == 1:
             yield Index()
             return
+        if not is_fixed(count):
+            with self.loop_until(self.size(count), _most(count), count) as counter:
+                yield self.index(counter, 0, count - 1)
+            return
         index = self.new_value(I32)
         with self.block() as body:
             yield self.index(Expr(self, index), 0, count - 1)
         self.emit(ir.For(index, count, tuple(body), unroll))
+
+    @contextmanager
+    def loop_until(self, stop: Expr, most: int, length: int) -> Iterator[Expr]:
+        """`stop` is never above `most`. `length` tells the host its value, for a device's limit on loops."""
+        index = Expr(self, value := self.new_value(I32))
+        with self.block() as body, self.when(index < stop):
+            yield index
+        self.emit(ir.For(value, most, tuple(body), stop=stop.operand, length=length))
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
@@ -163,9 +200,9 @@ class Writer(Builder):
             for atom, factor in index.terms:
                 term = self._atom(atom)
                 if factor != 1:
-                    term = self.let("mul", I32, term, constant(factor, I32))
+                    term = self.let("mul", I32, term, self.size(factor).operand)
                 total = term if total is None else self.let("add", I32, total, term)
-            offset = constant(index.offset, I32)
+            offset = self.size(index.offset).operand
             self.known[index] = total = offset if total is None else self.let("add", I32, total, offset)
         return Expr(self, total)
 
@@ -173,32 +210,41 @@ class Writer(Builder):
         if atom.inner is None:
             assert atom.value is not None, "the index differs from lane to lane"
             return atom.value
-        inner, divisor = self.value(atom.inner).operand, atom.divisor
+        return self._divided(atom.kind, self.value(atom.inner).operand, atom.divisor)
+
+    def _divided(self, kind: str, inner: Operand, divisor: int) -> Operand:
+        """The quotient, or the remainder, of a number that isn't negative."""
+        if not is_fixed(divisor):
+            by = self.size(divisor) if at_most(1, divisor) else self.maximum(self.size(divisor), 1)
+            quotient = apply("div", Expr(self, inner), by)
+            return (quotient if kind == "div" else Expr(self, inner) - quotient * by).operand
         if divisor & (divisor - 1):
-            return self.let(f"index_{atom.kind}", I32, inner, constant(divisor, I32))
-        if atom.kind == "div":
+            return self.let(f"index_{kind}", I32, inner, constant(divisor, I32))
+        if kind == "div":
             return self.let("shr", I32, inner, constant(divisor.bit_length() - 1, I32))
         return self.let("and", I32, inner, constant(divisor - 1, I32))
 
     def inside(self, index: Index, size: int) -> Expr:
         """Whether 0 <= index < size."""
-        if index.is_within(size) or index.high < 0 or index.low >= size:
+        if index.is_within(size) or at_most(index.high, -1) or at_most(size, index.low):
             return self.constant(index.is_within(size), "bool")
-        value = self.value(index)
-        return value < size if index.low >= 0 else value.bitcast("u32") < size
+        value, end = self.value(index), self.size(size)
+        return value < end if at_most(0, index.low) else value.bitcast("u32") < end.bitcast("u32")
 
     def clamp(self, index: Index, size: int) -> Index:
         """The nearest index in [0, size)."""
         if index.is_within(size):
             return index
-        low, high = (min(max(bound, 0), size - 1) for bound in (index.low, index.high))
+        low, high = 0, size - 1
+        if is_fixed(index.low, index.high, size):
+            low, high = (min(max(bound, 0), size - 1) for bound in (index.low, index.high))
         if low == high:
             return Index(low)
         value = self.value(index)
-        if index.low < 0:
+        if not at_most(0, index.low):
             value = self.maximum(value, 0)
-        if index.high >= size:
-            value = self.minimum(value, size - 1)
+        if not at_most(index.high, size - 1):
+            value = self.minimum(value, self.size(size - 1))
         return self.index(value, low, high)
 
     def assume(self, index: Index, size: int) -> Index:
@@ -300,6 +346,10 @@ class Writer(Builder):
 
     def erf(self, x: Expr) -> Expr:
         return apply("erf", x)
+
+
+def _most(count: int) -> int:
+    return max(1, min(count.high, MAX_LENGTH)) if isinstance(count, Size) else count
 
 
 def identifier(text: str) -> str:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from functools import partial
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -12,15 +13,17 @@ import numpy as np
 
 from tileweld import kernels
 from tileweld.blueprint.capabilities import Capabilities
-from tileweld.blueprint.ir import Blueprint
 from tileweld.compiler import spills
-from tileweld.compiler.codegen import KernelCompiler, device_blueprint
+from tileweld.compiler.codegen import KernelCompiler
 from tileweld.compiler.memory import MemoryPlan, plan_memory
+from tileweld.compiler.tiers import tiers
 from tileweld.dtypes import INT64
 from tileweld.errors import LimitError
-from tileweld.executable import Dispatch, Executable, Memory, PackedWeight, Port, Slot, Watch, padded
+from tileweld.executable import Dispatch, Executable, Generality, Limit, Memory, PackedWeight, Port, Slot, Watch, padded
 from tileweld.fusion import Body, Edge, Group, Plan
 from tileweld.fusion.body import Parameter, Underflow
+from tileweld.fusion.planning import MAX_POSITIONS
+from tileweld.graph.sizes import is_fixed, typical
 from tileweld.graph.tensor import Array, Shape
 from tileweld.kernels import ConstantLayout, Schedule
 from tileweld.progress import progress
@@ -43,8 +46,8 @@ def usable_schedule(group: Group, wanted: Schedule | None, capabilities: Capabil
 
 class Assembly(NamedTuple):
     executable: Executable
-    #: For each dispatch, a function that writes its blueprint again.
-    blueprints: list[Callable[[], Blueprint]]
+    #: For each dispatch: what its blueprint is written from.
+    recipes: list[tuple[Group, Schedule]]
     #: The driver's builds. While they are alive, loading needn't repeat them.
     builds: list[Built]
 
@@ -69,28 +72,51 @@ def assemble(plan: Plan, compiler: KernelCompiler, scheduler: Scheduler | None, 
             f"The graph needs {memory.total:,} bytes, and {device} has {device.memory:,}. "
             f"Use a smaller batch{'' if plan.half else ', or precision=' + repr('float16')}"
         )
-    wanted = scheduler(plan, device) if scheduler else [None] * len(plan.groups)
-    chosen = _build([placement.group for placement in layout.placements], wanted, compiler)
+    planned = [tiers(group, device.capabilities) for group in plan.groups]
+    groups = tuple(chain(*planned))
+    wanted = scheduler(replace(plan, groups=groups), device) if scheduler else [None] * len(groups)
+    placed = [
+        [_in_place(tier, placement.group) for tier in each]
+        for each, placement in zip(planned, layout.placements, strict=True)
+    ]
+    chosen = _build([*chain(*placed)], wanted, compiler)
     _, slots = _number_weights(layout, device.capabilities)
 
-    dispatches, blueprints, reporting, word = [], list[Callable[[], Blueprint]](), False, 0
-    for placement, bound, watched, (schedule, built, cached) in zip(
-        layout.placements, slots, watches, chosen, strict=True
-    ):
-        group = placement.group
+    dispatches, recipes, choices, reporting, word = [], [], iter(chosen), False, 0
+    for placement, bound, watched, each in zip(layout.placements, slots, watches, placed, strict=True):
         if watched:
             bound += (Slot("offset", word), Slot("result", len(plan.results)))
             word += len(watched)
         # The report is one buffer, so two launches that write it have a barrier between them.
         waits = placement.waits or (reporting and bool(watched))
         reporting = bool(watched) or (reporting and not waits)
-        profiled = (group.name, group.ops, group.traffic, group.body.flops)
-        dispatches.append(Dispatch(built.code, bound, waits, *profiled, schedule, cached))
-        blueprints.append(partial(device_blueprint, group, schedule, device))
+        profiled = (placement.group.name, placement.group.ops, placement.group.traffic, placement.group.body.flops)
+        for group, (schedule, built, cached) in zip(each, choices, strict=False):
+            dispatches.append(Dispatch(built.code, bound, waits, *profiled, schedule, cached, group.when))
+            recipes.append((group, schedule))
+    general = Generality(plan.lengths, layout.tenants, _limits(plan, dispatches, device)) if plan.lengths else None
     executable = Executable(
-        *_ports(plan), tuple(dispatches), layout.scratch, memory, tuple(chain(*watches)), plan.appends
+        *_ports(plan), tuple(dispatches), layout.scratch, memory, tuple(chain(*watches)), plan.appends, general
     )
-    return Assembly(executable, blueprints, [built for _, built, _ in chosen])
+    return Assembly(executable, recipes, [built for _, built, _ in chosen])
+
+
+def _in_place(tier: Group, placed: Group) -> Group:
+    return tier if tier.body.in_place == placed.body.in_place else tier.in_place(*placed.body.in_place[0])
+
+
+def _limits(plan: Plan, dispatches: Sequence[Dispatch], device: Device) -> tuple[Limit, ...]:
+    """Those that fusion and the verifier check for a graph of fixed shapes."""
+    capabilities, limits = device.capabilities, list[Limit]()
+    for group in plan.groups:
+        limits += [Limit(step.size, MAX_POSITIONS, "elements in a tensor") for step in group.body.steps]
+        most = capabilities.max_buffer_bytes // 16 * 16
+        limits += [Limit(edge.size * dtype.itemsize, most, "bytes in a buffer") for edge, dtype in group.stored]
+    for each in dispatches:
+        limits.append(Limit(each.code.groups, math.prod(each.code.signature.grid), "workgroups"))
+        if capabilities.max_iterations:
+            limits.append(Limit(each.code.passes, capabilities.max_iterations, "loop iterations"))
+    return tuple(limit for limit in dict.fromkeys(limits) if not is_fixed(limit.size))
 
 
 def _watches(plan: Plan) -> list[list[Watch]]:
@@ -131,14 +157,18 @@ def _build(groups: Sequence[Group], wanted: Sequence[Schedule | None], compiler:
     recipes = [(group.body, schedule) for group, schedule in zip(groups, wanted, strict=True)]
     firsts = dict(zip(reversed(recipes), reversed(groups), strict=True))
     started: dict[tuple[Body, Schedule | None], tuple[Schedule, bool, Future[tuple[Built, bool]]]] = {}
+    futures: dict[tuple[str, Schedule], Future[tuple[Built, bool]]] = {}
     chosen: dict[tuple[Body, Schedule | None], spills.Choice] = {}
     with progress("Compiling", 2 * len(firsts)) as bar:
         # The heaviest first, since a driver tends to take longest over them.
-        for recipe, group in sorted(firsts.items(), key=lambda item: -item[1].body.flops):
+        for recipe, group in sorted(firsts.items(), key=lambda item: -typical(item[1].body.flops)):
             schedule, final = recipe[1], True
             if schedule is None or not kernels.is_valid(group.body, schedule, compiler.device.capabilities):
                 schedule, final = spills.default_schedule(group, compiler)
-            started[recipe] = schedule, final, compiler.build(group, schedule)
+            # A kernel's tiers may come to one schedule.
+            if (code := (group.body.text, schedule)) not in futures:
+                futures[code] = compiler.build(group, schedule)
+            started[recipe] = schedule, final, futures[code]
             bar.show(len(started), group.name)
         for recipe, (schedule, final, future) in started.items():
             bar.show(len(started) + len(chosen), firsts[recipe].name)
@@ -152,7 +182,7 @@ def _ports(plan: Plan) -> tuple[tuple[Port, ...], tuple[Port, ...], tuple[Port, 
     read = {edge for group in plan.groups for edge in group.reads}
 
     def port(name: str, edge: Edge, shown: Mapping[str, np.dtype], paired: Mapping[str, Shape]) -> Port:
-        shape, stored = (tuple(map(int, paired[name])), INT64) if name in paired else (edge.shape, edge.dtype)
+        shape, stored = (paired[name], INT64) if name in paired else (edge.shape, edge.dtype)
         return Port(name, shape, stored, shown.get(name, stored), edge.size * edge.dtype.itemsize)
 
     def input_port(name: str, edge: Edge) -> Port:
@@ -168,7 +198,9 @@ def _ports(plan: Plan) -> tuple[tuple[Port, ...], tuple[Port, ...], tuple[Port, 
 
 def _memory(plan: Plan, layout: MemoryPlan, weights: int, watches: Sequence[Sequence[Watch]]) -> Memory:
     own = [edge for at, edge in enumerate(plan.results) if at not in dict(plan.appends)]
-    inputs, outputs = (sum(padded(x.size * x.dtype.itemsize) for x in edges) for edges in (plan.inputs.values(), own))
+    inputs, outputs = (
+        sum(padded(typical(x.size) * x.dtype.itemsize) for x in edges) for edges in (plan.inputs.values(), own)
+    )
     if count := sum(map(len, watches)):
         outputs += padded(4 * count)
     return Memory(weights, sum(layout.scratch), inputs, outputs, layout.largest_live_set)

@@ -21,6 +21,7 @@ from typing import Any
 from tileweld.blueprint.ir import Signature
 from tileweld.errors import TileweldError
 from tileweld.files import PARTIAL, atomic
+from tileweld.graph import sizes
 
 log = logging.getLogger("tileweld")
 
@@ -57,9 +58,14 @@ class Entry:
     signature: Signature
     code: bytes
     binary: bytes | None
+    #: As in `Code`.
+    groups: Any = None
+    passes: Any = 1
 
     def encode(self) -> bytes:
-        facts = json.dumps({"key": self.key, "signature": asdict(self.signature)}).encode()
+        live = {"groups": sizes.to_json(self.groups), "passes": sizes.to_json(self.passes)}
+        live = {} if live == {"groups": None, "passes": 1} else live
+        facts = json.dumps({"key": self.key, "signature": asdict(self.signature), **live}).encode()
         binary = self.binary or b""
         payload = b"".join([_LENGTHS.pack(len(facts), len(self.code), len(binary)), facts, self.code, binary])
         return _HEADER.pack(MAGIC, VERSION, hashlib.sha256(payload).digest()) + payload
@@ -75,7 +81,8 @@ class Entry:
             facts = json.loads(facts)
             fields: Any = {name: tuple(x) if type(x) is list else x for name, x in facts["signature"].items()}
             signature = Signature(**fields)
-            return Entry(key, signature, code, binary or None) if facts["key"] == key else None
+            live = sizes.from_json(facts.get("groups")), sizes.from_json(facts.get("passes", 1))
+            return Entry(key, signature, code, binary or None, *live) if facts["key"] == key else None
         except (struct.error, ValueError, KeyError, TypeError, AttributeError):
             return None
 

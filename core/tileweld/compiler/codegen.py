@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from tileweld import kernels
 from tileweld.blueprint.capabilities import Capabilities
+from tileweld.blueprint.dataflow import iterations
 from tileweld.blueprint.ir import Blueprint
 from tileweld.blueprint.passes import legalize
 from tileweld.blueprint.verify import verify
@@ -18,6 +20,7 @@ from tileweld.compiler.fingerprint import digest, toolchain
 from tileweld.errors import DeviceError, TileweldError
 from tileweld.executable import Code
 from tileweld.fusion import Group
+from tileweld.graph.sizes import is_fixed
 from tileweld.runtime.device import Device
 from tileweld.runtime.selection import registry
 from tileweld.runtime.session import Built
@@ -91,11 +94,15 @@ class KernelCompiler:
         return self.submit(self._compile, self._lower(key, write()), name)
 
     def _lower(self, key: str, blueprint: Blueprint) -> Code:
-        return Code(key, blueprint.signature, self.device._backend.lower(blueprint, self.device._info))
+        code = Code(key, blueprint.signature, self.device._backend.lower(blueprint, self.device._info))
+        if not self.device.capabilities.live_sizes:
+            return code
+        return replace(code, groups=blueprint.live_groups, passes=1 if is_fixed(n := iterations(blueprint.body)) else n)
 
     def _restore(self, entry: Entry, name: str, write: Callable[[], Blueprint]) -> tuple[Built, bool]:
         try:
-            return self.session.kernel(Code(entry.key, entry.signature, entry.code), entry.binary), True
+            code = Code(entry.key, entry.signature, entry.code, entry.groups, entry.passes)
+            return self.session.kernel(code, entry.binary), True
         except DeviceError:
             return self._compile(self._lower(entry.key, write()), name)
 
@@ -111,5 +118,6 @@ class KernelCompiler:
         if self.cache and not cached:
             with self.session.building():
                 binary = self.session.open().binary(built.handle)
-            self.cache.save(Entry(built.code.key, built.code.signature, built.code.text, binary))
+            code = built.code
+            self.cache.save(Entry(code.key, code.signature, code.text, binary, code.groups, code.passes))
         return built, cached

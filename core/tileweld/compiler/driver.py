@@ -9,13 +9,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from tileweld import fusion
 from tileweld.blueprint.ir import Blueprint
 from tileweld.compiler import observations
 from tileweld.compiler.assembly import Assembly, Scheduler, assemble, bytes_of, weights_of
-from tileweld.compiler.codegen import KernelCompiler
+from tileweld.compiler.codegen import KernelCompiler, device_blueprint
 from tileweld.compiler.observations import Observations
 from tileweld.compiler.probe import fitted, warpgroups_fail
 from tileweld.compiler.tuning.search import Tuner
@@ -81,7 +82,7 @@ class Compilation:
 
     def __init__(self, plan: Plan, device: Device, cache: bool) -> None:
         self.plan, self.device = replace(plan, constants={}), device
-        self.revision = 0
+        self.revision, self.caches = 0, cache
         self._store = Observations() if cache and plan.half else None
         self._name = observations.file_name(plan, device)
         self._observed = self._store.load(self._name) if self._store else {}
@@ -92,7 +93,7 @@ class Compilation:
 
     @property
     def blueprints(self) -> list[Callable[[], Blueprint]]:
-        return self.assembly.blueprints
+        return [partial(device_blueprint, *recipe, self.device) for recipe in self.assembly.recipes]
 
     def learn(self, faults: Faults) -> bool:
         with self._lock:
@@ -109,7 +110,7 @@ class Compilation:
 
     def compile_again(self, old: Executable) -> Executable:
         with self._lock, KernelCompiler(self.device, self._store is not None) as compiler:
-            kept = {group.body: each.schedule for group, each in zip(self.plan.groups, old.dispatches, strict=True)}
+            kept = {replace(group.body, in_place=()): schedule for group, schedule in self.assembly.recipes}
 
             def scheduler(plan: Plan, device: Device) -> list[Schedule | None]:
                 stored = Tuner("off", TuningStore() if self._store else None)(plan, device)

@@ -8,6 +8,7 @@ from itertools import accumulate, product
 
 from tileweld.executable import Slot, padded
 from tileweld.fusion import Edge, Group, Plan
+from tileweld.graph.sizes import typical
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class MemoryPlan:
     scratch: tuple[int, ...]
     #: The most bytes of inputs, intermediates and results that one launch needs alive, were none to share a buffer.
     largest_live_set: int
+    #: For each scratch buffer, the sizes of its tensors. If those are symbolic, the plan is for typical ones.
+    tenants: tuple[tuple[int, ...], ...]
 
 
 @dataclass(eq=False)
@@ -47,13 +50,15 @@ def plan_memory(plan: Plan) -> MemoryPlan:
     end = len(plan.groups) - 1
 
     lifetimes: dict[Edge, Lifetime] = {}
+    sizes: dict[Edge, int] = {}
     groups = []
-    spans = [(x.size * x.dtype.itemsize, 0, last_read[x]) for x in inputs if x in last_read]
+    spans = [(typical(x.size) * x.dtype.itemsize, 0, last_read[x]) for x in inputs if x in last_read]
     for time, group in enumerate(plan.groups):
         for tensor, dtype in zip(group.writes, group.body.write_types, strict=True):
             last = end if tensor in results else last_read.get(tensor, time)
             slot = inputs[group.reads[group.body.in_place[0][0]]] if group.body.in_place else results.get(tensor)
-            lifetimes[tensor] = Lifetime(padded(tensor.size * dtype.itemsize), time, last, slot)
+            lifetimes[tensor] = Lifetime(padded(typical(tensor.size) * dtype.itemsize), time, last, slot)
+            sizes[tensor] = tensor.size * dtype.itemsize
             spans.append((lifetimes[tensor].size, time, last))
         for read, write in group.reusable:
             source, target = group.reads[read], group.writes[write]
@@ -83,7 +88,11 @@ def plan_memory(plan: Plan) -> MemoryPlan:
         slots = tuple(homes.get(tensor) or Slot("weight", slot) for slot, tensor in enumerate(group.slots))
         placements.append(Placement(group, slots, waits))
 
-    return MemoryPlan(tuple(placements), scratch, max(_live_bytes(spans, end + 1)))
+    tenants = [dict[int, None]() for _ in scratch]
+    for tensor, size in sizes.items():
+        if homes[tensor].kind == "scratch":
+            tenants[homes[tensor].number][size] = None
+    return MemoryPlan(tuple(placements), scratch, max(_live_bytes(spans, end + 1)), tuple(map(tuple, tenants)))
 
 
 def share(lifetimes: Sequence[Lifetime], duration: int) -> tuple[int, ...]:

@@ -21,7 +21,7 @@ _MOST_STEPS = 6
 
 
 def _key(group: Group, compiler: KernelCompiler) -> str:
-    return compiler.key(group.body.text, "default")
+    return compiler.key(group.body.text, "default", group.body.tier)
 
 
 def default_schedule(group: Group, compiler: KernelCompiler) -> tuple[Schedule, bool]:

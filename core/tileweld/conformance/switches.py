@@ -47,6 +47,7 @@ SWITCHES: dict[str, Callable[[Capabilities], Capabilities]] = {
     "no-squads": lambda c: replace(c, squad_memory=0),
     "no-async-copy": lambda c: replace(c, async_copy=False),
     "no-workgroups": lambda c: replace(_without_subgroups(c), max_workgroup=1, workgroup_memory=0, async_copy=False),
+    "no-live-sizes": lambda c: replace(c, live_sizes=False),
     "few-buffers": lambda c: replace(c, max_buffers=4),
 }
 

@@ -110,7 +110,9 @@ class _Operator:
             if not pairs or not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
                 raise GraphError(f"infer must give (shape, dtype), or a list of those, but gave {inferred!r}")
             results = [(call.sizes(shape, least=0), as_dtype(dtype)) for shape, dtype in pairs]
-        if INT64 in (*(x.dtype for x in operands), *(dtype for _, dtype in results)):
+            if INT64 in (dtype for _, dtype in results):
+                raise GraphError(NO_INT64)
+        if INT64 in (x.dtype for x in operands):
             raise GraphError(NO_INT64)
         recorder, notes = Recorder(len(operands)), noting.get()
         k, scope = KernelWriter(recorder), Scope(guards=notes[0] if notes else {})

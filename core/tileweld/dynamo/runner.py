@@ -96,7 +96,7 @@ class Runner:
             routine = self._routine(watch)
             forget = functools.partial(_forget, weakref.ref(self), key)
             owners = [weakref.ref(x, forget) for x in weights]
-            variants = Variants(self._options.compile, history_of(routine))
+            variants = Variants(self._options.compile, self._options.select, history_of(routine))
             self._bound[key] = bound = _Bound(routine, variants, watch, owners, streaks)
             return bound
 

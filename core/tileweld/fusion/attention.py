@@ -6,7 +6,6 @@ It works backwards from the second product: through the softmax, and any element
 import math
 from collections import Counter
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,6 @@ from tileweld.graph.primitives import (
     Cast,
     Constant,
     Elementwise,
-    Masked,
     Matmul,
     Permute,
     Reduce,
@@ -27,7 +25,7 @@ from tileweld.graph.primitives import (
     Slice,
 )
 from tileweld.graph.primitives.attention import STATISTICS, ScoreModifier
-from tileweld.graph.sizes import Capacity, is_fixed, same
+from tileweld.graph.sizes import at_most, bounds, is_fixed, typical
 from tileweld.graph.tensor import Computation, Op, Origin, Shape, Tensor, ancestors, check_limits, derive
 
 #: An invocation holds a query and its results in registers.
@@ -35,6 +33,8 @@ _MAX_WIDTH = 256
 _MAX_MODIFIERS = 12
 #: Split-K: with at most so many queries, workgroups share out the keys, and each takes at least so many.
 _FEW_QUERIES, _MIN_SPLIT = 4, 128
+#: A symbolic number of keys is split as if it were this.
+_USUAL_KEYS = 2048
 
 
 class _NoMatch(Exception):
@@ -92,11 +92,10 @@ class _Match:
         self.origin = replace(result.origin, operator="attention")
         #: The tensors of the scores' size that it takes the place of.
         self.inner: set[Tensor] = set()
-        self.keys: Any = None
         self.safe = self.zeroes_nan = False
         scores = self._before_softmax(result.inputs[0])
         self.batch, (self.queries, self.count) = result.shape[:-2], scores.shape[-2:]
-        _expect(scores.size == math.prod(self.batch) * self.queries * self.count > 0)
+        _expect(scores.size == math.prod(self.batch) * self.queries * self.count != 0)
         #: In order, each with its other operands.
         self.modifiers: list[tuple[ScoreModifier, list[Tensor]]] = []
         self.product = self._before_modifiers(scores)
@@ -108,11 +107,8 @@ class _Match:
         return x
 
     def _bare(self, x: Tensor) -> Tensor:
-        """Before any casts, reshapes of the batch, and masks of the keys' live length."""
-        while _changes_nothing(x) or (isinstance(x.op, Masked) and x.op.axis == x.ndim - 1 and not x.inputs[1].ndim):
-            if isinstance(x.op, Masked):
-                _expect(type(x.shape[-1]) is int and (self.keys is None or same([self.keys], [x.op.length])))
-                self.keys = x.op.length
+        """Before any casts, and reshapes of the batch."""
+        while _changes_nothing(x):
             x = self._take(x).inputs[0]
         return x
 
@@ -184,7 +180,7 @@ class _Match:
             return self._then(x.op, self._operand(x.inputs[0], scales), origin=x.origin)
         if isinstance(x.op, Cast) and x.inputs[0].dtype in HALVES and x.dtype == FLOAT32:
             return self._operand(x.inputs[0], scales)
-        if scales and _kind(x) in ("multiply", "divide") and self.uses[x] == 1 and x.inputs[1].size == 1 < x.size:
+        if scales and _kind(x) in ("multiply", "divide") and self.uses[x] == 1 and x.inputs[1].size == 1 != x.size:
             factor = self._then(Reshape(()), self.new[x.inputs[1]])
             self.modifiers.insert(0, (ScoreModifier(x.op, 0, 2), [factor]))  # type: ignore[arg-type]
             return self._then(Reshape(x.shape), self._operand(x.inputs[0], scales))
@@ -216,26 +212,15 @@ class _Match:
         return [getattr(modifier.op, "kind", "") for modifier, _ in self.modifiers]
 
     def _sees_a_key(self, band: Band) -> bool:
-        def at_least_0(size: Any) -> bool:
-            return (size if is_fixed(size) else size.low) >= 0
-
-        queries = self.queries.live if isinstance(self.queries, Capacity) else self.queries
-        keys = self.count if self.keys is None else self.keys
-        first = band.ahead is None or at_least_0(band.ahead)
+        first = band.ahead is None or at_most(0, band.ahead)
         if band.behind is None:
             return first
-        return (
-            first
-            and at_least_0(keys - queries - band.behind)
-            and (band.ahead is None or at_least_0(band.ahead - band.behind))
-        )
+        is_open = band.ahead is None or at_most(band.behind, band.ahead)
+        return first and is_open and at_most(self.queries + band.behind, self.count)
 
     def fused(self, capabilities: Capabilities) -> Tensor:
         (q, k), v = self.product.inputs, self.result.inputs[1]
-        _expect(0 < q.shape[-1] <= _MAX_WIDTH and v.shape[-1] <= _MAX_WIDTH and not isinstance(v.shape[-1], Capacity))
-        if self.keys is not None:
-            _expect(isinstance(v.op, Masked) and same((v.op.axis, v.op.length), (v.ndim - 2, self.keys)))
-            v = v.inputs[0]
+        _expect(is_fixed(q.shape[-1], v.shape[-1]) and 0 < q.shape[-1] <= _MAX_WIDTH and v.shape[-1] <= _MAX_WIDTH)
         q, k = (self._batched(self._operand(x, True), self.product.shape[:-2], True) for x in (q, k))
         k = self._then(Permute((*range(k.ndim - 2), k.ndim - 1, k.ndim - 2)), k)
         v = self._batched(self._operand(v, False), self.batch, True)
@@ -244,11 +229,10 @@ class _Match:
         _expect(4 + sum(not (x.size == 1 and known(x) is not None) for x in others) <= capabilities.max_buffers)
         for x in (q, k, v, *others):
             check_limits(x.shape)
-        op = Attention(
-            tuple(modifier for modifier, _ in self.modifiers), *band[:2], self.keys, self.safe, self.zeroes_nan
-        )
-        splits = min(int(self.count) // _MIN_SPLIT, 4 * capabilities.compute_units // math.prod(q.shape[:-1]))
-        if capabilities.kind == "gpu" and self.queries <= _FEW_QUERIES and splits >= 4 and q.ndim < 8:
+        op = Attention(tuple(modifier for modifier, _ in self.modifiers), *band[:2], self.safe, self.zeroes_nan)
+        keys = self.count if is_fixed(self.count) else min(bounds(self.count)[1], _USUAL_KEYS)
+        splits = min(keys // _MIN_SPLIT, 4 * capabilities.compute_units // max(1, typical(math.prod(q.shape[:-1]))))
+        if capabilities.kind == "gpu" and at_most(self.queries, _FEW_QUERIES) and splits >= 4 and q.ndim < 8:
             y = self._combined(self._then(replace(op, splits=splits), q, k, v, *others), splits)
         else:
             y = self._then(op, q, k, v, *others)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tileweld.dtypes import FLOAT16, FLOAT32, HALVES, INT32
-from tileweld.graph.primitives import Broadcast, Cast, Constant, Elementwise, Iota, Require, Reshape
+from tileweld.graph.primitives import Broadcast, Cast, Constant, Elementwise, Iota, Require, Reshape, Slice
 from tileweld.graph.reference import values
-from tileweld.graph.sizes import is_fixed, mentions_lengths
+from tileweld.graph.sizes import at_most, is_fixed, sizes_in
 from tileweld.graph.tensor import Array, Tensor
 
 #: Which axis of a tensor, counted from its end, runs along the queries, and which along the keys.
@@ -40,7 +40,7 @@ def known(x: Tensor, depth: int = 0) -> Array | None:
     """The value of a tensor of modest size, if a few steps make it from constants."""
     if isinstance(x.op, Constant):
         return x.op.value
-    if depth > 8 or x.size > _MOST_EVALUATED or mentions_lengths(x.op) or not (x.inputs or isinstance(x.op, Iota)):
+    if depth > 8 or sizes_in(x.op) or not at_most(x.size, _MOST_EVALUATED) or not (x.inputs or isinstance(x.op, Iota)):
         return None
     found = {}
     for each in x.inputs:
@@ -112,9 +112,18 @@ def _beneath(x: Tensor, axes: Axes) -> tuple[Tensor, Axes]:
                 return x, axes
             moved = dict(zip(new, old, strict=True))
             axes = moved.get(query or 0), moved.get(key or 0)
-        elif not isinstance(x.op, Broadcast | Require) and not (isinstance(x.op, Cast) and _loses_nothing(x)):
+        elif not (
+            isinstance(x.op, Broadcast | Require) or _is_live_part(x) or (isinstance(x.op, Cast) and _loses_nothing(x))
+        ):
             return x, axes
         x = x.inputs[0]
+
+
+def _is_live_part(x: Tensor) -> bool:
+    """Whether it cuts a table, such as a triangle of ones, down to live lengths. The table's band is then its own."""
+    if not isinstance(x.op, Slice) or any(x.op.starts) or {*x.op.steps} != {1}:
+        return False
+    return all(n == whole or not is_fixed(n) for n, whole in zip(x.shape, x.inputs[0].shape, strict=True))
 
 
 def _sum(terms: tuple[Tensor, ...], signs: tuple[int, ...], axes: Axes, depth: int) -> list[Any] | None:

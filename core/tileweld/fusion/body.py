@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tileweld.graph.primitives import Contraction, Elementwise, Reduce, Root
-from tileweld.graph.sizes import Size
+from tileweld.graph.primitives import Contraction, Elementwise, Iota, Reduce, Root
+from tileweld.graph.sizes import Lengths, Unknown, is_fixed, sizes_in, substituted, unknowns
 from tileweld.graph.tensor import Op, Shape
 
 
@@ -44,8 +44,6 @@ class BodyStep:
     #: A member is computed once for each of the kernel's positions, and is only ever used at that same position (or,
     #: beside a reduction, in that same row). Any other step is computed afresh wherever a member needs it.
     member: bool
-    #: The axes of which only a first part is needed, each with that part's length.
-    live: tuple[tuple[int, Size], ...] = ()
 
     @property
     def size(self) -> int:
@@ -53,8 +51,7 @@ class BodyStep:
 
     def spelled(self, op: str) -> str:
         inputs = ", ".join(f"%{step.number}" for step in self.inputs)
-        shape = f"{list(self.shape)}{self.live or ''}"
-        return f"%{self.number}{'*' * self.member}: {self.dtype}{shape} = {op}({inputs})"
+        return f"%{self.number}{'*' * self.member}: {self.dtype}{list(self.shape)} = {op}({inputs})"
 
     def __repr__(self) -> str:
         return self.spelled(repr(self.op))
@@ -99,20 +96,43 @@ class Body:
     in_place: tuple[tuple[int, int], ...] = ()
     #: If there are any, the kernel binds two more buffers: one that holds its offset in the report, and the report.
     range_checks: tuple[RangeCheck, ...] = ()
-    #: Whether its last read is the buffer of live lengths.
-    varies: bool = False
+    #: Those that its sizes are made of. If there are any, its last read is their buffer.
+    lengths: tuple[Unknown, ...] = ()
+    #: With lengths: which of its schedules this is for, from that for the least work to that for the most.
+    tier: int = 0
     #: The writes, by step, that a later kernel checks for underflow. In these, only what underflowed is -0.
     marked: tuple[int, ...] = ()
 
     @cached_property
     def key(self) -> str:
         """Names the kernel in stored tuning results, so it never changes for a kernel that a release could write."""
-        return "\n".join([*(step.spelled(step.op.KEY.format(**vars(step.op))) for step in self.steps), self._ending])
+        steps = (step.spelled(step.op.KEY.format(**vars(step.op))) for step in self.steps)
+        return "\n".join([*steps, self._ending, *[f"tier {self.tier}"] * bool(self.lengths)])
 
     @cached_property
     def text(self) -> str:
         """All that there is to it. Together with the capabilities and a schedule, this decides the blueprint."""
-        return "\n".join([*map(repr, self.steps), self._ending, *map(repr, self.range_checks), *map(str, self.marked)])
+        ranges = (f"{dim.name} from {dim.low} to {dim.high}" for dim in self.lengths)
+        checks = (*map(repr, self.range_checks), *map(str, self.marked))
+        return "\n".join([*map(repr, self.steps), self._ending, *checks, *ranges])
+
+    def at(self, lengths: Lengths) -> Body:
+        """With other lengths, or with exact ones. It still reads a length's value, so that no compiler folds that."""
+        new: dict[BodyStep, BodyStep] = {}
+        for step in self.steps:
+            op: Any = step.op
+            if sizes_in(op):
+                kept = ("start",) if isinstance(op, Iota) and is_fixed(*lengths.values()) else ()
+                op = replace(op, **{name: substituted(x, lengths) for name, x in vars(op).items() if name not in kept})
+            inputs = tuple(new[each] for each in step.inputs)
+            new[step] = replace(step, op=op, inputs=inputs, shape=substituted(step.shape, lengths))
+        checks = tuple(
+            check._replace(lines=substituted(check.lines, lengths)) if isinstance(check, Underflow) else check
+            for check in self.range_checks
+        )
+        dims = tuple(next(unknowns(lengths[dim.name]), dim) for dim in self.lengths)
+        writes = tuple(new[step] for step in self.writes)
+        return replace(self, steps=tuple(new.values()), writes=writes, range_checks=checks, lengths=dims)
 
     @property
     def _ending(self) -> str:
@@ -127,7 +147,11 @@ class Body:
         return hash(self.text)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Body) and self.text == other.text
+        return isinstance(other, Body) and (self.text, self.lengths, self.tier) == (
+            other.text,
+            other.lengths,
+            other.tier,
+        )
 
     @cached_property
     def members(self) -> tuple[BodyStep, ...]:

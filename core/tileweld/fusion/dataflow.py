@@ -14,6 +14,7 @@ from tileweld.fusion.body import Body, BodyStep, Literal, Parameter, Underflow
 from tileweld.fusion.reach import VIEWS
 from tileweld.graph.primitives import Reshape
 from tileweld.graph.primitives.sources import Extent
+from tileweld.graph.sizes import Guard, Unknown
 from tileweld.graph.tensor import Array, Shape
 
 
@@ -60,6 +61,8 @@ class Group:
     narrowest: Body | None = None
     #: For each of the body's range checks, how a message refers to its tensor, and that one's fingerprint.
     range_checked: tuple[tuple[str, str], ...] = ()
+    #: For one of a kernel's tiers: the lengths that it is launched for.
+    when: tuple[Guard, ...] = ()
 
     @property
     def slots(self) -> tuple[Edge, ...]:
@@ -137,6 +140,8 @@ class Plan:
     #: Whether float32 tensors may be stored as float16.
     half: bool
     constants: dict[Edge, Array]
+    #: What its symbolic sizes are made of.
+    lengths: tuple[Unknown, ...] = ()
     #: The same for the same model at other batch sizes and lengths. Only a plan with `half` has one.
     fingerprint: str = ""
     #: What `underflow.py` found, while the constants were at hand.

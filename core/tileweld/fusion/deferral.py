@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Mapping
 
 from tileweld.fusion.reach import Reaches
 from tileweld.graph.primitives import Cast, Elementwise, Reduce, Root
+from tileweld.graph.sizes import typical
 from tileweld.graph.tensor import Tensor
 
 #: The most that is worth computing again for each use.
@@ -20,7 +21,7 @@ def cost(ops: Iterable[object]) -> int:
 
 
 def _nbytes(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.size * tensor.dtype.itemsize for tensor in tensors)
+    return sum(typical(tensor.size) * tensor.dtype.itemsize for tensor in tensors)
 
 
 def _reads_many(tensor: Tensor) -> bool:

@@ -22,7 +22,6 @@ from tileweld.graph.primitives import (
     Concat,
     Constant,
     Contraction,
-    Custom,
     Materialize,
     Matmul,
     Permute,
@@ -31,7 +30,7 @@ from tileweld.graph.primitives import (
     Root,
     Unpack,
 )
-from tileweld.graph.sizes import need_the_same, needed
+from tileweld.graph.sizes import at_most, is_fixed, typical
 from tileweld.graph.tensor import Shape, Tensor, ancestors
 
 #: Operators in one kernel. An epilogue's code is repeated for each piece of a tile, so it gets fewer.
@@ -105,7 +104,7 @@ def _weighted(root: Tensor | None) -> Tensor | None:
 def _streams(root: Tensor | None) -> Tensor | None:
     """As `_weighted`, but only if the rows are few. Such products of one tensor can share their invocations."""
     rows = _weighted(root)
-    return rows if rows is not None and rows.size <= _FEW_ROWS * rows.shape[-1] else None
+    return rows if rows is not None and is_fixed(rows.size) and rows.size <= _FEW_ROWS * rows.shape[-1] else None
 
 
 def _are_independent(a: Cluster, b: Cluster) -> bool:
@@ -220,12 +219,8 @@ class _Grouper:
             return f"a kernel takes at most {limit} operators"
         if root is not None and isinstance(root.op, Reduce) and self.capabilities.max_iterations:
             sweeps = 1 + sum(isinstance(tensor.op, Reduce) for tensor in a.members | b.members)
-            if sweeps > most_sweeps(root.op.terms(root.inputs[0].shape), self.capabilities):
+            if sweeps > most_sweeps(typical(root.op.terms(root.inputs[0].shape)), self.capabilities):
                 return f"the device allows {self.capabilities.max_iterations:,} loop iterations"
-        if root is not None and isinstance(root.op, Custom) and needed(root.shape):
-            shapes = (x.shape for x in a.members | b.members)
-            if not all(shape == root.shape and need_the_same(shape, root.shape) for shape in shapes):
-                return f"{root.origin.operator} writes nothing past its lengths"
         reads, writes = self.boundary(a, b)
         # A contraction's weights are packed, so they need a buffer of their own if something else reads them too.
         twice = sum(isinstance(x.op, Contraction) and self.shares_weights(x) for x in a.members | b.members)
@@ -292,7 +287,8 @@ class _Grouper:
                 # Readers of one operand share its value.
                 uses[operand] = loads
         copies = max(1, -(-uses.total() // len(producer.writes)))
-        grows = user.size > producer.size and not (user.root is not None and isinstance(user.root.op, Append))
+        appends = user.root is not None and isinstance(user.root.op, Append)
+        grows = not at_most(user.size, producer.size) and not appends
         if (copies > 1 or grows) and price > CHEAP + 2:
             return
         weight = producer.weight * copies
@@ -329,10 +325,10 @@ class _Grouper:
         if isinstance(op, Reduce) or op.accesses[root.inputs.index(operand)] == "once":
             return True
         # An image with so few channels is loaded an element at a time anyway, so a cast on the way is cheap.
-        gathers = isinstance(op, Contraction) and op.accesses[0] == "image" and shapes[0][-1] < 8
+        gathers = isinstance(op, Contraction) and op.accesses[0] == "image" and at_most(shapes[0][-1], 7)
         if gathers and all(isinstance(tensor.op, Cast) for tensor in producer.members):
             return True
-        return price <= CHEAP // 2 and root.size * op.terms(*shapes) < _SMALL_ROOT
+        return price <= CHEAP // 2 and at_most(root.size * op.terms(*shapes), _SMALL_ROOT - 1)
 
     def merge_products(self) -> None:
         """Joins the products of the same rows, as for queries, keys and values, if each alone would idle the device."""

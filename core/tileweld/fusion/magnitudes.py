@@ -25,6 +25,7 @@ from tileweld.graph.primitives import (
     Unpack,
 )
 from tileweld.graph.primitives.sources import Extent
+from tileweld.graph.sizes import MAX_LENGTH, bounds, typical
 
 #: Float16's greatest value, and its least normal one.
 GREATEST, LEAST = 65504.0, 2.0**-14
@@ -136,7 +137,7 @@ class Flow:
 
     def growth(self, step: BodyStep) -> float:
         """A sum's size over that of its terms. Where their signs are mixed, n terms grow it by the square root of n."""
-        return float(_terms(step) ** (1 if self.bounds[step][0] >= 0 else 0.5))
+        return float(typical(_terms(step)) ** (1 if self.bounds[step][0] >= 0 else 0.5))
 
     def outliers(self, observed: Mapping[str, float]) -> dict[BodyStep, float]:
         """Estimates for the values that an unusual constant, or an `observed` size by fingerprint, makes unusual."""
@@ -211,7 +212,7 @@ def _terms(step: BodyStep) -> int:
 def _bound(step: BodyStep, operands: Sequence[Interval]) -> Interval:
     positive = all(low >= 0 for low, _ in operands)
     if is_sum(step):
-        most = math.prod(max(-low, high) for low, high in operands) * _terms(step)
+        most = math.prod(max(-low, high) for low, high in operands) * min(bounds(_terms(step))[1], MAX_LENGTH)
         return 0.0 if positive else -most, most
     if isinstance(step.op, Attention) and step.op.splits == 1:
         return min(operands[2][0], 0.0), max(operands[2][1], 0.0)

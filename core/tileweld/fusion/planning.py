@@ -19,11 +19,11 @@ from tileweld.fusion.storage import with_storage
 from tileweld.fusion.underflow import underflows
 from tileweld.graph.ops.call import acting_as
 from tileweld.graph.primitives import Append, Constant, Contraction, Iota, Reshape
-from tileweld.graph.sizes import mentions_lengths, needed
-from tileweld.graph.tensor import LENGTHS, Computation, Op, Shape, Tensor, ancestors, check_limits, is_oversized
+from tileweld.graph.sizes import is_fixed, sizes_in, unknowns
+from tileweld.graph.tensor import LENGTHS, Computation, Op, Tensor, ancestors, check_limits, is_oversized
 
 #: Positions are 32-bit, and a ragged tile overshoots its tensor a little.
-_MAX_ELEMENTS = 2**31 - 2**20
+MAX_POSITIONS = 2**31 - 2**20
 
 
 def plan(
@@ -43,7 +43,7 @@ def plan(
                 check_limits(tensor.shape)
     computation = prepare(simplify(computation, fuse=fuse), capabilities, fuse, half)
     clusters = cluster([tensor for tensor in computation.results if tensor.size], capabilities, fuse)
-    groups = tuple(_Extractor(each, capabilities.max_buffers).group(edges, lengths) for each in clusters)
+    groups = tuple(_Extractor(each).group(edges, lengths) for each in clusters)
     planned = Plan(
         inputs={name: edges[tensor] for name, tensor in computation.inputs.items()},
         outputs={name: edges[tensor] for name, tensor in computation.outputs.items()},
@@ -55,6 +55,7 @@ def plan(
         groups=groups,
         half=half,
         constants={edge: tensor.op.value for tensor, edge in edges.items() if isinstance(tensor.op, Constant)},
+        lengths=computation.lengths,
     )
     if half:
         planned = replace(planned, underflows=underflows(planned))
@@ -64,13 +65,9 @@ def plan(
             raise LimitError(
                 f"{group.name} needs {count} buffers, and the device binds {whole.max_buffers}. Use another."
             )
-        if (largest := max(step.size for step in group.body.steps)) > _MAX_ELEMENTS:
-            raise LimitError(f"{group.name} has {largest:,} elements, over the limit of {_MAX_ELEMENTS:,}. Split it.")
+        if (largest := max(step.size if is_fixed(step.size) else 0 for step in group.body.steps)) > MAX_POSITIONS:
+            raise LimitError(f"{group.name} has {largest:,} elements, over the limit of {MAX_POSITIONS:,}. Split it.")
     return planned
-
-
-def _plain(shape: Shape) -> Shape:
-    return tuple(map(int, shape))
 
 
 class _Edges(dict[Tensor, Edge]):
@@ -84,16 +81,14 @@ class _Edges(dict[Tensor, Edge]):
         label = repr(name) if name else f"{unnamed} at {origin.line}" if origin.line else unnamed
         measured = self.half and tensor.size and is_float(tensor.dtype)
         extent = tensor.op.extent if isinstance(tensor.op, Constant) and measured else None
-        return self.setdefault(tensor, Edge(name, label, _plain(tensor.shape), tensor.dtype, constant, extent))
+        return self.setdefault(tensor, Edge(name, label, tensor.shape, tensor.dtype, constant, extent))
 
 
 class _Extractor:
     """Copies a cluster, with the views that it reads through, into a `Body`. All is stored in the graph's own types."""
 
-    def __init__(self, source: Cluster, max_buffers: int) -> None:
+    def __init__(self, source: Cluster) -> None:
         self.cluster = source
-        #: With no buffer to spare for the live lengths, a kernel computes its whole capacity.
-        self.skips = len(source.reads) + len(source.writes) <= max_buffers
         self.steps: list[BodyStep] = []
         self.step_of: dict[Tensor, BodyStep] = {}
         self.reads: list[Tensor] = []
@@ -111,8 +106,8 @@ class _Extractor:
             self.step_of[tensor] = self._add(tensor, tensor.op, tuple(inputs))
 
         writes = sorted(source.writes, key=lambda tensor: tensor.serial)
-        varies = any(step.live or mentions_lengths(step.op) for step in self.steps)
-        if varies and lengths is not None:
+        dims = {dim for step in self.steps for dim in unknowns(*step.shape, *sizes_in(step.op))}
+        if dims and lengths is not None:
             self._read(lengths)
         root = source.root
         updated = self.reads.index(root.inputs[0]) if root is not None and isinstance(root.op, Append) else None
@@ -123,7 +118,7 @@ class _Extractor:
             write_types=tuple(tensor.dtype for tensor in writes),
             names=tuple(tensor.name or tensor.origin.operator for tensor in (*self.reads, *writes)),
             in_place=() if updated is None else ((updated, 0),),
-            varies=varies,
+            lengths=tuple(sorted(dims)),
         )
         origins = {origin: at for at, origin in enumerate(dict.fromkeys(tensor.origin for tensor in tensors))}
         owners = {self.step_of[tensor]: origins[tensor.origin] for tensor in tensors}
@@ -152,8 +147,7 @@ class _Extractor:
 
     def _add(self, tensor: Tensor, op: Op | Parameter | Literal, inputs: tuple[BodyStep, ...] = ()) -> BodyStep:
         member = tensor in self.cluster.members
-        shape, live = _plain(tensor.shape), needed(tensor.shape) if self.skips else ()
-        self.steps.append(BodyStep(len(self.steps), op, inputs, shape, tensor.dtype, member, live))
+        self.steps.append(BodyStep(len(self.steps), op, inputs, tensor.shape, tensor.dtype, member))
         return self.steps[-1]
 
     def _operand(self, tensor: Tensor) -> BodyStep:

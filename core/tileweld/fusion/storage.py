@@ -16,6 +16,7 @@ from tileweld.fusion.dataflow import Edge, Group, Plan
 from tileweld.fusion.magnitudes import GREATEST, LEAST, Flow, fits
 from tileweld.fusion.underflow import behind_views
 from tileweld.graph.primitives import Attention, Cast, Contraction, Matmul, Reshape, Root
+from tileweld.graph.sizes import is_fixed, typical
 
 _NO_ROOM = "the device binds too few buffers to watch it"
 #: With fewer elements, a row or a column may be tiny by chance.
@@ -89,7 +90,7 @@ class _Chooser:
                 self.types[edge] = FLOAT32
                 wide.append((edge.label, self.within_norms[step]))
             elif edge.dtype == FLOAT32 and self.half:
-                swept = edge.size == body.positions > 1
+                swept = edge.size == body.positions != 1
                 self.least[edge] = FLOAT16 if swept else FLOAT32
                 reason = self.reasons.get(step, "" if swept else "it is too small to matter")
                 if narrowed(step, edge.label, reason, edge in self.checkers):
@@ -164,23 +165,28 @@ class _Chooser:
     def _underflow(self, step: BodyStep, rounded: BodyStep) -> Underflow:
         """The range check on a step that has the values of the one that is `rounded`."""
         shape = step.shape or (1,)
-        widths = range(shape[-1], step.size, shape[-1])
-        width = next((n for n in widths if n >= _SHORTEST_ROW and step.size % n == 0), step.size)
+        if is_fixed(step.size):
+            widths = range(shape[-1], step.size, shape[-1])
+            width = next((n for n in widths if n >= _SHORTEST_ROW and step.size % n == 0), step.size)
+        else:
+            width = next(n for n in reversed(shape) if n != 1)
         lines = {(width, 1)}
-        if len(shape) > 1 and shape[-1] > 1:
+        if len(shape) > 1 and shape[-1] != 1:
             lines.update((length, shape[-1]) for length in self._columns(rounded, step))
         margin = 2.0 ** math.floor(math.log2(self.underflows[rounded]))
-        return Underflow(step.number, tuple(sorted(lines)), LEAST * margin)
+        return Underflow(
+            step.number, tuple(sorted(lines, key=lambda line: [*map(typical, line), repr(line)])), LEAST * margin
+        )
 
     def _columns(self, rounded: BodyStep, step: BodyStep) -> Iterator[int]:
         """The length of its columns, for each use in which a run's data can make one of them tiny and yet matter."""
         height = step.size // step.shape[-1]
-        is_tall = not step.live and height >= _SHORTEST_COLUMN
+        is_tall = is_fixed(height) and height >= _SHORTEST_COLUMN
         is_given = rounded in self.flow.unmixed and rounded not in self.mixed
         for operand, user in self._uses(rounded):
             first, weights = user.inputs[0], self.flow.constants.get(user.inputs[-1])
             if isinstance(user.op, Matmul) and operand is not first and operand.shape[-2:] == step.shape[-2:]:
-                if not step.live and step.shape[-2] >= _SHORTEST_ROW:
+                if is_fixed(step.shape[-2]) and step.shape[-2] >= _SHORTEST_ROW:
                     yield step.shape[-2]
             elif is_given and isinstance(user.op, Contraction) and weights is not None and weights.lines:
                 peaks = weights.lines[user.op.depth_axis if self.flow.mixes(user) else user.op.output_axis]
@@ -219,7 +225,7 @@ class _Chooser:
 
 def _check_size(edge: Edge, dtype: np.dtype, capabilities: Capabilities) -> None:
     size, limit = -(-edge.size * dtype.itemsize // 16) * 16, capabilities.max_buffer_bytes
-    if size > limit:
+    if is_fixed(size) and size > limit:
         raise LimitError(
             f"{edge} takes {size:,} bytes, and the device's buffers hold at most {limit:,}. "
             "Use a smaller batch, float16, or another device."

@@ -41,6 +41,7 @@ from tileweld.graph.primitives import (
     Unpack,
 )
 from tileweld.graph.primitives.sources import Extent, chunks
+from tileweld.graph.sizes import at_most, exact_quotient, is_fixed, typical
 from tileweld.graph.tensor import Array, Shape
 from tileweld.memo import page_out
 
@@ -159,7 +160,9 @@ class _Analysis:
         if isinstance(step.op, _PLAIN_VIEWS):
             return _viewed(step, x, flow.operands[step][0].shape)
         match step.op:
-            case Concat(axis) if axis == rank - 1 or any(each.size.shape[axis + 1] > 1 for each in operands):
+            case Concat(axis) if is_fixed(step.shape[axis]) and (
+                axis == rank - 1 or any(each.size.shape[axis + 1] > 1 for each in operands)
+            ):
                 return _concatenated(operands, [each.shape[axis] for each in step.inputs], axis + 1)
             case Gather(axis):
                 spread = (1,) * len(step.inputs[1].shape)
@@ -195,7 +198,7 @@ class _Analysis:
         operands, rank = self.flow.operands[step], len(step.shape)
         if isinstance(step.op, Literal):
             return _scenarios(step.op.value, rank)
-        if step in self.flow.constants and step.size <= _MOST_ELEMENTS:
+        if step in self.flow.constants and at_most(step.size, _MOST_ELEMENTS):
             return _scenarios(1.0, rank) * np.nan_to_num(self.plan.constants[self.edges[step]].astype(np.float64))
         if not budget or not operands or not (isinstance(step.op, _PLAIN_VIEWS) or kind(step) in _AFFINE):
             return _scenarios(0.0, rank)
@@ -300,6 +303,9 @@ def _viewed(step: BodyStep, x: _Estimate, shape: Shape) -> _Estimate:
         case Broadcast():
             return _with_rank(x, len(step.shape))
         case Slice() | Pad():
+            starts = step.op.starts if isinstance(step.op, Slice) else step.op.before
+            for axis, sizes in enumerate(zip(step.shape, starts, strict=True), 1):
+                x = x if is_fixed(*sizes) else _least_along(x, axis)
             return x.mapped(functools.partial(_cut_or_padded, step))
     return x
 
@@ -404,9 +410,9 @@ def _reshaped(x: _Estimate, old: Shape, new: Shape) -> _Estimate:
     if varying := [axis for axis, extent in enumerate(x.size.shape[1:]) if extent > 1]:
         first, end = varying[0], varying[-1] + 1
         outer, inner = math.prod(old[:first]), math.prod(old[end:])
-        start = max(at for at in range(len(new) + 1) if outer % math.prod(new[:at]) == 0)
-        stop = min(at for at in range(start, len(new) + 1) if inner % math.prod(new[at:]) == 0)
-        if math.prod(new[start:stop]) <= max(4 * _MOST_ELEMENTS, x.size[0].size):
+        start = max(at for at in range(len(new) + 1) if exact_quotient(outer, math.prod(new[:at])))
+        stop = min(at for at in range(start, len(new) + 1) if exact_quotient(inner, math.prod(new[at:])))
+        if is_fixed(*new[start:stop]) and math.prod(new[start:stop]) <= max(4 * _MOST_ELEMENTS, x.size[0].size):
             run = (outer // math.prod(new[:start]), *old[first:end], inner // math.prod(new[stop:]))
             shape = (-1, *(1,) * start, *new[start:stop], *(1,) * (len(new) - stop))
 
@@ -481,7 +487,7 @@ def _matmul(a: _Estimate, b: _Estimate, depth: int) -> _Estimate:
         left, right = left**2, right**2
         if left.shape[-1] != right.shape[-2]:
             left, right = left.mean(-1, keepdims=True), right.mean(-2, keepdims=True)
-        return np.sqrt(left @ right * (depth / left.shape[-1]))
+        return np.sqrt(left @ right * (typical(depth) / left.shape[-1]))
 
     if a.size[0].size * b.size.shape[-1] > _MOST_ELEMENTS * a.size.shape[-1]:
         a = _least_along(a, a.size.ndim - 2)

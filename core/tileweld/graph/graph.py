@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from tileweld.dtypes import as_dtype
 from tileweld.errors import GraphError
+from tileweld.graph.lengths import at_lengths
 from tileweld.graph.measure import Measure
 from tileweld.graph.ops import call
 from tileweld.graph.ops.checks import anywhere
-from tileweld.graph.padding import pad_to
 from tileweld.graph.primitives import Constant, Gather, Input, Require
 from tileweld.graph.reference import evaluate
 from tileweld.graph.sizes import Size, is_fixed
@@ -114,5 +114,5 @@ def reference(graph: Graph, feeds: Mapping[str, Any]) -> dict[str, Array]:
     if (inputs := Measure(computation := graph.computation())).dims:
         shapes = {name: np.shape(feeds[name]) for name in graph.inputs if name in feeds}
         if shapes.keys() == graph.inputs.keys():
-            computation = pad_to(computation, inputs.lengths(shapes), {})
+            computation = at_lengths(computation, inputs.lengths(shapes))
     return evaluate(computation, feeds)

@@ -14,7 +14,7 @@ Interval = tuple[int, int]
 _ANY: Interval = (-(2**64), 2**64)
 #: They give elements of their first operand, or else of any operand.
 _OF_THE_FIRST = p.Reshape | p.Permute | p.Broadcast | p.Slice | p.Gather | p.Materialize | p.Require
-_OF_ANY = p.Pad | p.Concat | p.Masked
+_OF_ANY = p.Pad | p.Concat
 
 
 def fits_int32(interval: Interval) -> bool:

@@ -4,14 +4,18 @@ Operators compute with them as with integers. A question about a size (`==`, `<`
 
 - The bounds of the Dims prove the answer for all lengths.
 - While an operator is applied, it gets one answer, and the graph a `Guard` that each run must meet.
-- Anywhere else it raises. That includes every stage after the graph is built.
+- Anywhere else it raises.
 
 `same`, `is_exactly` and `is_empty` ask only what is proved. They suit a shortcut whose general case is always right.
+
+Once a graph is built, its sizes become `LiveSize`s, which fusion and the kernels compute with.
 """
 
 from __future__ import annotations
 
 import functools
+import hashlib
+import itertools
 import math
 import operator
 from collections import Counter
@@ -37,6 +41,8 @@ class Unknown(NamedTuple):
     high: int
     #: The length that a model is being read for. A user's Dim has none.
     example: int | None = None
+    #: Its place among the lengths that kernels read, if it is one of a `LiveSize`.
+    slot: int | None = None
 
     def __str__(self) -> str:
         return self.name
@@ -50,10 +56,17 @@ class Quotient:
 
     @functools.cached_property
     def dividend(self) -> Size:
-        return Size(self.terms)
+        return _size(self.terms)
+
+    @functools.cached_property
+    def _text(self) -> str:
+        return f"(({self.dividend}) // {self.divisor})"
 
     def __str__(self) -> str:
-        return f"(({self.dividend}) // {self.divisor})"
+        return self._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
 
 
 Monomial = tuple[Unknown | Quotient, ...]
@@ -92,7 +105,14 @@ def _collected(terms: Iterable[tuple[Monomial, Any]]) -> Counter[Monomial]:
 def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Any:
     totals = _collected(terms)
     kept = sorted((term for term in totals.items() if term[1]), key=lambda term: (-len(term[0]), [*map(str, term[0])]))
-    return Size(tuple(kept)) if kept and kept[0][0] else totals[()]
+    return _size(tuple(kept)) if kept and kept[0][0] else totals[()]
+
+
+@functools.lru_cache(4096)
+def _size(terms: Terms) -> Size:
+    first = terms[0][0][0]
+    is_live = first.slot is not None if isinstance(first, Unknown) else isinstance(first.dividend, LiveSize)
+    return LiveSize(terms) if is_live else Size(terms)
 
 
 # A model's layers repeat the same few sums and products.
@@ -149,12 +169,17 @@ def _is_whole(value: Any) -> bool:
 class Size:
     """It is never a constant: arithmetic that ends in one gives an int."""
 
-    __slots__ = ("high", "low", "terms")
-
     def __init__(self, terms: Terms) -> None:
         #: The highest degree first.
         self.terms = terms
-        self.low, self.high = _bounds(terms)
+
+    @functools.cached_property
+    def low(self) -> int:
+        return _bounds(self.terms)[0]
+
+    @functools.cached_property
+    def high(self) -> int:
+        return _bounds(self.terms)[1]
 
     def at(self, lengths: Lengths, divide: Callable[[Any, int], Any] = operator.floordiv) -> Any:
         """Its value, for lengths by name. They may be numbers, other sizes, or a kernel's expressions."""
@@ -211,7 +236,7 @@ class Size:
         return -self + other
 
     def __floordiv__(self, other: Any) -> Any:
-        if isinstance(other, Size) and (exact := self._exact_quotient(other)) is not None:
+        if isinstance(other, Size) and (exact := exact_quotient(self, other)) is not None:
             return exact
         if not _is_whole(other):
             return NotImplemented
@@ -230,17 +255,7 @@ class Size:
                 monomial for monomial, _ in offset
             ):
                 return whole + (inner + first * _polynomial(offset)) // (first * divisor)
-        return whole + Size((((Quotient(rest.terms, divisor),), 1),))
-
-    def _exact_quotient(self, divisor: Size) -> Any:
-        (lead, scale), quotient, rest = divisor.terms[0], 0, self
-        while isinstance(rest, Size):
-            monomial, coefficient = rest.terms[0]
-            if coefficient % scale or Counter(lead) - Counter(monomial):
-                return None
-            term = _polynomial([(tuple((Counter(monomial) - Counter(lead)).elements()), coefficient // scale)])
-            quotient, rest = quotient + term, rest - term * divisor
-        return None if rest else quotient
+        return whole + _size((((Quotient(rest.terms, divisor),), 1),))
 
     def __rfloordiv__(self, other: Any) -> Any:
         return other // int(self) if other else 0
@@ -314,6 +329,44 @@ class Size:
         return self.at({x.name: x.high if x.example is None else x.example for x in unknowns(self)})
 
 
+def _remembered(step: Callable[[Any, Any], Any]) -> Any:
+    """Kernels repeat the same few steps many times over."""
+    cached = functools.lru_cache(2**14)(step)
+    return lambda size, other: cached(size, other) if type(other) in (int, LiveSize) else step(size, other)
+
+
+class LiveSize(Size):
+    """A size in a graph that is being compiled for all lengths. It records no guard, so it answers only what is proved.
+
+    Two are equal if they are the same polynomial, and it is true since it may be other than 0. Code that is right for
+    sizes that differ is right where they happen to agree. `<` and `>` raise unless the bounds decide: ask `at_most` for
+    a proof, or compare `typical` values where only speed depends on the answer.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Size) and self.terms == other.terms)
+
+    def __hash__(self) -> int:
+        return self.rank
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LiveSize, (self.terms,)
+
+    @functools.cached_property
+    def rank(self) -> int:
+        """Tells it from other sizes of its graph, and sorts it after any integer."""
+        return 1 << 128 | int.from_bytes(hashlib.sha256(repr(self).encode()).digest()[:16])
+
+    __add__ = __radd__ = _remembered(Size.__add__)
+    __sub__ = _remembered(Size.__sub__)
+    __mul__ = __rmul__ = _remembered(Size.__mul__)
+    __floordiv__ = _remembered(Size.__floordiv__)
+
+    @functools.cached_property
+    def typical(self) -> int:
+        return self._example()
+
+
 def _note(guard: Guard) -> None:
     if (notes := noting.get()) is None:
         raise GraphError(f"whether {guard} shows only in a run, so Python can't branch on it")
@@ -324,14 +377,12 @@ def _end(factor: Unknown | Quotient, end: str) -> int:
     return getattr(factor, end) if isinstance(factor, Unknown) else getattr(factor.dividend, end) // factor.divisor
 
 
-def unknown(name: str, low: int, high: int, example: int | None = None) -> Any:
-    return Size((((Unknown(name, low, high, example),), 1),))
+def unknown(name: str, low: int, high: int, example: int | None = None, slot: int | None = None) -> Any:
+    return _size((((Unknown(name, low, high, example, slot),), 1),))
 
 
 class Dim(Size):
     """A size from 0 to `max` that each run takes from its inputs. Dims of one name are one size."""
-
-    __slots__ = ()
 
     def __init__(self, name: str, max: int) -> None:
         if not isinstance(name, str) or not name:
@@ -346,11 +397,98 @@ class Dim(Size):
 
 
 def is_at_most(a: Any, b: Any) -> bool:
-    """a <= b. With no example to go by, it is taken for granted if any lengths allow it."""
-    if isinstance(gap := b - a, Size) and gap._example() is None and gap.low < 0 <= gap.high:
+    """a <= b, as a check of an operator's operands. With no example, it is assumed if any lengths allow it."""
+    if isinstance(gap := b - a, LiveSize):
+        return True  # It was checked when the graph was built.
+    if isinstance(gap, Size) and gap._example() is None and gap.low < 0 <= gap.high:
         _note(Guard(gap, ">="))
         return True
     return a <= b
+
+
+def at_most(a: Any, b: Any) -> bool:
+    """Whether a <= b is proved for all lengths."""
+    return _is_never_negative(gap) if isinstance(gap := b - a, Size) else gap >= 0
+
+
+@functools.lru_cache(2**14)
+def _is_never_negative(size: LiveSize) -> bool:
+    """Beyond the bounds: n * m - m is (n - 1) * m. So it writes each factor as its least value plus something."""
+    if size.typical < 0:
+        return False
+    shifted: Counter[Monomial] = Counter()
+    for monomial, coefficient in size.terms:
+        for kept in itertools.product((False, True), repeat=len(monomial)):
+            least = math.prod(_end(x, "low") for x, keeps in zip(monomial, kept, strict=True) if not keeps)
+            shifted[tuple(itertools.compress(monomial, kept))] += coefficient * least
+    return min(shifted.values()) >= 0 or size.low >= 0
+
+
+def typical(size: Any) -> int:
+    """Its value at the lengths that schedules are chosen for. No result may depend on that."""
+    return size.typical if isinstance(size, LiveSize) else size
+
+
+def common_factor(size: Any) -> int:
+    """The greatest number that is proved to divide it."""
+    return math.gcd(*(coefficient for _, coefficient in size.terms)) if isinstance(size, Size) else size
+
+
+def divide(a: Any, b: Any) -> tuple[Any, Any]:
+    """The quotient and the remainder of two polynomials, as far as whole terms divide."""
+    return _divide(_terms(a), _terms(b))
+
+
+@functools.lru_cache(4096)
+def _divide(a: Terms, b: Terms) -> tuple[Any, Any]:
+    (lead, scale), divisor, quotient, rest = b[0], _polynomial(b), 0, _polynomial(a)
+    while isinstance(rest, Size):
+        monomial, coefficient = rest.terms[0]
+        if coefficient % scale or Counter(lead) - Counter(monomial):
+            break
+        term = _polynomial([(tuple((Counter(monomial) - Counter(lead)).elements()), coefficient // scale)])
+        quotient, rest = quotient + term, rest - term * divisor
+    return quotient, rest
+
+
+def exact_quotient(a: Any, b: Any) -> Any:
+    """a / b, or None unless that is proved to leave no remainder."""
+    if not isinstance(b, Size):
+        return None if common_factor(a) % b else a // b
+    quotient, rest = divide(a, b)
+    return None if isinstance(rest, Size) or rest else quotient
+
+
+def greatest(size: Any, lows: Lengths, highs: Lengths) -> int:
+    """A bound on its value for lengths between those."""
+    if not isinstance(size, Size):
+        return size
+
+    def factor(x: Unknown | Quotient, ends: Lengths) -> int:
+        return ends[x.name] if isinstance(x, Unknown) else x.dividend.at(ends) // x.divisor
+
+    return sum(c * math.prod([factor(x, highs if c > 0 else lows) for x in monomial]) for monomial, c in size.terms)
+
+
+def substituted(value: Any, lengths: Lengths) -> Any:
+    """A size, or nested tuples with sizes among them, at these lengths."""
+    if type(value) is tuple:
+        return tuple([substituted(each, lengths) for each in value])
+    return value_of(value, lengths)
+
+
+def to_json(size: Any) -> Any:
+    def factor(x: Unknown | Quotient) -> Any:
+        return [*x] if isinstance(x, Unknown) else {"dividend": to_json(x.dividend), "divisor": x.divisor}
+
+    return [[[*map(factor, m)], c] for m, c in size.terms] if isinstance(size, Size) else size
+
+
+def from_json(data: Any) -> Any:
+    def factor(x: Any) -> Unknown | Quotient:
+        return Unknown(*x) if isinstance(x, list) else Quotient(from_json(x["dividend"]).terms, x["divisor"])
+
+    return _polynomial((tuple(map(factor, m)), c) for m, c in data) if isinstance(data, list) else data
 
 
 def bounds(size: Any) -> tuple[int, int]:
@@ -379,9 +517,10 @@ def is_fixed(*sizes: Any) -> bool:
     return not any(isinstance(size, Size) for size in sizes)
 
 
-def mentions_lengths(op: object) -> bool:
-    """Whether a primitive has a symbolic size as one of its attributes."""
-    return not is_fixed(*vars(op).values())
+def sizes_in(op: object) -> list[Size]:
+    """The symbolic sizes among a primitive's attributes."""
+    values = (each for value in vars(op).values() for each in (value if type(value) is tuple else (value,)))
+    return [value for value in values if isinstance(value, Size)]
 
 
 def same(a: Iterable[Any], b: Iterable[Any]) -> bool:
@@ -403,43 +542,3 @@ def dividends(size: Size) -> Iterator[Size]:
     for factor in (x for monomial, _ in size.terms for x in monomial if isinstance(x, Quotient)):
         yield factor.dividend
         yield from dividends(factor.dividend)
-
-
-class Capacity(int):
-    """The capacity of an axis in a graph of fixed shapes, of which only the first `live` + `margin` are ever needed.
-
-    That lets kernels skip work, and changes no result: arithmetic that forgets it is safe.
-    """
-
-    live: Size
-    #: What a window reads past the live length, as its padding.
-    margin: int
-
-    def __new__(cls, capacity: int, live: Size, margin: int = 0) -> Capacity:
-        padded = super().__new__(cls, capacity)
-        padded.live, padded.margin = live, margin
-        return padded
-
-    def __add__(self, other: Any) -> Any:
-        if type(other) is not int:
-            return int(self) + other
-        return Capacity(int(self) + other, self.live + other) if other else self
-
-    __radd__ = __add__
-
-    def __sub__(self, other: Any) -> Any:
-        return self + -other
-
-    def __floordiv__(self, other: Any) -> Any:
-        return (
-            Capacity(int(self) // other, self.live // other) if type(other) is int and other > 0 else int(self) // other
-        )
-
-
-def needed(shape: Iterable[int]) -> tuple[tuple[int, Size], ...]:
-    """The axes of which only a part is needed, each with that part's length."""
-    return tuple((axis, n.live + n.margin) for axis, n in enumerate(shape) if type(n) is Capacity)
-
-
-def need_the_same(a: Iterable[int], b: Iterable[int]) -> bool:
-    return [(axis, size.terms) for axis, size in needed(a)] == [(axis, size.terms) for axis, size in needed(b)]

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileweld.errors import GraphError, LimitError
-from tileweld.graph.sizes import Guard, Size
+from tileweld.graph.sizes import Guard, Size, Unknown
 
-#: Until a graph is padded or bound to exact lengths, a size may be a `Size`, which acts as an int.
+#: A size may be a `Size`, which acts as an int.
 Shape = tuple[int, ...]
 Array = NDArray[Any]
 
@@ -27,7 +27,7 @@ MAX_TABLE = 2**27
 MAX_NODES = 500_000
 #: The name of a last input that a Program feeds itself, for random numbers: a random int32, and the number of the run.
 RUN_STATE = "\0run"
-#: The name of the input that has the live lengths, in a graph that is padded to fixed shapes.
+#: The name of the input that has the live lengths, in a graph that is compiled for all of them.
 LENGTHS = "\0lengths"
 
 
@@ -191,6 +191,8 @@ class Computation:
     #: The same for inputs whose range isn't that of the type that holds them, such as int16 and uint32.
     input_types: dict[str, np.dtype] = field(default_factory=dict)
     guards: dict[Guard, str] = field(default_factory=dict)
+    #: What its `LiveSize`s are made of, in the order of the input `LENGTHS`.
+    lengths: tuple[Unknown, ...] = ()
     #: Whether its int64 inputs take only values that fit an int32. Each run makes sure of that.
     narrow_inputs: bool = False
     #: Once it is legalized: the shapes of the int64 inputs and outputs whose tensors are their words, two by two.

@@ -1,5 +1,6 @@
 """The kernel families. Each lists the schedules that suit a group on a device, and writes a blueprint for one."""
 
+import itertools
 from collections.abc import Iterator
 from functools import cache, lru_cache
 
@@ -19,10 +20,12 @@ __all__ = [
     "ConstantLayout",
     "Schedule",
     "default_schedule",
+    "is_tiered",
     "is_valid",
     "layout",
     "schedules",
     "smaller_schedule",
+    "specialized",
     "write",
 ]
 
@@ -59,6 +62,18 @@ def smaller_schedule(body: Body, schedule: Schedule, capabilities: Capabilities)
 
 def is_valid(body: Body, schedule: Schedule, capabilities: Capabilities) -> bool:
     return schedule in _candidates(body, capabilities)
+
+
+def is_tiered(body: Body) -> bool:
+    return _family(body).tiered
+
+
+def specialized(body: Body, schedule: Schedule, exact: Body, capabilities: Capabilities) -> Iterator[Schedule]:
+    """The schedules of a body at its exact lengths that give the bits of this one, the best guess first."""
+    order = _family(body).order
+    wanted = order(body, schedule, capabilities)
+    candidates = itertools.chain(_candidates(exact, capabilities), [schedule])
+    return (each for each in candidates if order(exact, each, capabilities) == wanted)
 
 
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> Blueprint:

@@ -18,6 +18,7 @@ from tileweld.errors import LimitError
 from tileweld.fusion.body import Body, BodyStep, Literal
 from tileweld.graph.primitives import Bitcast, Cast, Custom, Elementwise, Iota
 from tileweld.graph.primitives.custom import Extent, Length, Statement
+from tileweld.graph.sizes import at_most, bounds, is_fixed, typical
 from tileweld.kernels.casts import cast, wrap
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
 from tileweld.kernels.family import Family
@@ -35,17 +36,20 @@ def _root(body: Body) -> tuple[BodyStep, Custom]:
     return body.root, body.root.op
 
 
-def _capacity(root: BodyStep, extent: Extent) -> int:
+def _count(root: BodyStep, extent: Extent) -> int:
     if not isinstance(extent, Length):
         return extent
     op = root.inputs[extent.operand].op
     assert isinstance(op, Literal | Iota)
-    return max(0, int(op.value) if isinstance(op, Literal) else op.start.high)
+    return max(0, int(op.value)) if isinstance(op, Literal) else op.start
 
 
 def _grid(body: Body) -> list[int]:
     root, op = _root(body)
-    if math.prod(grid := [max(1, _capacity(root, extent)) for extent in op.script.grid]) > _SAFE:
+    grid = [_count(root, extent) or 1 for extent in op.script.grid]
+    if not all(at_most(0, count) for count in grid):
+        raise LimitError(f"A kernel's grid {tuple(grid)} may be negative")
+    if typical(math.prod(grid)) > _SAFE:
         raise LimitError(f"A kernel's grid {tuple(grid)} has over {_SAFE:,} invocations. Let each do more in a loop")
     return grid
 
@@ -80,7 +84,7 @@ class _Invocation:
         for each in body:
             match each.kind, each.args:
                 case "loop", _:
-                    if count := _capacity(self.root, each.detail):
+                    if count := _count(self.root, each.detail):
                         with k.loop(count) as counter, k.when(self.below(counter, each.detail)):
                             tiles[each.number] = [counter]
                             self.run(each.body)
@@ -140,7 +144,7 @@ class _Invocation:
 
     def below(self, index: Index, extent: Extent) -> Expr:
         if isinstance(extent, Length):
-            return self.k.value(index) < self.load(extent.operand, [])
+            extent = _count(self.root, extent)
         return self.k.inside(index, extent) if extent else self.k.constant(False, "bool")
 
     def load(self, number: int, coordinates: Sequence[Element]) -> Expr:
@@ -165,7 +169,9 @@ def _as_index(kind: str, operands: Sequence[Element]) -> Index | None:
             result = a * b.offset
         case _:
             return None
-    reach = abs(result.offset) + sum(abs(factor) * atom.high for atom, factor in result.terms)
+    if not is_fixed(result.offset, *(factor for _, factor in result.terms)):
+        return None
+    reach = abs(result.offset) + sum(abs(factor) * bounds(atom.high)[1] for atom, factor in result.terms)
     return result if reach < _SAFE else None
 
 

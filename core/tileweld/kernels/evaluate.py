@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.index import Index
@@ -19,17 +18,20 @@ from tileweld.graph.primitives import (
     Elementwise,
     Gather,
     Iota,
-    Masked,
     Materialize,
     Pad,
     Reduce,
     Root,
     Unpack,
 )
+from tileweld.graph.sizes import at_most
 from tileweld.kernels.casts import cast, wrap
-from tileweld.kernels.lengths import Lengths, by_lane
 from tileweld.kernels.place import Place, loads
 from tileweld.kernels.range_checks import RangeChecker, with_underflow_marked
+
+
+def by_lane(k: Writer, index: Index, lanes: int) -> Expr:
+    return vector([k.value(index.at_lane(lane)) for lane in range(lanes if index.varies else 1)])
 
 
 class Tensors:
@@ -47,8 +49,9 @@ class Tensors:
             step: shared.get(at) or Sampler(k, k.buffer(body.names[len(self.reads) + at], "write"), dtype)
             for at, (step, dtype) in enumerate(zip(body.writes, body.write_types, strict=True))
         }
-        self.lengths = Lengths(k, self.reads[-1].buffer if body.varies else None)
-        self.range_checker = RangeChecker(k, body, self._live_values)
+        if body.lengths:
+            k.read_lengths(self.reads[-1].buffer, body.lengths)
+        self.range_checker = RangeChecker(k, body, self._values)
         #: What a `Point` computes.
         self.members = body.members
         #: The values of the body's `statistics`, once a kernel has found them.
@@ -68,20 +71,15 @@ class Tensors:
                 yield section, k.assume(group, count)
             group -= count
 
-    def skip_unless_needed(self, first: Index, last: Index) -> None:
-        """Takes the span of positions that the invocation writes; that of the workgroup, if there are barriers."""
-        self.lengths.skip_unless_needed([(step, first, last) for step in self.writes])
-
-    def watched(self, step: BodyStep, place: Callable[[], Place], value: Expr) -> Expr:
-        """Passes a value through its range check, if it has one. Elements past a live length don't count."""
+    def watched(self, step: BodyStep, value: Expr) -> Expr:
+        """Passes a value through its range check, if it has one."""
         self.range_checker.rounds(step)
         if step.number in self.range_checker.peaks:
-            self.range_checker.watch(step, self.k.select(self.lengths.has(step, place, value.lanes), value, 0))
+            self.range_checker.watch(step, value)
         return value
 
-    def _live_values(self, step: BodyStep, position: Index, lanes: int) -> Expr:
-        place = Place(step.shape, position)
-        return self.k.select(self.lengths.has(step, lambda: place, lanes), Evaluator(self, lanes).at(step, place), 0)
+    def _values(self, step: BodyStep, position: Index, lanes: int) -> Expr:
+        return Evaluator(self, lanes).at(step, Place(step.shape, position))
 
 
 class Evaluator:
@@ -111,7 +109,7 @@ class Evaluator:
             case Parameter(index):
                 return self.tensors.reads[index].load(place.position, self.lanes, self.block)
             case Iota(_, start, stride):
-                return self.tensors.lengths.value(start) + by_lane(k, place.position, self.lanes) * stride
+                return k.size(start) + by_lane(k, place.position, self.lanes) * stride
             case Pad(before):
                 return self._pad(step, place, before)
             case Concat(axis):
@@ -127,8 +125,6 @@ class Evaluator:
         match step.op:
             case Elementwise() as op:
                 return wrap(op.arithmetic(k, *operands, dtype=step.inputs[-1].dtype), step.dtype)
-            case Masked(axis, length):
-                return k.select(self.tensors.lengths.below(place.coordinates[axis], length, self.lanes), *operands)
             case Bitcast(dtype):
                 return operands[0].bitcast(register_type(dtype))
             case Cast(dtype, rounds):
@@ -152,7 +148,7 @@ class Evaluator:
         parts, start = [], 0
         for source in step.inputs:
             extent = source.shape[axis]
-            if along.high >= start and along.low < start + extent:
+            if not (at_most(along.high, start - 1) or at_most(start + extent, along.low)):
                 parts.append((source, along - start))
             start += extent
         if not all(is_uniform([at], [source.shape[axis]], self.lanes) for source, at in parts):
@@ -193,7 +189,7 @@ class Evaluator:
         if any(at.varies for at in which.coordinates):
             return self._lane_by_lane(step, place)
         index = self.at(indices, which)
-        index = k.minimum(k.maximum(k.select(index < 0, index + extent, index), 0), extent - 1)
+        index = k.minimum(k.maximum(k.select(index < 0, index + k.size(extent), index), 0), k.size(extent - 1))
         coordinates = [*place.coordinates[:axis], k.index(index, 0, extent - 1), *place.coordinates[end:]]
         return self.at(source, Place(source.shape, coordinates))
 
@@ -231,8 +227,7 @@ class Point(Evaluator):
 
     def store(self, steps: Iterable[BodyStep] | None = None) -> None:
         for step in self.tensors.writes if steps is None else steps:
-            value = self.values[step].widen(self.lanes) if step.live else self.values[step]
-            self.tensors.watched(step, functools.partial(self.place, step), value)
+            value = self.tensors.watched(step, self.values[step])
             if step.number in self.tensors.body.marked:
                 value = with_underflow_marked(self.k, value)
             self.tensors.writes[step].store(self.position, self.lanes, value)

@@ -1,7 +1,7 @@
 """What the compiler asks of a kernel family."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 from tileweld.blueprint.capabilities import Capabilities
@@ -24,3 +24,12 @@ class Family(NamedTuple):
     )
     #: Ranks a body's schedules by the registers that an invocation needs, in any unit.
     pressure: Callable[[Body, Schedule, Capabilities], float] = lambda body, x, _: x.lanes * math.prod(x.block)
+    #: Where this is equal for two schedules, or for a body and its exact lengths, their results have the same bits.
+    order: Callable[[Body, Schedule, Capabilities], Hashable] = lambda body, schedule, capabilities: schedule
+    #: Whether, on a GPU, a body with lengths is worth a schedule for each of a few amounts of work.
+    tiered: bool = False
+
+
+def no_sums(body: Body, schedule: Schedule, capabilities: Capabilities) -> Hashable:
+    """The `order` of a family whose schedules only share out the results."""
+    return None

@@ -8,7 +8,7 @@ from functools import cached_property
 from tileweld.blueprint.index import Atom, Index, ravel, unravel
 from tileweld.blueprint.ir import I32, Value
 from tileweld.fusion.body import BodyStep, Parameter
-from tileweld.graph.primitives import Broadcast, Cast, Elementwise, Masked, Materialize, Permute, Reshape, Slice, Unpack
+from tileweld.graph.primitives import Broadcast, Cast, Elementwise, Materialize, Permute, Reshape, Slice, Unpack
 from tileweld.graph.tensor import Shape
 
 
@@ -39,7 +39,7 @@ class Place:
         if shape == self.shape:
             return self
         trailing = self.coordinates[len(self.shape) - len(shape) :]
-        return Place(shape, [at if extent > 1 else Index() for at, extent in zip(trailing, shape, strict=True)])
+        return Place(shape, [at if extent != 1 else Index() for at, extent in zip(trailing, shape, strict=True)])
 
     def through(self, view: BodyStep) -> Place | None:
         """The place in an affine view's input; None for any other step."""
@@ -91,5 +91,5 @@ def loads(step: BodyStep, place: Place) -> Iterator[tuple[BodyStep, Index]]:
             pending.append((each.inputs[0], inner))
         elif isinstance(each.op, Unpack):
             yield each, place.position  # Its codes lie in this order.
-        elif isinstance(each.op, Elementwise | Cast | Masked | Materialize):
+        elif isinstance(each.op, Elementwise | Cast | Materialize):
             pending += [(operand, place.within(operand)) for operand in each.inputs]

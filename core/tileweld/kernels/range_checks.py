@@ -6,14 +6,17 @@ row or a column that wasn't all zeros was too small, and lay below 2^-(n + 1).
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from tileweld.blueprint import ir
-from tileweld.blueprint.expression import Expr, vector
+from tileweld.blueprint.expression import Expr, apply, vector
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.writer import Writer
 from tileweld.dtypes import FLOAT16
 from tileweld.fusion.body import Body, BodyStep, Overflow, Parameter, Underflow
+from tileweld.graph.sizes import MAX_LENGTH, at_most, bounds, is_fixed, typical
+from tileweld.kernels.schedule import dividing_power
 
 #: The bits of 65,520, the least size that rounds to infinity, and of 2⁻²⁵, the greatest that rounds to 0.
 _OVERFLOW, _UNDERFLOW = 0x477FF000, 0x33000000
@@ -35,7 +38,7 @@ def with_underflow_marked(k: Writer, value: Expr) -> Expr:
 
 class RangeChecker:
     def __init__(self, k: Writer, body: Body, values: Callable[[BodyStep, Index, int], Expr]) -> None:
-        """`values` gives a vector of a step at a position, with zeros past its live lengths."""
+        """`values` gives a vector of a step at a position."""
         self.k, self.body, self.values = k, body, values
         self.overflows = {check.step: check for check in body.range_checks if isinstance(check, Overflow)}
         self.peaks = {step: k.variable(k.constant(_BIAS, "i32"), "peak") for step in self.overflows}
@@ -80,27 +83,38 @@ class RangeChecker:
     def _check_lines(self, word: int, check: Underflow, length: int, stride: int) -> None:
         """Deals the lines out to the invocations. Each reads on past a line's first run only if all of that is tiny."""
         k, step = self.k, self.body.steps[check.step]
-        count, invocations = step.size // length, k.groups * k.workgroup
-        least = 127 + int(math.log2(check.least)) << 23
-        with k.loop(-(-count // invocations)) as iteration:
-            number = iteration * invocations + k.group_id * k.workgroup + k.local_id
-            with k.when(k.inside(number, count)):
-                line = k.assume(number, count)
-                first = line // stride * (length * stride) + line % stride
-                peak = k.variable(self._peak_of_run(step, first, Index(), length, stride), "line_peak")
-                with k.when(peak.get() < least):
-                    if length > _RUN:
-                        with k.loop(-(-length // _RUN) - 1) as run, k.when(peak.get() < least):
-                            peak.set(k.maximum(peak.get(), self._peak_of_run(step, first, run + 1, length, stride)))
-                    size = peak.get()
-                    with k.when((size > 0) & (size < least)):
-                        self._set(word, k.minimum(125 - (size >> 23), 31))
+        count, least = step.size // length, 127 + int(math.log2(check.least)) << 23
+        with self._dealt(count) as number, k.when(k.inside(number, count)):
+            line = k.assume(number, count)
+            first = line // stride * (length * stride) + line % stride
+            peak = k.variable(self._peak_of_run(step, first, Index(), length, stride), "line_peak")
+            with k.when(peak.get() < least):
+                if not at_most(length, _RUN):
+                    with k.loop(-(-length // _RUN) - 1) as run, k.when(peak.get() < least):
+                        peak.set(k.maximum(peak.get(), self._peak_of_run(step, first, run + 1, length, stride)))
+                size = peak.get()
+                with k.when((size > 0) & (size < least)):
+                    self._set(word, k.minimum(125 - (size >> 23), 31))
+
+    @contextmanager
+    def _dealt(self, count: int) -> Iterator[Index]:
+        """A loop in which all invocations together take each number below `count`, and perhaps a few more."""
+        k, invocations = self.k, self.k.groups * self.k.workgroup
+        if is_fixed(invocations):
+            with k.loop(-(-count // invocations)) as iteration:
+                yield iteration * invocations + k.group_id * k.workgroup + k.local_id
+            return
+        own, stride = k.value(k.group_id * k.workgroup + k.local_id), k.size(invocations)
+        most = min(bounds(count)[1] // max(1, bounds(invocations)[0]) + 1, MAX_LENGTH)
+        usual = typical(count) // max(1, typical(invocations)) + 1
+        with k.loop_until(apply("div", k.size(count) + stride - 1, stride), most, usual) as turn:
+            yield k.index(turn * stride + own, 0, MAX_LENGTH + count)
 
     def _peak_of_run(self, step: BodyStep, first: Index, run: Index, length: int, stride: int) -> Expr:
         """The bits of the largest size in one run of a line. A mark counts as the most that it may stand for."""
-        k, lanes = self.k, math.gcd(step.shape[-1], 4) if stride == 1 and step.shape else 1
+        k, lanes = self.k, dividing_power(step.shape[-1], 4) if stride == 1 and step.shape else 1
         sizes = []
-        for at in range(min(_RUN, length) // lanes):
+        for at in range(min(_RUN, bounds(length)[1]) // lanes):
             number = k.clamp(run * (_RUN // lanes) + at, length // lanes)
             position = first + number * (lanes * stride) + Index.lane(lanes)
             bits = self.values(step, position, lanes).bitcast("u32")

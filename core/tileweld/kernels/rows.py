@@ -7,7 +7,7 @@ each reduction that needs an earlier one's result. A short row stays in register
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 
@@ -18,6 +18,7 @@ from tileweld.blueprint.ir import Blueprint
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body, BodyStep
 from tileweld.graph.primitives import Reduce
+from tileweld.graph.sizes import is_fixed, typical
 from tileweld.kernels.evaluate import Point, Tensors
 from tileweld.kernels.family import Family
 from tileweld.kernels.place import Place
@@ -27,6 +28,8 @@ from tileweld.kernels.vectors import preferred_lanes, workgroup_choices
 
 #: Elements of a row that one invocation keeps in registers, at most.
 _RESIDENT = 32
+#: A symbolic length should be able to grow so many times over, within a device's limit on loops.
+_GROWTH = 16
 
 
 class _Rows:
@@ -34,11 +37,11 @@ class _Rows:
         root = body.root
         assert root is not None and isinstance(root.op, Reduce)
         self.shape, self.row_shape = root.inputs[0].shape, root.shape
-        marked = ((axis in root.op.axes, extent) for axis, extent in enumerate(self.shape) if extent > 1)
+        marked = ((axis in root.op.axes, extent) for axis, extent in enumerate(self.shape) if extent != 1)
         runs = groupby(marked, key=lambda pair: pair[0])
         #: Runs of neighbouring axes: whether they are reduced, and their size.
         self.runs = [(reduced, math.prod(extent for _, extent in run)) for reduced, run in runs] or [(False, 1)]
-        self.count, self.length = root.size, root.inputs[0].size // root.size
+        self.count, self.length = root.size, root.op.terms(self.shape)
         #: Whether vectors lie along a row. Otherwise each lane has a row of its own.
         self.along, self.innermost = self.runs[-1]
 
@@ -55,7 +58,8 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
     sweeps = max(_sweeps(body).values()) + 1
 
     def fits(schedule: Schedule) -> bool:
-        iterations = ceil_div(rows.length // (schedule.lanes if rows.along else 1), schedule.slices)
+        length = rows.length if is_fixed(rows.length) else _GROWTH * typical(rows.length)
+        iterations = ceil_div(length // (schedule.lanes if rows.along else 1), schedule.slices)
         return not limit or sweeps * (iterations + 1) <= limit
 
     guesses = filter(fits, _guesses(rows, body, capabilities))
@@ -67,25 +71,25 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
 
 def _guesses(rows: _Rows, body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
     widest = dividing_power(rows.innermost, preferred_lanes(body, capabilities))
-    most = largest_team(capabilities)
+    most, count, length = largest_team(capabilities), max(1, typical(rows.count)), typical(rows.length)
     if capabilities.lockstep == 1 and capabilities.kind == "cpu":
         yield Schedule(kind="rows", workgroup=1, lanes=widest)
         return
 
     def make(lanes: int, team: int, workgroup: int) -> Schedule:
-        teams = rows.count if rows.along else rows.count // lanes
+        teams = count if rows.along else count // lanes
         workgroup = min(max(workgroup, team), max(team * ceil_power(teams), capabilities.lockstep), most)
         return Schedule(kind="rows", workgroup=workgroup, lanes=lanes, slices=min(team, workgroup))
 
-    vectors = rows.length // widest if rows.along else rows.length
-    teams = rows.count if rows.along else rows.count // widest
+    vectors = length // widest if rows.along else length
+    teams = count if rows.along else max(1, count // widest)
     # Enough invocations to fill the device, but with a few vectors each, and few enough to hold in registers.
     filling = ceil_power(ceil_div(capabilities.compute_units * capabilities.lockstep * 16, teams))
     if rows.along:
-        team = min(max(filling, ceil_power(ceil_div(rows.length, _RESIDENT // 2)), 8), ceil_power(vectors))
-        yield make(widest, min(team, 256 if rows.length <= 256 * _RESIDENT else 1024), 128)
+        team = min(max(filling, ceil_power(ceil_div(length, _RESIDENT // 2)), 8), ceil_power(vectors))
+        yield make(widest, min(team, 256 if length <= 256 * _RESIDENT else 1024), 128)
     else:
-        team = min(max(filling, ceil_power(rows.length // 1024)), ceil_power(ceil_div(vectors, 4)))
+        team = min(max(filling, ceil_power(length // 1024)), ceil_power(ceil_div(vectors, 4)))
         team = min(team, most // min(4, ceil_power(teams), most))
         yield make(widest, team, max(128, 4 * team))
     if capabilities.max_iterations and vectors > capabilities.max_iterations // 16:
@@ -127,15 +131,9 @@ class _RowsKernel:
         number = k.group_id * per_group + (k.local_id // self.team if rows.along else k.local_id % per_group)
         self.row_exists = k.inside(number, teams)
         self.row = k.clamp(number, teams) * self.row_lanes + Index.lane(self.row_lanes)
-        if body.varies:
-            first = k.group_id * per_group * self.row_lanes
-            last = k.clamp(first + per_group * self.row_lanes - 1, rows.count)
-            whole = rows.position(first, Index()), rows.position(last, Index(rows.length - 1))
-            spans = [(step, *((first, last) if step.size == rows.count else whole)) for step in body.writes]
-            self.tensors.lengths.skip_unless_needed(spans)
         self.vectors = rows.length // self.offset_lanes
         self.iterations = ceil_div(self.vectors, self.team)
-        unrolled = self.iterations * len(body.members) <= 160 and self.iterations <= 8
+        unrolled = is_fixed(self.iterations) and self.iterations * len(body.members) <= 160 and self.iterations <= 8
         self.resident: dict[Index, Point] | None = (
             {} if unrolled and self.iterations * self.lanes <= _RESIDENT else None
         )
@@ -146,7 +144,9 @@ class _RowsKernel:
             yield [Index(iteration) for iteration in range(self.iterations)]
             return
         # Several loads are in flight at a time.
-        unroll = 4 if self.iterations % 4 == 0 or self.iterations > 16 else 2 if self.iterations % 2 == 0 else 1
+        unroll = (
+            2 if not is_fixed(self.iterations) else 4 if self.iterations > 16 else dividing_power(self.iterations, 4)
+        )
         unroll = 1 if self.k.workgroup == 1 or len(self.body.members) > 32 else unroll
         with self.k.loop(ceil_div(self.iterations, unroll)) as step:
             yield [step * unroll + iteration for iteration in range(unroll)]
@@ -195,4 +195,11 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     return _RowsKernel(body, schedule, name).write()
 
 
-FAMILY = Family(lambda root: root is not None and isinstance(root.op, Reduce), schedules, {"rows": write})
+def _order(body: Body, schedule: Schedule, capabilities: Capabilities) -> Hashable:
+    rows = _Rows(body)
+    return schedule, rows.along, rows.length == 1
+
+
+FAMILY = Family(
+    lambda root: root is not None and isinstance(root.op, Reduce), schedules, {"rows": write}, order=_order, tiered=True
+)

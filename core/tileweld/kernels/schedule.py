@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from tileweld.graph.sizes import common_factor, typical
+
 #: The widest load or store of one invocation. Workgroup memory is counted in these too.
 CHUNK_BYTES = 16
 
@@ -51,16 +53,17 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def ceil_power(n: int) -> int:
-    """The least power of two that is at least n."""
-    return 1 << max(0, n - 1).bit_length()
+    """The least power of two that is at least n, or its typical value."""
+    return 1 << max(0, typical(n) - 1).bit_length()
 
 
 def floor_power(n: int) -> int:
-    return 1 << max(1, n).bit_length() - 1
+    return 1 << max(1, typical(n)).bit_length() - 1
 
 
 def dividing_power(n: int, most: int) -> int:
     """The greatest power of two that divides n and is at most `most`."""
+    n = common_factor(n)
     return min(n & -n, floor_power(most))
 
 

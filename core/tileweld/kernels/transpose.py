@@ -14,6 +14,7 @@ from tileweld.blueprint.ir import I32, Blueprint, Value
 from tileweld.blueprint.sampler import bound
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body, Parameter
+from tileweld.graph.sizes import typical
 from tileweld.kernels.evaluate import Point, Tensors
 from tileweld.kernels.place import Place, loads
 from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, dividing_power, powers
@@ -36,12 +37,12 @@ def _find_permutation(body: Body) -> _Permutation | None:
         for step, position in loads(member, Place(shape, [Index.of(atom) for atom in axes])):
             factors = dict(position.terms)
             strides = [factors.get(atom, 0) for atom in axes]
-            if not isinstance(step.op, Parameter) or 4 * step.size <= member.size or 1 not in strides:
+            if not isinstance(step.op, Parameter) or 4 * typical(step.size) <= typical(member.size) or 1 not in strides:
                 continue
             first = last = strides.index(1)
             while first and strides[first - 1] == strides[first] * shape[first]:
                 first -= 1
-            if (columns := math.prod(shape[last + 1 :])) > 1:
+            if (columns := math.prod(shape[last + 1 :])) != 1:
                 rows = math.prod(shape[first : last + 1])
                 return _Permutation(math.prod(shape[:first]), rows, columns, body.read_types[step.op.index].itemsize)
     return None
@@ -80,7 +81,6 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     block = (tile_row * down + k.local_id // across, tile_column * across + k.local_id % across)
     (row, column), inside = bound(k, block, (permutation.rows // height, permutation.columns // lanes), "skip")
     first = (matrix * permutation.rows + row * height) * permutation.columns + column * lanes
-    tensors.skip_unless_needed(first, first + (height - 1) * permutation.columns + lanes - 1)
     with k.when(inside):
         corner = first + Index.lane(lanes)
         places = [Place(body.members[0].shape, corner + line * permutation.columns) for line in range(height)]

@@ -2,6 +2,7 @@
 
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.fusion.body import Body, Parameter
+from tileweld.graph.sizes import typical
 from tileweld.kernels.schedule import ceil_power, floor_power
 
 
@@ -11,8 +12,8 @@ def preferred_lanes(body: Body, capabilities: Capabilities) -> int:
         return max(4, capabilities.vector_width)
     if capabilities.registers < 64:
         return 4
-    largest = max(step.size for step in body.members)
-    swept = (step.op for step in body.steps if 4 * step.size > largest)
+    largest = max(typical(step.size) for step in body.members)
+    swept = (step.op for step in body.steps if 4 * typical(step.size) > largest)
     sizes = [body.read_types[op.index].itemsize for op in swept if isinstance(op, Parameter)]
     sizes += [dtype.itemsize for dtype in body.write_types]
     return min(16 // min(sizes), 32 // max(sizes))
@@ -23,7 +24,7 @@ def preferred_workgroup(invocations: int, capabilities: Capabilities) -> int:
     lockstep = capabilities.lockstep
     if lockstep == 1 and capabilities.kind == "cpu":
         return 1
-    spread = floor_power(invocations // (2 * capabilities.compute_units))
+    spread = floor_power(typical(invocations) // (2 * capabilities.compute_units))
     return min(max(spread, 2 * lockstep), 256, ceil_power(invocations), floor_power(capabilities.max_workgroup))
 
 

@@ -15,9 +15,10 @@ from tileweld.blueprint.writer import Writer
 from tileweld.dtypes import extremes
 from tileweld.fusion.body import Body, BodyStep, Parameter
 from tileweld.graph.primitives import Conv2d, Pool
+from tileweld.graph.sizes import typical
 from tileweld.kernels.casts import wrap
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
-from tileweld.kernels.family import Family
+from tileweld.kernels.family import Family, no_sums
 from tileweld.kernels.layout import Blocked
 from tileweld.kernels.operand import sample
 from tileweld.kernels.place import Place
@@ -51,8 +52,10 @@ def _window(root: BodyStep) -> tuple[int, ...]:
 def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
     root = body.root
     assert root is not None and isinstance(root.op, Conv2d | Pool)
-    images, height, width, channels = root.shape
-    widest = dividing_power(channels, min(preferred_lanes(body, capabilities), 16 if capabilities.kind == "cpu" else 8))
+    images, height, width, channels = map(typical, root.shape)
+    widest = dividing_power(
+        root.shape[3], min(preferred_lanes(body, capabilities), 16 if capabilities.kind == "cpu" else 8)
+    )
     window, gpu = _window(root), capabilities.kind == "gpu"
     overlaps = [
         size > step and gap == 1 for size, step, gap in zip(window, root.op.stride, root.op.dilation, strict=True)
@@ -101,18 +104,6 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     fill = op.fill if isinstance(op, Conv2d) else identity
 
     number = k.group_id * k.workgroup + k.local_id
-    if body.varies:
-        picture, top, left, _ = unravel(number, grid)
-        corners = (
-            (picture, top * rows, left * columns, Index()),
-            (
-                picture,
-                k.clamp((top + 1) * rows - 1, height),
-                k.clamp((left + 1) * columns - 1, width),
-                Index(channels - 1),
-            ),
-        )
-        tensors.skip_unless_needed(*(Place(root.shape, corner).position for corner in corners))
     with k.when(k.inside(number, math.prod(grid))):
         batch, patch_y, patch_x, vector_number = unravel(k.assume(number, math.prod(grid)), grid)
         channel = vector_number * lanes + Index.lane(lanes)
@@ -160,4 +151,4 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     return k.finish()
 
 
-FAMILY = Family(_is_window, schedules, {"window": write}, weights_layout)
+FAMILY = Family(_is_window, schedules, {"window": write}, weights_layout, order=no_sums)

@@ -17,7 +17,8 @@ from tileweld.graph.tensor import Array, Shape
 from tileweld.model.dims import history_of
 from tileweld.model.signature import Disagreement, as_declared, check_shape, dispute
 from tileweld.model.stages import RecordedStages, StageRun, Stages
-from tileweld.model.variants import Call, Compile, Variants, traced
+from tileweld.model.trace import traced
+from tileweld.model.variants import Call, Compile, Variants
 from tileweld.runtime import Device, DeviceArray, Program
 from tileweld.runtime.feeds import check_names
 from tileweld.runtime.inputs import as_arrays
@@ -37,11 +38,11 @@ class Model:
         self._compile, self._device = compile, device
         self._by_value = sorted(name for name in source.inputs if name in source.by_value)
         self._has_breaks = source.has_breaks
-        self._variants = Variants(compile, history_of(source))
-        self._stages = Stages(compile)
+        self._variants = Variants(compile, device, history_of(source))
+        self._stages = Stages(compile, device)
 
     def run(self, feeds: Feeds | None = None, *, to_host: bool = True) -> dict[str, Any]:
-        """Computes the outputs, as `Program.run` does. It compiles first if their bucket of shapes is new."""
+        """Computes the outputs, as `Program.run` does. It compiles first if no variant serves their shapes."""
         arrays = self._complete(feeds)
         if self._has_breaks:
             return self._run_stages(arrays, self._stages, to_host)
@@ -174,5 +175,5 @@ class Model:
     def _exact_lengths(self, feeds: Feeds, given: GivenShapes) -> list[str]:
         """What keeps any of the model's symbolic sizes from being a Dim."""
         call = self._call(feeds, given)
-        shapes, values = history_of(self._open()).as_if_all_changed(call.shapes, call.values)
+        shapes, values = history_of(self._open()).with_all_open(call.shapes, call.values)
         return [] if all(is_fixed(*shape) for shape in shapes.values()) else traced(self._build, shapes, values)[1]

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 from tileweld.frontends.common.source import Feeds, Stage, Values
 from tileweld.graph import Graph
 from tileweld.model.variants import Call, Compile, Variant, Variants
-from tileweld.runtime import Program
+from tileweld.runtime import Device, Program
 
 
 class Stages:
-    def __init__(self, compile: Compile) -> None:
-        self._compile = compile
+    def __init__(self, compile: Compile, device: Callable[[], Device]) -> None:
+        self._compile, self._device = compile, device
         self._variants: dict[Stage, Variants] = {}
 
     def launch(self, stage: Stage, call: Call) -> tuple[dict[str, Any], Variant]:
-        variants = self._variants.get(stage) or self._variants.setdefault(stage, Variants(self._compile))
+        variants = self._variants.get(stage) or self._variants.setdefault(stage, Variants(self._compile, self._device))
         outputs, variant = variants.run(call, to_host=False)
         assert isinstance(variant, Variant), "a stage has no Dims"
         return outputs, variant

@@ -6,21 +6,21 @@ from tileweld.errors import TileweldError
 from tileweld.executable import Memory
 from tileweld.graph.tensor import RUN_STATE, Computation
 from tileweld.model.trace import Trace
-from tileweld.model.variants import Compile, Variants
+from tileweld.model.variants import Compile, Variant, Variants
 from tileweld.runtime import Device, Kernel, Profile, Program
 from tileweld.runtime.feeds import check_names
+from tileweld.runtime.general import Arrays, GeneralRun
 from tileweld.runtime.inputs import Feeds, as_arrays
-from tileweld.runtime.padded import Arrays, Padded
 from tileweld.runtime.program import Spec
 
 
 class SymbolicProgram(Program):
-    """The variants of one trace. `kernels` and `memory` tell of the bucket that ran last, or else of the largest."""
+    """The variants of one trace. `kernels` and `memory` tell of the latest run, or else of the greatest lengths."""
 
     def __init__(self, computation: Computation, device: Device, compile: Compile) -> None:
         self.device = device
         self._trace: Trace | None = Trace(computation)
-        self._variants = Variants(compile)
+        self._variants = Variants(compile, lambda: device)
         self._input_specs = {
             name: Spec(x.shape, x.dtype) for name, x in computation.inputs.items() if name != RUN_STATE
         }
@@ -44,12 +44,12 @@ class SymbolicProgram(Program):
         return self._shown().memory
 
     def run(self, feeds: Feeds | None = None, *, to_host: bool = True) -> dict[str, Any]:
-        padded, arrays = self._find(feeds)
-        return padded.run(arrays, to_host)
+        found, arrays = self._find(feeds)
+        return found.run(arrays, to_host)
 
     def profile(self, feeds: Feeds | None = None, *, repeats: int = 5) -> Profile:
-        padded, arrays = self._find(feeds)
-        return padded.profile(arrays, repeats)
+        found, arrays = self._find(feeds)
+        return found.profile(arrays, repeats)
 
     def close(self) -> None:
         self._trace = None
@@ -66,15 +66,16 @@ class SymbolicProgram(Program):
     def _shown(self) -> Program:
         if self._latest is None:
             greatest = {name: dim.high for name, dim in self._open().measure.dims.items()}
-            self._latest = self._variants.in_bucket(self._open(), greatest).program
+            self._latest = self._variants.at(self._open(), greatest).program
+        assert self._latest is not None
         return self._latest
 
-    def _find(self, feeds: Feeds | None) -> tuple[Padded, Arrays]:
+    def _find(self, feeds: Feeds | None) -> tuple[Variant | GeneralRun, Arrays]:
         feeds = {} if feeds is None else feeds
         if type(feeds) is not dict or feeds.keys() != self._input_specs.keys():
             check_names(feeds, self._input_specs)
         arrays, trace = as_arrays(feeds), self._open()
         lengths = trace.measure.lengths({name: array.shape for name, array in arrays.items()})
-        padded = self._variants.in_bucket(trace, lengths)
-        self._latest = padded.program
-        return padded, arrays
+        found = self._variants.at(trace, lengths)
+        self._latest = found.program
+        return found, arrays

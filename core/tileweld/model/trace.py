@@ -1,38 +1,52 @@
-"""A graph with Dims, and the buckets of lengths that it is compiled for."""
+"""A graph with Dims, and the general variants that it is compiled into."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from tileweld.executable import Bucket
+from tileweld.frontends.common.source import Shapes, SourceGraph, Values
+from tileweld.graph.lengths import appends, at_lengths
 from tileweld.graph.measure import Measure
-from tileweld.graph.padding import appends, pad_to
-from tileweld.graph.sizes import Guard, Size, is_fixed, unknown, unknowns, value_of
-from tileweld.graph.tensor import Computation, Shape, ancestors
+from tileweld.graph.sizes import MAX_LENGTH, Guard, Size, is_fixed, unknown, unknowns, value_of
+from tileweld.graph.tensor import Computation, Shape
+from tileweld.model.dims import with_cache_totals
 
+Build = Callable[[Shapes, Values], SourceGraph]
 #: By the Dim's name.
 Lengths = Mapping[str, int]
 
-#: Capacities double. They grow eightfold while no tensor, and no input or output, has more elements than these.
-_CHEAP_TENSOR, _CHEAP_TRANSFER = 2**22, 2**18
-_LEAST_CAPACITY = 4
-#: A KV cache that grows by one is in no hurry to need its next bucket.
+#: A variant serves lengths up to this, which keeps arithmetic on them in one word, unless its first comes near it.
+_USUAL_MOST, _HEADROOM = 2**20, 64
+#: Without capability `live_sizes`, a variant serves the lengths up to the next power of this.
+_RANGE_FACTOR = 4
+#: A bucket's ends have so many significant bits, so its grids are at most a quarter too large along each Dim.
+_BUCKET_BITS = 3
+#: A KV cache that grows by one is in no hurry to be copied.
 _LEAST_CACHE = 256
 
 
-class Span(NamedTuple):
-    """The lengths of one Dim that a bucket serves: all up to a capacity, or exactly that one."""
+class Range(NamedTuple):
+    """The lengths of one Dim that a variant serves. If that is just one, it is compiled in."""
 
-    capacity: int
-    is_exact: bool = False
+    low: int
+    high: int
 
 
-#: A span for each free Dim.
-Spans = tuple[Span, ...]
+#: One for each free Dim.
+Ranges = tuple[Range, ...]
 
 
 def _power(length: int, least: int, factor: int) -> int:
     while least < length:
         least *= factor
     return least
+
+
+def _neighbours(length: int) -> Range:
+    """The lengths that share a recording with this one."""
+    step = 1 << max(0, (length - 1).bit_length() - _BUCKET_BITS)
+    high = -(-length // step) * step
+    return Range(high - step + 1, high)
 
 
 class Trace:
@@ -45,7 +59,7 @@ class Trace:
         caches: dict[Any, Any] = {past.shape[axis]: x.shape[axis] for x, past, axis in appends(computation)}
         #: For each Dim that counts a KV cache, that one's length after a run.
         self._totals = {past.name: total for past, total in caches.items() if past.name}
-        self._most = {name: dim.high for name, dim in self.measure.dims.items()}
+        self._limits = {name: Range(dim.low, dim.high) for name, dim in self.measure.dims.items()}
         #: Each Dim in terms of the free ones.
         self._solved: dict[str, Any] = {name: unknown(*dim) for name, dim in self.measure.dims.items()}
         #: For each Dim that a guard ties to one value, the operator that needs it so.
@@ -53,24 +67,23 @@ class Trace:
         for guard, operator in computation.guards.items():
             self._take_in(guard, operator)
         self.free = [name for name, size in self._solved.items() if isinstance(size, Size) and size.name == name]
-        ports = (*computation.inputs.values(), *computation.outputs.values())
-        self._cheap = {x.size: _CHEAP_TENSOR for x in ancestors(computation.results) if not is_fixed(x.size)}
-        self._cheap |= {x.size: _CHEAP_TRANSFER for x in ports if not is_fixed(x.size)}
+        self._totals = {name: total for name, total in self._totals.items() if name in self.free}
         self._outputs: dict[Shape, list[str]] = {}
         for name, x in computation.outputs.items():
             self._outputs.setdefault(x.shape, []).append(name)
-        self._buckets: dict[Spans, Spans] = {}
-        #: The buckets that were too large for the device.
-        self.refused: set[Spans] = set()
+        #: The ranges that couldn't be compiled.
+        self.refused: set[Ranges] = set()
 
     def _take_in(self, guard: Guard, operator: str) -> None:
-        """Learns what it can from a guard: a Dim's greatest length, or that it follows from others."""
+        """Learns what it can from a guard: a Dim's least or greatest length, or that it follows from others."""
         size = value_of(guard.size, self._solved)
         # A cache's own Dim should stay free, so it is tried last.
         for dim in sorted(set(unknowns(size)), key=lambda dim: (dim.name in self._totals, dim.name)):
-            alone = unknown(*dim)
+            alone, (low, high) = unknown(*dim), self._limits[dim.name]
             if guard.relation == ">=" and is_fixed(most := size + alone):
-                self._most[dim.name] = min(self._most[dim.name], most)
+                self._limits[dim.name] = Range(low, min(high, most))
+            if guard.relation == ">=" and is_fixed(least := alone - size):
+                self._limits[dim.name] = Range(max(low, least), high)
             if guard.relation != "==":
                 continue
             for rest in (alone - size, alone + size):
@@ -85,54 +98,78 @@ class Trace:
             if is_fixed(solution):
                 self.pinned.setdefault(each, operator)
 
-    def bucket(self, lengths: Lengths) -> Spans:
-        """The one that serves these lengths. It depends on nothing that ran before."""
-        doubled = self._spans(lengths, 2)
-        if (spans := self._buckets.get(doubled)) is None:
-            coarse = self._spans(lengths, 8)
-            spans = self._buckets[doubled] = coarse if self._is_cheap(coarse) else doubled
-        return self.exactly(lengths) if spans in self.refused else spans
+    def ranges(self, lengths: Lengths, live_sizes: bool) -> Ranges:
+        """Those of a variant that is compiled when these lengths come."""
+        return tuple(self._range(name, lengths[name], live_sizes) for name in self.free)
 
-    def exactly(self, lengths: Lengths) -> Spans:
-        return tuple(Span(lengths[name], is_exact=True) for name in self.free)
+    def _range(self, name: str, length: int, live_sizes: bool) -> Range:
+        (least, most), is_cache = self._limits[name], name in self._totals
+        # A decoder's one new token needs other kernels than its prompt does.
+        shortest = 0 if is_cache else 2 if self._totals else 1
+        if length < shortest:
+            return Range(length, length)
+        if live_sizes:
+            low, high = shortest, _USUAL_MOST if length * _HEADROOM <= _USUAL_MOST else MAX_LENGTH
+        else:
+            high = _power(length, first := _LEAST_CACHE if is_cache else 2 * _RANGE_FACTOR**2, _RANGE_FACTOR)
+            low = shortest if high == first else high // _RANGE_FACTOR + 1
+        return Range(max(low, least), min(high, most))
 
-    def _spans(self, lengths: Lengths, factor: int) -> Spans:
-        return tuple([self._span(name, lengths, factor) for name in self.free])
+    def exactly(self, lengths: Lengths) -> Ranges:
+        return tuple(Range(lengths[name], lengths[name]) for name in self.free)
 
-    def _span(self, name: str, lengths: Lengths, factor: int) -> Span:
-        if (total := self._totals.get(name)) is not None:
-            capacity = _power(value_of(total, lengths), _LEAST_CACHE, 2)
-            return Span(min(capacity, value_of(total, self._most)))
-        if lengths[name] < 2:  # Such an axis needs other kernels, or none.
-            return Span(lengths[name], is_exact=True)
-        return Span(min(_power(lengths[name], _LEAST_CAPACITY, factor), self._most[name]))
+    def covers(self, ranges: Ranges, lengths: Lengths) -> bool:
+        return all(low <= lengths[name] <= high for name, (low, high) in zip(self.free, ranges, strict=True))
 
-    def _is_cheap(self, spans: Spans) -> bool:
-        free = {name: span.capacity for name, span in zip(self.free, spans, strict=True)}
-        greatest = {name: value_of(size, free) for name, size in self._solved.items()}
-        return all(value_of(size, greatest) <= most for size, most in self._cheap.items())
+    def _live(self, ranges: Ranges) -> dict[str, Range]:
+        return {name: each for name, each in zip(self.free, ranges, strict=True) if each.low != each.high}
 
-    def padded(self, spans: Spans) -> Computation:
-        """The graph of fixed shapes for a bucket."""
-        free, count = dict[str, Any](), 0
-        for name, span in zip(self.free, spans, strict=True):
-            if span.is_exact:
-                free[name] = span.capacity
+    def _capacity(self, name: str, lengths: Lengths) -> int:
+        """The capacity of a cache is the same before and after a run, so that it can grow in place."""
+        total = self._totals[name]
+        most = value_of(total, {name: limit.high for name, limit in self._limits.items()})
+        return min(_power(value_of(total, lengths), _LEAST_CACHE, 2), most)
+
+    def general(self, ranges: Ranges, lengths: Lengths) -> Computation:
+        """The graph for these ranges. Its kernels read each live Dim's length, and then each cache's capacity."""
+        free: dict[str, Any] = {name: lengths[name] for name in self.free}
+        live = self._live(ranges)
+        for slot, (name, (low, high)) in enumerate(live.items()):
+            free[name] = unknown(f"n{slot}", low, high, lengths[name], slot)
+        solved = {name: value_of(size, free) for name, size in self._solved.items()}
+        capacities = {}
+        for slot, name in enumerate((name for name in live if name in self._totals), len(live)):
+            capacity = unknown(f"n{slot}", 1, MAX_LENGTH, self._capacity(name, lengths), slot)
+            capacities[name] = value_of(self._totals[name], solved), capacity
+        return at_lengths(self._computation, solved, [*capacities.values()])
+
+    def bucket(self, ranges: Ranges, lengths: Lengths) -> tuple[tuple[int, ...], Bucket]:
+        """What that graph reads on the device, and the bucket of that."""
+        values, ends, capacities = [], [], []
+        for name, (least, most) in self._live(ranges).items():
+            values.append(lengths[name])
+            if name in self._totals:
+                capacities.append(capacity := self._capacity(name, lengths))
+                low, high = least, capacity
             else:
-                free[name] = unknown(str(count), 0, span.capacity)  # Its name is its place among the live lengths.
-                count += 1
-        lengths = {name: value_of(size, free) for name, size in self._solved.items()}
-        # A cache has the same capacity before and after a run, so that it can grow in place.
-        growing = [name for name in self._totals if not is_fixed(free.get(name))]
-        capacities = {value_of(self._totals[name], lengths): free[name].high for name in growing}
-        return pad_to(self._computation, lengths, capacities)
-
-    def live_lengths(self, spans: Spans, lengths: Lengths) -> list[int]:
-        """What the padded graph reads on the device."""
-        return [lengths[name] for name, span in zip(self.free, spans, strict=True) if not span.is_exact]
+                low, high = _neighbours(lengths[name])
+            ends.append((max(low, least), min(high, most)))
+        lows, highs = ((*(end[side] for end in ends), *capacities) for side in (0, 1))
+        return (*values, *capacities), Bucket(lows, highs, highs)
 
     def output_shapes(self, lengths: Lengths) -> dict[str, Shape]:
         shapes: dict[str, Shape] = {}
         for shape, names in self._outputs.items():
             shapes |= dict.fromkeys(names, tuple([value_of(size, lengths) for size in shape]))
         return shapes
+
+
+def traced(build: Build, shapes: Shapes, values: Values) -> tuple[Trace | None, list[str]]:
+    """Builds a graph with Dims. Also tells what ties a size to its value."""
+    numbers = {name: value for name, value in values.items() if isinstance(value, Size)}
+    try:
+        trace = Trace(with_cache_totals(build(shapes, values).computation()), numbers)
+    except Exception as error:  # NumPy, in a converter, takes no symbolic size. Exact shapes show any real fault.
+        where = "; ".join(getattr(error, "__notes__", ())) or str(error)
+        return None, [f"Each shape is compiled apart, because of {where}"]
+    return trace, [f"Each {dim} is compiled apart, because of {why}" for dim, why in trace.pinned.items()]

@@ -1,5 +1,6 @@
-"""The cache of Programs. A variant is a Program behind its guards: exact shapes, or a bucket of a trace's lengths."""
+"""The cache of Programs. A variant is a Program behind its guards: exact shapes, or ranges of a trace's lengths."""
 
+import contextlib
 import logging
 import threading
 from collections import OrderedDict
@@ -10,18 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tileweld.dtypes import INT64
-from tileweld.errors import DeviceError, InputError, LimitError
+from tileweld.errors import GraphError, InputError, LimitError
 from tileweld.frontends.common.source import Feeds, Shapes, SourceGraph, Values
-from tileweld.graph.sizes import Size, is_fixed
 from tileweld.graph.tensor import Computation, Tensor
-from tileweld.model.dims import History, with_cache_totals
-from tileweld.model.trace import Lengths, Spans, Trace
-from tileweld.runtime import DeviceArray, Program
+from tileweld.model.dims import History
+from tileweld.model.general import General
+from tileweld.model.trace import Build, Lengths, Trace, traced
+from tileweld.runtime import Device, DeviceArray, Profile, Program
 from tileweld.runtime.feeds import as_array, fits_one_word
+from tileweld.runtime.general import GeneralRun
 from tileweld.runtime.inputs import BeyondOneWord
-from tileweld.runtime.padded import Padded
 
-Build = Callable[[Shapes, Values], SourceGraph]
 Compile = Callable[[Computation], Program]
 
 log = logging.getLogger("tileweld")
@@ -37,14 +37,6 @@ class Exact(NamedTuple):
     values: Hashable
 
 
-class Bucket(NamedTuple):
-    """The guards of a variant for many lengths."""
-
-    trace: Trace
-    built_in: Hashable
-    spans: Spans
-
-
 class Variant(NamedTuple):
     #: None for a stage whose results are all known without a run.
     program: Program | None
@@ -52,6 +44,10 @@ class Variant(NamedTuple):
 
     def run(self, arrays: Feeds, to_host: bool) -> dict[str, Any]:
         return {} if self.program is None else self.program.run(self.own(arrays), to_host=to_host)
+
+    def profile(self, arrays: Feeds, repeats: int) -> Profile:
+        assert self.program is not None
+        return self.program.profile(self.own(arrays), repeats=repeats)
 
     def own(self, arrays: Feeds) -> dict[str, Any]:
         """An input that only decides a shape is not among the Program's."""
@@ -102,28 +98,19 @@ def _built_in(call: Call, trace: Trace) -> Hashable:
     )
 
 
-def traced(build: Build, shapes: Shapes, values: Values) -> tuple[Trace | None, list[str]]:
-    """Builds a graph with Dims. Also tells what ties a size to its value."""
-    numbers = {name: value for name, value in values.items() if isinstance(value, Size)}
-    try:
-        trace = Trace(with_cache_totals(build(shapes, values).computation()), numbers)
-    except Exception as error:  # NumPy, in a converter, takes no symbolic size. Exact shapes show any real fault.
-        where = "; ".join(getattr(error, "__notes__", ())) or str(error)
-        return None, [f"Each shape is compiled apart, because of {where}"]
-    return trace, [f"Each {dim} is compiled apart, because of {why}" for dim, why in trace.pinned.items()]
-
-
 class Variants:
     """Those of one model, or of one stage. Any number of threads may use it."""
 
-    def __init__(self, compile: Compile, history: History | None = None) -> None:
+    def __init__(self, compile: Compile, device: Callable[[], Device], history: History | None = None) -> None:
         """With no `history`, no size becomes a Dim."""
-        self._compile, self._history = compile, history
+        self._compile, self._device, self._history = compile, device, history
         #: The most recently used comes last.
-        self._cache: OrderedDict[Exact | Bucket, Variant] = OrderedDict()
+        self._exact: OrderedDict[Hashable, Variant] = OrderedDict()
+        #: The oldest comes first, so that a shape stays with the one that first served it.
+        self._general: list[General] = []
         self._lock = threading.RLock()
 
-    def run(self, call: Call, to_host: bool) -> tuple[dict[str, Any], Variant | Padded]:
+    def run(self, call: Call, to_host: bool) -> tuple[dict[str, Any], Variant | GeneralRun]:
         """Gives the outputs, and what made them. It compiles first if no variant's guards hold."""
         while True:
             found = self._find(call)
@@ -140,34 +127,30 @@ class Variants:
                 variant = None
             return variant or self._compiled_exactly(call)
 
-    def in_bucket(self, trace: Trace, lengths: Lengths, call: Call | None = None) -> Padded:
-        """A bucket that the device can't hold gives way to one of exactly these lengths."""
+    def at(self, trace: Trace, lengths: Lengths, call: Call | None = None) -> Variant | GeneralRun:
+        """Lengths that a general variant can't take, as when an operand is empty, are compiled exactly."""
         with self._lock:
-            spans = trace.bucket(lengths)
-            guards = Bucket(trace, _built_in(call, trace) if call else None, spans)
-            if (variant := self._cached(guards)) is None:
-                try:
-                    padded = trace.padded(spans)
-                    narrow = call is not None and _are_narrow(padded.inputs, call.arrays)
-                    variant = self._add(guards, Variant(self._compile(replace(padded, narrow_inputs=narrow))))
-                except (LimitError, DeviceError):
-                    if spans == trace.exactly(lengths):
-                        raise
-                    trace.refused.add(spans)
-                    return self.in_bucket(trace, lengths, call)
-        assert variant.program is not None
-        live = np.array(trace.live_lengths(spans, lengths), np.int32)
-        return Padded(variant.program, live, trace.output_shapes(lengths))
+            key = trace, trace.exactly(lengths)
+            if (found := self._cached(key)) is not None:
+                return found
+            with contextlib.suppress(LimitError, GraphError):
+                if (general := self._general_for(trace, lengths, call)) and (run := general.at(lengths)):
+                    return run
+            if call is not None:
+                return self._compiled_exactly(call)
+            return self._add(key, Variant(self._compile(trace.general(trace.exactly(lengths), lengths))))
 
     def close(self) -> None:
         with self._lock:
-            while self._cache:
-                if (program := self._cache.popitem()[1].program) is not None:
+            while self._general:
+                self._general.pop().close()
+            while self._exact:
+                if (program := self._exact.popitem()[1].program) is not None:
                     program.close()
 
-    def _find(self, call: Call) -> Variant | Padded:
+    def _find(self, call: Call) -> Variant | GeneralRun:
         with self._lock:
-            found: Variant | Padded | None = self._cached(call.exact)
+            found: Variant | GeneralRun | None = self._cached(call.exact)
             if found is None and self._history is not None:
                 found = self._in_a_known_trace(call) or self._in_a_new_trace(call, self._history)
             return found or self._compiled_exactly(call)
@@ -177,47 +160,70 @@ class Variants:
         program = self._compile(graph.computation()) if graph.outputs else None
         return self._add(call.exact, Variant(program, graph.findings))
 
-    def _in_a_known_trace(self, call: Call) -> Padded | None:
-        tried: set[Trace] = set()
-        for guards in reversed(self._cache):
-            if type(guards) is Bucket and guards.trace not in tried:
-                tried.add(trace := guards.trace)
-                if guards.built_in != _built_in(call, trace):
-                    continue
-                try:
-                    lengths = trace.measure.lengths(call.shapes, call.values)
-                except InputError:
-                    continue
-                return self.in_bucket(trace, lengths, call)
-        return None
+    def _general_for(self, trace: Trace, lengths: Lengths, call: Call | None) -> General | None:
+        # A device that was closed has taken its Programs along.
+        self._general = [general for general in self._general if not general.program._widening.is_closed]
+        for general in self._general:
+            if general.trace is trace and trace.covers(general.ranges, lengths):
+                return general
+        ranges = trace.ranges(lengths, self._device().capabilities.live_sizes)
+        if ranges == trace.exactly(lengths) or ranges in trace.refused:
+            return None
+        try:
+            graph = trace.general(ranges, lengths)
+            program = self._compile(replace(graph, narrow_inputs=bool(call and _are_narrow(graph.inputs, call.arrays))))
+        except (LimitError, GraphError) as error:
+            log.info("Each shape is compiled apart, because %s", error)
+            trace.refused.add(ranges)
+            return None
+        general = General(trace, call and _built_in(call, trace), ranges, program, [*graph.guards])
+        self._general = [*self._general[1 - MAX_VARIANTS :], general]
+        return general
 
-    def _in_a_new_trace(self, call: Call, history: History) -> Padded | None:
-        shapes, values = history.symbolic(call.shapes, call.values)
-        if is_fixed(*values.values(), *(size for shape in shapes.values() for size in shape)):
+    def _in_a_known_trace(self, call: Call) -> Variant | GeneralRun | None:
+        for trace, built_in in {general.trace: general.built_in for general in self._general}.items():
+            if built_in == _built_in(call, trace):
+                with contextlib.suppress(InputError):
+                    lengths = trace.measure.lengths(call.shapes, call.values)
+                    break
+        else:
             return None
-        trace, notes = traced(call.build, shapes, values)
-        for note in notes:
-            log.info("%s", note)
-        if trace is None or not trace.free:
-            return None
-        return self.in_bucket(trace, trace.measure.lengths(call.shapes, call.values), call)
+        return self.at(trace, lengths, call)
+
+    def _in_a_new_trace(self, call: Call, history: History) -> Variant | GeneralRun | None:
+        """Takes the first guess at the Dims that holds for the call, and leaves those free that have changed."""
+        guesses, changed = history.guesses(call.shapes, call.values)
+        for shapes, values in guesses:
+            trace, notes = traced(call.build, shapes, values)
+            is_last = shapes is guesses[-1][0]
+            for note in notes * is_last:
+                log.info("%s", note)
+            if trace is None or not (trace.free if is_last else changed.isdisjoint(trace.pinned)):
+                continue
+            try:
+                lengths = trace.measure.lengths(call.shapes, call.values)
+            except InputError:
+                continue
+            return self.at(trace, lengths, call)
+        return None
 
     def _drop(self, program: Program | None) -> None:
         with self._lock:
-            for guards in [guards for guards, variant in self._cache.items() if variant.program is program]:
-                del self._cache[guards]
+            self._general = [general for general in self._general if general.program is not program]
+            for guards in [guards for guards, variant in self._exact.items() if variant.program is program]:
+                del self._exact[guards]
 
-    def _cached(self, guards: Exact | Bucket) -> Variant | None:
-        variant = self._cache.get(guards)
+    def _cached(self, guards: Hashable) -> Variant | None:
+        variant = self._exact.get(guards)
         # The user may have closed the Program that `specialize` gave them.
-        if variant is None or (variant.program is not None and variant.program._widening.launcher.is_closed):
+        if variant is None or (variant.program is not None and variant.program._widening.is_closed):
             return None
-        self._cache.move_to_end(guards)
+        self._exact.move_to_end(guards)
         return variant
 
-    def _add(self, guards: Exact | Bucket, variant: Variant) -> Variant:
-        self._cache[guards] = variant
-        self._cache.move_to_end(guards)
-        if len(self._cache) > MAX_VARIANTS:
-            self._cache.popitem(last=False)
+    def _add(self, guards: Hashable, variant: Variant) -> Variant:
+        self._exact[guards] = variant
+        self._exact.move_to_end(guards)
+        if len(self._exact) > MAX_VARIANTS:
+            self._exact.popitem(last=False)
         return variant

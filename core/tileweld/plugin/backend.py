@@ -39,6 +39,8 @@ class Launch:
     buffers: tuple[Any, ...]
     #: False if it may overlap the launches since the last one for which this was true.
     waits: bool = True
+    #: If its loops depend on the run's lengths: about how many passes through them an invocation makes.
+    passes: int = 1
 
 
 @dataclass(frozen=True)

@@ -32,9 +32,11 @@ class Bindings:
         self.session, self.loaded = session, loaded
         self.capacity = max(8, min(256, 16384 // max(1, len(loaded.executable.dispatches))))
         self.by_key: dict[Key, list[Binding]] = {}
-        #: Buffers for inputs that come from the host and results that go there, made on first use.
-        self._staging: dict[Slot, Any] = {}
         self._runs = 0
+        loaded.workspace.recorders.add(self)
+
+    def drop_recordings(self) -> None:
+        self.by_key = {}
 
     def find(self, key: Key) -> Binding:
         """Finds a recording for these inputs whose results nobody holds any more, or makes one."""
@@ -74,8 +76,10 @@ class Bindings:
                     downloads.append(Transfer(bound[slot], port.size))
             elif home is None:
                 # Kernels only add to a report, so its block is in no pool for others to take.
-                own = port in executable.report
-                results.append(Block(self._allocate(port), FreeBlocks()) if own else self.session.block(port.size))
+                if port in executable.report:
+                    results.append(Block(self._cleared(self.session.allocate(port.size), port), FreeBlocks()))
+                else:
+                    results.append(self.session.block(port.size))
                 bound[slot] = results[-1].buffer
         recording = self.session.open().record(self.loaded.launches(bound), uploads, downloads)
         for block in results:
@@ -83,12 +87,10 @@ class Bindings:
         return Binding(recording, tuple(results), self._runs)
 
     def _staged(self, slot: Slot, port: Port) -> Any:
-        if slot not in self._staging:
-            self._staging[slot] = self._allocate(port)
-        return self._staging[slot]
+        """The buffer for an input that comes from the host, or a result that goes there."""
+        is_new, buffer = slot not in self.loaded.workspace, self.loaded.workspace.buffer(slot, port.size)
+        return self._cleared(buffer, port) if is_new and port in self.loaded.executable.report else buffer
 
-    def _allocate(self, port: Port) -> Any:
-        buffer = self.session.allocate(port.size)
-        if port in self.loaded.executable.report:
-            self.session.open().write(buffer, np.zeros(port.size, np.uint8))
+    def _cleared(self, buffer: Any, report: Port) -> Any:
+        self.session.open().write(buffer, np.zeros(report.size, np.uint8))
         return buffer

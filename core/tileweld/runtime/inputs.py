@@ -76,19 +76,23 @@ class Inputs:
         self.names = dict.fromkeys(port.name for port in self.ports)
         #: The int64 inputs of which kernels read one word.
         self.narrow = [port.name for port in self.ports if _is_narrow(port)]
-        #: With live lengths, the shapes are capacities, which `Padded` has fitted the arrays to.
-        self._are_capacities = LENGTHS in self.names
+        #: A `GeneralRun` has checked the shapes of its device arrays, and laid them out.
+        self._is_general = LENGTHS in self.names
         #: For a graph that draws random numbers: its last input, which is a seed and the number of the run.
         self._state = next((port for port in ports if port.name == RUN_STATE), None)
         self._states = zip(itertools.repeat(secrets.randbits(31)), itertools.count())
 
-    def arguments(self, feeds: Feeds | None) -> Arguments:
+    def _own(self, ports: Sequence[Port]) -> Sequence[Port]:
+        return [port for port in ports if port.name != RUN_STATE] if ports else self.ports
+
+    def arguments(self, feeds: Feeds | None, ports: Sequence[Port] = ()) -> Arguments:
+        """`ports` has those of a general variant's bucket."""
         if type(feeds) is not dict or len(feeds) != len(self.ports):
             feeds = {} if feeds is None else feeds
             check_names(feeds, self.names)
         blocks: list[Block | None] = []
         sources, resident = [], []
-        for port in self.ports:
+        for port in self._own(ports):
             name, shape, stored, shown, size = port
             try:
                 value = feeds[name]
@@ -96,12 +100,12 @@ class Inputs:
                 check_names(feeds, self.names)
                 raise
             if type(value) is DeviceArray:
-                fits = (value.shape == shape or self._are_capacities) and (value.dtype is shown or _suits(value, port))
+                fits = (value.shape == shape or self._is_general) and (value.dtype is shown or _suits(value, port))
                 if value._session is not self._session or not fits:
                     self._refuse(port, value)
                 if value._stored != stored and (value := _in_other_words(value, port))._stored != stored:
                     self._refuse(port, value)
-                if value._capacity != shape and size:
+                if value._capacity != shape and size and not self._is_general:
                     value = restride(value, shape)
                 blocks.append(value._block if size else None)
                 resident.append(value)
@@ -117,10 +121,10 @@ class Inputs:
                 sources.append(np.array(next(self._states)).astype(np.int32).view(_BYTE))
         return Arguments(blocks, sources, resident)
 
-    def uploaded(self, feeds: Feeds) -> dict[str, DeviceArray]:
+    def uploaded(self, feeds: Feeds, ports: Sequence[Port] = ()) -> dict[str, DeviceArray]:
         check_names(feeds, self.names)
         resident = {}
-        for port in self.ports:
+        for port in self._own(ports):
             if type(value := feeds[port.name]) is not DeviceArray:
                 value = self._device.upload(convert(value, port.shape, port.shown, port.name))
             resident[port.name] = value
@@ -132,6 +136,6 @@ class Inputs:
             raise TileweldError(ended)
         if array._session is not self._session:
             raise InputError(f"{what} is on {array.device}, and the Program on {self._device}. Pass its .numpy()")
-        if not self._are_capacities:
+        if not self._is_general:
             check_shape(array.shape, port.shape, what)
         raise InputError(f"{what} is a device array of {array.dtype}, not {dtype}. Upload it with dtype='{dtype}'")

@@ -136,10 +136,6 @@ class Launcher:
         )
         return Profile(statistics.median(timing.seconds for timing in timings), rows)
 
-    @property
-    def is_closed(self) -> bool:
-        return self._bindings is None
-
     def open(self) -> Bindings:
         if self._bindings is None or self._session.ended:
             raise TileweldError(self._session.ended or "This Program was closed. Compile it again")
@@ -151,7 +147,7 @@ class Launcher:
 
     def drop_recordings(self) -> None:
         if self._bindings is not None:
-            self._bindings.by_key = {}
+            self._bindings.drop_recordings()
 
 
 def _raise_if_set(message: str, flag: Array) -> None:

@@ -1,17 +1,21 @@
 """Puts an Executable and its weights on a device, with all the buffers that don't change from run to run."""
 
+from __future__ import annotations
+
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
+from weakref import WeakSet
 
 import numpy as np
 
-from tileweld.executable import Executable, PackedWeight, Slot
+from tileweld.executable import Bucket, Executable, Memory, PackedWeight, Slot
 from tileweld.plugin.backend import Launch
 from tileweld.runtime.feeds import as_bytes
-from tileweld.runtime.session import Session, Weight
+from tileweld.runtime.session import Built, Session, Weight
 
 #: Each thread holds one packed weight on the host.
 _MOST_THREADS = 8
@@ -25,21 +29,63 @@ def upload(session: Session, weights: Sequence[PackedWeight]) -> list[Weight]:
     return [shares[number % count][number // count] for number in range(len(weights))]
 
 
+class Recorder(Protocol):
+    def drop_recordings(self) -> None: ...
+
+
+class Workspace:
+    """The scratch and the staging buffers of a Program. All its buckets share them, so each grows to the largest."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._buffers: dict[Slot, tuple[Any, int]] = {}
+        #: Their recordings would keep a buffer that has been outgrown.
+        self.recorders: WeakSet[Recorder] = WeakSet()
+
+    def __contains__(self, slot: Slot) -> bool:
+        return slot in self._buffers
+
+    def buffer(self, slot: Slot, size: int) -> Any:
+        if slot in self._buffers and self._buffers[slot][1] < size:
+            del self._buffers[slot]
+            for recorder in self.recorders:
+                recorder.drop_recordings()
+        if slot not in self._buffers:
+            self._buffers[slot] = self._session.allocate(size), size
+        return self._buffers[slot][0]
+
+
 class Loaded:
     def __init__(self, session: Session, executable: Executable, weights: Sequence[Weight]) -> None:
         self.session, self.executable, self.weights = session, executable, weights
-        self._built = [session.kernel(dispatch.code) for dispatch in executable.dispatches]
+        self._built = {dispatch.code.key: session.kernel(dispatch.code) for dispatch in executable.dispatches}
         offsets = {slot for each in executable.dispatches for slot in each.slots if slot.kind == "offset"}
         self._constants = {slot: session.weight(as_bytes(np.array(slot.number, np.int32))) for slot in offsets}
         self._constants |= {Slot("weight", number): weight for number, weight in enumerate(weights)}
-        self._buffers = {slot: constant.buffer for slot, constant in self._constants.items()}
-        self._buffers |= {Slot("scratch", n): session.allocate(size) for n, size in enumerate(executable.scratch)}
-        self.memory = replace(executable.memory, weights=sum(each.size for each in {*self._constants.values()}))
+        self.workspace = Workspace(session)
+        if executable.general is None:
+            self._scratch()
+
+    @property
+    def memory(self) -> Memory:
+        return replace(self.executable.memory, weights=sum(each.size for each in {*self._constants.values()}))
+
+    def at(self, bucket: Bucket, specialized: Mapping[int, tuple[Built, Any]]) -> Loaded:
+        """For one bucket of a general variant. `specialized` has other kernels and their schedules, by dispatch."""
+        sized = copy.copy(self)
+        codes = {number: (built.code, schedule) for number, (built, schedule) in specialized.items()}
+        sized.executable = self.executable.at(bucket, codes)
+        sized._built = self._built | {built.code.key: built for built, _ in specialized.values()}
+        return sized
+
+    def _scratch(self) -> dict[Slot, Any]:
+        sizes = ((Slot("scratch", number), size) for number, size in enumerate(self.executable.scratch))
+        return {slot: self.workspace.buffer(slot, size) for slot, size in sizes}
 
     def launches(self, external: Mapping[Slot, Any]) -> list[Launch]:
         """`external` gives the buffers of the inputs and the results."""
-        bound = {**external, **self._buffers}
+        bound = {**external, **self._scratch(), **{slot: each.buffer for slot, each in self._constants.items()}}
         return [
-            Launch(built.handle, each.code.signature, tuple(bound[slot] for slot in each.slots), each.waits)
-            for each, built in zip(self.executable.dispatches, self._built, strict=True)
+            each.code.launch(self._built[each.code.key].handle, tuple([bound[x] for x in each.slots]), each.waits)
+            for each in self.executable.dispatches
         ]

@@ -37,7 +37,7 @@ class Program:
 
     @property
     def outputs(self) -> dict[str, Spec]:
-        return {port.name: Spec(port.shape, port.shown) for port in self._widening.launcher.executable.outputs}
+        return {port.name: Spec(port.shape, port.shown) for port in self._widening.executable.outputs}
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -64,18 +64,12 @@ class Program:
 
     def profile(self, feeds: Feeds | None = None, *, repeats: int = 5) -> Profile:
         """Times the run and each kernel on the device, without transfers. Each figure is a median of `repeats`."""
-        if not isinstance(repeats, int | np.integer) or repeats < 1:
-            raise TileweldError(f"repeats must be a whole number of at least 1, not {repeats!r}")
         resident = self._inputs.uploaded({} if feeds is None else feeds)
-        arguments = self._inputs.arguments(resident)
-        if not self._widening.is_settled:
-            self.run(resident, to_host=False)
-        return self._widening.launcher.profile(arguments, repeats)
+        return self._widening.profile(self._inputs.arguments(resident), repeats)
 
     def close(self) -> None:
         """Frees the Program's device memory. Arrays that it returned stay valid."""
-        with self._session.lock:
-            self._widening.launcher.close()
+        self._widening.close()
 
     def __enter__(self) -> Program:
         return self

@@ -19,7 +19,7 @@ class CBackend(Backend):
     def devices(self) -> list[DeviceInfo]:
         # The defaults are the least that a backend must run. Bytes, and the functions of math.h, come free with C.
         capabilities = Capabilities(
-            compute_units=os.cpu_count() or 1, narrow_storage=True, functions=OPTIONAL_FUNCTIONS
+            live_sizes=True, compute_units=os.cpu_count() or 1, narrow_storage=True, functions=OPTIONAL_FUNCTIONS
         )
         return [DeviceInfo(name=f"{platform.machine()} host", driver=describe_compiler(), capabilities=capabilities)]
 

@@ -104,8 +104,9 @@ def _block(block: Block, indent: str) -> Iterator[str]:
                 yield f"{indent}{target.type} {_name(target)} = {_name(source)};"
             case Assign(variable, value):
                 yield f"{indent}{_name(variable)} = {_name(value)};"
-            case For(index, count, body):
-                yield f"{indent}for (i32 {_name(index)} = 0; {_name(index)} < {count}; {_name(index)}++) {{"
+            case For(index, count, body, stop=stop):
+                end = _name(stop) if stop else count
+                yield f"{indent}for (i32 {_name(index)} = 0; {_name(index)} < {end}; {_name(index)}++) {{"
                 yield from _block(body, indent + "  ")
                 yield f"{indent}}}"
             case If(condition, then, otherwise):

@@ -26,6 +26,7 @@ class WebGPUBackend(Backend):
         info, limits = adapter.info, adapter.limits
         software = info["adapter_type"] == "CPU"
         capabilities = Capabilities(
+            live_sizes=True,
             kind="cpu" if software else "gpu",
             # WebGPU tells neither of these.
             compute_units=16,

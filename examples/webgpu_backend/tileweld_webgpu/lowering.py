@@ -77,9 +77,9 @@ class _Lowering:
                 yield f"let {name(result)} = {name(variable)};"
             case ir.Assign(variable, value):
                 yield f"{name(variable)} = {name(value)};"
-            case ir.For(index, count, body):
+            case ir.For(index, count, body, stop=stop):
                 yield from (
-                    f"for (var {name(index)} = 0; {name(index)} < {count}; {name(index)}++) {{",
+                    f"for (var {name(index)} = 0; {name(index)} < {name(stop) if stop else count}; {name(index)}++) {{",
                     *self.block(body),
                     "}",
                 )

@@ -145,6 +145,7 @@ class _SpirvLowering:
         if loop.count < 1:
             return
         module = self.module
+        stop = self.operand(loop.stop) if loop.stop else None
         before, header, body, latch, after, index, following = (module.new_id() for _ in range(7))
         self.enter(before)
         self.enter(header)
@@ -153,12 +154,14 @@ class _SpirvLowering:
         module.emit("LoopMerge", after, latch, _CONTROL[control])
         self.enter(body)
         self.ids[loop.index.id] = index
-        self.repeats *= loop.count
+        count = 1 if loop.stop else loop.count  # A launch tells how often such a loop repeats.
+        self.repeats *= count
         self.block(loop.body)
-        self.repeats //= loop.count
+        self.repeats //= count
         # With the test at the end, llvmpipe's iteration limit is charged for exactly `count` passes.
         module.emit("IAdd", self.word, following, index, module.integer(1))
-        again = module.compute("SLessThan", module.type(BOOL), following, module.integer(loop.count))
+        stop = stop or module.integer(loop.count)
+        again = module.compute("SLessThan", module.type(BOOL), following, stop)
         module.emit("BranchConditional", again, latch, after)
         module.emit("Label", latch)
         module.emit("Branch", header)

@@ -13,10 +13,12 @@ from tileweld.blueprint.passes.reductions import TeamReducer
 from tileweld.blueprint.passes.rewriter import Rewriter
 
 _REPLACEMENTS = ARITHMETIC | FUNCTIONS
+#: A launch is whole rows, so these are kept short where the number of workgroups isn't known.
+_LIVE_COLUMNS = 1024
 
 
 def expand_fallbacks(blueprint: ir.Blueprint, capabilities: Capabilities) -> ir.Blueprint:
-    blueprint = _fold_grid(blueprint, capabilities.max_groups)
+    blueprint = _fold_grid(blueprint, capabilities)
     # A replacement may itself use what is missing, as tanh uses exp.
     while any(_is_missing(statement, capabilities) for statement in ir.walk(blueprint.body)):
         blueprint = _Expander(blueprint, capabilities).run()
@@ -33,6 +35,8 @@ def _is_missing(statement: ir.Statement, capabilities: Capabilities) -> bool:
             return not capabilities.async_copy
         case ir.SquadProduct() | ir.SquadWait():
             return not capabilities.squad_memory
+        case ir.For(stop=stop):
+            return stop is not None and not capabilities.live_sizes
     return isinstance(statement, ir.AllReduce)
 
 
@@ -59,6 +63,8 @@ class _Expander(Rewriter):
                 self.replaced[result] = op, operands
                 value = _REPLACEMENTS[op](k, *operands)
                 self.values[result] = value.widen(Expr(k, result).lanes).operand
+            case ir.For():
+                super().rewrite(replace(statement, stop=None))
             case ir.Load(result, memory, index, bits):
                 word, shift = self._locate(index, bits)
                 self.values[result] = (Expr(k, k.load(memory, ir.U32, word)) >> shift & (1 << bits) - 1).operand
@@ -86,11 +92,15 @@ class _Expander(Rewriter):
         return (element >> per_word // 2).operand, (element & per_word - 1).bitcast("u32") * bits
 
 
-def _fold_grid(blueprint: ir.Blueprint, limit: int) -> ir.Blueprint:
+def _fold_grid(blueprint: ir.Blueprint, capabilities: Capabilities) -> ir.Blueprint:
     """Wraps a row of workgroups that is too long for one axis onto two."""
-    groups, rows = blueprint.grid
+    (groups, rows), limit = blueprint.grid, capabilities.max_groups
     if groups <= limit or rows > 1:
         return blueprint
+    if blueprint.live_groups is not None and capabilities.live_sizes:
+        columns = min(_LIVE_COLUMNS, limit)
+        rows = min(-(-groups // columns), limit, (2**31 - 1) // columns)
+        return _GridFolder(replace(blueprint, grid=(columns, rows)), columns * rows).run()
     rows = -(-groups // limit)
     return _GridFolder(replace(blueprint, grid=(-(-groups // rows), rows)), groups).run()
 
@@ -105,7 +115,7 @@ class _GridFolder(Rewriter):
     def run(self) -> ir.Blueprint:
         with self.k.when(self.k.inside(self.number, self.groups)):
             self.rewrite_all(self.blueprint.body)
-        return replace(self.k.finish(), grid=self.blueprint.grid)
+        return self.finished()
 
     def rewrite(self, statement: ir.Statement) -> None:
         match statement:

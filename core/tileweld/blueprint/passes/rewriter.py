@@ -20,7 +20,10 @@ class Rewriter:
 
     def run(self) -> ir.Blueprint:
         self.rewrite_all(self.blueprint.body)
-        return replace(self.k.finish(), grid=self.blueprint.grid)
+        return self.finished()
+
+    def finished(self) -> ir.Blueprint:
+        return replace(self.k.finish(), grid=self.blueprint.grid, live_groups=self.blueprint.live_groups)
 
     def operand(self, old: ir.Operand) -> ir.Operand:
         return self.values.get(old, old)

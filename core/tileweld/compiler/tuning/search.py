@@ -20,6 +20,7 @@ from tileweld.compiler.tuning.store import TuningResult, TuningStore, identity, 
 from tileweld.compiler.tuning.testbed import Testbed
 from tileweld.errors import TileweldError
 from tileweld.fusion import Group, Plan
+from tileweld.graph.sizes import typical
 from tileweld.kernels import Schedule
 from tileweld.progress import Progress, progress
 from tileweld.runtime.device import Device
@@ -102,6 +103,8 @@ class Tuner:
 
     def __call__(self, plan: Plan, device: Device) -> list[Schedule | None]:
         groups, self._constants = plan.groups, plan.constants
+        #: A kernel with lengths is timed at those that it is being compiled for.
+        self._lengths = {dim.name: dim.example or 0 for dim in plan.lengths}
         if self.mode == "off" and (self.store is None or not self.store.folder.is_dir()):
             return [None] * len(groups)
         self._device, self._start = device, time.monotonic()
@@ -126,16 +129,15 @@ class Tuner:
     def _recall(self, group: Group) -> Search:
         capabilities = self._device.capabilities
         search = Search(group)
-        if group.body.varies:
-            return search  # Its time depends on the lengths, so no one timing stands for it.
         result = self.store.find(self._device, group.body.key) if self.store else None
         search.schedule = stored_schedule(result, group, capabilities)
         if result is not None and (result.schedule is None or search.schedule is not None):
             search.seconds, search.default_seconds = result.seconds, result.default_seconds
             search.mode, search.tried = result.mode, list(result.tried)
-        elif result is None and self.store and group.narrowest:
+        elif result is None and self.store and group.narrowest and not group.body.lengths:
             search.schedule = stored_schedule(self.store.find(self._device, group.narrowest.key), group, capabilities)
-        if self.resume or depth(search.mode) < depth(self.mode):
+        is_launched = all(guard.holds(self._lengths) for guard in group.when)
+        if is_launched and (self.resume or depth(search.mode) < depth(self.mode)):
             others = kernels.schedules(group.body, capabilities)[1:]
             others = others[: int(min(len(others), MODES[self.mode].candidates))]
             tried = set(search.tried)
@@ -144,7 +146,9 @@ class Tuner:
 
     def _search(self, searches: list[Search], compiler: KernelCompiler, bar: Progress) -> None:
         capabilities = self._device.capabilities
-        by_size = sorted(searches, key=lambda s: -s.launches * (s.group.body.flops + 16 * s.group.traffic))
+        by_size = sorted(
+            searches, key=lambda s: -s.launches * (typical(s.group.body.flops) + 16 * typical(s.group.traffic))
+        )
         defaults = [(search, kernels.default_schedule(search.group.body, capabilities)) for search in by_size]
         # Half the budget at most, or a short one would end before any candidate was tried.
         for search, _, future in self._built(defaults, compiler, self.budget / 2):
@@ -236,11 +240,11 @@ class Tuner:
         """Keeps the latest testbeds' buffers, within a quarter of the device's memory."""
         testbed = self._testbeds.pop(search, None)
         if testbed is None:
-            room = min(self._device.memory // 4 or 1 << 30, 4 << 30) - search.group.traffic
-            while self._testbeds and sum(other.group.traffic for other in self._testbeds) > room:
+            room = min(self._device.memory // 4 or 1 << 30, 4 << 30) - typical(search.group.traffic)
+            while self._testbeds and sum(typical(other.group.traffic) for other in self._testbeds) > room:
                 del self._testbeds[next(iter(self._testbeds))]
             assert search.default is not None
-            testbed = Testbed(search.group, self._constants, self._device, search.default)
+            testbed = Testbed(search.group, self._constants, self._lengths, self._device, search.default)
         self._testbeds[search] = testbed
         return testbed
 

@@ -12,8 +12,9 @@ from tileweld import kernels
 from tileweld.compiler.compare import difference
 from tileweld.dtypes import is_float
 from tileweld.fusion import Edge, Group
+from tileweld.graph.sizes import Lengths, typical, value_of
 from tileweld.graph.tensor import Array
-from tileweld.plugin.backend import Launch, Recording
+from tileweld.plugin.backend import Recording
 from tileweld.runtime.device import Device
 from tileweld.runtime.feeds import as_bytes
 from tileweld.runtime.session import Built
@@ -26,13 +27,17 @@ _TOLERANCE = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
 
 
 class Testbed:
-    def __init__(self, group: Group, constants: Mapping[Edge, Array], device: Device, default: Built) -> None:
-        self._constants = constants
+    def __init__(
+        self, group: Group, constants: Mapping[Edge, Array], lengths: Lengths, device: Device, default: Built
+    ) -> None:
+        self._constants, self._lengths = constants, lengths
         self.group = group
         self._device = device
         self._session = device._session()
         self._default = default
-        self._outputs = [(t.size, dtype) for t, dtype in zip(group.writes, group.body.write_types, strict=True)]
+        self._outputs = [
+            (typical(t.size), dtype) for t, dtype in zip(group.writes, group.body.write_types, strict=True)
+        ]
         self._writes = [self._session.allocate(size * dtype.itemsize) for size, dtype in self._outputs]
         self._reads = self._inputs(signed=True)
         self._guards: tuple[Any, ...] = ()
@@ -76,6 +81,8 @@ class Testbed:
                 matrix = tensor.size > max(tensor.shape, default=1) and tensor.dtype != np.int32
                 values = _seeded(generator, tensor, tensor.dtype, signed, 1 / 16) if matrix else self._constants[tensor]
                 data = as_bytes(kernels.layout(self.group.body, self._device.capabilities, index).pack(values))
+            elif self.group.body.lengths and index == len(self.group.reads) - 1:
+                data = as_bytes(np.array([*self._lengths.values()], np.int32))
             else:
                 data = as_bytes(_seeded(generator, tensor, dtype, signed, 1))
             buffers.append(self._session.allocate(data.size))
@@ -85,7 +92,8 @@ class Testbed:
         return buffers
 
     def _record(self, kernel: Built, repeats: int) -> Recording:
-        launch = Launch(kernel.handle, kernel.code.signature, (*self._reads, *self._writes, *self._guards))
+        code = kernel.code.sized(lambda size: value_of(size, self._lengths))
+        launch = code.launch(kernel.handle, (*self._reads, *self._writes, *self._guards))
         with self._session.lock:
             return self._session.open().record([launch] * repeats, (), ())
 
@@ -109,11 +117,12 @@ class Testbed:
 
 def _seeded(generator: np.random.Generator, tensor: Edge, dtype: np.dtype, signed: bool, scale: float) -> Array:
     """Floats are multiples of a power of two, so most sums are exact in any order, and a floor after one agrees."""
+    shape = [*map(typical, tensor.shape)]
     if is_float(dtype):
-        steps = generator.integers(-16 if signed else 1, 17, tensor.shape, np.int8)
+        steps = generator.integers(-16 if signed else 1, 17, shape, np.int8)
         return np.asarray(steps * np.float32(scale / 16), dtype)
     low, high = {"bool": (0, 2), "int8": (-128, 128), "uint8": (0, 256)}.get(dtype.name, (0, 64))
-    return np.asarray(generator.integers(low, high, tensor.shape, np.int16), dtype)
+    return np.asarray(generator.integers(low, high, shape, np.int16), dtype)
 
 
 def _close(got: Array, want: Array) -> bool:

@@ -13,6 +13,7 @@ from tileweld.graph import ops
 from tileweld.graph import primitives as p
 from tileweld.graph.intervals import Interval, magnitude
 from tileweld.graph.ops.call import apply, constant
+from tileweld.graph.sizes import bounds
 from tileweld.graph.tensor import Shape, Tensor
 
 _LEAST, _GREATEST = extremes(INT64)
@@ -43,7 +44,7 @@ def root(
 def _by_limbs(x: Tensor, operands: Sequence[Words], intervals: Sequence[Interval], others: Sequence[Tensor]) -> Words:
     """A root that is linear in each operand runs on limbs so narrow that its sums fit an int32."""
     assert isinstance(x.op, p.Root)
-    terms = max(x.op.terms(*(each.shape for each in x.inputs)), 1)
+    terms = max(min(bounds(x.op.terms(*(each.shape for each in x.inputs)))[1], 2**30 - 1), 1)
     width = max((31 - terms.bit_length()) // len(operands), 1)
     limbs = [
         _limbs(each, magnitude(interval).bit_length(), width)
@@ -83,7 +84,7 @@ def _scanned(kind: str, x: Words, starts: Tensor | None = None) -> Words:
         padded = apply(p.Pad((0, distance, 0), (0, 0, 0)), y, fill)
         return apply(p.Slice((0, 0, 0), (1, 1, 1), y.shape), padded)
 
-    for doubling in range(max(x.low.shape[1] - 1, 0).bit_length()):
+    for doubling in range(max(bounds(x.low.shape[1])[1] - 1, 0).bit_length()):
         back = functools.partial(delayed, distance=2**doubling)
         joined = combine(x.each(back, Words.constant(identity)), x)
         if starts is None:

@@ -7,7 +7,7 @@ waiting two thirds of the time.
 from tileweld.blueprint.capabilities import Capabilities, fragment_shape
 from tileweld.dtypes import FLOAT16, FLOAT32
 from tileweld.graph.primitives import Constant, Contraction, Conv2d, Matmul
-from tileweld.graph.sizes import needed
+from tileweld.graph.sizes import at_most, is_fixed, typical
 from tileweld.graph.tensor import Tensor
 
 #: A padded copy costs a pass over memory and a launch. It pays only with so many multiplications for each element that
@@ -23,24 +23,24 @@ def depth_padding(
 ) -> int:
     """How many zeros to add to each row of `x`."""
     element, depth = FLOAT16 if half and x.dtype == FLOAT32 else x.dtype, x.shape[-1]
-    if not _on_matrix_units(x, capabilities, half) or not op.is_dense:
+    if not _on_matrix_units(x, capabilities, half) or not op.is_dense or not is_fixed(depth):
         return 0
     extra = -depth % (16 // element.itemsize)
     if depth * element.itemsize % 4 == 0 or extra > depth // 2:
         return 0
     products = results * op.terms(x.shape, weights.shape)
-    largest = max(x.size, weights.size) // depth * (depth + extra) * x.dtype.itemsize
-    pays = products >= max(_MIN_PRODUCTS, _MIN_REUSE * x.size)
+    largest = max(typical(x.size), typical(weights.size)) // depth * (depth + extra) * x.dtype.itemsize
+    pays = not at_most(products, _MIN_PRODUCTS - 1) and typical(products) >= _MIN_REUSE * typical(x.size)
     return extra if pays and largest <= min(capabilities.max_buffer_bytes, 2**30) else 0
 
 
 def joins_pixels(op: Contraction, x: Tensor, weights: Tensor, capabilities: Capabilities, half: bool) -> bool:
     """Whether a convolution that cuts an image into patches should read each row of a patch as one pixel."""
-    if not (_on_matrix_units(x, capabilities, half) and isinstance(op, Conv2d) and op.is_dense) or needed(x.shape):
+    if not (_on_matrix_units(x, capabilities, half) and isinstance(op, Conv2d) and op.is_dense):
         return False
     (outputs, _, taps, channels), sides = weights.shape, op.padding[1::2]
     abut = (op.stride[1], op.dilation[1], x.shape[2] % taps, sides) == (taps, 1, 0, (0, 0))
-    pays = outputs >= _MIN_REUSE and outputs * x.size >= _MIN_PRODUCTS
+    pays = outputs >= _MIN_REUSE and not at_most(outputs * x.size, _MIN_PRODUCTS - 1)
     return abut and pays and channels < 8 and channels * taps % 8 == 0 and isinstance(weights.op, Constant)
 
 
@@ -50,7 +50,7 @@ def split_k_count(op: Contraction, x: Tensor, weights: Tensor, capabilities: Cap
         return 1
     depth, columns = weights.shape[-2:]
     rows, splits = x.size // depth, 1
-    if weights.size == depth * columns and rows >= _TILE // 8 and depth >= 2 * columns:
+    if weights.size == depth * columns and is_fixed(rows) and rows >= _TILE // 8 and depth >= 2 * columns:
         most = min(capabilities.compute_units // (-(-rows // _TILE) * -(-columns // _TILE)), depth // _MIN_SPLIT, 8)
         while 2 * splits <= most and depth % (2 * splits * _TILE) == 0:
             splits *= 2

@@ -26,6 +26,7 @@ from tileweld.graph.primitives import (
     Slice,
     SplitKMatmul,
 )
+from tileweld.graph.sizes import at_most
 from tileweld.graph.tensor import Origin, Tensor, derive
 
 #: A right operand of bytes is worth transposing from so many rows of the left one, and so many elements of its own.
@@ -126,7 +127,7 @@ class Contractions:
         packs = self.capabilities.kind == "gpu" and (self.capabilities.dot4 or self.capabilities.fragments)
         if not packs or rhs.dtype not in BYTES or source is None or isinstance(source.op, Constant):
             return rhs
-        if lhs.shape[-2] < _TRANSPOSE_ROWS or rhs.size < _TRANSPOSE_ELEMENTS:
+        if at_most(lhs.shape[-2], _TRANSPOSE_ROWS - 1) or at_most(rhs.size, _TRANSPOSE_ELEMENTS - 1):
             return rhs
         swap, origin = Permute((*range(rhs.ndim - 2), rhs.ndim - 1, rhs.ndim - 2)), Origin("pack_rhs")
         transposed = self.views.materialized(self.views.apply(swap, [rhs], origin))

@@ -7,7 +7,8 @@ import numpy as np
 from tileweld.blueprint.capabilities import Capabilities, most_sweeps
 from tileweld.dtypes import FLOAT32, HALVES, INT32, extremes
 from tileweld.fusion.prepare.views import Materializer
-from tileweld.graph.primitives import Cast, Constant, Elementwise, Pad, Reduce, Reshape
+from tileweld.graph.primitives import Cast, Constant, Elementwise, Iota, Pad, Reduce, Reshape
+from tileweld.graph.sizes import MAX_LENGTH, at_most, bounds, is_fixed, typical
 from tileweld.graph.tensor import Op, Origin, Tensor, derive
 
 #: Elements that one team of invocations should have to reduce while most of the device idles.
@@ -16,6 +17,8 @@ _LONG_REDUCTION = 2**18
 _SHORT_ROW, _HUGE_ROW = 2**10, 2**22
 #: Rows that lie side by side in memory are counted as one team's work, up to so many.
 _NEIGHBOURS = 16
+#: A symbolic length counts as so many times its example, and is cut into so many pieces.
+_GROWTH, _SYMBOLIC_PIECES = 16, 64
 #: The elements of a vector.
 _LANES = 4
 
@@ -25,14 +28,14 @@ def reduced(views: Materializer, op: Reduce, x: Tensor, origin: Origin) -> Tenso
     too_long = _is_too_long(op, x, views.capabilities)
     if op.kind.startswith("arg"):
         return _by_extremes(views, op, x, origin) if too_long else views.apply(op, [x], origin)
-    if any(x.shape[axis] > 1 for axis in op.axes) and (too_long or _is_too_slow(op, x, views.capabilities)):
+    if any(x.shape[axis] != 1 for axis in op.axes) and (too_long or _is_too_slow(op, x, views.capabilities)):
         return _in_stages(views, op, x, origin)
     return views.apply(op, [x], origin)
 
 
 def _is_too_long(op: Reduce, x: Tensor, capabilities: Capabilities) -> bool:
     """Whether the device would cut the loops of a kernel that reduces a row, and then sweeps it once more."""
-    length = op.terms(x.shape)
+    length = typical(op.terms(x.shape))
     return length > _LANES and most_sweeps(length, capabilities) < 2
 
 
@@ -40,15 +43,16 @@ def _is_too_slow(op: Reduce, x: Tensor, capabilities: Capabilities) -> bool:
     """Whether one kernel would give a few teams a lot of work each."""
     _, last = _last_run(op, x)
     length = math.prod(x.shape[axis] for axis in op.axes)
-    neighbours = min(math.prod(x.shape[last + 1 :]), _NEIGHBOURS)
-    teams = x.size // length // neighbours
+    neighbours = min(typical(math.prod(x.shape[last + 1 :])), _NEIGHBOURS)
+    teams = max(1, typical(x.size // length)) // max(1, neighbours)
+    length = length if is_fixed(length) else min(_GROWTH * typical(length), bounds(length)[1])
     fills_device = teams >= capabilities.compute_units and length < _HUGE_ROW
     return not fills_device and length * neighbours >= _LONG_REDUCTION and length >= _SHORT_ROW
 
 
 def _last_run(op: Reduce, x: Tensor) -> tuple[int, int]:
     """The first and the last axis of the innermost run of reduced axes. Axes of size 1 don't interrupt it."""
-    first = last = max(axis for axis in op.axes if x.shape[axis] > 1)
+    first = last = max(axis for axis in op.axes if x.shape[axis] != 1)
     while first > 0 and (first - 1 in op.axes or x.shape[first - 1] == 1):
         first -= 1
     return first, last
@@ -65,8 +69,11 @@ def _by_extremes(views: Materializer, op: Reduce, x: Tensor, origin: Origin) -> 
     count = math.prod(shape)
     extreme = reduced(views, Reduce("max" if "max" in op.kind else "min", op.axes), x, origin)
     is_extreme = then("or", then("equal", x, extreme), then("not_equal", x, x))  # A NaN counts as the extreme.
-    positions = derive(Constant(np.arange(count, dtype=INT32).reshape(shape)), [], origin)
-    nowhere = derive(Constant(np.array(-1 if last else count, INT32)), [], origin)
+    if is_fixed(count):
+        positions = derive(Constant(np.arange(count, dtype=INT32).reshape(shape)), [], origin)
+    else:
+        positions = views.apply(Reshape(tuple(shape)), [derive(Iota((count,)), [], origin)], origin)
+    nowhere = derive(Constant(np.array(-1 if last else min(bounds(count)[1], MAX_LENGTH), INT32)), [], origin)
     found = then("where", is_extreme, positions, nowhere)
     return reduced(views, Reduce("max" if last else "min", op.axes), found, origin)
 
@@ -88,8 +95,8 @@ def _in_stages(views: Materializer, op: Reduce, x: Tensor, origin: Origin) -> Te
     outer = math.prod(x.shape[:first])
     length = math.prod(x.shape[first : last + 1])
     inner = math.prod(x.shape[last + 1 :])
-    is_short = length < _SHORT_ROW and not _is_too_long(op, x, views.capabilities)
-    pieces = 1 if is_short else _piece_count(length)
+    is_short = at_most(length, _SHORT_ROW - 1) and not _is_too_long(op, x, views.capabilities)
+    pieces = 1 if is_short else _piece_count(length) if is_fixed(length) else _SYMBOLIC_PIECES
 
     rows = then(Cast(FLOAT32), x) if x.dtype in HALVES else x
     if extra := -length % pieces:

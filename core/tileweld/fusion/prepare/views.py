@@ -6,6 +6,7 @@ from tileweld.blueprint.capabilities import Capabilities
 from tileweld.fusion.reach import AFFINE_VIEWS, VIEWS, Reaches
 from tileweld.graph.primitives import Broadcast, Concat, Contraction, Materialize, Permute, Root, Unpack
 from tileweld.graph.primitives.roots import Access
+from tileweld.graph.sizes import typical
 from tileweld.graph.tensor import Op, Origin, Tensor, derive
 
 #: Bounds on the code that one read through views may become.
@@ -72,7 +73,7 @@ class Materializer:
         view, chain = tensor, list[Tensor]()
         while isinstance(view.op, AFFINE_VIEWS):
             scatters_channels = isinstance(view.op, Permute) and view.op.axes[-1] != view.ndim - 1
-            if access == "image" and scatters_channels and tensor.shape[-1] >= _MANY_CHANNELS:
+            if access == "image" and scatters_channels and typical(tensor.shape[-1]) >= _MANY_CHANNELS:
                 return self.materialized(tensor)
             chain.append(view)
             view = view.inputs[0]

@@ -18,7 +18,6 @@ from tileweld.graph.primitives import (
     Elementwise,
     Gather,
     Input,
-    Masked,
     Pad,
     Permute,
     Reduce,
@@ -27,11 +26,12 @@ from tileweld.graph.primitives import (
     Root,
     Slice,
 )
+from tileweld.graph.sizes import typical
 from tileweld.graph.tensor import Op, Origin, Shape, Tensor, ancestors
 
 Axes = tuple[int, ...]
 
-_TRANSPARENT = (Broadcast, Cast, Concat, Elementwise, Gather, Masked, Pad, Reduce, Reshape, Slice)
+_TRANSPARENT = (Broadcast, Cast, Concat, Elementwise, Gather, Pad, Reduce, Reshape, Slice)
 
 
 class Permuted(NamedTuple):
@@ -121,15 +121,15 @@ class _Sinker:
         return _plain(made, anchored or (isinstance(x.op, Root) and not isinstance(x.op, Reduce)))
 
     def _sink(self, x: Tensor, inputs: list[Permuted], pending: list[Permuted], feeds_permute: bool) -> Permuted | None:
-        lead = max(pending, key=lambda value: (value.base.size, value.anchored))
+        lead = max(pending, key=lambda value: (typical(value.base.size), value.anchored))
         if isinstance(x.op, Elementwise | Concat):
             if len(lead.axes) != x.ndim:
                 return None
             op: Op = Concat(lead.axes[x.op.axis]) if isinstance(x.op, Concat) else x.op
             axes, others = lead.axes, [value for value in inputs if value.axes != lead.axes]
             # An operand in another layout has to be transposed instead, which must be the smaller job.
-            rival = max((value.base.size for value in others if _needs_transpose(value, axes)), default=0)
-            if rival >= lead.base.size and not (lead.anchored and feeds_permute):
+            rival = max((typical(value.base.size) for value in others if _needs_transpose(value, axes)), default=0)
+            if rival >= typical(lead.base.size) and not (lead.anchored and feeds_permute):
                 return None
             operands = [self._in_layout(value, axes, x.origin) for value in inputs]
         elif isinstance(x.op, Reshape):
@@ -179,8 +179,6 @@ def _behind(x: Tensor, value: Permuted) -> tuple[Op, Axes] | None:
             return Broadcast(_pick(shape, back)), axes
         case Slice(starts=starts, steps=steps, shape=shape):
             return Slice(_pick(starts, back), _pick(steps, back), _pick(shape, back)), axes
-        case Masked(axis=axis, length=length, shape=shape) if not x.inputs[1].ndim:
-            return Masked(axes[axis], length, _pick(shape, back)), axes
         case Pad(before=before, after=after):
             return Pad(_pick(before, back), _pick(after, back)), axes
         case Reduce(kind=kind, axes=reduced):
@@ -204,11 +202,12 @@ def _reshape_behind(value: Permuted, shape: Shape) -> tuple[Axes, Axes]:
     # Both old and new axes are sorted by where the first old axis of their run lies in the base.
     old_places: list[int] = []
     new_places, place = [], -1
+    cuts = {math.prod(sizes[:count]): count for count in range(len(sizes))}
     for axis, extent in enumerate(shape):
-        if extent != 1 and math.prod(shape[:axis]) == math.prod(sizes[: len(old_places)]):
-            place = spots[len(old_places)]
-        while math.prod(shape[: axis + 1]) > math.prod(sizes[: len(old_places)]):
-            old_places.append(place)
+        if extent != 1 and (cut := cuts.get(math.prod(shape[:axis]))) is not None:
+            old_places += [place] * (cut - len(old_places))
+            place = spots[cut]
         new_places.append(place)
+    old_places += [place] * (len(spots) - len(old_places))
     units = [spot for spot in value.axes if spot not in spots]
     return (*units, *_pick(spots, _argsort(old_places))), _argsort(_argsort(new_places))

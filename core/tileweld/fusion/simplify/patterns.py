@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tileweld.graph.primitives import Constant, Elementwise
+from tileweld.graph.primitives import Broadcast, Constant, Elementwise
+from tileweld.graph.sizes import is_fixed
 from tileweld.graph.tensor import Array, Op, Origin, Shape, Tensor
 
 
@@ -33,8 +34,10 @@ class Match:
 
     def filled(self, value: float, shape: Shape | None = None) -> Tensor:
         """A constant of x's type, and of its shape unless another is given."""
-        scalar = np.array(value, self.x.dtype)
-        return self.maker.constant(np.broadcast_to(scalar, self.x.shape if shape is None else shape), self.x.origin)
+        scalar, shape = np.array(value, self.x.dtype), self.x.shape if shape is None else shape
+        if is_fixed(*shape):
+            return self.maker.constant(np.broadcast_to(scalar, shape), self.x.origin)
+        return self.make(Broadcast(shape), self.maker.constant(scalar, self.x.origin))
 
 
 class Pattern:

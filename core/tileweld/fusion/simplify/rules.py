@@ -25,7 +25,7 @@ from tileweld.graph.primitives import (
     Reshape,
     Slice,
 )
-from tileweld.graph.sizes import need_the_same
+from tileweld.graph.sizes import at_most, is_fixed, sizes_in
 from tileweld.graph.tensor import Shape, Tensor
 
 
@@ -55,7 +55,7 @@ def _of_border_alone(m: Match) -> Tensor:
 
 
 def _without_empty_operands(m: Match) -> Tensor:
-    empty = tuple((at, tuple(map(int, x.shape))) for at, x in enumerate(m.x.inputs) if not x.size)
+    empty = tuple((at, x.shape) for at, x in enumerate(m.x.inputs) if not x.size)
     operands = (x if x.size else m.maker.constant(np.zeros((), x.dtype), x.origin) for x in m.x.inputs)
     return m.make(replace(m.x.op, empty=empty), *operands)
 
@@ -63,7 +63,7 @@ def _without_empty_operands(m: Match) -> Tensor:
 def _one_slice(m: Match) -> Tensor:
     outer, inner = m.x.op, m.inner.op
     starts = tuple(a + b * step for a, b, step in zip(inner.starts, outer.starts, inner.steps, strict=True))
-    steps = tuple(a * b if n > 1 else 1 for a, b, n in zip(inner.steps, outer.steps, m.x.shape, strict=True))
+    steps = tuple(a * b if n != 1 else 1 for a, b, n in zip(inner.steps, outer.steps, m.x.shape, strict=True))
     return m.make(Slice(starts, steps, m.x.shape), m.a)
 
 
@@ -71,7 +71,11 @@ def _as_slice(m: Match) -> Tensor | None:
     """A gather of evenly spaced indices needs no table."""
     source, axis, indices = m.a, m.x.op.axis, m.indices.op.value
     extent = source.shape[axis]
-    indices = np.where(indices < 0, indices + extent, indices).clip(0, extent - 1).ravel()
+    if is_fixed(extent):
+        indices = np.where(indices < 0, indices + extent, indices).clip(0, extent - 1)
+    elif not (at_most(int(indices.max()) + 1, extent) if indices.min() >= 0 else (indices == -1).all()):
+        return None
+    indices = indices.ravel()
     step = int(indices[1] - indices[0]) if indices.size > 1 else 1
     if not step or (np.diff(indices) != step).any():
         return None
@@ -79,13 +83,14 @@ def _as_slice(m: Match) -> Tensor | None:
     def on_axis(others: Shape, value: int) -> Shape:
         return (*others[:axis], value, *others[axis + 1 :])
 
-    starts, steps = on_axis((0,) * source.ndim, int(indices[0])), on_axis((1,) * source.ndim, step)
+    first = extent - 1 if indices[0] < 0 else int(indices[0])
+    starts, steps = on_axis((0,) * source.ndim, first), on_axis((1,) * source.ndim, step)
     return m.make(Reshape(m.x.shape), m.make(Slice(starts, steps, on_axis(source.shape, indices.size)), source))
 
 
 def _with_padding(m: Match) -> Tensor | None:
     conv, pad = m.x.op, m.pad.op
-    if _scalar(m.fill) != conv.fill or any((*pad.before[::3], *pad.after[::3])):
+    if _scalar(m.fill) != conv.fill or any((*pad.before[::3], *pad.after[::3])) or sizes_in(pad):
         return None
     padding = tuple(map(sum, zip(conv.padding, (*pad.before[1:3], *pad.after[1:3]), strict=True)))
     return m.make(replace(conv, padding=padding), m.a, m.b)
@@ -128,8 +133,7 @@ OF_NOTHING = [
 ]
 
 VIEWS = [
-    RewriteRule(P((Broadcast, Pad, Concat), "a"), lambda m: m.a, when=_keeps_shape),
-    RewriteRule(P(Reshape, "a"), lambda m: m.a, when=lambda m: _keeps_shape(m) and need_the_same(m.x.shape, m.a.shape)),
+    RewriteRule(P((Broadcast, Pad, Concat, Reshape), "a"), lambda m: m.a, when=_keeps_shape),
     RewriteRule(P(Slice, "a"), lambda m: m.a, when=lambda m: _keeps_shape(m) and not any(m.x.op.starts)),
     RewriteRule(
         P(Permute, "a"),

@@ -16,7 +16,7 @@ from tileweld.graph.primitives import (
     Iota,
     Materialize,
 )
-from tileweld.graph.sizes import mentions_lengths, needed
+from tileweld.graph.sizes import is_fixed, sizes_in
 from tileweld.graph.tensor import Array, Op, Origin, Tensor, derive
 
 
@@ -46,23 +46,24 @@ class Simplifier:
     def make(self, op: Op, inputs: Sequence[Tensor], origin: Origin) -> Tensor:
         if isinstance(op, Contraction | Materialize):
             inputs = [self.settled(x) for x in inputs]
-        key = (op, needed(getattr(op, "shape", ())), *inputs, None if self.fuse else origin)
+        key = (op, *inputs, None if self.fuse else origin)
         if key in self._made:
             return self._made[key]
         x = derive(op, inputs, origin)
         if not x.size:
-            return self.constant(np.empty(x.shape, x.dtype), origin)
+            if is_fixed(*x.shape):
+                return self.constant(np.empty(x.shape, x.dtype), origin)
+            return derive(Broadcast(x.shape), [self.constant(np.zeros((), x.dtype), origin)], origin)
         simpler = self._folded(x) if all(source.size for source in inputs) else rewritten(x, OF_NOTHING, self)
         if simpler is None:
             simpler = rewritten(x, RULES, self)
         return self._made.setdefault(key, x) if simpler is None else simpler
 
     def _folded(self, x: Tensor) -> Tensor | None:
-        if mentions_lengths(x.op):
+        if sizes_in(x.op):
             return None
         if isinstance(x.op, Iota):
-            # As a constant it would lose its live length, which lets kernels skip work.
-            return None if needed(x.shape) else self.constant(x.op.reference(), x.origin)
+            return self.constant(x.op.reference(), x.origin)
         values = []
         for source in x.inputs:
             if (value := source.op.value if isinstance(source.op, Constant) else self._unrounded.get(source)) is None:

@@ -21,7 +21,6 @@ from tileweld.graph.primitives import (
     Conv2d,
     Elementwise,
     Gather,
-    Masked,
     Matmul,
     Pad,
     Permute,
@@ -35,7 +34,7 @@ from tileweld.graph.primitives import (
 from tileweld.graph.tensor import Op, Origin, Shape, Tensor, ancestors, derive
 
 #: Primitives that only choose among the elements of their float operands.
-_VIEWS = (Broadcast, Concat, Gather, Masked, Pad, Permute, Require, Reshape, Slice)
+_VIEWS = (Broadcast, Concat, Gather, Pad, Permute, Require, Reshape, Slice)
 #: The most primitives between a logarithm and its exponential.
 _MAX_DEPTH = 32
 #: Beside a value of this size, a flushed subnormal is far below the rounding.
@@ -94,7 +93,7 @@ def _is_below_peak(total: Tensor, axes: Shape) -> bool:
     """Whether it sums exp(x - max(x)), as softmax and logsumexp do. One of those terms is 1."""
 
     def bare(x: Tensor) -> Tensor:
-        while isinstance(x.op, Masked | Cast):
+        while isinstance(x.op, Cast):
             x = x.inputs[0]
         return x
 

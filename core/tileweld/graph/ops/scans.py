@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from tileweld.dtypes import INT32, NUMBERS, is_float
+from tileweld.dtypes import INT32, NUMBERS, extremes, is_float
 from tileweld.graph.ops.call import Axes, apply, axes_of, axis_of, constant, operator
 from tileweld.graph.ops.elementwise import cast, elementwise, narrow, where, wide
 from tileweld.graph.ops.shapes import broadcast_to, pad, permute, reshape
-from tileweld.graph.primitives import Scan
+from tileweld.graph.primitives import Pad, Reshape, Scan, Slice
 from tileweld.graph.primitives.rules import require_type
-from tileweld.graph.sizes import is_empty, is_fixed
+from tileweld.graph.sizes import is_empty, is_fixed, unknowns, value_of
 from tileweld.graph.tensor import Tensor
 
 #: The longest line that one invocation walks.
@@ -22,7 +22,9 @@ COMBINATIONS = {"sum": "add", "product": "multiply", "max": "maximum", "min": "m
 def scanned(kind: str, x: Tensor, starts: Tensor | None = None) -> Tensor:
     """As the primitive `Scan`, for lines of any length."""
     (outer, length, inner), op = x.shape, Scan(kind, starts is not None)
-    if not is_fixed(length) or length <= _BLOCK or is_empty(x.shape):  # A symbolic length comes back as a capacity.
+    if not is_fixed(length) and starts is None and _may_be_long(x):
+        return _in_two_levels(kind, x)
+    if not is_fixed(length) or length <= _BLOCK or is_empty(x.shape):
         return apply(op, x, *([] if starts is None else [starts]))
     count = -(-length // _BLOCK)
 
@@ -41,6 +43,29 @@ def scanned(kind: str, x: Tensor, starts: Tensor | None = None) -> Tensor:
     alone = alone if fresh is None else alone | reshape(fresh, (*shape[:3], 1))
     result = where(alone, reshape(local, shape), reshape(elementwise(COMBINATIONS[kind], carried, local), shape))
     return reshape(result, (outer, count * _BLOCK, inner))[:, :length]
+
+
+def _may_be_long(x: Tensor) -> bool:
+    """A short line of integers, such as a mask that is counted, loses nothing to one walk if a long one does come."""
+    length = x.shape[1]
+    examples = {
+        dim.name: dim.high if dim.example is None or is_float(x.dtype) else dim.example for dim in unknowns(length)
+    }
+    return value_of(length, examples) > 4 * _BLOCK and not is_empty(x.shape)
+
+
+def _in_two_levels(kind: str, x: Tensor) -> Tensor:
+    """For a symbolic length. One walk covers the totals of all blocks. Primitives ask nothing of the length."""
+    (outer, length, inner), op = x.shape, Scan(kind, False)
+    count, (least, greatest) = (length + _BLOCK - 1) // _BLOCK, extremes(x.dtype)
+    identity = constant({"sum": 0, "product": 1, "max": least, "min": greatest}[kind], x.dtype)
+    padded = apply(Pad((0, 0, 0), (0, count * _BLOCK - length, 0)), x, identity)
+    local = apply(op, apply(Reshape((outer * count, _BLOCK, inner)), padded))
+    ends = apply(Slice((0, _BLOCK - 1, 0), (1, 1, 1), (outer * count, 1, inner)), local)
+    totals = apply(Pad((0, 1, 0), (0, 0, 0)), apply(op, apply(Reshape((outer, count, inner)), ends)), identity)
+    carried = apply(Reshape(ends.shape), apply(Slice((0, 0, 0), (1, 1, 1), (outer, count, inner)), totals))
+    result = apply(Reshape(padded.shape), elementwise(COMBINATIONS[kind], carried, local))
+    return apply(Slice((0, 0, 0), (1, 1, 1), x.shape), result)
 
 
 def _running(kind: str, x: Tensor, axis: int, exclusive: bool, reverse: bool) -> Tensor:

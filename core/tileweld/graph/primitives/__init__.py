@@ -4,13 +4,11 @@ from tileweld.graph.primitives.arithmetic import Arithmetic
 from tileweld.graph.primitives.attention import Attention
 from tileweld.graph.primitives.custom import Custom
 from tileweld.graph.primitives.elementwise import Bitcast, Cast, Elementwise
-from tileweld.graph.primitives.lengths import Append, Iota, Masked, WideIota
+from tileweld.graph.primitives.lengths import Append, Iota, WideIota
 from tileweld.graph.primitives.orders import Locate, Merge, Scan
 from tileweld.graph.primitives.roots import (
     Contraction,
     Conv2d,
-    Fill,
-    LengthRule,
     Matmul,
     Pool,
     Reduce,
@@ -44,13 +42,10 @@ __all__ = [
     "Conv2d",
     "Custom",
     "Elementwise",
-    "Fill",
     "Gather",
     "Input",
     "Iota",
-    "LengthRule",
     "Locate",
-    "Masked",
     "Materialize",
     "Matmul",
     "Merge",

@@ -34,10 +34,9 @@ class Attention(Root):
     """
 
     modifiers: tuple[ScoreModifier, ...]
-    #: Query i sees key j only if `behind` <= j - i <= `ahead`, and j < `keys`. Each may be symbolic, or None.
+    #: Query i sees key j only if `behind` <= j - i <= `ahead`. Each may be symbolic, or None.
     behind: Any = None
     ahead: Any = None
-    keys: Any = None
     #: A safe softmax: a row whose scores are all -inf has weights of 0, and not NaN.
     safe: bool = False
     #: Whether every row whose softmax is NaN gives zeros, as a graph may ask with `where(isnan(weights), 0, weights)`.
@@ -50,7 +49,7 @@ class Attention(Root):
     def KEY(self) -> str:
         modifiers = "".join(f"{op.KEY.format(**vars(op))} {at}, " for op, at, _ in self.modifiers)
         # The two differ in one instruction after the loop, so they share tuning results.
-        return f"Attention({modifiers}{{behind}}, {{ahead}}, {{keys}}, {self.safe or self.zeroes_nan}, {{splits}})"
+        return f"Attention({modifiers}{{behind}}, {{ahead}}, None, {self.safe or self.zeroes_nan}, {{splits}})"
 
     @property
     def accesses(self) -> tuple[Access, ...]:

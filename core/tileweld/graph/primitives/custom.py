@@ -12,7 +12,7 @@ import numpy as np
 
 from tileweld.dtypes import is_float
 from tileweld.errors import GraphError
-from tileweld.graph.primitives.roots import Access, LengthRule, Root
+from tileweld.graph.primitives.roots import Access, Root
 from tileweld.graph.tensor import Array, Shape, Tensor
 
 Kind = Literal["constant", "pick", "apply", "fold", "load", "store", "variable", "get", "set", "grid", "loop", "when"]
@@ -118,10 +118,6 @@ class Custom(Root):
 
     def flops(self, results: int, *operands: Shape) -> int:
         return 0
-
-    def length_rule(self, *inputs: Tensor) -> LengthRule:
-        """The script itself takes the live lengths, as operands."""
-        return LengthRule()
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         return self.shape, self.dtype

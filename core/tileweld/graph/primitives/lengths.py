@@ -7,10 +7,7 @@ import numpy as np
 
 from tileweld.dtypes import INT32, INT64
 from tileweld.graph.primitives.roots import Root
-from tileweld.graph.sizes import Size
 from tileweld.graph.tensor import Array, Shape, Tensor
-
-_EXACT = "the reference takes a graph at its exact lengths, which has no padding"
 
 
 @dataclass(frozen=True)
@@ -32,30 +29,10 @@ class Iota:
 
 @dataclass(frozen=True)
 class WideIota(Iota):
-    """The same in int64, for arithmetic on sizes that may pass 32 bits. Padding leaves none in a graph."""
+    """The same in int64, for arithmetic on sizes that may pass 32 bits. None is left in a graph that is compiled."""
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         return self.shape, INT64
-
-
-@dataclass(frozen=True)
-class Masked:
-    """The first operand, but along `axis` from `length` on the second, which broadcasts.
-
-    What lies past a live length may be NaN, so nothing less than choosing another value gets rid of it.
-    """
-
-    axis: int
-    length: Size
-    shape: Shape
-
-    KEY = "Masked({axis}, {length})"
-
-    def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
-        return self.shape, inputs[0].dtype
-
-    def reference(self, *inputs: Array) -> Array:
-        raise NotImplementedError(_EXACT)
 
 
 @dataclass(frozen=True)
@@ -63,7 +40,7 @@ class Append(Root):
     """Writes the second operand into the first, an input, at `offset` along `axis`. The result is that same memory."""
 
     axis: int
-    offset: Size
+    offset: Any
     shape: Shape
 
     KEY = "Append({axis}, {offset})"
@@ -76,4 +53,4 @@ class Append(Root):
         return self.shape, inputs[0].dtype
 
     def reference(self, *inputs: Array) -> Array:
-        raise NotImplementedError(_EXACT)
+        raise NotImplementedError("the reference takes a graph at its exact lengths, where this is a concatenation")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tileweld.dtypes import INT32, NUMBERS
-from tileweld.graph.primitives.roots import Access, LengthRule, Root
+from tileweld.graph.primitives.roots import Access, Root
 from tileweld.graph.primitives.rules import require_fixed, require_type
 from tileweld.graph.tensor import Array, Shape, Tensor
 
@@ -34,10 +34,6 @@ class Scan(Root):
     def flops(self, results: int, *operands: Shape) -> int:
         return results
 
-    def length_rule(self, *inputs: Tensor) -> LengthRule:
-        """A result depends only on earlier elements, so nothing is filled."""
-        return LengthRule(broadcasts={1: 0} if self.segmented else {})
-
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         require_type(inputs[0], NUMBERS)
         return inputs[0].shape, inputs[0].dtype
@@ -64,10 +60,6 @@ class Merge(Root):
 
     def terms(self, *operands: Shape) -> int:
         return 2 * operands[1][2].bit_length()
-
-    def length_rule(self, *inputs: Tensor) -> LengthRule:
-        """Only the number of rows may be symbolic, and each is sorted by itself."""
-        return LengthRule(matched=((1, 0), (0, 0)))
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         require_fixed(inputs[1].shape[1:])

@@ -2,15 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import ClassVar, Literal, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from tileweld.dtypes import BYTES, DTYPES, INT32, NUMBERS, extremes, is_float
 from tileweld.errors import GraphError
 from tileweld.graph.primitives.rules import broadcast_shape, common_type, require_fixed, require_rank, require_type
+from tileweld.graph.sizes import is_at_most
 from tileweld.graph.tensor import Array, Shape, Tensor
 
 Pair = tuple[int, int]
@@ -19,33 +20,6 @@ Padding = tuple[int, int, int, int]
 #: How a root reads an operand. It reads the elements of a "matrix" or an NHWC "image" many times each, so fusion writes
 #: out a view that would be slow to read so. "any" takes whatever views there are, and "once" elementwise work too.
 Access = Literal["any", "once", "matrix", "image"]
-
-
-class Fill(NamedTuple):
-    """Past its live length, an axis of an operand must read as `value`, such as 0 for a sum."""
-
-    operand: int
-    axis: int
-    value: float
-    #: How many elements past the live length the root reads, if not all: a window reads only its padding.
-    margin: int | None = None
-
-
-@dataclass(frozen=True)
-class LengthRule:
-    """What a root needs to give right results where an axis is longer than its live length. See `graph/padding.py`.
-
-    Elements past a live length may hold anything, NaN too. An empty rule says that no live result depends on them, or
-    on the axis's capacity.
-    """
-
-    fills: tuple[Fill, ...] = ()
-    #: Pairs of an operand and an axis that have one length. They are given one capacity too.
-    matched: tuple[tuple[int, int], ...] = ()
-    #: The operands that broadcast to the result, each with the number of its last axes that don't.
-    broadcasts: Mapping[int, int] = field(default_factory=dict)
-    #: If each result is a position within these axes of the first operand, it is clamped to the last live one.
-    clamped_to: tuple[int, ...] = ()
 
 
 class Root:
@@ -62,10 +36,6 @@ class Root:
 
     def flops(self, results: int, *operands: Shape) -> int:
         return results * self.terms(*operands)
-
-    def length_rule(self, *inputs: Tensor) -> LengthRule | None:
-        """Lets one kernel serve every length up to a capacity. With None, a graph is compiled for each length."""
-        return None
 
 
 class Contraction(Root):
@@ -99,13 +69,6 @@ class Reduce(Root):
 
     def terms(self, *operands: Shape) -> int:
         return math.prod(operands[0][axis] for axis in self.axes)
-
-    def length_rule(self, *inputs: Tensor) -> LengthRule:
-        least, greatest = extremes(inputs[0].dtype)
-        identity = 0 if self.kind == "sum" else least if "max" in self.kind else greatest
-        fills = tuple(Fill(0, axis, identity) for axis in self.axes)
-        # In a row that has nothing but the identity, the fill ties with the last live element, and would win.
-        return LengthRule(fills, clamped_to=self.axes if self.kind.endswith("last") else ())
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         (x,) = inputs
@@ -171,10 +134,6 @@ class Matmul(Contraction):
     def terms(self, *operands: Shape) -> int:
         return operands[0][-1]
 
-    def length_rule(self, *inputs: Tensor) -> LengthRule:
-        # Both operands are filled, since 0 times NaN is NaN.
-        return LengthRule((Fill(0, -1, 0), Fill(1, -2, 0)), matched=((0, -1), (1, -2)), broadcasts={0: 2, 1: 2})
-
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         a, b = inputs
         if a.ndim != b.ndim or a.ndim < 2:
@@ -216,19 +175,13 @@ def _window_counts(x: Tensor, window: Shape, op: "Conv2d | Pool") -> Shape:
     for axis, side in enumerate(("height", "width")):
         span = (window[axis] - 1) * op.dilation[axis] + 1
         padded = op.padding[axis] + x.shape[1 + axis] + op.padding[2 + axis]
-        if not 1 <= span <= padded:
+        if span < 1 or not is_at_most(span, padded):
             raise GraphError(
                 f"the window's {side} is {span}, dilation included, but that of {x} is {padded}, padding included. "
                 "Use a smaller window or more padding"
             )
         counts.append((padded - span) // op.stride[axis] + 1)
     return tuple(counts)
-
-
-def _window_rule(padding: Padding, fill: float) -> LengthRule:
-    """The padding below and to the right of an image starts at its live height and width."""
-    _, _, bottom, right = padding
-    return LengthRule((Fill(0, 1, fill, margin=bottom), Fill(0, 2, fill, margin=right)))
 
 
 def _taps(x: Array, window: Shape, op: "Conv2d | Pool", fill: float) -> Iterator[tuple[int, int, Array]]:
@@ -268,9 +221,6 @@ class Conv2d(Contraction):
 
     def terms(self, *operands: Shape) -> int:
         return math.prod(operands[1][1:])
-
-    def length_rule(self, *inputs: Tensor) -> LengthRule:
-        return _window_rule(self.padding, self.fill)
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         x, w = inputs
@@ -316,10 +266,6 @@ class Pool(Root):
 
     def terms(self, *operands: Shape) -> int:
         return math.prod(self.window)
-
-    def length_rule(self, *inputs: Tensor) -> LengthRule:
-        least, _ = extremes(inputs[0].dtype)
-        return _window_rule(self.padding, least if self.kind == "max" else 0)
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
         (x,) = inputs

@@ -6,7 +6,7 @@ import numpy as np
 
 from tileweld.dtypes import Types, spell
 from tileweld.errors import GraphError
-from tileweld.graph.sizes import Capacity, is_exactly
+from tileweld.graph.sizes import is_exactly
 from tileweld.graph.tensor import Shape, Tensor
 
 
@@ -57,7 +57,7 @@ def broadcast_shape(tensors: Sequence[Tensor], skip: int = 0) -> Shape:
     shape = [1] * rank
     for x in tensors:
         for axis, extent in enumerate(x.shape[: x.ndim - skip], rank - x.ndim):
-            if is_exactly(shape[axis], 1) or (type(extent) is Capacity and extent == shape[axis]):
+            if is_exactly(shape[axis], 1):
                 shape[axis] = extent
             elif not broadcasts(extent, shape[axis]):
                 if shape[axis] != 1:

@@ -9,7 +9,7 @@ import numpy as np
 from tileweld.dtypes import INDICES, INT32
 from tileweld.errors import GraphError, InputError
 from tileweld.graph.primitives.rules import broadcasts, common_type, require_type
-from tileweld.graph.sizes import is_exactly, is_fixed
+from tileweld.graph.sizes import is_at_most, is_exactly, is_fixed
 from tileweld.graph.tensor import Array, Shape, Tensor
 
 
@@ -107,7 +107,7 @@ class Pad:
         x, fill = inputs
         if fill.ndim:
             raise GraphError(f"the fill value {fill} must be a scalar")
-        if any(width < 0 for width in (*self.before, *self.after)):
+        if not all(is_at_most(0, width) for width in (*self.before, *self.after)):
             raise GraphError(f"the padding of {x} can't be negative, but is {self.before} and {self.after}")
         return tuple(map(sum, zip(self.before, x.shape, self.after, strict=True))), common_type(inputs)
 

@@ -21,7 +21,7 @@ _FEW_ROWS = 16
 
 
 def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
-    problem = AttentionProblem(body)
+    problem = AttentionProblem(body).typical()
     if capabilities.kind == "gpu":
         yield from _on_a_gpu(problem, capabilities)
     else:
@@ -255,4 +255,6 @@ FAMILY = Family(
     schedules,
     {"streamed": flash.write, "fragments": fragments.write, "squads": warpgroups.write, "buffered": buffered.write},
     pressure=_pressure,
+    order=lambda body, schedule, capabilities: (schedule, AttentionProblem(body).sharing),
+    tiered=True,
 )

@@ -5,9 +5,10 @@ Heads that read the same keys and values are one problem, and their rows alterna
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 from tileweld.blueprint.expression import Expr, vector
@@ -16,6 +17,7 @@ from tileweld.blueprint.sampler import pack
 from tileweld.dtypes import FLOAT16, FLOAT32
 from tileweld.fusion.body import Body, BodyStep, Literal
 from tileweld.graph.primitives import Attention, Cast, Elementwise
+from tileweld.graph.sizes import common_factor, typical
 from tileweld.kernels.casts import cast
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
 from tileweld.kernels.operand import Address, masked_address
@@ -35,10 +37,18 @@ class AttentionProblem:
         self.batch, (self.queries, self.depth) = self.q.shape[:-2], self.q.shape[-2:]
         self.keys, self.width = self.v.shape[-2:]
         heads = math.prod(self.batch)
-        self.sharing = next(n for n in range(min(heads, 16), 0, -1) if heads % n == 0 and self._shares(n))
+        self.sharing = next(n for n in range(16, 0, -1) if common_factor(heads) % n == 0 and self._shares(n))
         self.matrices, self.rows = heads // self.sharing, self.queries * self.sharing
         #: Whether matrix units may take the operands as float16.
         self.half = body.half or all(step.dtype == FLOAT16 for step in root.inputs[:3])
+
+    def typical(self) -> AttentionProblem:
+        """With numbers for its symbolic sizes, to choose a schedule by."""
+        numbered = copy.copy(self)
+        numbered.matrices, numbered.rows, numbered.keys = (
+            max(1, typical(n)) for n in (self.matrices, self.rows, self.keys)
+        )
+        return numbered
 
     def _shares(self, count: int) -> bool:
         matrix, head, key = any_indices(math.prod(self.batch) // count, count, self.keys)
@@ -80,20 +90,14 @@ def tile_of(problem: AttentionProblem, tensors: Tensors, rows: int) -> Tile:
 
 
 class Tile:
-    """The `count` rows of one problem that a workgroup takes. The kernel ends here if none of them is needed."""
+    """The `count` rows of one problem that a workgroup takes."""
 
     def __init__(self, problem: AttentionProblem, tensors: Tensors, matrix: Index, first: Index, count: int) -> None:
         self.problem, self.tensors, self.k, self.matrix, self.first = problem, tensors, tensors.k, matrix, first
-        k, op, length = tensors.k, problem.op, problem.root.shape[-1]
+        k, op = tensors.k, problem.op
         low, high = (at // problem.sharing for at in (first, k.clamp(first + count - 1, problem.rows)))
-        heads = [(matrix * problem.sharing + head) * problem.queries for head in range(problem.sharing)]
-        spans = [((head + low) * length, (head + high + 1) * length - 1) for head in heads]
-        tensors.lengths.skip_unless_needed([(step, *span) for step in tensors.writes for span in spans])
         self._queries = k.value(low), k.value(high)
-        self._behind, self._ahead = (
-            None if end is None else tensors.lengths.value(end) for end in (op.behind, op.ahead)
-        )
-        self.keys = tensors.lengths.value(problem.keys if op.keys is None else op.keys)
+        self._behind, self._ahead = (None if end is None else k.size(end) for end in (op.behind, op.ahead))
 
     def row(self, number: Index) -> QueryRow:
         k, problem = self.k, self.problem
@@ -102,14 +106,12 @@ class Tile:
         return QueryRow(head, at // problem.sharing, k.inside(self.first + number, problem.rows))
 
     def _within(self, least: Expr, most: Expr, early: Expr, late: Expr, key: Index) -> Expr:
-        seen = self.is_live(key, least)
+        seen = self.is_live(key)
         seen = seen if self._ahead is None else seen & (least <= late + self._ahead)
         return seen if self._behind is None else seen & (most >= early + self._behind)
 
-    def is_live(self, key: Index, value: Expr | None = None) -> Expr:
-        if self.problem.op.keys is None:
-            return self.k.inside(key, self.problem.keys)
-        return (self.k.value(key) if value is None else value) < self.keys
+    def is_live(self, key: Index) -> Expr:
+        return self.k.inside(key, self.problem.keys)
 
     def sees_any(self, key: Index, count: int) -> Expr:
         first = self.k.value(key)
@@ -119,7 +121,7 @@ class Tile:
         """The first key of the first tile of `count` that it sees any of."""
         if self._behind is None:
             return Index()
-        key = self.k.minimum(self.k.maximum(self._queries[0] + self._behind, 0), self.problem.keys - 1)
+        key = self.k.minimum(self.k.maximum(self._queries[0] + self._behind, 0), self.k.size(self.problem.keys - 1))
         return self.k.index(key, 0, self.problem.keys - 1) // count * count
 
     def sees_all(self, key: Index, count: int) -> Expr:
@@ -149,13 +151,12 @@ class Tile:
         return at and at._replace(valid=valid)
 
     def query_words(self, row: QueryRow, chunk: Index) -> Expr:
-        place = partial(self.place, self.problem.q, row.head, row.query, Index())
         values = self.of_query(row, chunk * PER_CHUNK, PER_CHUNK)
-        return pack(self.k, self.tensors.watched(self.problem.q, place, values), FLOAT16)
+        return pack(self.k, self.tensors.watched(self.problem.q, values), FLOAT16)
 
     def key_words(self, step: BodyStep, key: Index, chunk: Index) -> Expr:
         values = self.of_key(step, key, chunk * PER_CHUNK, PER_CHUNK)
-        return pack(self.k, self.tensors.watched(step, partial(self.key_place, step, key, Index()), values), FLOAT16)
+        return pack(self.k, self.tensors.watched(step, values), FLOAT16)
 
     def key_place(self, step: BodyStep, key: Index, column: Index) -> Place:
         return self.place(step, self.matrix * self.problem.sharing, self.k.clamp(key, self.problem.keys), column)
@@ -195,16 +196,13 @@ class Tile:
         return problem.op.modified(products, map(operand, problem.others), apply)
 
     def normalized(self, sums: Expr, total: Expr) -> Expr:
-        """`total` is 0 in a row that sees no key, and NaN after a score that is NaN or +inf.
-
-        In a plain softmax, a sum over no keys at all is 0, where a row that sees none of them is NaN.
-        """
+        """`total` is 0 in a row that sees no key, and NaN after a score that is NaN or +inf."""
         k, op = self.k, self.problem.op
         if op.zeroes_nan:
             return k.select(total > 0, sums * (1 / total), 0)
         if op.safe:
             return sums * k.select(total.eq(0), 0, 1 / total)
-        return sums * (1 / total) if op.keys is None else sums * k.select(self.keys > 0, 1 / total, 0)
+        return sums * (1 / total)
 
     def store(
         self, row: QueryRow, start: Index, values: Expr, size: int, wanted: Expr, offset: Index | int = 0

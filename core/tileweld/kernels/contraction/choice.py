@@ -5,7 +5,7 @@ iteration of the main loop sums, and `slices` is sliced-K: that many invocations
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -14,6 +14,7 @@ from tileweld.blueprint.warpgroups import LINE, ROWS, WARPGROUP
 from tileweld.dtypes import element_type, is_float
 from tileweld.fusion.body import Body
 from tileweld.graph.primitives import Contraction
+from tileweld.graph.sizes import is_fixed
 from tileweld.kernels.contraction import cpu, direct, few_rows, fragments, tiled, warpgroups
 from tileweld.kernels.contraction.estimate import Estimator
 from tileweld.kernels.contraction.matrices import tile_count
@@ -31,7 +32,8 @@ _PASSES_PER_STEP, _OTHER_PASSES = 2, 2
 
 
 def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
-    problem = GemmProblem(body, capabilities)
+    live = GemmProblem(body, capabilities)
+    problem = live.typical()
     if problem.block:  # The user chose it.
         yield _in_blocks(problem, capabilities, problem.block, 1)
         return
@@ -39,8 +41,8 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
         yield from _streaming(problem, capabilities)
         return
 
-    problems = problems_of(body, capabilities)
-    gpu, few = capabilities.kind == "gpu", problem.m <= _FEW_ROWS
+    problems = [each.typical() for each in problems_of(body, capabilities)]
+    gpu, few = capabilities.kind == "gpu", is_fixed(live.m, live.k) and live.m <= _FEW_ROWS
     # Whether each of the kernel's products can have workgroups to itself.
     alone = len(problems) == 1 or (len(problems) == len(body.branches) and not few)
     if gpu and few and (problem.rhs.packing or not alone):
@@ -63,7 +65,7 @@ def _staged(problem: GemmProblem, problems: Sequence[GemmProblem], capabilities:
     found = list(_on_matrix_units(problem, capabilities, shape)) if shape else []
     if not found:
         found = list(_tiled(problem, capabilities))
-    has_warpgroups = capabilities.squad_memory and element_type(problem.element).matrix
+    has_warpgroups = capabilities.squad_memory and element_type(problem.element).matrix and is_fixed(problem.inner)
     if has_warpgroups and all(fragments.copies_asynchronously(each, capabilities) for each in problems):
         found += _for_warpgroups(problems, capabilities)
     return found
@@ -439,7 +441,7 @@ def _for_warpgroups(problems: Sequence[GemmProblem], capabilities: Capabilities)
             yield schedule
             # A persistent kernel: only as many workgroups as the device holds at once, each looping over tiles.
             resident = capabilities.compute_units * warpgroups.residents(schedule, capabilities)
-            if tiles > resident and not problem.body.varies:
+            if tiles > resident:
                 yield replace(schedule, groups=resident)
 
 
@@ -450,7 +452,19 @@ def _pressure(body: Body, schedule: Schedule, capabilities: Capabilities) -> flo
 @lru_cache(maxsize=1)
 def _bare_estimator(body: Body, capabilities: Capabilities) -> Estimator:
     """For a device with no registers, where all that a schedule needs is a spill."""
-    return Estimator(problems_of(body, capabilities), replace(capabilities, registers=0))
+    return Estimator([each.typical() for each in problems_of(body, capabilities)], replace(capabilities, registers=0))
+
+
+def _order(body: Body, schedule: Schedule, capabilities: Capabilities) -> Hashable:
+    """Whatever the tile, each slice adds its terms along the depth. Packed weights are scaled once for each step."""
+    problem = GemmProblem(body, capabilities)
+    if schedule.kind != "direct":
+        interleaves = schedule.kind == "fragments" and schedule.slices > 1
+        return schedule.kind, schedule.slices, schedule.tile[2] * interleaves
+    if schedule.slices > 1 or problem.rhs.packing or body.statistics:
+        # How slices are added up depends on where they lie in the workgroup.
+        return schedule.slices, schedule.block[2], schedule.workgroup, direct.slice_stride(problem, schedule)
+    return schedule.kind
 
 
 FAMILY = Family(
@@ -459,4 +473,6 @@ FAMILY = Family(
     {"direct": direct.write, "tiled": tiled.write, "fragments": fragments.write, "squads": warpgroups.write},
     weights_layout,
     _pressure,
+    _order,
+    tiered=True,
 )

@@ -20,11 +20,15 @@ from tileweld.blueprint.tile import Accumulator, Tile, add_outer_product
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body
 from tileweld.graph.primitives import Root
+from tileweld.graph.sizes import at_most, is_fixed
 from tileweld.kernels.contraction import borders, few_rows
-from tileweld.kernels.contraction.matrices import Matrix, Results, dot4, skip_unless_needed
+from tileweld.kernels.contraction.matrices import Matrix, Results, dot4
 from tileweld.kernels.contraction.problem import GemmProblem
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
+
+#: What a symbolic number of rows counts as, in deciding which operand is the larger.
+_USUAL_ROWS = 256
 
 
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> Blueprint:
@@ -49,6 +53,12 @@ def _grid(problem: GemmProblem, schedule: Schedule) -> tuple[int, int, int]:
     return problem.batch, ceil_div(problem.m, schedule.block[0]), ceil_div(problem.n, schedule.block[1])
 
 
+def slice_stride(problem: GemmProblem, schedule: Schedule) -> int:
+    """Neighbouring invocations take what is contiguous in the larger operand."""
+    is_wide = not at_most(ceil_div(problem.n, schedule.block[1]), 7)
+    return schedule.workgroup // schedule.slices if problem.rhs.contiguous_axis == "line" and is_wide else 1
+
+
 def _taps(lhs: Matrix, stride: int) -> Iterator[borders.DepthRun]:
     """With a loop for the taps and one for the channels, an image's addresses and borders are found once a tap."""
     problem = lhs.side.problem
@@ -70,18 +80,15 @@ def _write_section(
     (_, down, across), per_group = _grid(problem, schedule), schedule.workgroup // slices
     blocks = problem.batch * down * across
 
-    # Neighbouring invocations take what is contiguous in the larger operand.
-    stride = per_group if problem.rhs.contiguous_axis == "line" and across >= 8 else 1
+    stride = slice_stride(problem, schedule)
     k_slice = k.local_id // stride % slices
     number = group * per_group + (k.local_id // slices if stride == 1 else k.local_id % stride)
     exists, number = k.inside(number, blocks), k.clamp(number, blocks)
-    if capabilities.kind == "cpu" and problem.n > problem.m:
+    if capabilities.kind == "cpu" and not at_most(problem.n, problem.m if is_fixed(problem.m) else _USUAL_ROWS):
         batch, column, row = unravel(number, (problem.batch, across, down))  # The larger operand stays in the cache.
     else:
         batch, row, column = unravel(number, (problem.batch, down, across))
     row, column = row * rows, column * columns
-    if slices == 1:
-        skip_unless_needed(tensors, problem, batch, row, rows)
     lhs, own_rows = Matrix(tensors, problem.lhs, batch), [row + at for at in range(rows)]
     if memory is None:
         runs = borders.runs(lhs, own_rows, step, capabilities) or _taps(lhs, step * slices)

@@ -12,6 +12,7 @@ from tileweld.blueprint.capabilities import Capabilities, fragment_shape
 from tileweld.blueprint.warpgroups import ROWS
 from tileweld.fusion.body import Parameter
 from tileweld.fusion.deferral import cost
+from tileweld.graph.sizes import typical
 from tileweld.kernels.contraction import costs, fragments, tiled, warpgroups
 from tileweld.kernels.contraction.matrices import tile_count
 from tileweld.kernels.contraction.problem import GemmProblem, Side
@@ -58,8 +59,10 @@ class Estimator:
         self.moved = sum(dtype.itemsize for dtype in (*addends, *body.write_types)) / len(problems)
         self.operators = cost(step.op for step in body.members) / len(problems) + 16 / dividing_power(problem.n, 8)
         self.lhs_loads, self.rhs_loads = self._loads(problem.lhs), self._loads(problem.rhs)
-        total: float = problem.lhs.step.size * self.size
-        total += sum(each.rhs.step.size * self.size + each.root.size * self.moved for each in problems)
+        total: float = typical(problem.lhs.step.size) * self.size
+        total += sum(
+            typical(each.rhs.step.size) * self.size + typical(each.root.size) * self.moved for each in problems
+        )
         self.memory_bytes = total / capabilities.compute_units
 
     def _loads(self, side: Side) -> float:

@@ -15,9 +15,10 @@ from tileweld.blueprint.tile import Accumulator, add_outer_product
 from tileweld.blueprint.writer import Writer
 from tileweld.dtypes import FLOAT16
 from tileweld.fusion.body import Body
+from tileweld.graph.sizes import is_fixed
 from tileweld.kernels.contraction.epilogue import Epilogue
 from tileweld.kernels.contraction.exchange import Exchange
-from tileweld.kernels.contraction.matrices import Matrix, Results, tile_origin, workgroup_counts
+from tileweld.kernels.contraction.matrices import Matrix, Results, tile_at, workgroup_counts
 from tileweld.kernels.contraction.problem import GemmProblem, Side, problems_of
 from tileweld.kernels.contraction.staging import run_asynchronously, run_through_registers, shares
 from tileweld.kernels.evaluate import Tensors
@@ -170,7 +171,7 @@ def _write_tile(
     k, shape = tensors.k, fragment_shape(problem.element, capabilities)
     assert shape is not None
     (rows, columns, step), (height, width), slices = schedule.tile, schedule.block, schedule.slices
-    batch, first_row, first_column = tile_origin(tensors, problem, number, rows, columns)
+    batch, first_row, first_column = tile_at(problem, number, rows, columns)
     lhs = _ChunkPanel(Matrix(tensors, problem.lhs, batch), memory, 0, first_row, rows, schedule)
     direct = finishes_in_registers(problem, schedule, capabilities)
     spread = direct and not is_transposed(problem.rhs)
@@ -204,7 +205,8 @@ def _write_tile(
         run_asynchronously(k, steps, schedule.stages, (lhs.copy, rhs.copy), multiply)
     else:
         # Unrolled, a gathered image's taps and borders are constants.
-        unroll = problem.lhs.contiguous_axis is None and rows * problem.k <= _UNROLLED_GATHERS * schedule.workgroup
+        unroll = problem.lhs.contiguous_axis is None and is_fixed(problem.k)
+        unroll = unroll and rows * problem.k <= _UNROLLED_GATHERS * schedule.workgroup
         run_through_registers(k, steps, schedule.stages, (lhs.start, rhs.start), multiply, unroll=unroll)
 
     if direct and (layout := capabilities.fragment_layout):

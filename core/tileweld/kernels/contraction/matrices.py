@@ -10,10 +10,10 @@ from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.sampler import bound, pack
 from tileweld.dtypes import INT8
 from tileweld.fusion.body import Parameter
+from tileweld.graph.sizes import at_most, common_factor
 from tileweld.kernels.contraction.problem import GemmProblem, Side
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
 from tileweld.kernels.operand import Address, address, fill_word, masked_address, read, sample
-from tileweld.kernels.place import Place
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
 
 #: A load that has been started. Calling it finishes the value; until then nothing waits for memory.
@@ -102,13 +102,7 @@ class Matrix:
         addresses = self._addresses(line, depth, words * per_word, across, per_word) if as_stored else None
         if addresses is None:
             values = self.start_values(line, depth, words * per_word, across)
-            lane = Index.lane(words * per_word)
-            at = (line + lane, depth) if across else (line, depth + lane)
-
-            def place() -> Place:
-                return Place(side.step.shape, side.coordinates(self.batch, *at))
-
-            return lambda: pack(k, self.tensors.watched(side.step, place, values()), element)
+            return lambda: pack(k, self.tensors.watched(side.step, values()), element)
         loaded = [(at.valid, at.sampler.raw(at.number, at.lanes)) for at in addresses]
         fill = fill_word(side.fill, element)
         return lambda: vector([word for valid, raw in loaded for word in k.select(valid, raw, fill).split()])
@@ -149,9 +143,12 @@ class Results:
         )
         return Point(self.tensors, problem.result(self.batch, row, number * lanes + Index.lane(lanes)), lanes), exists
 
+    def _may_exist(self, row: Index, column: Index) -> bool:
+        return not (at_most(self.problem.m, row.low) or at_most(self.problem.n, column.low))
+
     def prefetch(self, row: Index, column: Index, length: int) -> None:
         for at in range(0, length, self.lanes) if self.lanes >= min(4, length) else ():
-            if row.low < self.problem.m and column.low + at < self.problem.n:
+            if self._may_exist(row, column + at):
                 self.point(row, column + at)[0].prefetch()
 
     def store(self, runs: Sequence[tuple[Index, Index, *tuple[Sequence[Expr], ...]]]) -> None:
@@ -159,7 +156,7 @@ class Results:
         points = []
         for row, column, *roots in runs:
             for at in range(0, len(roots[0]), self.lanes):
-                if row.low < self.problem.m and column.low + at < self.problem.n:
+                if self._may_exist(row, column + at):
                     point, exists = self.point(row, column + at)
                     points.append((point.finish(*(vector(each[at : at + self.lanes]) for each in roots)), exists))
         for point, exists in points:
@@ -171,34 +168,20 @@ def tile_count(problem: GemmProblem, rows: int, columns: int) -> int:
     return problem.batch * ceil_div(problem.m, rows) * ceil_div(problem.n, columns)
 
 
-def skip_unless_needed(tensors: Tensors, problem: GemmProblem, batch: Index, row: Index, count: int) -> None:
-    """Leaves out `count` rows, if they all lie past a live length."""
-    if tensors.body.varies:
-        ends = ((row, 0), (tensors.k.clamp(row + count - 1, problem.m), problem.n - 1))
-        tensors.skip_unless_needed(*(problem.result(batch, at, Index(column)).position for at, column in ends))
-
-
 def tile_at(problem: GemmProblem, number: Index, rows: int, columns: int) -> tuple[Index, Index, Index]:
     """A tile's batch, first row and first column.
 
     Tiles are numbered down bands of limited width, so that those that run together share their operands in the cache.
     """
     down, across = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
-    band = max(width for width in range(1, 17) if across % width == 0)
+    band = max(width for width in range(1, 17) if common_factor(across) % width == 0)
     band = across if band < 8 else band
     batch, which, row, column = unravel(number, (problem.batch, across // band, down, band))
     return batch, row * rows, (which * band + column) * columns
 
 
-def tile_origin(
-    tensors: Tensors, problem: GemmProblem, number: Index, rows: int, columns: int
-) -> tuple[Index, Index, Index]:
-    """As `tile_at`, but the workgroup goes on only if the tile's rows are needed."""
-    batch, row, column = tile_at(problem, number, rows, columns)
-    skip_unless_needed(tensors, problem, batch, row, rows)
-    return batch, row, column
-
-
 def workgroup_counts(problems: Sequence[GemmProblem], schedule: Schedule) -> list[int]:
-    tiles = [tile_count(problem, *schedule.tile[:2]) for problem in problems]
-    return [max(1, count * schedule.groups // sum(tiles)) for count in tiles] if schedule.groups else tiles
+    if not schedule.groups:
+        return [tile_count(problem, *schedule.tile[:2]) for problem in problems]
+    tiles = [tile_count(problem.typical(), *schedule.tile[:2]) for problem in problems]
+    return [max(1, count * schedule.groups // sum(tiles)) for count in tiles]

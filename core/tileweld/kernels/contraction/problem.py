@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,6 +15,7 @@ from tileweld.blueprint.index import Index, ravel, unravel
 from tileweld.dtypes import FLOAT16, FLOAT32
 from tileweld.fusion.body import Body, BodyStep, Parameter
 from tileweld.graph.primitives import Conv2d, Matmul, SplitKMatmul, Unpack
+from tileweld.graph.sizes import typical
 from tileweld.graph.tensor import Shape
 from tileweld.kernels.layout import Blocked
 from tileweld.kernels.place import Place, any_indices, behind_views, loads, locate
@@ -66,7 +68,7 @@ class Side:
         own, shape = self.step.shape[:-2], self.problem.batch_shape
         if not shape:
             return Index()
-        return ravel([at if n > 1 else Index() for at, n in zip(unravel(batch, shape), own, strict=True)], own)
+        return ravel([at if n != 1 else Index() for at, n in zip(unravel(batch, shape), own, strict=True)], own)
 
     def _start(self, batch: Index) -> Index:
         """Where in the operand's own depth a batch's sum starts."""
@@ -172,11 +174,19 @@ class GemmProblem:
             self.inner = self.k
         else:
             # With one right operand for all of a batch, the left ones are one tall matrix.
-            self.batch_shape = root.shape[:-2] if math.prod(rhs.shape[:-2]) > 1 else ()
+            self.batch_shape = root.shape[:-2] if math.prod(rhs.shape[:-2]) != 1 else ()
             self.batch, (self.k, self.n) = math.prod(self.batch_shape), rhs.shape[-2:]
             self.inner = self.k
         self.m = root.size // (self.batch * self.n)
         self.lhs, self.rhs = Side(self, lhs, True), Side(self, rhs, False, weights_layout(body, root, capabilities))
+
+    def typical(self) -> GemmProblem:
+        """With numbers for its symbolic sizes, to choose a schedule by. Its sides still tell only what is proved."""
+        numbered = copy.copy(self)
+        numbered.batch, numbered.m, numbered.n, numbered.k = (
+            max(1, typical(n)) for n in (self.batch, self.m, self.n, self.k)
+        )
+        return numbered
 
     def result(self, batch: Index, row: Index, column: Index) -> Place:
         if isinstance(self.op, Conv2d | SplitKMatmul):

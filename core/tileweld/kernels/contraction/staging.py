@@ -6,6 +6,8 @@ from tileweld.blueprint import ir
 from tileweld.blueprint.expression import Expr
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.writer import Writer
+from tileweld.graph.sizes import at_most, is_fixed
+from tileweld.kernels.schedule import ceil_div
 
 #: Starts loading one operand's step into registers. Its result puts them into a stage of workgroup memory.
 Fetch = Callable[[Index], Callable[[Index], None]]
@@ -51,13 +53,15 @@ def run_through_registers(
     for deposit in [fetch(Index()) for fetch in fetches]:
         deposit(Index())
     # The stage is a constant: choosing it at run time halves the speed on NVIDIA's Vulkan driver.
+    if not is_fixed(steps):  # Past the depth, operands read as zeros.
+        steps = ceil_div(steps - 1, stages) * stages + 1
     rounds = 0 if unroll else (steps - 1) // stages
     if rounds:
         with k.loop(rounds) as iteration:
             for stage in range(stages):
                 advance(iteration * stages + stage, stage)
-    for step in range(rounds * stages, steps - 1):
-        advance(Index(step), step % stages)
+    for step in range(steps - 1 - rounds * stages):
+        advance(Index(rounds * stages + step), step % stages)
     k.barrier()
     multiply(Index((steps - 1) % stages))
 
@@ -68,13 +72,13 @@ def run_asynchronously(
     """Keeps the copies of `stages` - 1 steps in flight, with no registers held for them."""
     ahead = stages - 1
     for first in range(ahead):
-        for copy in copies if first < steps else ():
+        for copy in copies if not at_most(steps, first) else ():
             copy(Index(first), Index(first))
         k.emit(ir.CopyCommit())
     with k.loop(steps) as step:
         k.emit(ir.CopyWait(ahead - 1))
         k.barrier()
-        if steps > ahead:
+        if not at_most(steps, ahead):
             with k.when(k.inside(step + ahead, steps)):
                 for copy in copies:
                     copy(k.assume(step + ahead, steps), (step + ahead) % stages)

@@ -14,7 +14,7 @@ from tileweld.blueprint.tile import Accumulator, add_outer_product
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body
 from tileweld.kernels.contraction.exchange import Exchange
-from tileweld.kernels.contraction.matrices import Matrix, Results, dot4, tile_origin, workgroup_counts
+from tileweld.kernels.contraction.matrices import Matrix, Results, dot4, tile_at, workgroup_counts
 from tileweld.kernels.contraction.problem import GemmProblem, problems_of
 from tileweld.kernels.contraction.staging import run_through_registers, shares
 from tileweld.kernels.evaluate import Tensors
@@ -95,7 +95,7 @@ def _write_tile(
     tensors: Tensors, problem: GemmProblem, number: Index, memory: Shared, schedule: Schedule, cell: int
 ) -> None:
     k, (rows, columns, step), (height, width), slices = tensors.k, schedule.tile, schedule.block, schedule.slices
-    batch, first_row, first_column = tile_origin(tensors, problem, number, rows, columns)
+    batch, first_row, first_column = tile_at(problem, number, rows, columns)
     lhs = _CellPanel(Matrix(tensors, problem.lhs, batch), memory, 0, first_row, rows, cell, schedule)
     rhs = _CellPanel(Matrix(tensors, problem.rhs, batch), memory, lhs.end, first_column, columns, cell, schedule)
 

@@ -17,9 +17,10 @@ from tileweld.blueprint.warpgroups import LINE, ROWS, WARPGROUP
 from tileweld.blueprint.writer import Writer
 from tileweld.dtypes import element_type
 from tileweld.fusion.body import Body
+from tileweld.graph.sizes import at_most
 from tileweld.kernels.contraction.epilogue import Epilogue
 from tileweld.kernels.contraction.fragments import is_transposed
-from tileweld.kernels.contraction.matrices import Matrix, Results, tile_at, tile_count, tile_origin, workgroup_counts
+from tileweld.kernels.contraction.matrices import Matrix, Results, tile_at, tile_count, workgroup_counts
 from tileweld.kernels.contraction.problem import GemmProblem, Side, problems_of
 from tileweld.kernels.contraction.staging import shares
 from tileweld.kernels.evaluate import Tensors
@@ -125,7 +126,7 @@ class _Product:
         epilogue = Epilogue(results, row, column, ROWS, len(sums), self.width, not self.transposed)
         epilogue.start()
         with stepping(steps - ahead, ahead) as (step, number):
-            if self.groups < self.tiles:
+            if not at_most(self.tiles, self.groups):
                 following, exists = self._origin(iteration + 1)
                 with k.when(exists):
                     self._copy(following, step, number)
@@ -134,11 +135,13 @@ class _Product:
 
     def write(self) -> None:
         k, ahead = self.k, min(steps_ahead(self.schedule), self.steps)
-        first = tile_origin(self.tensors, self.problem, self.group, self.rows, self.columns)
+        first, exists = self._origin(Index())
+        k.only_if(exists)
         for number in map(Index, range(ahead)):
             self._copy(first, number, number)
             k.emit(ir.CopyCommit())
-        with k.loop(ceil_div(self.tiles, self.groups)) as iteration, k.when(self._origin(iteration)[1]):
+        turns = ceil_div(self.tiles, self.groups) if self.schedule.groups else 1
+        with k.loop(turns) as iteration, k.when(self._origin(iteration)[1]):
             self._sum(iteration, ahead)
 
 
