@@ -9,7 +9,7 @@ import pytest
 
 from tileweld_opencl import devices, dialects, extensions
 from tileweld_opencl.command_buffers import KhrCommandBuffer
-from tileweld_opencl.launches import Call, Launcher
+from tileweld_opencl.launches import Call, Enqueuer
 
 
 def described(vendor, vendor_id, names, **others):
@@ -59,7 +59,7 @@ def test_a_command_buffer_keeps_its_launches_in_order(monkeypatch):
         call.kernel.set_args(buffer, np.uint32(n))
     replays, replay = [], KhrCommandBuffer.replay
     monkeypatch.setattr(KhrCommandBuffer, "replay", lambda self: replays.append(replay(self)) or replays[-1])
-    launch = Launcher(queue, calls, command_buffers=True)
+    launch = Enqueuer(queue, calls, command_buffers=True)
     for run in range(6):
         launch()
         for n in range(5):
