@@ -5,6 +5,7 @@ They import the stages late, so that a GPU's driver, which takes some tenths of 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -24,9 +25,11 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from tileweld.frontends.common.source import Source
+    from tileweld.frontends.onnx.contents import Contents
     from tileweld.model import Model
 
 OPTIONS = ("backend", "device", "precision", "tune", "fuse", "cache")
+PRECISIONS = ("float32", "float16")
 
 
 def compile(
@@ -58,7 +61,7 @@ def compile(
     tuner = Tuner(tune, TuningStore() if cache else None)
     if not isinstance(graph, Graph | Computation):
         raise TileweldError(f"compile takes a Graph, not {type(graph).__name__}. For an ONNX model, use tileweld.load")
-    if not (precision is None or (isinstance(precision, str) and precision in ("float32", "float16"))):
+    if not (precision is None or (isinstance(precision, str) and precision in PRECISIONS)):
         raise TileweldError(f"precision must be 'float16', or 'float32' or None for the graph's own, not {precision!r}")
     chosen = select(backend, device)
     fixed = functools.partial(
@@ -85,9 +88,52 @@ def load(
     """
     warm_up(backend, device)
     from tileweld.model import Model
+    from tileweld.model.store import Store
 
     options = Options(backend, device, {"precision": precision, "tune": tune, "fuse": fuse, "cache": cache})
-    return Model(_read(source, exact=precision is None), options.compile, options.select)
+    exact = precision is None
+    # Compiling tells what is wrong with any other precision.
+    may_store = cache and (exact or (isinstance(precision, str) and precision in PRECISIONS))
+    if not may_store or (contents := contents_of(source)) is None:
+        return Model(_read(source, exact), options.compile, options.select)
+    read, identity = _read_through_cache(contents, exact)
+    store = identity and Store(identity, options.select, precision, bool(fuse), tune)
+    return Model(read, options.compile, options.select, store)
+
+
+def contents_of(source: Any) -> Contents | None:
+    """None for what the program cache doesn't keep: PyTorch's models, and those that are larger than it."""
+    from tileweld.compiler.cache import cache_limit
+    from tileweld.frontends.onnx.contents import Contents
+
+    if isinstance(source, Contents):
+        return source
+    if isinstance(source, str | os.PathLike):
+        return None if Path(source).suffix.lower() == ".pt2" else Contents.of(Path(source), cache_limit())
+    if isinstance(source, bytes | bytearray | memoryview):
+        return Contents.of(bytes(source), cache_limit())
+    if type(source).__name__ == "ModelProto":
+        with contextlib.suppress(Exception):  # Each of protobuf's implementations has its own error beyond 2 GiB.
+            if source.HasField("graph"):
+                return Contents.of(source.SerializeToString(), cache_limit())
+    return None
+
+
+def _read_through_cache(contents: Contents, exact: bool) -> tuple[Source, tuple[str, str] | None]:
+    """Also gives what identifies the model, unless its external data is too large to keep."""
+    from tileweld.compiler.cache import cache_limit
+    from tileweld.compiler.fingerprint import digest, readers
+    from tileweld.compiler.programs import ProgramCache
+    from tileweld.frontends.onnx.deferred import DeferredSource, Outline, parse
+
+    cache, key = ProgramCache(), digest("outline", contents.digest, exact, readers())
+    if isinstance(outline := cache.load(key), Outline) and outline.holds_for(contents):
+        return DeferredSource(outline, contents, exact), (key, outline.external_digest)
+    source = parse(contents, exact)
+    if contents.size + sum(piece.size for piece in contents.pieces) > cache_limit():
+        return source, None
+    cache.save(key, outline := Outline.of(source, contents))
+    return source, (key, outline.external_digest)
 
 
 def _read(source: Any, exact: bool) -> Source:
@@ -100,7 +146,11 @@ def _read(source: Any, exact: bool) -> Source:
         from tileweld.frontends.torch import exported
 
         return exported.read_file(Path(source), exact) if is_path else exported.read_program(source, exact)
-    if is_path or isinstance(source, bytes | bytearray | memoryview) or type(source).__name__ == "ModelProto":
+    if (
+        is_path
+        or isinstance(source, bytes | bytearray | memoryview)
+        or type(source).__name__ in ("ModelProto", "Contents")
+    ):
         from tileweld.frontends.onnx.source import read
 
         return read(source, exact)

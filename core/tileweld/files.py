@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -28,11 +29,14 @@ def _replace(source: Path, target: Path) -> None:
 
 
 @contextlib.contextmanager
-def atomic(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """Without `durable`, a power cut may leave the file damaged, so its reader must check it."""
+def atomic(path: Path, *, durable: bool = True, private: bool = False) -> Iterator[BinaryIO]:
+    """Without `durable`, a power cut may leave the file damaged, so its reader must check it.
+
+    A `private` file is for its owner alone.
+    """
     partial = path.parent / f".tileweld-{os.urandom(8).hex()}.partial"
     try:
-        with partial.open("xb") as file:
+        with open(partial, "xb", opener=functools.partial(os.open, mode=0o600 if private else 0o666)) as file:
             yield file
             if durable:
                 file.flush()

@@ -20,7 +20,7 @@ from tileweld.errors import TileweldError
 
 @click.group(no_args_is_help=False)
 def command() -> None:
-    """Inspect, clear, export or import compiled kernels and tuning results."""
+    """Inspect, clear, export or import compiled kernels, programs and tuning results."""
 
 
 @command.command()
@@ -29,6 +29,7 @@ def info(as_json: bool) -> None:
     """Show where the cache is, and what it holds."""
     cache, store = KernelCache(), TuningStore()
     sizes = [status.st_size for path, status in cache.files() if ENTRY_NAME.fullmatch(path.name)]
+    programs = sum(status.st_size for _, status in cache.program_files())
     tuned = Counter(f"{result.device['name']} ({result.device['backend']})" for result in store.results())
     damaged = sum(bool(SET_ASIDE.fullmatch(path.name)) for path in store.files())
     if as_json:
@@ -37,6 +38,7 @@ def info(as_json: bool) -> None:
                 "folder": str(cache_folder()),
                 "kernels": len(sizes),
                 "bytes": sum(sizes),
+                "program_bytes": programs,
                 "limit": cache.limit,
                 "tuning_results": tuned.total(),
                 "tuned_devices": dict(tuned),
@@ -46,6 +48,8 @@ def info(as_json: bool) -> None:
         return
     say(f"Folder: {cache_folder()}")
     say(f"Kernels: {len(sizes):,}, in {amount(sum(sizes))} of at most {amount(cache.limit)}")
+    if programs:
+        say(f"Programs, with their models' weights: {amount(programs)}, within the same limit")
     say(f"Tuning results: {tuned.total():,}" + (f", and {damaged} damaged and set aside" if damaged else ""))
     for device, count in tuned.items():
         say(f"  {count:,} for {device}")
@@ -55,17 +59,19 @@ def info(as_json: bool) -> None:
 @click.option("--tuning", "--all", is_flag=True, help="Delete the tuning results too.")
 @options.as_json
 def clear(tuning: bool, as_json: bool) -> None:
-    """Delete the compiled kernels. Tuning results stay unless asked, and so does whatever Tileweld didn't write."""
+    """Delete the kernels, programs and weights. Tuning results stay unless asked, as does all that isn't Tileweld's."""
     _report("Deleted", archive.clear(cache_folder(), tuning=tuning), f"from {cache_folder()}", as_json)
 
 
 @command.command()
 @click.argument("file", type=click.Path(path_type=Path))
+@click.option("--no-weights", is_flag=True, help="Leave out the programs, which hold their models' weights.")
 @options.as_json
-def export(file: Path, as_json: bool) -> None:
-    """Write the kernels and tuning results to one FILE."""
-    with writing(file) as target:
-        count = archive.export_archive(cache_folder(), target)
+def export(file: Path, no_weights: bool, as_json: bool) -> None:
+    """Write the kernels, the programs with their weights, and the tuning results to one FILE."""
+    has_weights = not no_weights and bool(KernelCache().program_files())
+    with writing(file, private=has_weights) as target:
+        count = archive.export_archive(cache_folder(), target, programs=has_weights)
     _report("Exported", count, f"to {file}", as_json)
 
 
@@ -90,5 +96,7 @@ def _report(verb: str, count: archive.Count, where: str, as_json: bool) -> None:
         say_json(asdict(count))
         return
     say(f"{verb} {counted(count.kernels, 'kernel')} and {counted(count.tuning_results, 'tuning result')} {where}")
+    if count.program_bytes:
+        say(f"{verb} {amount(count.program_bytes)} of programs too, which hold their models' weights")
     if count.skipped:
         say(f"Left out {counted(count.skipped, 'file')}: damaged, too large, or not Tileweld's")

@@ -142,11 +142,11 @@ def check_target(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[BinaryIO]:
+def writing(path: Path, private: bool = False) -> Iterator[BinaryIO]:
     """Replaces a file that the user named, all at once, or the file that a link of that name points to."""
     check_target(path)
     try:
-        with atomic(path.resolve()) as file:
+        with atomic(path.resolve(), private=private) as file:
             yield file
     except OSError as error:
         raise TileweldError(f"Can't write {path}: {error.strerror or error}. Choose another place") from None

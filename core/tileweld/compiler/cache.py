@@ -29,10 +29,13 @@ MAGIC = b"TWKERNEL"
 VERSION = 1
 DEFAULT_LIMIT = 1 << 30
 ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.kernel")
+PROGRAM_NAME = re.compile(r"[0-9a-f]{64}\.(?:record|weight)")
 _HEADER = struct.Struct("<8sI32s")
 _LENGTHS = struct.Struct("<III")
 #: Seconds after which a partial file's writer is taken for dead.
 _ABANDONED = 3600
+
+Files = list[tuple[Path, os.stat_result]]
 
 
 def cache_folder() -> Path:
@@ -95,6 +98,8 @@ class KernelCache:
 
     def __init__(self, root: Path | None = None) -> None:
         self.folder = (root or cache_folder()) / "kernels"
+        #: Where `ProgramCache` writes. The two share the limit.
+        self.programs = self.folder.with_name("programs")
         self.limit = cache_limit()
 
     def path(self, key: str) -> Path:
@@ -131,30 +136,45 @@ class KernelCache:
         self.folder.mkdir(exist_ok=True)
         with atomic(self.path(entry.key), durable=False) as file:
             file.write(data)
+        self.count(len(data))
+
+    def count(self, written: int) -> None:
         with self._lock:
-            left = min(self._allowance.get(self.folder, 0), self.limit // 16) - len(data)
+            left = min(self._allowance.get(self.folder, 0), self.limit // 16) - written
             self._allowance[self.folder] = left if left >= 0 else self.limit - self.trim()
 
-    def files(self) -> list[tuple[Path, os.stat_result]]:
-        """Lists what Tileweld wrote here, partial files included, and nothing else."""
-        found = []
-        with contextlib.suppress(OSError), os.scandir(self.folder) as items:
-            for item in items:
-                if ENTRY_NAME.fullmatch(item.name) or PARTIAL.fullmatch(item.name):
-                    with contextlib.suppress(OSError):
-                        if item.is_file(follow_symlinks=False):
-                            found.append((Path(item.path), item.stat()))
-        return found
+    def files(self) -> Files:
+        return _files(self.folder, ENTRY_NAME)
+
+    def program_files(self) -> Files:
+        return _files(self.programs, PROGRAM_NAME)
 
     def trim(self) -> int:
-        """Deletes abandoned files, and the oldest entries if there are too many. Gives the bytes left."""
-        files = sorted(self.files(), key=lambda file: file[1].st_mtime_ns)
-        size = sum(status.st_size for _, status in files)
-        goal = self.limit if size <= self.limit else self.limit * 7 // 8
-        now = time.time()
-        for path, status in files:
-            if now - status.st_mtime > _ABANDONED if PARTIAL.fullmatch(path.name) else size > goal:
+        """Gives the bytes left. Programs get the room that kernels leave, so that no weight displaces a kernel."""
+        kernels = _trim(self.files(), self.limit)
+        return kernels + _trim(self.program_files(), self.limit - kernels)
+
+
+def _files(folder: Path, name: re.Pattern[str]) -> Files:
+    """Lists what Tileweld wrote there, partial files included, and nothing else."""
+    found = []
+    with contextlib.suppress(OSError), os.scandir(folder) as items:
+        for item in items:
+            if name.fullmatch(item.name) or PARTIAL.fullmatch(item.name):
                 with contextlib.suppress(OSError):
-                    path.unlink(missing_ok=True)
-                    size -= status.st_size
-        return size
+                    if item.is_file(follow_symlinks=False):
+                        found.append((Path(item.path), item.stat()))
+    return found
+
+
+def _trim(files: Files, limit: int) -> int:
+    """Deletes abandoned files, and the oldest entries if there are too many. Gives the bytes left."""
+    size = sum(status.st_size for _, status in files)
+    goal = limit if size <= limit else limit * 7 // 8
+    now = time.time()
+    for path, status in sorted(files, key=lambda file: file[1].st_mtime_ns):
+        if now - status.st_mtime > _ABANDONED if PARTIAL.fullmatch(path.name) else size > goal:
+            with contextlib.suppress(OSError):
+                path.unlink(missing_ok=True)
+                size -= status.st_size
+    return size

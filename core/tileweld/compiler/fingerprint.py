@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
+import importlib.util
 import json
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from tileweld._version import __version__
 from tileweld.blueprint.capabilities import Capabilities
@@ -37,8 +41,6 @@ def toolchain(device: Device) -> str:
     """Changes with the device, its driver and capabilities, and the versions and source of all that compiles for it."""
     backend, plugins = device._backend, registry()
     authors = [*type(backend).__mro__, *plugins.rewriters, *(getattr(r, "func", r) for r in plugins.rewrites)]
-    names = {author.__name__ if isinstance(author, ModuleType) else author.__module__ for author in authors}
-    packages = ({name.partition(".")[0] for name in names} | {"tileweld"}) - sys.stdlib_module_names
     return digest(
         __version__,
         backend.name,
@@ -47,8 +49,32 @@ def toolchain(device: Device) -> str:
         device.driver,
         _described(device.capabilities),
         len(plugins.rewrites),
-        {package: source_digest(package) for package in packages},
+        _sources(authors),
     )
+
+
+def readers() -> str:
+    """Changes with all that turns an ONNX file into a graph: Tileweld, plugins' converters, onnx and NumPy."""
+    converters = {repr(key): getattr(each, "func", each) for key, each in registry().converters.items()}
+    names = {key: getattr(each, "__qualname__", "") for key, each in converters.items()}
+    return digest(__version__, np.__version__, _onnx_release(), names, _sources(converters.values()))
+
+
+@functools.cache
+def _onnx_release() -> str:
+    """Importing onnx to ask would take longer than the rest of a warm start."""
+    with contextlib.suppress(OSError):
+        if (spec := importlib.util.find_spec("onnx")) and spec.origin:
+            package = Path(spec.origin).parent
+            installed = sorted(path.name for path in package.parent.glob("onnx[-_]*.dist-info"))
+            return digest(installed, (package / "version.py").read_text("utf-8"))
+    return ""
+
+
+def _sources(authors: Iterable[Any]) -> dict[str, str]:
+    names = {author.__name__ if isinstance(author, ModuleType) else author.__module__ for author in authors}
+    packages = ({name.partition(".")[0] for name in names} | {"tileweld"}) - sys.stdlib_module_names
+    return {package: source_digest(package) for package in packages}
 
 
 _described = functools.lru_cache(maxsize=64)(describe)
@@ -61,19 +87,21 @@ def source_digest(package: str) -> str:
     roots = list(getattr(module, "__path__", ())) or [getattr(module, "__file__", None) or ""]
     state = hashlib.sha256()
     try:
-        for root in map(Path, roots):
-            for path in _files(root) if root.name and root.is_dir() else [root]:
-                status = path.stat()
-                if _IMPORTED < status.st_mtime <= time.time() and path.suffix == ".py":
-                    return os.urandom(16).hex()
-                state.update(os.fsencode(f"{path.relative_to(root).as_posix()}\0{status.st_size}\0"))
-                state.update(path.read_bytes() if status.st_size < _LARGE else b"%d" % status.st_mtime)
+        for root in roots:
+            for path in _files(root) if os.path.isdir(root) else [root]:
+                with open(path, "rb", buffering=0) as file:
+                    status = os.fstat(file.fileno())
+                    if _IMPORTED < status.st_mtime <= time.time() and path.endswith(".py"):
+                        return os.urandom(16).hex()
+                    name = path.removeprefix(root).replace(os.sep, "/")
+                    state.update(os.fsencode(f"{name}\0{status.st_size}\0"))
+                    state.update(file.read() if status.st_size < _LARGE else b"%d" % status.st_mtime)
     except OSError:
         return os.urandom(16).hex()
     return state.hexdigest()
 
 
-def _files(root: Path) -> Iterator[Path]:
+def _files(root: str) -> Iterator[str]:
     for folder, folders, names in os.walk(root):
         folders[:] = sorted(name for name in folders if name != "__pycache__" and not name.startswith("."))
-        yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+        yield from (os.path.join(folder, name) for name in sorted(names) if not name.startswith("."))

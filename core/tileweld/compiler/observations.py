@@ -8,13 +8,16 @@ import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tileweld.compiler.cache import cache_folder
 from tileweld.compiler.fingerprint import digest
 from tileweld.compiler.tuning.store import identity
 from tileweld.files import atomic
-from tileweld.fusion import Plan
 from tileweld.runtime import Device
+
+if TYPE_CHECKING:
+    from tileweld.fusion import Plan
 
 log = logging.getLogger("tileweld")
 

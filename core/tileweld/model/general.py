@@ -1,18 +1,23 @@
 """A general variant: one Program for all lengths, whose kernels are specialized for the shapes that keep coming."""
 
+from __future__ import annotations
+
 import functools
 import weakref
 from collections import deque
 from collections.abc import Hashable
+from typing import TYPE_CHECKING, cast
 
-from tileweld.compiler import background
-from tileweld.compiler.driver import Compilation
 from tileweld.executable import Bucket
 from tileweld.graph.sizes import Guard
 from tileweld.model.trace import Lengths, Ranges, Trace
 from tileweld.runtime import Program
 from tileweld.runtime.general import GeneralRun
 from tileweld.runtime.widening import Widening
+
+if TYPE_CHECKING:
+    from tileweld.compiler import background
+    from tileweld.compiler.driver import Compilation
 
 #: A shape is specialized once it makes up so many of the latest runs.
 _OFTEN, _LATEST = 8, 32
@@ -41,13 +46,14 @@ class General:
         return run
 
     def _specialize(self, bucket: Bucket) -> None:
+        from tileweld.compiler import background  # It imports the kernels, which a warm start does without.
+
         widening = self.program._widening
-        compilation, asked = widening.compilation, (bucket, widening.revision)
-        assert isinstance(compilation, Compilation)
+        compilation, asked = cast("Compilation", widening.compilation), (bucket, widening.revision)
         if background.Job.running or asked in self._asked or compilation.revision != widening.revision:
             return
         lengths, launched = widening.executable.named(bucket.highs), widening.executable.launched(bucket)
-        recipes = {number: compilation.assembly.recipes[number] for number in launched}
+        recipes = {number: compilation.recipes[number] for number in launched}
         request = background.request_for(compilation.device, compilation.caches, lengths, recipes)
         adopt = functools.partial(_adopt, weakref.ref(widening), self._asked, *asked)
         self._asked.append(asked)

@@ -17,7 +17,8 @@ from tileweld.graph.tensor import Array, Shape
 from tileweld.model.dims import history_of
 from tileweld.model.signature import Disagreement, as_declared, check_shape, dispute
 from tileweld.model.stages import RecordedStages, StageRun, Stages
-from tileweld.model.trace import traced
+from tileweld.model.store import Store
+from tileweld.model.trace import Build, traced
 from tileweld.model.variants import Call, Compile, Variants
 from tileweld.runtime import Device, DeviceArray, Program
 from tileweld.runtime.feeds import check_names
@@ -30,15 +31,17 @@ GivenShapes = Mapping[str, Sequence[int]]
 class Model:
     """An ONNX model or an exported PyTorch program, from `tileweld.load`. Any number of threads may run it."""
 
-    def __init__(self, source: Source, compile: Compile, device: Callable[[], Device] = select) -> None:
+    def __init__(
+        self, source: Source, compile: Compile, device: Callable[[], Device] = select, store: Store | None = None
+    ) -> None:
         #: What a run must be given. An input that has a default may be given too.
         self.inputs = {name: info for name, info in source.inputs.items() if name not in source.optional}
         self.outputs = dict(source.outputs)
         self._source: Source | None = source
-        self._compile, self._device = compile, device
+        self._compile, self._device, self._store = compile, device, store
         self._by_value = sorted(name for name in source.inputs if name in source.by_value)
         self._has_breaks = source.has_breaks
-        self._variants = Variants(compile, device, history_of(source))
+        self._variants = Variants(compile, device, history_of(source), store)
         self._stages = Stages(compile, device)
 
     def run(self, feeds: Feeds | None = None, *, to_host: bool = True) -> dict[str, Any]:
@@ -77,7 +80,7 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the weights and the options, and none of the Programs."""
-        return Model, (self._open(), self._compile, self._device)
+        return Model, (self._open(), self._compile, self._device, self._store)
 
     def __repr__(self) -> str:
         return f"<Model with inputs {list(self.inputs)} and outputs {list(self.outputs)}>"
@@ -127,24 +130,10 @@ class Model:
         shapes, values = self._shapes(arrays, given), self._values(arrays)
         return Call(self._build, {name: shape for name, shape in shapes.items() if name not in values}, values, arrays)
 
-    def _build(self, shapes: Shapes, values: Values) -> SourceGraph:
-        source = self._open()
-        if source.in_float64:
-            raise ModelError(
-                "The model computes in float64, which runs on the host, so it has no one graph or Program. "
-                'Run it whole, or use precision="float32"'
-            )
-        every_shape = {**shapes, **{name: value.shape for name, value in values.items()}}
-        for name, shape in every_shape.items():
-            check_shape(source.inputs[name], shape)
-            if name in source.by_value and name not in values:
-                raise InputError(f"The value of input {name!r} decides a shape. Give that value, not only its shape")
-        try:
-            return source.build(shapes, values)
-        except ModelError as error:
-            if disputed := dispute(source.inputs, every_shape):
-                raise Disagreement(f"{disputed}. {error}") from None
-            raise
+    @property
+    def _build(self) -> Build:
+        """A Program from the cache keeps this. It doesn't hold the Model, which holds that Program."""
+        return functools.partial(_build, self._open())
 
     def _run_stages(self, arrays: Feeds, runner: StageRunner, to_host: bool) -> dict[str, Any]:
         source, feeds = self._open(), {}
@@ -177,3 +166,22 @@ class Model:
         call = self._call(feeds, given)
         shapes, values = history_of(self._open()).with_all_open(call.shapes, call.values)
         return [] if all(is_fixed(*shape) for shape in shapes.values()) else traced(self._build, shapes, values)[1]
+
+
+def _build(source: Source, shapes: Shapes, values: Values) -> SourceGraph:
+    if source.in_float64:
+        raise ModelError(
+            "The model computes in float64, which runs on the host, so it has no one graph or Program. "
+            'Run it whole, or use precision="float32"'
+        )
+    every_shape = {**shapes, **{name: value.shape for name, value in values.items()}}
+    for name, shape in every_shape.items():
+        check_shape(source.inputs[name], shape)
+        if name in source.by_value and name not in values:
+            raise InputError(f"The value of input {name!r} decides a shape. Give that value, not only its shape")
+    try:
+        return source.build(shapes, values)
+    except ModelError as error:
+        if disputed := dispute(source.inputs, every_shape):
+            raise Disagreement(f"{disputed}. {error}") from None
+        raise

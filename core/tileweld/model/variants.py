@@ -1,6 +1,7 @@
 """The cache of Programs. A variant is a Program behind its guards: exact shapes, or ranges of a trace's lengths."""
 
 import contextlib
+import functools
 import logging
 import threading
 from collections import OrderedDict
@@ -13,16 +14,20 @@ import numpy as np
 from tileweld.dtypes import INT64
 from tileweld.errors import GraphError, InputError, LimitError
 from tileweld.frontends.common.source import Feeds, Shapes, SourceGraph, Values
+from tileweld.graph.sizes import Guard
 from tileweld.graph.tensor import Computation, Tensor
-from tileweld.model.dims import History
+from tileweld.model.dims import Guess, History
 from tileweld.model.general import General
-from tileweld.model.trace import Build, Lengths, Trace, traced
+from tileweld.model.store import Store
+from tileweld.model.trace import Build, Lengths, Ranges, Trace, traced
 from tileweld.runtime import Device, DeviceArray, Profile, Program
 from tileweld.runtime.feeds import as_array, fits_one_word
 from tileweld.runtime.general import GeneralRun
 from tileweld.runtime.inputs import BeyondOneWord
 
 Compile = Callable[[Computation], Program]
+#: A general variant's Program, and the guards of its kernels.
+Guarded = tuple[Program, list[Guard]]
 
 log = logging.getLogger("tileweld")
 
@@ -72,6 +77,10 @@ class Call(NamedTuple):
         return graph
 
 
+def _computation(build: Build, shapes: Shapes, values: Values) -> Computation:
+    return build(shapes, values).computation()
+
+
 def _fits_one_word(array: Any) -> bool:
     if isinstance(array, DeviceArray):
         return array._stored != INT64
@@ -101,9 +110,12 @@ def _built_in(call: Call, trace: Trace) -> Hashable:
 class Variants:
     """Those of one model, or of one stage. Any number of threads may use it."""
 
-    def __init__(self, compile: Compile, device: Callable[[], Device], history: History | None = None) -> None:
-        """With no `history`, no size becomes a Dim."""
+    def __init__(
+        self, compile: Compile, device: Callable[[], Device], history: History | None = None, store: Store | None = None
+    ) -> None:
+        """With no `history`, no size becomes a Dim. With a `store`, variants last beyond the process."""
         self._compile, self._device, self._history = compile, device, history
+        self._store = store
         #: The most recently used comes last.
         self._exact: OrderedDict[Hashable, Variant] = OrderedDict()
         #: The oldest comes first, so that a shape stays with the one that first served it.
@@ -125,7 +137,7 @@ class Variants:
             variant = self._cached(call.exact)
             if variant and variant.program and not _takes(variant.program, call.arrays):
                 variant = None
-            return variant or self._compiled_exactly(call)
+            return variant or self._stored_exactly(call) or self._compiled_exactly(call)
 
     def at(self, trace: Trace, lengths: Lengths, call: Call | None = None) -> Variant | GeneralRun:
         """Lengths that a general variant can't take, as when an operand is empty, are compiled exactly."""
@@ -137,7 +149,7 @@ class Variants:
                 if (general := self._general_for(trace, lengths, call)) and (run := general.at(lengths)):
                     return run
             if call is not None:
-                return self._compiled_exactly(call)
+                return self._stored_exactly(call) or self._compiled_exactly(call)
             return self._add(key, Variant(self._compile(trace.general(trace.exactly(lengths), lengths))))
 
     def close(self) -> None:
@@ -151,16 +163,35 @@ class Variants:
     def _find(self, call: Call) -> Variant | GeneralRun:
         with self._lock:
             found: Variant | GeneralRun | None = self._cached(call.exact)
-            if found is None and self._history is not None:
-                found = self._in_a_known_trace(call) or self._in_a_new_trace(call, self._history)
-            return found or self._compiled_exactly(call)
+            return found or self._in_a_known_trace(call) or self._new_variant(call)
+
+    def _new_variant(self, call: Call) -> Variant | GeneralRun:
+        guesses, changed = self._history.guesses(call.shapes, call.values) if self._history else ([], set())
+        return (
+            self._stored_exactly(call)
+            or self._in_a_stored_trace(call, has_changed=bool(guesses))
+            or self._in_a_new_trace(call, guesses, changed)
+            or self._compiled_exactly(call)
+        )
+
+    def _stored_exactly(self, call: Call) -> Variant | None:
+        graph = functools.partial(_computation, call.build, call.shapes, call.values)
+        found = self._stored((call.shapes, call.values), call, graph)
+        return found and self._add(call.exact, Variant(*found))
+
+    def _stored(self, identity: Any, call: Call, graph: Callable[[], Computation]) -> tuple[Any, Any] | None:
+        return self._store and self._store.load(identity, lambda name: _fits_one_word(call.arrays.get(name)), graph)
 
     def _compiled_exactly(self, call: Call) -> Variant:
         graph = call.graph()
-        program = self._compile(graph.computation()) if graph.outputs else None
+        computation = graph.computation() if graph.outputs else None
+        if self._store:
+            program = self._store.compile((call.shapes, call.values), computation, graph.findings)
+        else:
+            program = computation and self._compile(computation)
         return self._add(call.exact, Variant(program, graph.findings))
 
-    def _general_for(self, trace: Trace, lengths: Lengths, call: Call | None) -> General | None:
+    def _general_for(self, trace: Trace, lengths: Lengths, call: Call | None, compiles: bool = True) -> General | None:
         # A device that was closed has taken its Programs along.
         self._general = [general for general in self._general if not general.program._widening.is_closed]
         for general in self._general:
@@ -170,15 +201,52 @@ class Variants:
         if ranges == trace.exactly(lengths) or ranges in trace.refused:
             return None
         try:
-            graph = trace.general(ranges, lengths)
-            program = self._compile(replace(graph, narrow_inputs=bool(call and _are_narrow(graph.inputs, call.arrays))))
+            found = self._stored_general(trace, ranges, lengths, call)
+            if found is None and not compiles:
+                return None
+            program, guards = found or self._compiled_general(trace, ranges, lengths, call)
         except (LimitError, GraphError) as error:
             log.info("Each shape is compiled apart, because %s", error)
             trace.refused.add(ranges)
             return None
-        general = General(trace, call and _built_in(call, trace), ranges, program, [*graph.guards])
+        general = General(trace, call and _built_in(call, trace), ranges, program, guards)
         self._general = [*self._general[1 - MAX_VARIANTS :], general]
         return general
+
+    def _stored_general(self, trace: Trace, ranges: Ranges, lengths: Lengths, call: Call | None) -> Guarded | None:
+        if not (self._store and call and (name := self._store.name_of(trace))):
+            return None
+        first: dict[str, int] = {}
+        if (found := self._stored((name, ranges), call, functools.partial(trace.general, ranges, first))) is None:
+            return None
+        program, (guards, compiled_for) = found
+        first.update(compiled_for)  # Its kernels were chosen for those lengths, and not for this call's.
+        return program, guards
+
+    def _compiled_general(self, trace: Trace, ranges: Ranges, lengths: Lengths, call: Call | None) -> Guarded:
+        graph = trace.general(ranges, lengths)
+        graph, guards = (
+            replace(graph, narrow_inputs=bool(call and _are_narrow(graph.inputs, call.arrays))),
+            [*graph.guards],
+        )
+        if not (self._store and (name := self._store.name_of(trace))):
+            return self._compile(graph), guards
+        program = self._store.compile((name, ranges), graph, (guards, lengths))
+        assert program is not None
+        return program, guards
+
+    def _in_a_stored_trace(self, call: Call, has_changed: bool) -> Variant | GeneralRun | None:
+        """For a model that has seen one shape, it takes a general variant only if that is stored too."""
+        if not self._store or not self._history or (not has_changed and self._store.is_tuned):
+            return None
+        for trace in self._store.traces(call.build, call.shapes, call.values):
+            try:
+                lengths = trace.measure.lengths(call.shapes, call.values)
+            except InputError:
+                continue
+            if has_changed or self._general_for(trace, lengths, call, compiles=False):
+                return self.at(trace, lengths, call)
+        return None
 
     def _in_a_known_trace(self, call: Call) -> Variant | GeneralRun | None:
         for trace, built_in in {general.trace: general.built_in for general in self._general}.items():
@@ -190,9 +258,8 @@ class Variants:
             return None
         return self.at(trace, lengths, call)
 
-    def _in_a_new_trace(self, call: Call, history: History) -> Variant | GeneralRun | None:
+    def _in_a_new_trace(self, call: Call, guesses: list[Guess], changed: set[str]) -> Variant | GeneralRun | None:
         """Takes the first guess at the Dims that holds for the call, and leaves those free that have changed."""
-        guesses, changed = history.guesses(call.shapes, call.values)
         for shapes, values in guesses:
             trace, notes = traced(call.build, shapes, values)
             is_last = shapes is guesses[-1][0]
@@ -204,6 +271,8 @@ class Variants:
                 lengths = trace.measure.lengths(call.shapes, call.values)
             except InputError:
                 continue
+            if self._store:
+                self._store.add_trace(trace, shapes, values)
             return self.at(trace, lengths, call)
         return None
 

@@ -1,25 +1,13 @@
-"""What a session tells of its model, and the changes that its options make to that."""
+"""What a session tells of its model."""
 
 from __future__ import annotations
 
-import contextlib
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, ValueInfoProto, checker, numpy_helper, shape_inference
 
-from tileweld.errors import ModelError
-from tileweld.frontends.onnx.files import read_model, to_array
 from tileweld.frontends.onnx.types import numpy_type
-from tileweld.ort.errors import InvalidArgument, InvalidProtobuf, NoSuchFile, error
-
-#: Shape inference may need to read an initializer of up to so many elements.
-_SMALL = 1024
 
 
 @dataclass(frozen=True)
@@ -42,89 +30,28 @@ class ModelMetadata:
 
 
 def type_string(code: int) -> str:
+    from onnx import TensorProto
+
     return f"tensor({TensorProto.DataType.Name(code).lower()})"
 
 
+@dataclass(frozen=True)
 class Description:
-    def __init__(self, source: Path | bytes, sizes: Mapping[tuple[str, str], int]) -> None:
-        try:
-            self._model = _without_weights(read_model(source))
-        except ModelError as cause:
-            missing = isinstance(source, Path) and not source.is_file()
-            raise error(NoSuchFile if missing else InvalidProtobuf, str(cause)) from None
-        graph = self._model.graph
-        #: By input, the axes that the options fix, with their sizes.
-        self.fixed: dict[str, dict[int, int]] = {}
-        for value in graph.input:
-            for axis, dim in enumerate(value.type.tensor_type.shape.dim):
-                size = sizes.get(("dim_param", dim.dim_param), sizes.get(("denotation", dim.denotation.lower())))
-                if size is not None and not dim.HasField("dim_value"):
-                    dim.dim_value = self.fixed.setdefault(value.name, {})[axis] = size
-        stored = {tensor.name for tensor in graph.initializer}
-        self._names = {d.dim_param for x in (*graph.input, *graph.output, *graph.value_info) for d in _dims(x)}
-        self.inputs = [self._argument(value) for value in graph.input if value.name not in stored]
-        # Before this version, every initializer had to be listed as an input.
-        optional = graph.input if self._model.ir_version >= 4 else ()
-        self.overridable = [self._argument(value) for value in optional if value.name in stored]
-        self.output_names = [value.name for value in graph.output]
-        self._codes = {value.name: value.type.tensor_type.elem_type for value in graph.input}
+    """The program cache keeps it, so that a warm start parses no model."""
+
+    inputs: list[NodeArg]
+    overridable: list[NodeArg]
+    outputs: list[NodeArg]
+    metadata: ModelMetadata
+    #: By input, the axes that the options fix, with their sizes.
+    fixed: dict[str, dict[int, int]]
+    #: By input, ONNX's number for its type.
+    codes: dict[str, int]
+
+    @cached_property
+    def output_names(self) -> list[str]:
+        return [each.name for each in self.outputs]
 
     @cached_property
     def input_types(self) -> dict[str, np.dtype]:
-        return {each.name: numpy_type(self._codes[each.name]) for each in (*self.inputs, *self.overridable)}
-
-    @cached_property
-    def outputs(self) -> list[NodeArg]:
-        """ONNX Runtime adds what it can infer to what the file declares."""
-        model = self._model
-        with contextlib.suppress(shape_inference.InferenceError, checker.ValidationError):
-            model = shape_inference.infer_shapes(model, data_prop=True)
-        return [self._argument(value) for value in model.graph.output]
-
-    @property
-    def metadata(self) -> ModelMetadata:
-        model, graph = self._model, self._model.graph
-        # What ONNX Runtime gives for a model with no version.
-        version = model.model_version if model.HasField("model_version") else 2**63 - 1
-        custom = {entry.key: entry.value for entry in model.metadata_props}
-        names = (model.producer_name, graph.name, model.domain, model.doc_string, graph.doc_string)
-        return ModelMetadata(*names, version, custom)
-
-    def _argument(self, value: ValueInfoProto) -> NodeArg:
-        # Inference makes up a name for each size that has none.
-        shape = [
-            dim.dim_value
-            if dim.HasField("dim_value") and dim.dim_value >= 0
-            else (dim.dim_param if dim.dim_param in self._names else "") or None
-            for dim in _dims(value)
-        ]
-        code = value.type.tensor_type.elem_type
-        return NodeArg(value.name, type_string(code if code in TensorProto.DataType.values() else 0), shape)
-
-
-def _without_weights(model: ModelProto) -> ModelProto:
-    for tensor in model.graph.initializer:
-        if math.prod(tensor.dims) > _SMALL:
-            tensor.ClearField("raw_data")
-    # Protobuf frees a cleared field only with the whole message, so this makes a new one.
-    return ModelProto.FromString(model.SerializeToString())
-
-
-def _dims(value: ValueInfoProto) -> Any:
-    return value.type.tensor_type.shape.dim
-
-
-def whole_model(source: Path | bytes, replacements: Mapping[str, Any]) -> ModelProto:
-    """The model with all its data inside it, and the OrtValues in place of the initializers of their names."""
-    model = read_model(source)
-    if unknown := sorted(replacements.keys() - {tensor.name for tensor in model.graph.initializer}):
-        raise error(InvalidArgument, f"The options replace {unknown[0]!r}, but the model has no such initializer")
-    for tensor in model.graph.initializer:
-        if tensor.name in replacements:
-            array, dtype = replacements[tensor.name].numpy(), numpy_type(tensor.data_type)
-            if (array.dtype, array.shape) != (dtype, tuple(tensor.dims)):
-                raise error(InvalidArgument, f"Initializer {tensor.name!r} must be {dtype} of shape {tensor.dims}")
-        else:
-            array = to_array(tensor, source if isinstance(source, Path) else None)
-        tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
-    return model
+        return {each.name: numpy_type(self.codes[each.name]) for each in (*self.inputs, *self.overridable)}

@@ -10,9 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.api import load
+from tileweld.api import contents_of, load
+from tileweld.compiler.fingerprint import digest, readers
+from tileweld.compiler.programs import ProgramCache
+from tileweld.frontends.onnx.contents import Contents
 from tileweld.graph.tensor import Array
-from tileweld.ort.description import Description, ModelMetadata, NodeArg, whole_model
+from tileweld.ort.description import Description, ModelMetadata, NodeArg
 from tileweld.ort.errors import Fail, InvalidArgument, error, translated
 from tileweld.ort.options import PROVIDER, RunOptions, SessionOptions, check_session_options, load_options
 from tileweld.ort.values import OrtValue, at_pointer
@@ -43,12 +46,31 @@ class InferenceSession:
         with translated():
             options = load_options(providers, provider_options)
             warm_up(options.get("backend"), options.get("device"))
-            self._description = Description(self._source, getattr(self._options, "_sizes", {}))
-            self._load(options)
+            self._description = self._load_and_describe(options)
 
-    def _load(self, options: dict[str, Any]) -> None:
+    def _load_and_describe(self, options: dict[str, Any]) -> Description:
+        sizes = getattr(self._options, "_sizes", {})
+        contents = contents_of(self._source) if options.get("cache", True) else None
+        key = contents and digest("description", contents.digest, readers(), repr(sorted(sizes.items())))
+        if key and isinstance(description := ProgramCache().load(key), Description):
+            self._load(options, contents)
+            return description
+        from tileweld.ort.reading import describe, read_structure
+
+        structure = read_structure(contents or self._source)
+        self._load(options, contents)
+        description = describe(structure, sizes)
+        if key:
+            ProgramCache().save(key, description)
+        return description
+
+    def _load(self, options: dict[str, Any], contents: Contents | None = None) -> None:
         replacements, copy = getattr(self._options, "_initializers", {}), self._options.optimized_model_filepath
-        source: Any = whole_model(self._source, replacements) if replacements or copy else self._source
+        source: Any = contents or self._source
+        if replacements or copy:
+            from tileweld.ort.reading import whole_model
+
+            source = whole_model(self._source, replacements)
         model = load(source, **options)
         self._model, self._device = model, select(options.get("backend"), options.get("device"))
         self._load_options = options

@@ -15,17 +15,23 @@ import numpy as np
 from tileweld.executable import Bucket, Executable, Memory, PackedWeight, Slot
 from tileweld.plugin.backend import Launch
 from tileweld.runtime.feeds import as_bytes
-from tileweld.runtime.session import Built, Session, Weight
+from tileweld.runtime.session import Built, Keeper, Session, Weight
 
 #: Each thread holds one packed weight on the host.
 _MOST_THREADS = 8
 
 
-def upload(session: Session, weights: Sequence[PackedWeight]) -> list[Weight]:
+def thread_count() -> int:
+    return min(_MOST_THREADS, os.cpu_count() or 1)
+
+
+def upload(session: Session, weights: Sequence[PackedWeight], keeper: Keeper | None = None) -> list[Weight]:
     """Packs them side by side. One task for each weight would swamp a graph of tiny constants."""
-    count = min(_MOST_THREADS, os.cpu_count() or 1)
+    count = thread_count()
     with ThreadPoolExecutor(count, "tileweld") as pool:
-        shares = [*pool.map(lambda first: [session.packed(*each) for each in weights[first::count]], range(count))]
+        shares = [
+            *pool.map(lambda first: [session.packed(*each, keeper) for each in weights[first::count]], range(count))
+        ]
     return [shares[number % count][number // count] for number in range(len(weights))]
 
 

@@ -36,6 +36,16 @@ class Built:
 class Weight:
     buffer: Any
     size: int
+    #: The SHA-256 of its bytes.
+    digest: bytes
+
+
+class Keeper(Protocol):
+    """Takes a copy of packed weights, by their digests."""
+
+    def has(self, digest: bytes) -> bool: ...
+
+    def keep(self, digest: bytes, data: Bytes) -> None: ...
 
 
 class Block:
@@ -88,7 +98,7 @@ class Session:
         self.clock_raised = float("-inf")
         self.programs: WeakSet[Tenant] = WeakSet()
         self.kernels: WeakValueDictionary[str, Built] = WeakValueDictionary()
-        self._weights: WeakValueDictionary[bytes, Weight] = WeakValueDictionary()
+        self.weights: WeakValueDictionary[bytes, Weight] = WeakValueDictionary()
         #: What the compiler has found out about its matrix units, and the schedules that it has stepped down to.
         self.probed: dict[str, Any] = {}
         #: The runtime's own kernels, which copy arrays.
@@ -131,22 +141,26 @@ class Session:
             built = self.kernels[code.key] = Built(handle, code, spills)
         return built
 
-    def weight(self, data: Bytes) -> Weight:
+    def weight(self, data: Bytes, digest: bytes = b"") -> Weight:
         """Uploads a packed constant, unless the same bytes are alive. It may be called from any thread."""
-        key = hashlib.sha256(data.data).digest()
+        digest = digest or hashlib.sha256(data.data).digest()
         with self.lock:
-            if (weight := self._weights.get(key)) is None:
-                weight = Weight(self.allocate(data.size), padded(data.size))
+            if (weight := self.weights.get(digest)) is None:
+                weight = Weight(self.allocate(data.size), padded(data.size), digest)
                 if data.size:
                     self.open().write(weight.buffer, data)
-                self._weights[key] = weight
+                self.weights[digest] = weight
             return weight
 
-    def packed(self, values: Array, packing: WeightLayout) -> Weight:
+    def packed(self, values: Array, packing: WeightLayout, keeper: Keeper | None = None) -> Weight:
         """As `weight`, but it doesn't read a constant again whose memory, so packed, is alive on the device."""
         notes, key = notes_on(values), (ref(self), packing)
-        if (weight := notes.get(key, lambda: None)()) is None:
-            notes[key] = ref(weight := self.weight(as_bytes(packing.pack(values))))
+        weight = notes.get(key, lambda: None)()
+        if weight is None or (keeper and not keeper.has(weight.digest)):
+            data = as_bytes(packing.pack(values))
+            notes[key] = ref(weight := self.weight(data))
+            if keeper:
+                keeper.keep(weight.digest, data)
             page_out(values)
         return weight
 

@@ -4,7 +4,6 @@ import io
 import math
 import os
 import re
-import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,10 +15,10 @@ from onnx import ModelProto, TensorProto
 
 from tileweld.errors import ModelError
 from tileweld.frontends.common.types import bits_of
+from tileweld.frontends.onnx.contents import LFS_POINTER, Contents, Piece, read_piece
 from tileweld.frontends.onnx.types import NAMES, numpy_type, type_name
 from tileweld.graph.tensor import Array
 
-_LFS_POINTER = b"version https://git-lfs"
 #: How other files begin. The first three begin with a length, which may look like any of the rest.
 _OTHER_FORMATS = {
     rb'.{4}\0{4}\{\s*"': "a safetensors file, which holds only weights",
@@ -37,9 +36,11 @@ _OTHER_FORMATS = {
 
 
 @contextmanager
-def _opened(source: Path | bytes, what: str) -> Iterator[BinaryIO]:
+def _opened(source: Path | bytes | Contents, what: str) -> Iterator[BinaryIO]:
     """Explains what is wrong with the file or its content, also if decoding it fails."""
-    name = repr(str(source)) if isinstance(source, Path) else "The data"
+    path = source.path if isinstance(source, Contents) else source
+    name = repr(str(path)) if isinstance(path, Path) else "The data"
+    source = source.data if isinstance(source, Contents) else source
     if isinstance(source, Path) and "\0" in str(source):
         raise ModelError(f"{name} is not a path")
     start = b""
@@ -54,9 +55,9 @@ def _opened(source: Path | bytes, what: str) -> Iterator[BinaryIO]:
     try:
         with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as opened:
             file = opened if opened.seekable() else io.BytesIO(opened.read())
-            if not (start := file.read(len(_LFS_POINTER))):
+            if not (start := file.read(len(LFS_POINTER))):
                 raise ModelError(f"{name} is empty. Download or export it again")
-            if start == _LFS_POINTER:
+            if start == LFS_POINTER:
                 raise ModelError(f"{name} is a Git LFS pointer, not the {what} itself. Fetch that with `git lfs pull`")
             if file.seek(0, io.SEEK_END) >= 2**31:
                 raise refusal(f"is over 2 GiB, which no {what} can be. Export it with external data")
@@ -68,7 +69,7 @@ def _opened(source: Path | bytes, what: str) -> Iterator[BinaryIO]:
         raise refusal(f"is truncated, or is not an {what}. Download or export it again") from None
 
 
-def read_model(source: Path | bytes) -> ModelProto:
+def read_model(source: Path | bytes | Contents) -> ModelProto:
     """External data stays in its files, until `to_array` reads it."""
     with _opened(source, "ONNX model") as file:
         # Protobuf copies what it parses. Mapping the file saves one more copy of the weights in it.
@@ -90,7 +91,7 @@ def read_tensor(path: str | os.PathLike[str]) -> Array:
     return to_array(tensor, Path(path))
 
 
-def to_array(tensor: TensorProto, source: Path | None) -> Array:
+def to_array(tensor: TensorProto, source: Path | Contents | None) -> Array:
     """Decodes a tensor of a number type, from the file at `source`."""
     data: Any
     dtype, shape = numpy_type(tensor.data_type), tuple(tensor.dims)
@@ -130,32 +131,9 @@ def _from_fields(tensor: TensorProto, dtype: np.dtype) -> Array:
     return np.array(tensor.int32_data, np.int32).astype(dtype)
 
 
-def _external_data(tensor: TensorProto, source: Path | None, size: int) -> bytes:
+def _external_data(tensor: TensorProto, source: Path | Contents | None, size: int) -> bytes:
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
-    what = f"Tensor {tensor.name!r} keeps its data in {location!r}"
-    if source is None:
-        raise ModelError(f"{what}, and a model in memory has no folder. Pass the model's path instead")
-    folder = Path(os.path.realpath(source.parent))
-    path = Path(os.path.realpath(folder / location))
-    # A download cache links both the model and its data into one other folder.
-    allowed = (folder, Path(os.path.realpath(source)).parent)
-    escapes = os.path.isabs(location) or Path(os.path.normpath(location)).parts[:1] == ("..",)
-    if escapes or not any(map(path.is_relative_to, allowed)):
-        raise ModelError(f"{what}, which is outside the model's folder. Export the model with its data beside it")
-    offset = int(entries.get("offset", 0))
-    if offset < 0 or int(entries.get("length", size)) != size:
+    piece = Piece(entries.get("location", ""), int(entries.get("offset", 0)), size)
+    if piece.offset < 0 or int(entries.get("length", size)) != size:
         raise ValueError
-    try:
-        if not stat.S_ISREG((status := path.stat()).st_mode):
-            raise ModelError(f"{what}, which is not a file. Put the data file beside the model")
-        with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ModelError(f"{what}, which is a Git LFS pointer. Fetch the data with `git lfs pull`")
-            if offset + size > status.st_size:
-                raise ModelError(f"{what}, which is truncated to {status.st_size:,} bytes. Download it again")
-            file.seek(offset)
-            return file.read(size)
-    except OSError as error:
-        problem = "is missing" if isinstance(error, FileNotFoundError) else f"can't be read ({error.strerror})"
-        raise ModelError(f"{what}, which {problem}. Put that file beside the model") from None
+    return source.piece(piece, tensor.name) if isinstance(source, Contents) else read_piece(source, piece, tensor.name)

@@ -13,6 +13,7 @@ from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, ValueInfoPr
 from tileweld.errors import LimitError, ModelError
 from tileweld.frontends.common.source import TensorInfo
 from tileweld.frontends.onnx import schemas
+from tileweld.frontends.onnx.contents import Contents
 from tileweld.frontends.onnx.converters import CONVERTERS
 from tileweld.frontends.onnx.files import to_array
 from tileweld.frontends.onnx.functions import FUNCTIONS, definition
@@ -52,7 +53,7 @@ def _sources(node: NodeProto) -> list[str]:
     return [*filter(None, node.input), *inner]
 
 
-def read_network(model: ModelProto, source: Path | None) -> Network:
+def read_network(model: ModelProto, source: Path | Contents | None) -> Network:
     if model.functions:
         model = _inlined(model)
     if not model.graph.output:
@@ -112,7 +113,7 @@ def _in_order(nodes: Sequence[NodeProto], given: set[str], outputs: Sequence[str
 class _Reader:
     """Decodes the parts of a model, and notes what they need and Tileweld lacks."""
 
-    def __init__(self, opsets: dict[str, int], source: Path | None) -> None:
+    def __init__(self, opsets: dict[str, int], source: Path | Contents | None) -> None:
         self.opsets, self.source = opsets, source
         self.lacks: Counter[str] = Counter()
         #: Names that depend on the values of the inputs, and so are computed on the device.

@@ -1,12 +1,14 @@
 """An ONNX model, as the model layer sees it."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tileweld.frontends.common.source import Feeds, Shapes, StageRunner, Values
+from tileweld.frontends.common.source import Feeds, Shapes, Stage, StageRunner, Values
+from tileweld.frontends.onnx.contents import Contents
 from tileweld.frontends.onnx.files import read_model
 from tileweld.frontends.onnx.float64 import with_exact_float64
 from tileweld.frontends.onnx.importer import give_out, results_of
@@ -18,14 +20,25 @@ from tileweld.frontends.onnx.stages import Subnetwork, has_breaks
 
 
 def read(model: Any, exact: bool) -> "OnnxSource":
-    """Takes a path, the file's bytes or a ModelProto. Unless `exact`, float64 is narrowed."""
-    if isinstance(model, str | os.PathLike):
+    """Takes a path, the file's bytes, its `Contents` or a ModelProto. Unless `exact`, float64 is narrowed."""
+    if isinstance(model, Contents):
+        parsed, model.data = read_model(model), b""  # Otherwise the host would hold the weights three times.
+        network = read_network(parsed, model)
+    elif isinstance(model, str | os.PathLike):
         network = read_network(read_model(Path(model)), Path(model))
     elif isinstance(model, bytes | bytearray | memoryview):
         network = read_network(read_model(bytes(model)), None)
     else:
         network = read_network(model, None)
     return OnnxSource(with_exact_float64(network) if exact else network)
+
+
+def _networks(network: Network) -> Iterator[Network]:
+    yield network
+    for node, _ in network.nodes:
+        for attribute in node.attributes.values():
+            if isinstance(attribute, Network):
+                yield from _networks(attribute)
 
 
 class OnnxSource:
@@ -53,6 +66,13 @@ class OnnxSource:
             if name not in graph.outputs:
                 give_out(graph, name, value, self.outputs[name].dtype)
         return graph
+
+    def place_of(self, stage: Stage) -> tuple[int, int] | None:
+        """The numbers of its network and of itself in that, in any process. A function's body has none."""
+        for number, network in enumerate(_networks(self._network)):
+            if (own := getattr(stage, "stage", None)) in (stages := self._stages.get(network, [])):
+                return number, stages.index(own)
+        return None
 
     def run_stages(self, feeds: Feeds, runner: StageRunner) -> dict[str, Any]:
         given = {}

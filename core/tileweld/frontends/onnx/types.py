@@ -1,7 +1,6 @@
 """ONNX's numbers for element types."""
 
 import numpy as np
-from onnx import TensorProto
 
 from tileweld.dtypes import named
 from tileweld.errors import GraphError
@@ -27,4 +26,6 @@ def numpy_type(code: int) -> np.dtype:
 def type_name(code: int) -> str:
     if code in NAMES:
         return NAMES[code]
+    from onnx import TensorProto
+
     return TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else f"number {code}"
