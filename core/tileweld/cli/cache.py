@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -93,7 +92,7 @@ def import_(file: Path, as_json: bool) -> None:
 
 def _report(verb: str, count: archive.Count, where: str, as_json: bool) -> None:
     if as_json:
-        say_json(asdict(count))
+        say_json({"kernels": count.kernels, "tuning_results": count.tuning_results, "skipped": count.skipped})
         return
     say(f"{verb} {counted(count.kernels, 'kernel')} and {counted(count.tuning_results, 'tuning result')} {where}")
     if count.program_bytes:

@@ -79,10 +79,10 @@ def _parts(value: Any) -> tuple[str, Any]:
             raise NotPlain(value.dtype.str)
         content = value.ravel().tolist() if value.dtype.hasobject else value.tobytes()
         return "array" if isinstance(value, np.ndarray) else "scalar", [value.dtype, value.shape, content]
-    name = _name(_record(_name(kind)))
+    record = _record(name := _name(kind))
     if isinstance(value, tuple):
         return name, value
-    return name, [vars(value)] if name in _CLASSES else [getattr(value, field) for field in _fields(kind)]
+    return name, [vars(value)] if name in _CLASSES else [getattr(value, field) for field in _fields(record)]
 
 
 def _whole(kind: str, parts: list[Any]) -> Any:

@@ -39,7 +39,7 @@ def restore(record: Compiled, device: Device, recompile: Recompile) -> Program |
 
     def kernel(code: Code) -> Built | None:
         entry = kernels.load(code.key)
-        return entry and session.kernel(code, entry.binary)
+        return None if entry is None else session.kernel(code, entry.binary)
 
     def weight(digest: bytes) -> Weight | None:
         if (alive := session.weights.get(digest)) is not None and programs.has_weight(digest):

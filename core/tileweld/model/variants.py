@@ -180,7 +180,9 @@ class Variants:
         return found and self._add(call.exact, Variant(*found))
 
     def _stored(self, identity: Any, call: Call, graph: Callable[[], Computation]) -> tuple[Any, Any] | None:
-        return self._store and self._store.load(identity, lambda name: _fits_one_word(call.arrays.get(name)), graph)
+        if not self._store:
+            return None
+        return self._store.load(identity, lambda name: _fits_one_word(call.arrays.get(name)), graph)
 
     def _compiled_exactly(self, call: Call) -> Variant:
         graph = call.graph()
@@ -188,7 +190,7 @@ class Variants:
         if self._store:
             program = self._store.compile((call.shapes, call.values), computation, graph.findings)
         else:
-            program = computation and self._compile(computation)
+            program = None if computation is None else self._compile(computation)
         return self._add(call.exact, Variant(program, graph.findings))
 
     def _general_for(self, trace: Trace, lengths: Lengths, call: Call | None, compiles: bool = True) -> General | None:

@@ -32,8 +32,9 @@ _MAX_BUCKETS, _MAX_SPECIALIZED = 64, 8
 class Recompiler(Protocol):
     """What a Program keeps of the compiler."""
 
-    #: How often it has learnt of new faults.
-    revision: int
+    @property
+    def revision(self) -> int:
+        """How often it has learnt of new faults."""
 
     @property
     def blueprints(self) -> Sequence[Callable[[], Blueprint]]:
