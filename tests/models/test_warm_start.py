@@ -176,7 +176,7 @@ def test_a_loaded_program_recovers_from_an_overflow_and_is_stored_again(to_host,
     def run(x, to_host=True):
         with tw.load(source, BACKEND, precision="float16") as loaded:
             if not to_host:
-                loaded.run({"x": X})  # A first run always waits for its result.
+                loaded.run({"x": X}, to_host=False)  # A first run always waits for its result.
                 with pytest.raises(tw.InputError, match="float16"):
                     loaded.run({"x": x}, to_host=False)["y"].numpy()
             assert relative_error(loaded.run({"x": x})["y"], np.maximum(x.astype(float) @ W, 0) @ v) < 5e-3
