@@ -102,6 +102,12 @@ class Dispatch:
     from_cache: bool = False
     #: Where a kernel has several tiers: the lengths that this one is launched for.
     when: tuple[Guard, ...] = ()
+    #: If not 0, it is launched so many times in turn, each with one more buffer, which holds its number.
+    repeats: int = 0
+
+    @property
+    def launches(self) -> int:
+        return self.repeats or 1
 
 
 class Watch(NamedTuple):
@@ -204,9 +210,8 @@ class Executable:
         for number in self.launched(bucket):
             each = self.dispatches[number]
             code, schedule = specialized.get(number) or (each.code.sized(most), each.schedule)
-            dispatches.append(
-                replace(each, code=code, schedule=schedule, bytes=most(each.bytes), flops=most(each.flops))
-            )
+            counts = {"bytes": most(each.bytes), "flops": most(each.flops), "repeats": most(each.repeats)}
+            dispatches.append(replace(each, code=code, schedule=schedule, **counts))
         inputs, outputs = (tuple(map(roomy, ports)) for ports in (self.inputs, self.outputs))
         scratch = tuple(padded(max(map(most, sizes))) for sizes in self.general.scratch)
         grown = dict(self.appends)

@@ -92,7 +92,8 @@ def assemble(plan: Plan, compiler: KernelCompiler, scheduler: Scheduler | None, 
         reporting = bool(watched) or (reporting and not waits)
         profiled = (placement.group.name, placement.group.ops, placement.group.traffic, placement.group.body.flops)
         for group, (schedule, built, cached) in zip(each, choices, strict=False):
-            dispatches.append(Dispatch(built.code, bound, waits, *profiled, schedule, cached, group.when))
+            repeats = kernels.launches(group.body, schedule)
+            dispatches.append(Dispatch(built.code, bound, waits, *profiled, schedule, cached, group.when, repeats))
             recipes.append((group, schedule))
     general = Generality(plan.lengths, layout.tenants, _limits(plan, dispatches, device)) if plan.lengths else None
     executable = Executable(

@@ -6,6 +6,7 @@ Each kernel's reference starts from what the device really gave that kernel, so 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -156,9 +157,11 @@ def _stepwise(program: Program, plan: Plan, arrays: Mapping[str, Array]) -> Iter
         bound = {Slot("input", n): array._block.buffer for n, array in enumerate(resident)}
         bound |= {Slot("result", n): session.allocate(x.size * x.dtype.itemsize) for n, x in enumerate(plan.results)}
         bound |= {Slot("result", len(plan.results)): session.allocate(port.size) for port in loaded.executable.report}
-        for placement, launch in zip(plan_memory(plan).placements, loaded.launches(bound), strict=True):
-            group = placement.group
-            session.open().record([dataclasses.replace(launch, waits=True)], (), ()).run((), ())
+        launches = (dataclasses.replace(launch, waits=True) for launch in loaded.launches(bound))
+        for placement, dispatch in zip(plan_memory(plan).placements, loaded.executable.dispatches, strict=True):
+            group, own = placement.group, [*itertools.islice(launches, dispatch.launches)]
+            session.open().record(own, (), ()).run((), ())
+            launch = own[0]
             buffers = dict(zip(group.slots, launch.buffers, strict=False))
             buffers |= {group.writes[write]: launch.buffers[read] for read, write in group.body.in_place}
             writes = [np.empty(x.shape, dtype) for x, dtype in zip(group.writes, group.body.write_types, strict=True)]

@@ -44,6 +44,7 @@ def _launch_once(compiler: KernelCompiler, group: Group, built: Built) -> None:
     sizes = [kernels.layout(body, capabilities, at).nbytes(reads[at]) for at in range(len(reads))]
     sizes += [4 * max(step.size for step in body.writes) + 4 * len(body.range_checks)] * len(body.writes)
     sizes += [4 * len(body.range_checks)] * 2 * bool(body.range_checks)
+    sizes += [4]  # The number of a repeated kernel's launch.
     buffers = tuple(session.allocate(size) for size in sizes[: built.code.signature.buffers])
     for buffer, size in zip(buffers, sizes, strict=False):
         session.open().write(buffer, np.zeros(size, np.uint8))

@@ -16,6 +16,7 @@ from tileweld.dynamo.runner import Runner, warn_once
 from tileweld.errors import ModelError, TileweldError
 from tileweld.frontends.torch.decompositions import check_one_hots, decompositions
 from tileweld.frontends.torch.parts import Parts
+from tileweld.frontends.torch.recurrences import keep_whole
 from tileweld.frontends.torch.weights import Frozen, Watched
 
 #: The options that each of torch.compile's modes stands for. A run is always one replay, as with CUDA graphs.
@@ -64,6 +65,7 @@ def backend(
     else:
         for node in switches:
             module.graph.erase_node(node)
+        keep_whole(module.graph)
     check_one_hots(module.graph)
     module.recompile()
     with torch.set_grad_enabled(was_enabled and differentiates):

@@ -25,6 +25,7 @@ from tileweld.graph.primitives import (
     Materialize,
     Matmul,
     Permute,
+    Recurrence,
     Reduce,
     Reshape,
     Root,
@@ -189,7 +190,7 @@ class _Grouper:
                     return "fusion is off"
                 if tensor in self.late and source not in self.late:
                     return f"less goes through memory before {name} than after it"
-                if isinstance(source.op, Materialize | Append):
+                if isinstance(source.op, Materialize | Append | Recurrence):
                     return f"the result of {maker} is laid out in memory"
                 if reach.same is None:
                     return f"{name} reads the result of {maker} in another order"

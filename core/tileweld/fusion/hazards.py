@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from tileweld.fusion.body import BodyStep
 from tileweld.fusion.magnitudes import GREATEST, LEAST, ORDINARY, SQUASHING, Flow, is_sum, kind
-from tileweld.graph.primitives import Attention, Contraction, Custom, Reduce, Root, SplitKMatmul
+from tileweld.graph.primitives import Attention, Contraction, Custom, Recurrence, Reduce, Root, SplitKMatmul
 
 Reasons = dict[BodyStep, str]
 
@@ -103,6 +103,12 @@ def around_custom(flow: Flow) -> Reasons:
             delicate = not step.op.script.kinds.isdisjoint({"sin", "cos", *_ROOTS})
             found |= _exact(flow, operands) if delicate else _upstream(flow, operands, _is_local)
     return dict.fromkeys(found, "it feeds a tw.kernel")
+
+
+def states(flow: Flow) -> Reasons:
+    """A state's rounding errors would add up over the steps."""
+    loops = [step for step in flow.operands if isinstance(step.op, Recurrence)]
+    return dict.fromkeys(loops, "it holds the states of a recurrence")
 
 
 class _Need(Enum):

@@ -20,6 +20,7 @@ from tileweld.graph.primitives import (
     Elementwise,
     Gather,
     Permute,
+    Recurrence,
     Reshape,
     Root,
     Unpack,
@@ -88,6 +89,8 @@ class Flow:
                         self.constants[step] = edge.extent
                     case Contraction() | Gather():
                         self.weights.update(_stored_constants(operands))
+                    case Recurrence(phases=phases):
+                        self.weights.update(_stored_constants([operands[phase.weights] for phase in phases]))
                 self.operands[step] = tuple(each for each in operands if is_float(each.dtype))
             self.writers.update(zip(group.writes, group.body.writes, strict=True))
 
@@ -113,7 +116,7 @@ class Flow:
         for step, operands in self.operands.items():
             if step in self.constants:
                 found[step] = self.constants[step].typical
-            elif step in self.inputs or kind(step) in ("exp", "sigmoid") or isinstance(step.op, Custom):
+            elif step in self.inputs or kind(step) in ("exp", "sigmoid") or isinstance(step.op, Custom | Recurrence):
                 found[step] = 0.0
             else:
                 size = self._estimate(step, [found[each] for each in operands])

@@ -15,7 +15,7 @@ from tileweld.fusion.body import BodyStep, Overflow, Parameter, RangeCheck, Unde
 from tileweld.fusion.dataflow import Edge, Group, Plan
 from tileweld.fusion.magnitudes import GREATEST, LEAST, Flow, fits
 from tileweld.fusion.underflow import behind_views
-from tileweld.graph.primitives import Attention, Cast, Contraction, Matmul, Reshape, Root
+from tileweld.graph.primitives import Attention, Cast, Contraction, Matmul, Recurrence, Reshape, Root
 from tileweld.graph.sizes import is_fixed, typical
 
 _NO_ROOM = "the device binds too few buffers to watch it"
@@ -66,6 +66,7 @@ class _Chooser:
             self.sensitive = hazards.small_values(flow) | hazards.angles(flow) | hazards.around_custom(flow)
             self.out_of_range = hazards.faint(plan.underflows) | hazards.out_of_range(flow, outliers, observed)
             self.reasons = hazards.masks(flow, outliers) | self.sensitive | self.within_norms | self.out_of_range
+            self.reasons |= hazards.states(flow)
 
     def typed(self, group: Group) -> Group:
         """Call it in launch order."""
@@ -150,6 +151,8 @@ class _Chooser:
         return replace(group, body=body, wide=tuple(wide), narrowest=narrowest, range_checked=range_checked)
 
     def _has_room(self, group: Group) -> bool:
+        if group.body.root is not None and isinstance(group.body.root.op, Recurrence):
+            return False  # Every step would repeat its checks.
         return len(group.reads) + len(group.writes) + 2 <= self.capabilities.max_buffers
 
     def _unfit(self, operand: BodyStep) -> str:

@@ -34,6 +34,7 @@ from tileweld.graph.primitives import (
     Gather,
     Pad,
     Permute,
+    Recurrence,
     Reduce,
     Reshape,
     Slice,
@@ -61,6 +62,7 @@ _GATES = frozenset({"exp", "sigmoid", "softplus", "swish", "gelu", "gelu_tanh"})
 _SPREAD, _MOST_BIAS_STEPS = 2.0, 8
 _AFFINE = frozenset({"add", "subtract", "multiply", "negative", "affine"})
 _PLAIN_VIEWS = Parameter | Reshape | Permute | Broadcast | Slice | Pad
+_OPAQUE = Custom | Recurrence
 _POWERS = frozenset({"divide", "sqrt", "rsqrt"})
 
 
@@ -111,9 +113,9 @@ class _Analysis:
             self.estimates[step] = self._pruned(estimate)
 
         ends = [flow.writers[edge] for edge in results if edge in flow.writers]
-        # No error can be followed through a comparison, an integer or a user's kernel.
+        # No error can be followed through a comparison, an integer, a loop or a user's kernel.
         ends += [
-            x for step in flow.steps if not is_float(step.dtype) or isinstance(step.op, Custom) for x in step.inputs
+            x for step in flow.steps if not is_float(step.dtype) or isinstance(step.op, _OPAQUE) for x in step.inputs
         ]
         for size, errors in (self.estimates[step] for step in ends if step in self.estimates):
             for source, error in errors.items():
@@ -152,7 +154,7 @@ class _Analysis:
         operands = [self.estimates[each] for each in flow.operands[step]]
         if step in flow.constants:
             return self._constant(step)
-        if step in flow.inputs or isinstance(step.op, Custom):
+        if step in flow.inputs or isinstance(step.op, _OPAQUE):
             return _Estimate(_scenarios(_INPUT_SIZES, rank), {})
         if not operands:  # Whole numbers.
             return _Estimate(_scenarios(1.0, rank), {})

@@ -8,7 +8,7 @@ from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.ir import Blueprint
 from tileweld.fusion.body import Body, Parameter
 from tileweld.graph.primitives import Contraction
-from tileweld.kernels import append, custom, rows, scan, search, window
+from tileweld.kernels import append, custom, recurrence, rows, scan, search, window
 from tileweld.kernels import map as map_
 from tileweld.kernels.attention.choice import FAMILY as ATTENTION
 from tileweld.kernels.contraction.choice import FAMILY as CONTRACTION
@@ -22,6 +22,7 @@ __all__ = [
     "default_schedule",
     "is_tiered",
     "is_valid",
+    "launches",
     "layout",
     "schedules",
     "smaller_schedule",
@@ -31,7 +32,7 @@ __all__ = [
 
 #: The first that suits a body is its family.
 FAMILIES = [map_.FAMILY, rows.FAMILY, window.FAMILY, CONTRACTION, ATTENTION, scan.FAMILY, search.FAMILY, append.FAMILY]
-FAMILIES += [custom.FAMILY]
+FAMILIES += [recurrence.FAMILY, custom.FAMILY]
 
 
 def _family(body: Body) -> Family:
@@ -66,6 +67,10 @@ def is_valid(body: Body, schedule: Schedule, capabilities: Capabilities) -> bool
 
 def is_tiered(body: Body) -> bool:
     return _family(body).tiered
+
+
+def launches(body: Body, schedule: Schedule) -> int:
+    return _family(body).launches(body, schedule)
 
 
 def specialized(body: Body, schedule: Schedule, exact: Body, capabilities: Capabilities) -> Iterator[Schedule]:

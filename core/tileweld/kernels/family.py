@@ -28,6 +28,8 @@ class Family(NamedTuple):
     order: Callable[[Body, Schedule, Capabilities], Hashable] = lambda body, schedule, capabilities: schedule
     #: Whether, on a GPU, a body with lengths is worth a schedule for each of a few amounts of work.
     tiered: bool = False
+    #: If not 0, the kernel is launched so many times in turn, and its last buffer holds each launch's number.
+    launches: Callable[[Body, Schedule], int] = lambda body, schedule: 0
 
 
 def no_sums(body: Body, schedule: Schedule, capabilities: Capabilities) -> Hashable:

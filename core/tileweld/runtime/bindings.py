@@ -30,7 +30,7 @@ class Bindings:
 
     def __init__(self, session: Session, loaded: Loaded) -> None:
         self.session, self.loaded = session, loaded
-        self.capacity = max(8, min(256, 16384 // max(1, len(loaded.executable.dispatches))))
+        self.capacity = max(8, min(256, 16384 // max(1, sum(x.launches for x in loaded.executable.dispatches))))
         self.by_key: dict[Key, list[Binding]] = {}
         self._runs = 0
         loaded.workspace.recorders.add(self)

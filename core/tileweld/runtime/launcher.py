@@ -1,6 +1,7 @@
 """Launches a loaded Executable. A run is one look-up of a recording, and one call to it."""
 
 import functools
+import itertools
 import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -129,7 +130,8 @@ class Launcher:
             if not self._device.software:
                 raise_clock(self._session, binding.recording)
             timings = [binding.recording.time() for _ in range(repeats)]
-        columns = zip(*(timing.launches for timing in timings), strict=True)
+        spans = [*itertools.pairwise(itertools.accumulate((each.launches for each in dispatches), initial=0))]
+        columns = ([sum(timing.launches[first:end]) for timing in timings] for first, end in spans)
         rows = tuple(
             Row(each.name, each.ops, statistics.median(seconds), each.bytes, each.flops)
             for each, seconds in zip(dispatches, columns, strict=True)

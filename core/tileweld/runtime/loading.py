@@ -66,7 +66,9 @@ class Loaded:
         self.session, self.executable, self.weights = session, executable, weights
         self._built = {dispatch.code.key: session.kernel(dispatch.code) for dispatch in executable.dispatches}
         offsets = {slot for each in executable.dispatches for slot in each.slots if slot.kind == "offset"}
-        self._constants = {slot: session.weight(as_bytes(np.array(slot.number, np.int32))) for slot in offsets}
+        self._constants = {slot: self._number(slot.number) for slot in offsets}
+        #: The buffers that number a repeated kernel's launches. All buckets share them.
+        self._counts: list[Weight] = []
         self._constants |= {Slot("weight", number): weight for number, weight in enumerate(weights)}
         self.workspace = Workspace(session)
         if executable.general is None:
@@ -84,6 +86,9 @@ class Loaded:
         sized._built = self._built | {built.code.key: built for built, _ in specialized.values()}
         return sized
 
+    def _number(self, number: int) -> Weight:
+        return self.session.weight(as_bytes(np.array(number, np.int32)))
+
     def _scratch(self) -> dict[Slot, Any]:
         sizes = ((Slot("scratch", number), size) for number, size in enumerate(self.executable.scratch))
         return {slot: self.workspace.buffer(slot, size) for slot, size in sizes}
@@ -91,7 +96,10 @@ class Loaded:
     def launches(self, external: Mapping[Slot, Any]) -> list[Launch]:
         """`external` gives the buffers of the inputs and the results."""
         bound = {**external, **self._scratch(), **{slot: each.buffer for slot, each in self._constants.items()}}
-        return [
-            each.code.launch(self._built[each.code.key].handle, tuple([bound[x] for x in each.slots]), each.waits)
-            for each in self.executable.dispatches
-        ]
+        launches = []
+        for each in self.executable.dispatches:
+            kernel, buffers = self._built[each.code.key].handle, tuple([bound[x] for x in each.slots])
+            self._counts.extend(map(self._number, range(len(self._counts), each.repeats)))
+            turns = [(*buffers, count.buffer) for count in self._counts[: each.repeats]] or [buffers]
+            launches += [each.code.launch(kernel, turn, each.waits or at > 0) for at, turn in enumerate(turns)]
+        return launches

@@ -44,6 +44,9 @@ class Testbed:
         if guards := group.body.range_checks:
             self._offset = self._session.weight(np.zeros(4, np.uint8))
             self._guards = (self._offset.buffer, self._session.allocate(4 * len(guards)))
+        repeats = kernels.launches(group.body, kernels.default_schedule(group.body, device.capabilities))
+        #: A kernel that is launched many times in turn is timed over all of them.
+        self._turns = [self._session.weight(as_bytes(np.array(n, np.int32))) for n in range(typical(repeats))]
         self._expected: list[Array] | None = None
         once = self._record(default, 1)
         self._time(once)  # Drivers finish compiling, and page memory in, on a first launch.
@@ -93,9 +96,11 @@ class Testbed:
 
     def _record(self, kernel: Built, repeats: int) -> Recording:
         code = kernel.code.sized(lambda size: value_of(size, self._lengths))
-        launch = code.launch(kernel.handle, (*self._reads, *self._writes, *self._guards))
+        buffers = (*self._reads, *self._writes, *self._guards)
+        turns = [(*buffers, number.buffer) for number in self._turns] or [buffers]
+        launches = [code.launch(kernel.handle, turn) for turn in turns]
         with self._session.lock:
-            return self._session.open().record([launch] * repeats, (), ())
+            return self._session.open().record(launches * repeats, (), ())
 
     def _time(self, recording: Recording) -> float:
         with self._session.lock:

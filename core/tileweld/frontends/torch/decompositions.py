@@ -11,6 +11,7 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.nn import functional
 
 from tileweld.frontends.torch.converters import CONVERTERS
+from tileweld.frontends.torch.recurrences import TWINS
 
 aten = torch.ops.aten
 
@@ -120,6 +121,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     table = {
         **get_decompositions([getattr(aten, name) for name in _FURTHER.split()]),
         **core_aten_decompositions(),
+        **TWINS,
         aten._native_multi_head_attention.default: _multi_head,
         aten._transformer_encoder_layer_fwd.default: _encoder_layer,
         aten.index_fill.int_Scalar: _index_fill,

@@ -6,17 +6,19 @@
 | `contractions.py` | rewrites products and convolutions, as `alignment.py` and `tables.py` advise |
 | `scaling.py` | brings weights into float16's range |
 | `reductions.py` | splits long reductions |
+| `recurrences.py` | lays out a recurrence's operands |
 | `results.py` | gives each result a buffer of its own |
 """
 
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.fusion.prepare.contractions import Contractions, shared_bytes
+from tileweld.fusion.prepare.recurrences import recurred
 from tileweld.fusion.prepare.reductions import reduced
 from tileweld.fusion.prepare.results import returned_concatenations, through_result, with_results
 from tileweld.fusion.prepare.scaling import measure_constants
 from tileweld.fusion.prepare.tables import Tables
 from tileweld.fusion.prepare.views import Materializer
-from tileweld.graph.primitives import Concat, Contraction, Gather, Pool, Reduce, Root
+from tileweld.graph.primitives import Concat, Contraction, Gather, Pool, Recurrence, Reduce, Root
 from tileweld.graph.tensor import Computation, Tensor, ancestors
 
 
@@ -44,6 +46,8 @@ def prepare(computation: Computation, capabilities: Capabilities, fuse: bool, ha
                 inputs[0] = views.apply(Concat(0), shards, origin)
             case Contraction():
                 return contractions.rebuilt(op, inputs[0], inputs[1], tensor)
+            case Recurrence():
+                return recurred(views, op, inputs, origin)
             case Root():
                 inputs = views.operands(op, inputs)
         return views.apply(op, inputs, origin)

@@ -6,6 +6,7 @@ from tileweld.graph.primitives.custom import Custom
 from tileweld.graph.primitives.elementwise import Bitcast, Cast, Elementwise
 from tileweld.graph.primitives.lengths import Append, Iota, WideIota
 from tileweld.graph.primitives.orders import Locate, Merge, Scan
+from tileweld.graph.primitives.recurrence import Recurrence
 from tileweld.graph.primitives.roots import (
     Contraction,
     Conv2d,
@@ -52,6 +53,7 @@ __all__ = [
     "Pad",
     "Permute",
     "Pool",
+    "Recurrence",
     "Reduce",
     "Require",
     "Reshape",

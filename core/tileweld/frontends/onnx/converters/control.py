@@ -14,7 +14,7 @@ from tileweld.frontends.onnx.node import Node, OnnxValue, Result, Typed, convert
 from tileweld.frontends.onnx.types import numpy_type
 from tileweld.graph import ops
 from tileweld.graph.ops.call import axis_of, integer, integers
-from tileweld.graph.ops.shapes import take
+from tileweld.graph.ops.loops import step_of
 from tileweld.graph.tensor import Array, Tensor
 
 MAX_ITERATIONS = 100_000
@@ -29,11 +29,6 @@ def _run(node: Node, body: Network, arguments: Sequence[OnnxValue], results: int
 
 def _own(node: Node, body: Network) -> list[OnnxValue | None]:
     return node.values[: len(node.values) - len(body.captured)]
-
-
-def step_of(x: Tensor, step: int) -> Tensor:
-    """x[step], with the step in a buffer. As an offset it would be part of the kernel, and give each step its own."""
-    return take(x, [step, step])[0]
 
 
 @converts("If", by_value=(0,))
