@@ -135,7 +135,7 @@ from tileweld.graph.sizes import Dim
 from tileweld.graph.tensor import Tensor
 
 if TYPE_CHECKING:
-    from tileweld.api import compile, load
+    from tileweld.api import compile, dynamic_steps, load
     from tileweld.custom import kernel
     from tileweld.model import Model
     from tileweld.runtime import Device, DeviceArray, Kernel, Profile, Program, devices
@@ -150,6 +150,7 @@ _LAZY = {
     "Program": "tileweld.runtime",
     "compile": "tileweld.api",
     "devices": "tileweld.runtime",
+    "dynamic_steps": "tileweld.api",
     "kernel": "tileweld.custom",
     "load": "tileweld.api",
 }
@@ -209,6 +210,7 @@ __all__ = [
     "dequantize_blocks",
     "devices",
     "divide",
+    "dynamic_steps",
     "einsum",
     "elu",
     "equal",

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib.util
 import os
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -134,6 +135,16 @@ def _read_through_cache(contents: Contents, exact: bool) -> tuple[Source, tuple[
         return source, None
     cache.save(key, outline := Outline.of(source, contents))
     return source, (key, outline.external_digest)
+
+
+def dynamic_steps() -> AbstractContextManager[None]:
+    """Within it, PyTorch traces nn.LSTM, nn.GRU and nn.RNN for any number of steps. Afterwards it is as it was.
+
+    Put it round `torch.export.export`, or round the calls of what `torch.compile` gave.
+    """
+    from tileweld.frontends.torch import recurrences
+
+    return recurrences.dynamic_steps()
 
 
 def _read(source: Any, exact: bool) -> Source:

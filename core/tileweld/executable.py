@@ -210,7 +210,7 @@ class Executable:
         for number in self.launched(bucket):
             each = self.dispatches[number]
             code, schedule = specialized.get(number) or (each.code.sized(most), each.schedule)
-            counts = {"bytes": most(each.bytes), "flops": most(each.flops), "repeats": most(each.repeats)}
+            counts: dict[str, Any] = {name: most(getattr(each, name)) for name in ("bytes", "flops", "repeats")}
             dispatches.append(replace(each, code=code, schedule=schedule, **counts))
         inputs, outputs = (tuple(map(roomy, ports)) for ports in (self.inputs, self.outputs))
         scratch = tuple(padded(max(map(most, sizes))) for sizes in self.general.scratch)

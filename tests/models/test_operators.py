@@ -288,15 +288,6 @@ def test_agrees_with_onnx_runtime(backend, name):
         np.testing.assert_allclose(got[output], array, *((1e-4, 1e-4) if array.dtype.kind == "f" else (0, 0)))
 
 
-def test_the_steps_of_a_recurrent_layer_share_their_kernels():
-    def distinct(steps):
-        proto, feeds = recurrent("LSTM", 4, steps=steps)
-        plan = fusion.plan(tw.load(proto).graph(feeds).computation(), Capabilities())
-        return len({group.body.key for group in plan.groups})
-
-    assert distinct(90) <= distinct(10) + 6
-
-
 @pytest.mark.parametrize("length", [600, 263])
 def test_long_fourier_transforms(length):
     """ONNX Runtime's own are too coarse to judge them."""

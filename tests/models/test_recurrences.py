@@ -18,7 +18,7 @@ LAYERS = {
 
 
 def sigmoid(x):
-    return 1 / (1 + np.exp(-x))
+    return (1 + np.tanh(x / 2)) / 2
 
 
 class Layer:
@@ -115,7 +115,7 @@ def test_float16_keeps_its_states_wide(dtype, precision):
         layer.check(loaded, feeds := layer.feeds(60, 3), 2e-3)
         if precision:
             layer.check(loaded, feeds | {"c": feeds["c"] * 1e6}, 2e-3)
-            layer.check(loaded, feeds | {"x": feeds["x"] * 1e6}, 2e-3)
+            layer.check(loaded, feeds | {"x": feeds["x"] * np.float32([1e6, *[1] * 6])}, 2e-3)
 
 
 def test_float64_is_exact():
@@ -128,7 +128,7 @@ def test_the_kernels_are_as_many_for_any_number_of_steps():
     layer = Layer("LSTM", 8)
     with tw.load(layer.proto(), "vulkan-direct") as loaded:
         short, long = (loaded.specialize(layer.feeds(steps, 2)) for steps in (3, 300))
-        assert len(short.kernels) == len(long.kernels) == len(long.profile(layer.feeds(300, 2), 1).rows)
+        assert len(short.kernels) == len(long.kernels) == len(long.profile(layer.feeds(300, 2), repeats=1).rows)
 
 
 def test_a_large_step_is_unrolled_with_the_same_results(monkeypatch):

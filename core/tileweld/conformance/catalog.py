@@ -12,6 +12,7 @@ from tileweld.conformance.levels import (
     language,
     large,
     long_kernels,
+    loops,
     movement,
     networks,
     operations,
@@ -47,6 +48,7 @@ _MODULES = (
     ranges,
     language,
     schedules,
+    loops,
     networks,
 )
 

@@ -31,11 +31,11 @@ from tileweld.graph.sizes import is_fixed, typical
 from tileweld.kernels.evaluate import Evaluator, Tensors
 from tileweld.kernels.family import Family
 from tileweld.kernels.place import Place
-from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power, dividing_power, floor_power
+from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power
 from tileweld.kernels.vectors import preferred_workgroup
 
 #: Multiply-adds that take a CPU about as long as a launch does.
-_LAUNCH_WORK = 2**19
+_LAUNCH_WORK = 2**20
 #: Passes through a team's loop that are unrolled, so that all their loads are under way at once.
 _UNROLLED = 4
 
@@ -55,7 +55,7 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
         yield from _team_schedules(body, capabilities)
     root, op = _root(body)
     _, sides, rows, _ = root.shape
-    lanes = min(max(4, capabilities.vector_width), floor_power(min(op.widths)))
+    lanes = math.gcd(max(4, capabilities.vector_width), *op.widths)
     height = min(4, ceil_power(rows)) if is_fixed(rows) else 2
     blocks = sides * ceil_div(typical(rows), height)
     workgroup = preferred_workgroup(blocks * ceil_div(max(op.widths), lanes), capabilities)
@@ -64,9 +64,8 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
         yield direct
         return
     serial = Schedule(kind="serial", workgroup=1, lanes=lanes, block=(height,))
-    work = height * sum(root.inputs[phase.weights].size for phase in op.phases) // sides
-    is_short = work <= _LAUNCH_WORK or (is_fixed(rows) and blocks >= capabilities.compute_units)
-    yield serial if is_short else direct
+    weights = sum(root.inputs[phase.weights].size for phase in op.phases) // sides
+    yield serial if height * weights <= _LAUNCH_WORK else direct
 
 
 def _team_schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
@@ -74,8 +73,9 @@ def _team_schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule
     root, op = _root(body)
     _, sides, rows, _ = root.shape
     rows, units = ceil_power(rows) if is_fixed(rows) else min(16, ceil_power(rows)), ceil_power(max(op.widths))
-    lanes, most = dividing_power(math.gcd(*op.widths), 4), largest_team(capabilities)
-    widest = min(capabilities.subgroup_size or 32, most, ceil_power(ceil_div(max(op.widths), lanes)))
+    depths = [root.inputs[phase.weights].shape[3] for phase in op.phases]
+    lanes, most = math.gcd(4, *op.widths, *depths), largest_team(capabilities)
+    widest = min(capabilities.subgroup_size or 32, most, ceil_power(max(depths) // lanes))
     ranked = []
     for slices, height, width, down, across in itertools.product(
         dict.fromkeys((widest, max(1, widest // 2))), (4, 2, 8, 1), (2, 1, 4), (1, 2, 4), (1, 2, 4, 8)
@@ -243,7 +243,7 @@ def _reduce_scatter(k: Writer, parts: list[list[Expr]], member: Index, slices: i
 
 
 class _Block:
-    """Some rows, and the vector of units with this number. The last vector of a row may overlap the one before."""
+    """Some rows, and the vector of units with this number."""
 
     def __init__(self, kernel: _Kernel, side: Index, top: Index, height: int, number: Index) -> None:
         self.kernel, self.side, self.number = kernel, side, number
@@ -251,8 +251,8 @@ class _Block:
 
     def _units(self, phase: Phase) -> Iterator[Index]:
         k, lanes, units = self.kernel.k, self.kernel.lanes, self.kernel.shape_of(phase)[1]
-        with k.when(k.inside(self.number, count := ceil_div(units, lanes))):
-            yield k.clamp(k.assume(self.number, count) * lanes, units - lanes + 1) + Index.lane(lanes)
+        with k.when(k.inside(self.number, units // lanes)):
+            yield k.assume(self.number, units // lanes) * lanes + Index.lane(lanes)
 
     def _live_rows(self) -> Iterator[tuple[int, Index]]:
         k, rows = self.kernel.k, self.kernel.rows
@@ -293,7 +293,10 @@ def write_direct(body: Body, schedule: Schedule, capabilities: Capabilities, nam
     k = Writer(name, ceil_div(count, schedule.workgroup), schedule.workgroup)
     kernel, number = _Kernel(k, body, schedule.lanes), k.group_id * k.workgroup + k.local_id
     k.only_if(k.inside(number, count))
-    down, side, across = unravel(k.assume(number, count), (blocks, sides, vectors))
+    if capabilities.lockstep > 1:  # Invocations that run in step then load the same states.
+        side, down, across = unravel(k.assume(number, count), (sides, blocks, vectors))
+    else:  # A core then finds its weights in the cache.
+        side, across, down = unravel(k.assume(number, count), (sides, vectors, blocks))
     block = _Block(kernel, side, down * height, height, across)
     kernel.launched(block.start, block.advance)
     return k.finish()

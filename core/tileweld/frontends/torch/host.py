@@ -74,8 +74,8 @@ def _run(step: Step, values: Mapping[str, Any]) -> Any:
     overload = step.operator.partition(".")[2]
     if overload == "python":
         return CONVERTERS[step.operator](step, *args)
-    space, overload = (torch.ops.prims, "default") if overload == "prims" else (torch.ops.aten, overload)
-    operator = getattr(getattr(space, step.kind), overload)
+    space, overload = (overload, "default") if overload in ("prims", "tileweld") else ("aten", overload)
+    operator = getattr(getattr(getattr(torch.ops, space), step.kind), overload)
     if any(argument.name == "dtype" for argument in operator._schema.arguments):
         kwargs["dtype"] = getattr(torch, step.dtype.name)
     return operator(*args, **kwargs)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo import config
 
 _NAMES = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -57,17 +58,15 @@ def _call_before(node: fx.Node, target: Callable[..., Any]) -> fx.Node:
 
 
 @contextmanager
-def any_length() -> Iterator[None]:
-    """Within it, `torch.export.export` leaves the number of steps of an nn.LSTM, nn.GRU or nn.RNN dynamic.
-
-    The program has ATen's own operators, as ever. Afterwards PyTorch is as it was.
-    """
+def dynamic_steps() -> Iterator[None]:
+    """Has PyTorch trace ATen's operators as their twins, and lets Dynamo trace the modules."""
     saved = {op: op.py_kernels[_COMPOSITE] for op in TWINS}
     try:
         for op, twin in TWINS.items():
             op.py_kernels[_COMPOSITE] = twin
             op._dispatch_cache.clear()
-        yield
+        with config.patch(allow_rnn=True):
+            yield
     finally:
         for op, kernel in saved.items():
             op.py_kernels[_COMPOSITE] = kernel

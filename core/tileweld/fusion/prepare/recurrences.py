@@ -1,5 +1,6 @@
 """Fits a recurrence's operands to its kernel."""
 
+import math
 from collections.abc import Sequence
 
 from tileweld.dtypes import FLOAT32
@@ -7,26 +8,29 @@ from tileweld.fusion.prepare.views import Materializer
 from tileweld.graph.primitives import Cast, Concat, Constant, Permute, Recurrence, Reshape, Slice
 from tileweld.graph.tensor import Origin, Tensor, derive
 
-_SWAP = Permute((0, 1, 3, 2))
-
 
 def recurred(views: Materializer, op: Recurrence, inputs: Sequence[Tensor], origin: Origin) -> Tensor:
     inputs = views.operands(op, inputs)
     if views.capabilities.kind == "cpu":
         for phase in op.phases:
-            inputs[phase.weights] = _units_last(views, inputs[phase.weights], origin)
+            inputs[phase.weights] = _in_panels(views, inputs[phase.weights], origin)
     # The result takes one buffer, and the launch's number another.
     if len(views.reaches.sources(inputs)) + 2 > views.capabilities.max_buffers:
         inputs = _in_one_buffer(views, inputs, origin)
     return derive(op, inputs, origin)
 
 
-def _units_last(views: Materializer, weights: Tensor, origin: Origin) -> Tensor:
-    """The same weights, with neighbouring units side by side in memory."""
+def _in_panels(views: Materializer, weights: Tensor, origin: Origin) -> Tensor:
+    """The same weights, laid out in the order in which a CPU reads them: side, panel, depth, gate, unit."""
+    sides, gates, units, depth = weights.shape
+    width = math.gcd(units, max(4, views.capabilities.vector_width))
+    cut, order = Reshape((sides, gates, units // width, width, depth)), Permute((0, 2, 4, 1, 3))
     if isinstance(weights.op, Constant):
-        swapped = Constant(_SWAP.reference(weights.op.value), weights.op.widened)
-        return views.apply(_SWAP, [derive(swapped, (), weights.origin, weights.name)], origin)
-    return views.apply(_SWAP, [views.materialized(views.apply(_SWAP, [weights], origin))], origin)
+        values = order.reference(cut.reference(weights.op.value))
+        panels = derive(Constant(values, weights.op.widened), (), weights.origin, weights.name)
+    else:
+        panels = views.materialized(views.apply(order, [views.apply(cut, [weights], origin)], origin))
+    return views.apply(Reshape(weights.shape), [views.apply(Permute((0, 3, 1, 4, 2)), [panels], origin)], origin)
 
 
 def _in_one_buffer(views: Materializer, inputs: Sequence[Tensor], origin: Origin) -> list[Tensor]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tileweld.dtypes import FLOAT32
 from tileweld.graph.ops.call import apply
 from tileweld.graph.ops.elementwise import wide
-from tileweld.graph.ops.shapes import permute, reshape, split, stack, take
+from tileweld.graph.ops.shapes import pad, permute, reshape, split, stack, take
 from tileweld.graph.primitives import Constant, Elementwise, Input, Recurrence
 from tileweld.graph.primitives.recurrence import Formula, Leaf, Phase
 from tileweld.graph.sizes import is_exactly, is_fixed
@@ -14,6 +14,7 @@ from tileweld.graph.tensor import Tensor, ancestors
 
 #: From so many multiply-adds in a step, a contraction's kernels gain more than their extra launches cost.
 _LARGE_STEP = 2**26
+_WIDEST_VECTOR = 16
 
 Named = Mapping[str, Tensor]
 
@@ -41,15 +42,20 @@ def recur(steps: int, initial: Named, updates: Sequence[Update]) -> tuple[Named,
     work = rows * sum(update.weights.size for update in updates)
     if is_exactly(steps, 1) or (is_fixed(steps, work) and work >= _LARGE_STEP):
         return _unrolled(steps, initial, updates)
-    operands = [*initial.values()]
+    operands = [_in_vectors(x, 2) for x in initial.values()]
+    widths = tuple(x.shape[2] for x in operands)
     phases = tuple(_traced(update, [*initial], operands) for update in updates)
-    op = Recurrence(steps, tuple(int(x.shape[2]) for x in initial.values()), phases, len(operands))
-    histories = dict(zip(initial, _apart(apply(op, *operands), op), strict=True))
+    op = Recurrence(steps, widths, phases, len(operands))
+    whole = apply(op, *operands)
+    histories = {name: whole[..., op.start_of(at) :][..., : x.shape[2]] for at, (name, x) in enumerate(initial.items())}
     return {name: x[1:] for name, x in histories.items()}, {name: x[-1] for name, x in histories.items()}
 
 
-def _apart(history: Tensor, op: Recurrence) -> list[Tensor]:
-    return [history[..., op.start_of(state) : op.start_of(state + 1)] for state in range(len(op.widths))]
+def _in_vectors(x: Tensor, axis: int) -> Tensor:
+    """Pads the axis of units to whole vectors. No product reads the units that this adds."""
+    units = int(x.shape[axis])
+    vector = min(_WIDEST_VECTOR, 1 << (units - 1).bit_length())
+    return pad(x, [(0, -units % vector if at == axis else 0) for at in range(x.ndim)]) if units % vector else x
 
 
 def _traced(update: Update, states: Sequence[str], operands: list[Tensor]) -> Phase:
@@ -60,13 +66,13 @@ def _traced(update: Update, states: Sequence[str], operands: list[Tensor]) -> Ph
         leaves[x := apply(Input(leaf.kind, (), FLOAT32))] = leaf
         return x
 
-    def number_of(operand: Tensor) -> int:
-        operands.append(operand)
+    def number_of(operand: Tensor, axis: int) -> int:
+        operands.append(_in_vectors(operand, axis))
         return len(operands) - 1
 
     sums = [stand_in(Leaf("sum", gate)) for gate in range(update.weights.shape[1])]
     named = {name: stand_in(Leaf("state", at)) for at, name in enumerate(states)}
-    named |= {name: stand_in(Leaf("operand", number_of(x))) for name, x in update.operands.items()}
+    named |= {name: stand_in(Leaf("operand", number_of(x, 3))) for name, x in update.operands.items()}
     results = update.function(sums, named)
     numbers = {x: at for at, x in enumerate(ancestors(results.values()))}
 
@@ -76,7 +82,7 @@ def _traced(update: Update, states: Sequence[str], operands: list[Tensor]) -> Ph
         return Leaf("constant", float(x.op.value)) if isinstance(x.op, Constant) else leaves[x]
 
     updated = tuple((states.index(name), numbers[x]) for name, x in results.items())
-    return Phase(states.index(update.source), number_of(update.weights), tuple(map(term, numbers)), updated)
+    return Phase(states.index(update.source), number_of(update.weights, 2), tuple(map(term, numbers)), updated)
 
 
 def _unrolled(steps: int, initial: Named, updates: Sequence[Update]) -> tuple[Named, Named]:

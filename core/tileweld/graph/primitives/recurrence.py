@@ -35,7 +35,7 @@ class Phase(NamedTuple):
     """Multiplies one state by each gate's weights. Then each unit of each row computes its new states by itself."""
 
     source: int
-    #: The number of an operand of shape (sides, gates, units, the source's width).
+    #: The number of an operand of shape (sides, gates, units, depth). It reads the source's first `depth` units.
     weights: int
     terms: tuple[Leaf | Formula, ...]
     #: Pairs of a state, which is as wide as there are units, and the term that is its new value.
@@ -96,7 +96,8 @@ class Recurrence(Root):
 
 
 def _updated(phase: Phase, step: int, states: Sequence[Array], operands: Sequence[Array]) -> dict[int, Array]:
-    sums = states[phase.source][:, None] @ operands[phase.weights].swapaxes(-1, -2)
+    weights = operands[phase.weights]
+    sums = states[phase.source][:, None, :, : weights.shape[-1]] @ weights.swapaxes(-1, -2)
 
     def leaf(term: Leaf) -> Array:
         match term.kind:
