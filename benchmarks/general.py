@@ -68,7 +68,9 @@ class Model(NamedTuple):
 BATCH = tw.Dim("batch", 2**20)
 MODELS = {
     "bert": Model(bert, (BATCH, tw.Dim("length", 512)), ((1, 128), (8, 77), (32, 128))),
-    "resnet": Model(resnet, (BATCH, *(tw.Dim(name, 2**20) for name in "hw")), ((1, 224, 224), (8, 200, 264), (32, 224, 224))),
+    "resnet": Model(
+        resnet, (BATCH, *(tw.Dim(name, 2**20) for name in "hw")), ((1, 224, 224), (8, 200, 264), (32, 224, 224))
+    ),
 }
 
 

@@ -15,7 +15,7 @@ from tileweld.graph.tensor import Op, Origin, Tensor, derive
 
 #: A constant of so many elements is worth a thread.
 _LARGE = 2**20
-_MAX_THREADS = 8
+_MAX_THREADS = 16
 #: In powers of two: what the largest weight comes to lie just below, and the greatest factor.
 _PEAK_EXPONENT, _MAX_EXPONENT = 14, 64
 
@@ -23,6 +23,7 @@ _PEAK_EXPONENT, _MAX_EXPONENT = 14, 64
 def measure_constants(order: Sequence[Tensor]) -> None:
     """Finds the large constants' extents in parallel. Each is cached, and later passes ask for them one by one."""
     large = [x.op for x in order if isinstance(x.op, Constant) and x.dtype == FLOAT32 and x.size >= _LARGE]
+    large.sort(key=lambda constant: -constant.value.size)
     with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1), "tileweld") as pool:
         list(pool.map(lambda constant: constant.extent, large))
 

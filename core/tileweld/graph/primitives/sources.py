@@ -50,11 +50,13 @@ class Extent(NamedTuple):
 
 #: Elements that stay in a CPU's cache through several passes.
 _CHUNK = 2**17
+#: Threads measure constants side by side. They wait for Python's lock after each pass, so they take longer ones.
+_MEASURED_CHUNK = 2**19
 
 
-def chunks(values: Array, axis: int) -> Iterator[tuple[int, Array]]:
+def chunks(values: Array, axis: int, size: int = _CHUNK) -> Iterator[tuple[int, Array]]:
     """Cuts an array along an axis. Gives each piece with its first index."""
-    count = max(1, _CHUNK * values.shape[axis] // values.size)
+    count = max(1, size * values.shape[axis] // values.size)
     for start in range(0, values.shape[axis], count):
         yield start, values[(slice(None),) * axis + (slice(start, start + count),)]
 
@@ -106,42 +108,59 @@ class Constant:
 
 
 def _measured(value: Array) -> Extent:
-    """Reads each element once."""
+    """Reads each element once. NumPy compares float16 one by one, but a float's bits are in the order of its size."""
     core = np.atleast_1d(_core(value))
-    along = int(np.argmax(np.abs(core.strides) * (np.array(core.shape) > 1)))
-    lines = [np.zeros(extent, FLOAT32) for extent in core.shape]
-    low, high, squares, zeros = math.nan, math.nan, 0.0, 0
-    for start, part in chunks(core, along):
-        part = _as_float32(part)
-        least, greatest = float(part.min()), float(part.max())
-        if not math.isfinite(greatest - least):
-            least, greatest = (float(find.reduce(part, None)) for find in (np.fmin, np.fmax))
-            part = np.where(np.isfinite(part), part, 0)
-        low, high = float(np.fmin(low, least)), float(np.fmax(high, greatest))
-        sizes = np.abs(part)
-        across = sizes.max(along, keepdims=True)
-        for axis, peaks in enumerate(lines):
+    order = np.argsort(-np.abs(core.strides) * (np.array(core.shape) > 1), kind="stable")
+    core = core.transpose(order)  # As it lies in memory.
+    dtype = FLOAT16 if core.dtype == FLOAT16 else FLOAT32
+    word, inner = np.dtype(f"i{dtype.itemsize}"), tuple(range(1, core.ndim))
+    parts = [*chunks(core, 0, _MEASURED_CHUNK)]
+    room, wide_room = np.empty(parts[0][1].shape, word), np.empty(parts[0][1].size, np.int32)
+    lines = [np.zeros(extent, word) for extent in core.shape]
+    ends, squares, nonzero = list[float](), 0.0, 0
+    for start, part in parts:
+        part = part.astype(dtype, copy=False)
+        sizes = np.bitwise_and(part.view(word), np.iinfo(word).max, out=room[: len(part)])
+        peaks = sizes.max(inner, out=lines[0][start : start + len(part)])
+        if math.isfinite(peaks.max().view(dtype)):
+            ends += _finite_ends(part)
+        else:
+            ends += [float(find.reduce(part, None)) for find in (np.fmin, np.fmax)]
+            sizes[~np.isfinite(part)] = 0
+            sizes.max(inner, out=peaks)
+        across = sizes.max(0, keepdims=True) if inner else sizes
+        for axis in inner:
             others = tuple(at for at in range(core.ndim) if at != axis)
-            if axis == along:
-                peaks[start : start + part.shape[axis]] = sizes.max(others)
-            else:
-                np.maximum(peaks, across.max(others), out=peaks)
-        flat = sizes.ravel("K")
-        if not 1e-12 < max(-least, greatest) < 1e12:  # Its squares would leave float32's range.
-            flat = flat.astype(np.float64)
-        squares += float(np.einsum("i,i", flat, flat))
-        zeros += int(np.count_nonzero(flat == 0))
-    typical = math.sqrt(squares / core.size)
-    return Extent(low, high, float(lines[0].max()), typical, tuple(lines[: value.ndim]), 2 * zeros >= core.size)
+            np.maximum(lines[axis], across.max(others), out=lines[axis])
+        nonzero += np.count_nonzero(sizes)
+        squares += _sum_of_squares(sizes.ravel(), float(peaks.max().view(dtype)), wide_room[: sizes.size])
+    low, high = (float(find.reduce(ends)) for find in (np.fmin, np.fmax))
+    lines = [lines[at].view(dtype).astype(FLOAT32, copy=False) for at in np.argsort(order)]
+    typical, is_sparse = math.sqrt(squares / core.size), bool(2 * nonzero <= core.size)
+    return Extent(low, high, float(lines[0].max()), typical, tuple(lines[: value.ndim]), is_sparse)
 
 
-def _as_float32(values: Array) -> Array:
-    """NumPy converts float16 one by one. Shifted into place, a finite one's bits are a float32 of 2⁻¹¹² times it."""
-    if values.dtype == FLOAT16:
-        bits = values.view(np.int16).astype(np.int32)
-        if (bits & 0x7C00).max() < 0x7C00:
-            return (bits << 13 & ~0x70000000).view(FLOAT32) * np.float32(2.0**112)
-    return values.astype(FLOAT32, copy=False)
+def _finite_ends(values: Array) -> list[float]:
+    """The least and the greatest are among these. As unsigned integers, negative floats come after all others."""
+    signed, unsigned = (values.view(f"{kind}{values.itemsize}") for kind in "iu")
+    ends = [signed.max().view(values.dtype), unsigned.max().view(values.dtype)]
+    if not ends[1] < 0 < ends[0]:
+        ends.append(unsigned.min().view(values.dtype))
+    return [*map(float, ends)]
+
+
+def _sum_of_squares(sizes: Array, peak: float, room: Array) -> float:
+    """`sizes` has the bits of finite floats with no sign. `room` has as many int32s, and is overwritten."""
+    if sizes.itemsize == 2:
+        # NumPy converts float16 one by one. Shifted into place, its bits are a float32 of 2⁻¹¹² times it.
+        np.copyto(room, sizes)
+        flat = np.left_shift(room, 13, out=room).view(FLOAT32)
+        flat *= np.float32(2.0**112)
+    else:
+        flat = sizes.view(FLOAT32)
+    if not 1e-12 < peak < 1e12:  # Its squares would leave float32's range.
+        flat = flat.astype(np.float64)
+    return float(np.dot(flat, flat))
 
 
 def _core(value: Array) -> Array:
