@@ -175,5 +175,5 @@ def test_progress_shows_on_a_terminal_and_not_in_a_pipe(monkeypatch):
 def test_explain_names_a_size_that_is_compiled_apart(cli):
     nodes = [node("Relu", "x", "rows"), node("Det", "rows")]
     onnx.save(model(nodes, {"x": (np.float32, ("batch", "side", "side"))}), "det.onnx")
-    (note,) = cli("explain det.onnx --dim batch=5 --dim side=3 --json").json["exact_lengths"]
-    assert "compiled apart" in note and "Det" in note
+    rows, columns = cli("explain det.onnx --dim batch=5 --dim side=3 --json").json["exact_lengths"]
+    assert all("compiled apart" in note and "Det" in note for note in (rows, columns))

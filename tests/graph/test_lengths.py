@@ -144,8 +144,8 @@ def test_sizes_compute_as_integers_do_and_stay_within_their_bounds(text, n, m):
 
 def test_what_a_graph_cannot_know_is_refused_when_it_is_built():
     x = tw.Graph().input("x", (N, M))
-    with pytest.raises(tw.GraphError, match="argsort: this needs the value of m, which shows only in a run"):
-        tw.argsort(x)
+    with pytest.raises(tw.GraphError, match="split: this needs the value of m, which shows only in a run"):
+        tw.split(x, M)
     with pytest.raises(tw.GraphError, match="sizes n and m"):
         x + tw.permute(x, (1, 0))
     with pytest.raises(tw.GraphError, match="can't branch"):

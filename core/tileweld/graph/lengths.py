@@ -26,7 +26,7 @@ from tileweld.graph.sizes import (
     unknowns,
     value_of,
 )
-from tileweld.graph.tensor import LENGTHS, Computation, Origin, Scope, Shape, Tensor, ancestors
+from tileweld.graph.tensor import LENGTHS, RUN_STATE, Computation, Origin, Scope, Shape, Tensor, ancestors
 
 
 def appends(computation: Computation) -> Iterator[tuple[Tensor, Tensor, int]]:
@@ -57,6 +57,8 @@ def at_lengths(computation: Computation, lengths: Lengths, capacities: Sequence[
     ):
         with acting_as(Origin("input", binder.scope)):
             inputs[LENGTHS] = apply(p.Input(LENGTHS, (len(live),), INT32), name="lengths")
+    if RUN_STATE in inputs:  # A Program feeds it last.
+        inputs[RUN_STATE] = inputs.pop(RUN_STATE)
     return dataclasses.replace(
         computation,
         inputs=inputs,

@@ -1,17 +1,38 @@
 """Reads a run's lengths off its inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+
 from tileweld.errors import GraphError, InputError
-from tileweld.graph.sizes import Size, Unknown, unknowns, value_of
+from tileweld.graph.sizes import Size, Unknown, substituted, unknowns, value_of
 from tileweld.graph.tensor import RUN_STATE, Computation, Shape, ancestors
 
 
+def has_dims(value: Any) -> bool:
+    """Whether a value that is built into a graph is a size in Dims, or an array with some."""
+    return isinstance(value, Size) or (isinstance(value, np.ndarray) and value.dtype == object)
+
+
+def nested(value: Any) -> Any:
+    """An array as tuples of its elements. A number stays as it is."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    return tuple(map(nested, value)) if isinstance(value, list) else value
+
+
+def _elements(number: Any) -> Iterator[Any]:
+    if type(number) is tuple:
+        for each in number:
+            yield from _elements(each)
+    else:
+        yield number
+
+
 class Measure:
-    def __init__(self, computation: Computation, numbers: Mapping[str, Size] = MappingProxyType({})) -> None:
-        """`numbers` has the integers that a run is given beside its arrays, in Dims."""
+    def __init__(self, computation: Computation, numbers: Mapping[str, Any] = MappingProxyType({})) -> None:
+        """`numbers` has the integers that a run is given beside its arrays, in Dims. Each is one size, or `nested`."""
         self.numbers = numbers
         distinct: dict[Shape, Shape] = {}
         self._shapes = {
@@ -25,13 +46,14 @@ class Measure:
             for axis, size in enumerate(shape):
                 if isinstance(size, Size) and size.name:
                     self._sources.setdefault(size.name, (name, axis))
-        #: For a Dim that is no axis, the number that gives it its length, and that one's sign.
-        self._counted: dict[str, tuple[str, int]] = {}
+        #: For a Dim that is no axis: the number that gives it its length, which of its elements, and that one's sign.
+        self._counted: dict[str, tuple[str, int, int]] = {}
         for name, number in numbers.items():
-            self.dims.update((dim.name, dim) for dim in unknowns(number))
-            for sign in (1, -1):
-                if (alone := (sign * number).name) and alone not in self._sources:
-                    self._counted[alone] = name, sign
+            for at, size in enumerate(_elements(number)):
+                self.dims.update((dim.name, dim) for dim in unknowns(size))
+                for sign in (1, -1) * isinstance(size, Size):
+                    if (alone := (sign * size).name) and alone not in self._sources:
+                        self._counted[alone] = name, at, sign
         for x in ancestors((*computation.inputs.values(), *computation.results)):
             for dim in unknowns(
                 *x.shape, getattr(x.op, "start", 0), *getattr(x.op, "starts", ()), *getattr(x.op, "before", ())
@@ -53,11 +75,15 @@ class Measure:
                     f"Input {name!r} has shape {shapes[name]}, which makes {dim} = {length}, but the max of {dim} is "
                     f"{limits.high}. Pass a shorter input, or compile with a larger max"
                 )
-        for dim, (name, sign) in self._counted.items():
-            lengths[dim] = sign * values[name]
+        given = {name: nested(values.get(name)) for name in self.numbers}
+        for dim, (name, at, sign) in self._counted.items():
+            elements, limits = [*_elements(given[name])], self.dims[dim]
+            if at >= len(elements) or elements[at] is None or not limits.low <= sign * elements[at] <= limits.high:
+                raise InputError(f"Input {name!r} is {given[name]}, but must be {self.numbers[name]}")
+            lengths[dim] = sign * elements[at]
         for name, number in self.numbers.items():
-            if not number.low <= values[name] <= number.high or number.at(lengths) != values[name]:
-                raise InputError(f"Input {name!r} is {values[name]}, but must be {number}")
+            if substituted(number, lengths) != given[name]:
+                raise InputError(f"Input {name!r} is {given[name]}, but must be {number}")
         wanted: dict[int, Shape] = {}
         for name, shape in self._shapes.items():
             if id(shape) not in wanted:
@@ -69,6 +95,6 @@ class Measure:
                 raise InputError(f"Input {name!r} has shape {shapes[name]}, but must have {shape}{told}")
         for guard, operator in self._conditions.items():
             if not guard.holds(lengths):
-                given = ", ".join(sorted({f"{x.name} = {lengths[x.name]}" for x in unknowns(guard.size)}))
-                raise InputError(f"{operator} needs {guard}, but the inputs make {given}")
+                told = ", ".join(sorted({f"{x.name} = {lengths[x.name]}" for x in unknowns(guard.size)}))
+                raise InputError(f"{operator} needs {guard}, but the inputs make {told}")
         return lengths

@@ -429,6 +429,16 @@ def typical(size: Any) -> int:
     return size.typical if isinstance(size, LiveSize) else size
 
 
+def likely(size: Any) -> int:
+    """Its value at the example of a graph that is being built, or else at the greatest lengths."""
+    return size._likely() if isinstance(size, Size) else size
+
+
+def is_within(size: Any, low: int, high: int) -> bool:
+    """Only a yes costs a guard, so it suits a shortcut whose general case is always right."""
+    return low <= likely(size) <= high and low <= size <= high
+
+
 def common_factor(size: Any) -> int:
     """The greatest number that is proved to divide it."""
     return math.gcd(*(coefficient for _, coefficient in size.terms)) if isinstance(size, Size) else size

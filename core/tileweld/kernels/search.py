@@ -9,6 +9,7 @@ from tileweld.blueprint.ir import Blueprint
 from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body, BodyStep
 from tileweld.graph.primitives import Locate, Merge
+from tileweld.graph.sizes import MAX_LENGTH, bounds
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
 from tileweld.kernels.family import Family
 from tileweld.kernels.place import Place
@@ -19,7 +20,7 @@ from tileweld.kernels.vectors import preferred_workgroup
 def _first_not(k: Writer, start: Expr, end: Expr, longest: int, holds: Callable[[Expr], Expr]) -> Expr:
     """The first number from `start` to below `end` for which a condition no longer holds, or else `end`."""
     low, high = k.variable(start, "low"), k.variable(end, "high")
-    with k.loop(longest.bit_length()):
+    with k.loop(min(bounds(longest)[1], MAX_LENGTH).bit_length()):
         a, b = low.get(), high.get()
         middle = a + (b - a >> 1)
         onwards = holds(middle) & (a < b)
@@ -31,7 +32,9 @@ def _first_not(k: Writer, start: Expr, end: Expr, longest: int, holds: Callable[
 def _element(operands: Evaluator, step: BodyStep, leading: tuple[Index, ...], last: Expr) -> Expr:
     """A search may look just past either end, and then ignores what it saw."""
     k, most = operands.k, step.shape[-1] - 1
-    return operands.at(step, Place(step.shape, (*leading, k.index(k.minimum(k.maximum(last, 0), most), 0, most))))
+    return operands.at(
+        step, Place(step.shape, (*leading, k.index(k.minimum(k.maximum(last, 0), k.size(most)), 0, most)))
+    )
 
 
 def _merged(operands: Evaluator, root: BodyStep, place: Place) -> Expr:
@@ -45,15 +48,15 @@ def _merged(operands: Evaluator, root: BodyStep, place: Place) -> Expr:
     def in_order(first: Expr, second: Expr) -> Expr:
         return _element(operands, keys, (row,), entry(0, first)) <= _element(operands, keys, (row,), entry(1, second))
 
-    bounds = k.maximum(before - length, 0), k.minimum(before, length)
-    a = _first_not(k, *bounds, length, lambda taken: in_order(taken, before - taken - 1))
+    ends = k.maximum(before - length, 0), k.minimum(before, length)
+    a = _first_not(k, *ends, length, lambda taken: in_order(taken, before - taken - 1))
     b = before - a
     return k.select((a < length) & ((b >= length) | in_order(a, b)), entry(0, a), entry(1, b))
 
 
 def _located(operands: Evaluator, root: BodyStep, place: Place) -> Expr:
     k, (ordered,) = operands.k, root.inputs
-    wanted, start, end = k.value(place.position), k.constant(0, "i32"), k.constant(ordered.size, "i32")
+    wanted, start, end = k.value(place.position), k.constant(0, "i32"), k.size(ordered.size)
     last = _first_not(k, start, end, ordered.size, lambda at: _element(operands, ordered, (), at) <= wanted) - 1
     return k.select(_element(operands, ordered, (), last).eq(wanted), last, -1)
 

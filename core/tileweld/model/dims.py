@@ -10,13 +10,17 @@ from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from tileweld.frontends.common.source import Shapes, Source, TensorInfo, Values
 from tileweld.graph.lengths import appends
-from tileweld.graph.sizes import MAX_LENGTH, Guard, Size, unknown, unknowns, value_of
-from tileweld.graph.tensor import Computation, Shape
+from tileweld.graph.sizes import MAX_LENGTH, Guard, Size, is_fixed, unknown, unknowns, value_of
+from tileweld.graph.tensor import MAX_RANK, Computation, Shape
 
 #: A call with Dims.
 Guess = tuple[Shapes, Values]
+#: An array of up to so many integers may be a shape, or the widths of a padding.
+_MOST_SIZES = 2 * MAX_RANK
 
 
 class History:
@@ -66,6 +70,15 @@ def history_of(source: Source) -> History:
     return _OfAxes(source.inputs) if source.dims is None else _OfDims(source.dims)
 
 
+def history_of_stage(inputs: Mapping[str, TensorInfo]) -> History:
+    """Only the model's `inputs` are declared. Their names for sizes are dropped, to match those of earlier results."""
+
+    def unnamed(info: TensorInfo) -> TensorInfo:
+        return replace(info, shape=tuple(size if isinstance(size, int) else None for size in info.shape or ()))
+
+    return _OfAxes({name: unnamed(info) for name, info in inputs.items()})
+
+
 def _dim(name: str, length: int) -> Any:
     """An integer may be negative, and is then minus a Dim. The graph is built as if 1 were 2, which asks less of it."""
     if not 1 <= abs(length) <= MAX_LENGTH:
@@ -110,15 +123,23 @@ class _OfDims(History):
         )
 
 
+def _integers(value: Any) -> list[int]:
+    """Those of a value that may be sizes."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "i" and value.size <= _MOST_SIZES:
+        return value.ravel().tolist()
+    return [value] if type(value) is int else []
+
+
 class _OfAxes(History):
-    """For a model that names its sizes too loosely. A key is an input and an axis."""
+    """For a model that names its sizes too loosely. A key is an input and an axis, or a value and an element."""
 
     def __init__(self, inputs: Mapping[str, TensorInfo]) -> None:
         super().__init__()
         self._declared = {(name, at): size for name, x in inputs.items() for at, size in enumerate(x.shape or ())}
 
     def _lengths(self, shapes: Shapes, values: Values) -> dict[Any, int]:
-        return {(name, at): length for name, shape in shapes.items() for at, length in enumerate(shape)}
+        axes = {(name, at): length for name, shape in shapes.items() for at, length in enumerate(shape)}
+        return axes | {(name, str(at)): n for name, value in values.items() for at, n in enumerate(_integers(value))}
 
     def _open(self, lengths: Mapping[Any, int]) -> set[Any]:
         return {axis for axis in lengths if axis in self._declared and not isinstance(self._declared[axis], int)}
@@ -128,14 +149,22 @@ class _OfAxes(History):
         names, dims, seen = {}, dict[Hashable, str](), Counter[Hashable]()
         for (name, at), length in lengths.items():
             called = self._declared.get((name, at))
-            kind = called, self._first.get((name, at)), length
+            kind = called, abs(self._first.get((name, at), 0)), abs(length)
             seen[name, kind] += 1
             fresh = called if isinstance(called, str) and called not in dims.values() else f"{name}[{at}]"
             names[name, at] = dims.setdefault((kind, seen[name, kind]), fresh)
         return names
 
     def _at(self, sizes: Mapping[Any, Any], shapes: Shapes, values: Values) -> Guess:
-        return {name: tuple(sizes[name, at] for at in range(len(shape))) for name, shape in shapes.items()}, values
+        def sized(name: str, value: Any) -> Any:
+            if is_fixed(*(elements := [sizes[name, str(at)] for at in range(len(_integers(value)))])):
+                return value
+            return np.array(elements, object).reshape(value.shape) if isinstance(value, np.ndarray) else elements[0]
+
+        return (
+            {name: tuple(sizes[name, at] for at in range(len(shape))) for name, shape in shapes.items()},
+            {name: sized(name, value) for name, value in values.items()},
+        )
 
 
 def with_cache_totals(computation: Computation) -> Computation:

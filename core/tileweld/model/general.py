@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING, cast
 
 from tileweld.executable import Bucket
-from tileweld.graph.sizes import Guard
+from tileweld.graph.sizes import Guard, substituted
 from tileweld.model.trace import Lengths, Ranges, Trace
 from tileweld.runtime import Program
 from tileweld.runtime.general import GeneralRun
@@ -40,6 +40,7 @@ class General:
             if not all(guard.holds(named) for guard in self._guards):
                 return None
         run = GeneralRun(self.program, values, bucket, self.trace.output_shapes(lengths))
+        run.findings = substituted(self.trace.findings, lengths)
         self._latest.append(run.exact)
         if run.exact not in self.program._widening.specialized and self._latest.count(run.exact) >= _OFTEN:
             self._specialize(run.exact)

@@ -42,7 +42,7 @@ class Model:
         self._by_value = sorted(name for name in source.inputs if name in source.by_value)
         self._has_breaks = source.has_breaks
         self._variants = Variants(compile, device, history_of(source), store)
-        self._stages = Stages(compile, device)
+        self._stages = Stages(compile, device, source.inputs)
 
     def run(self, feeds: Feeds | None = None, *, to_host: bool = True) -> dict[str, Any]:
         """Computes the outputs, as `Program.run` does. It compiles first if no variant serves their shapes."""

@@ -1,27 +1,28 @@
 """Runs the stages of a model with graph breaks. Each has its own variants."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tileweld.frontends.common.source import Feeds, Stage, Values
+from tileweld.frontends.common.source import Feeds, Stage, TensorInfo, Values
 from tileweld.graph import Graph
-from tileweld.model.variants import Call, Compile, Variant, Variants
+from tileweld.model.dims import history_of_stage
+from tileweld.model.variants import Call, Compile, Variants
 from tileweld.runtime import Device, Program
 
 
 class Stages:
-    def __init__(self, compile: Compile, device: Callable[[], Device]) -> None:
-        self._compile, self._device = compile, device
+    def __init__(self, compile: Compile, device: Callable[[], Device], inputs: Mapping[str, TensorInfo]) -> None:
+        """`inputs` has the model's own."""
+        self._compile, self._device, self._inputs = compile, device, inputs
         self._variants: dict[Stage, Variants] = {}
 
-    def launch(self, stage: Stage, call: Call) -> tuple[dict[str, Any], Variant]:
-        variants = self._variants.get(stage) or self._variants.setdefault(stage, Variants(self._compile, self._device))
-        outputs, variant = variants.run(call, to_host=False)
-        assert isinstance(variant, Variant), "a stage has no Dims"
-        return outputs, variant
+    def variants(self, stage: Stage) -> Variants:
+        if stage not in self._variants:
+            self._variants.setdefault(stage, Variants(self._compile, self._device, history_of_stage(self._inputs)))
+        return self._variants[stage]
 
     def run(self, stage: Stage, arrays: Feeds, values: Values) -> tuple[dict[str, Any], Any]:
-        outputs, variant = self.launch(stage, _call(stage, arrays, values))
+        outputs, variant = self.variants(stage).run(_call(stage, arrays, values), to_host=False)
         return outputs, variant.findings
 
     def note(self, step: object, breaks: Sequence[str]) -> None:
@@ -46,14 +47,15 @@ class StageRun(NamedTuple):
 
 
 class RecordedStages:
-    """Runs them too, and keeps a list for the command line."""
+    """Runs them too, at their exact shapes, and keeps a list for the command line."""
 
     def __init__(self, stages: Stages) -> None:
         self._stages = stages
         self.runs: dict[object, StageRun] = {}
 
     def run(self, stage: Stage, arrays: Feeds, values: Values) -> tuple[dict[str, Any], Any]:
-        outputs, variant = self._stages.launch(stage, call := _call(stage, arrays, values))
+        variant = self._stages.variants(stage).exact(call := _call(stage, arrays, values))
+        outputs = variant.run(arrays, to_host=False)
         first = StageRun(stage.breaks, call.graph, variant.program, variant.own(arrays))
         self.runs.setdefault((stage, variant.program), first)
         return outputs, variant.findings

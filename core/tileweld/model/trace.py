@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from tileweld.executable import Bucket
 from tileweld.frontends.common.source import Shapes, SourceGraph, Values
 from tileweld.graph.lengths import appends, at_lengths
-from tileweld.graph.measure import Measure
+from tileweld.graph.measure import Measure, has_dims, nested
 from tileweld.graph.sizes import MAX_LENGTH, Guard, Size, is_fixed, unknown, unknowns, value_of
 from tileweld.graph.tensor import Computation, Shape
 from tileweld.model.dims import with_cache_totals
@@ -52,9 +52,11 @@ def _neighbours(length: int) -> Range:
 class Trace:
     """It holds for the lengths that meet its guards. It keeps the graph, and so its weights, on the host."""
 
-    def __init__(self, computation: Computation, numbers: Mapping[str, Size] | None = None) -> None:
+    def __init__(
+        self, computation: Computation, numbers: Mapping[str, Any] | None = None, findings: Any = None
+    ) -> None:
         """`numbers` has the integers that a run is given beside its arrays, in Dims."""
-        self._computation = computation
+        self._computation, self.findings = computation, findings
         self.measure = Measure(computation, numbers or {})
         caches: dict[Any, Any] = {past.shape[axis]: x.shape[axis] for x, past, axis in appends(computation)}
         #: For each Dim that counts a KV cache, that one's length after a run.
@@ -166,9 +168,11 @@ class Trace:
 
 def traced(build: Build, shapes: Shapes, values: Values) -> tuple[Trace | None, list[str]]:
     """Builds a graph with Dims. Also tells what ties a size to its value."""
-    numbers = {name: value for name, value in values.items() if isinstance(value, Size)}
+    numbers = {name: nested(value) for name, value in values.items() if has_dims(value)}
     try:
-        trace = Trace(with_cache_totals(build(shapes, values).computation()), numbers)
+        if not (graph := build(shapes, values)).outputs:
+            return None, []  # This stage has nothing to compile.
+        trace = Trace(with_cache_totals(graph.computation()), numbers, graph.findings)
     except Exception as error:  # NumPy, in a converter, takes no symbolic size. Exact shapes show any real fault.
         where = "; ".join(getattr(error, "__notes__", ())) or str(error)
         return None, [f"Each shape is compiled apart, because of {where}"]

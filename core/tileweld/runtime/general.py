@@ -25,6 +25,9 @@ Arrays = Mapping[str, Array | DeviceArray]
 
 
 class GeneralRun:
+    #: A stage's, at these lengths.
+    findings: Any = None
+
     def __init__(self, program: Program, lengths: tuple[int, ...], bucket: Bucket, shapes: Mapping[str, Shape]) -> None:
         """`shapes` has each output's. It raises a LimitError if the kernels or the device can't take the lengths."""
         self.program, self._widening, self._shapes = program, program._widening, shapes

@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from tileweld.dtypes import INT32
 from tileweld.errors import GraphError
 from tileweld.graph import ops
-from tileweld.graph.ops.call import constant, integers
+from tileweld.graph.ops.call import constant, integers, tensor
 from tileweld.graph.ops.elementwise import narrow, wide
-from tileweld.graph.ops.shapes import take
+from tileweld.graph.ops.shapes import positions, take
 from tileweld.graph.ops.windows import Slide, slides
+from tileweld.graph.sizes import is_fixed
 from tileweld.graph.tensor import Array, Tensor, check_table, counting
 
 
@@ -65,18 +67,24 @@ def _planar(axes: list[Slide]) -> list[Slide]:
     return [Slide(1, 1, 1, 1), *axes][-2:]
 
 
-def _places(slide: Slide) -> Array:
+def _table(count: int) -> Any:
+    """0 to `count` - 1, as a column. Kernels compute a symbolic one."""
+    return counting(count)[:, None] if is_fixed(count) else positions(count, 0, 2)
+
+
+def _places(slide: Slide) -> Any:
     """Where each tap of each window lies."""
-    return counting(slide.steps)[:, None] * slide.stride + np.arange(slide.window) * slide.dilation - slide.before
+    return _table(slide.steps) * slide.stride + np.arange(slide.window) * slide.dilation - slide.before
 
 
-def _folded(x: Tensor, places: Array, fill: Any = 0) -> Tensor:
+def _folded(x: Tensor, places: Array | Tensor, fill: Any = 0) -> Tensor:
     """Takes away the first spatial axis: its windows join the batch, and their taps the channels."""
-    batch, channels, extent, *rest = x.shape
-    inside = ((places >= 0) & (places < extent)).reshape(*places.shape, *[1] * len(rest))
-    taps = ops.where(inside, take(x, np.clip(places, 0, extent - 1), 2), fill)
+    (batch, channels, extent, *rest), (steps, window) = x.shape, places.shape
+    places = tensor(places, INT32)
+    inside = ops.reshape((places >= 0) & (places < extent), (steps, window, *[1] * len(rest)))
+    taps = ops.where(inside, take(x, ops.maximum(places, 0), 2), fill)
     taps = ops.permute(taps, (0, 2, 1, *range(3, taps.ndim)))
-    return ops.reshape(taps, (batch * len(places), channels * places.shape[1], *rest))
+    return ops.reshape(taps, (batch * steps, channels * window, *rest))
 
 
 def _unfolded(y: Tensor, batch: int, steps: int) -> Tensor:
@@ -101,9 +109,10 @@ def transposed(x: Tensor, w: Tensor, bias: Any, axes: list[Slide], extra: Sequen
     if len(axes) > 2:
         s = axes[0]
         steps = s.stride * (s.extent - 1) + extra[0] + s.span - s.before - s.after
-        places, between = np.divmod(counting(steps)[:, None] + s.before - np.arange(s.window) * s.dilation, s.stride)
+        spread = tensor(_table(steps) + s.before - np.arange(s.window) * s.dilation, INT32)
+        places = ops.where(spread % s.stride > 0, -1, spread // s.stride)
         w = ops.reshape(ops.permute(w, (0, 2, 1, *range(3, w.ndim))), (-1, w.shape[1], *w.shape[3:]))
-        y = transposed(_folded(x, np.where(between, -1, places)), w, bias, axes[1:], extra[1:], groups)
+        y = transposed(_folded(x, places), w, bias, axes[1:], extra[1:], groups)
         return _unfolded(y, x.shape[0], steps)
     depth, share, window = w.shape[0] // groups, w.shape[1], (1, *w.shape[2:])[-2:]
     w = ops.permute(ops.reshape(w, (groups, depth, share, *window)), (0, 2, 3, 4, 1))
@@ -141,6 +150,8 @@ def flat_places(tables: Sequence[Array], extents: Sequence[int]) -> Array:
 
 def peaks(x: Tensor, y: Tensor, storage_order: int = 0, **attributes: Any) -> Tensor:
     """Where each of the maxima y lies in its own channel of x."""
+    # The tables tie the graph to the image's size.
+    x, y = (ops.reshape(each, (*each.shape[:2], *map(int, each.shape[2:]))) for each in (x, y))
     axes = [s if s.steps == n else s.rounded_up() for s, n in zip(slides_of(x, **attributes), y.shape[2:], strict=True)]
     places, size = flat_places([*map(_places, axes)], x.shape[2:]), math.prod(x.shape[2:])
     # A tap in the padding repeats its window's first pixel.

@@ -56,7 +56,7 @@ class Partition(Generic[Node, Name]):
             level |= 1
             if in_order:
                 level = self._latest_in_order = max(level, self._latest_in_order)
-        elif place == "device":
+        elif place == "device" or by_value:
             level += level % 2
             if late := [why for name, why in (by_value or {}).items() if self._level_of(name) == level]:
                 level += 2

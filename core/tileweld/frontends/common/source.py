@@ -17,7 +17,8 @@ from tileweld.graph.tensor import RUN_STATE, Computation, Shape, Tensor
 
 #: By input. A size may be symbolic.
 Shapes = Mapping[str, Shape]
-#: The inputs that are built into a graph: arrays, or anything hashable. An integer that has a Dim may be symbolic.
+#: The inputs that are built into a graph: arrays, or anything hashable. An integer that has a Dim may be symbolic,
+#: and a short array with such integers is one of objects.
 Values = Mapping[str, Any]
 #: Arrays by name, on the host or on the device.
 Feeds = Mapping[str, Any]
@@ -41,7 +42,8 @@ class SourceGraph(Graph):
         self.host_types: dict[str, np.dtype] = {}
         self.input_types: dict[str, np.dtype] = {}
         self.narrow_inputs = False
-        #: What a stage found out as it was built, such as the results that are constants. Each run gets it back.
+        #: What a stage found out as it was built, such as the results that are constants. Each run gets it back,
+        #: with the values of any symbolic sizes that it has in tuples.
         self.findings: Any = None
         self._state: Tensor | None = None
 

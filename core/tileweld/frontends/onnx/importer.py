@@ -95,7 +95,7 @@ def _results(
     )
     if on_host and any(value.sizes is not None for _, value in read):
         again = functools.partial(_results, info, converter, graph=graph, deciding=True, call=call)
-        if (computed := sizes.computed(info, inputs, again)) is not None:
+        if (computed := sizes.computed(info, inputs, again, deciding)) is not None:
             return [replace(value, name=name) for value, name in zip(computed, filter(None, info.outputs), strict=True)]
         if on_host := deciding:
             inputs = [v and (v if v.sizes is None else OnnxValue(v.dtype, v.on_host(), name=v.name)) for v in inputs]

@@ -1,16 +1,25 @@
 """Runs a network that has graph breaks: its steps on the host, and between them its stages on the device."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+import numpy as np
+
+from tileweld.dtypes import FLOAT32, INT32, INT64
 from tileweld.frontends.common.source import Shapes, StageRunner, Values
 from tileweld.frontends.onnx.importer import give_out, results_of
 from tileweld.frontends.onnx.network import Network
 from tileweld.frontends.onnx.node import ImportedGraph, OnnxValue
 from tileweld.frontends.onnx.stages import Subnetwork, stages_of
+from tileweld.graph.measure import has_dims, nested
+from tileweld.graph.sizes import Size
+from tileweld.graph.tensor import Array
 
 #: Constants of up to this many elements are told apart by their values, and others by their identity.
 _SMALL = 64
+#: After an operand's name, it names the value that has its integers.
+_NUMBERS = " (values)"
 
 
 def _each(value: OnnxValue, change: Callable[[OnnxValue], OnnxValue]) -> OnnxValue:
@@ -35,17 +44,29 @@ class _Operand:
     value: OnnxValue = field(compare=False)
 
 
-def _operand(name: str, value: OnnxValue, by_value: bool) -> _Operand:
-    parts, key = [], []
+def _as_integers(array: Array) -> Array | None:
+    """A short array of whole numbers. They may be sizes, and so become Dims."""
+    if array.size > _SMALL or array.dtype not in (INT32, INT64, FLOAT32):
+        return None
+    with np.errstate(invalid="ignore"):
+        integers = array.astype(INT64)
+    return integers if integers.astype(array.dtype).tobytes() == array.tobytes() else None
+
+
+def _operands(name: str, value: OnnxValue, by_value: bool, is_steady: bool) -> dict[str, Any]:
+    """The values for one input: its `_Operand`, and apart from that any integers that may change."""
+    parts, key, numbers = [], [], {}
     for part_name, part in _named(name, value):
         array = part.on_host() if by_value or not part.is_input else None
-        parts.append(OnnxValue(part.dtype, array, name=part_name, is_input=part.is_input))
-        if array is None:
-            content: Hashable = None
-        else:
+        content: Hashable = None
+        if array is not None and not is_steady and (integers := _as_integers(array)) is not None:
+            numbers[part_name + _NUMBERS], array = integers, None
+        elif array is not None:
             content = (array.shape, array.tobytes() if part.is_input or array.size <= _SMALL else id(array))
+        parts.append(OnnxValue(part.dtype, array, name=part_name, is_input=part.is_input))
         key.append((part_name, part.dtype, part.is_input, content))
-    return _Operand(tuple(key), parts[0] if value.items is None else replace(value, items=tuple(parts)))
+    whole = parts[0] if value.items is None else replace(value, items=tuple(parts))
+    return {name: _Operand(tuple(key), whole), **numbers}
 
 
 @dataclass(frozen=True)
@@ -57,10 +78,17 @@ class _DeviceStage:
         return self.stage.breaks
 
     def build(self, shapes: Shapes, values: Values) -> ImportedGraph:
-        """Its findings are the results. Each part of those is a constant, or only the name of an input or output."""
-        graph, names = ImportedGraph(), dict[OnnxValue, str]()
+        """Its findings are the results, and the symbolic sizes among them by name.
+
+        Each part of a result is a constant, or only the name of an input, an output or such sizes.
+        """
+        graph, names, sizes = ImportedGraph(), dict[OnnxValue, str](), dict[str, Any]()
 
         def taken_in(part: OnnxValue) -> OnnxValue:
+            if (integers := values.get(part.name + _NUMBERS)) is not None:
+                part = replace(part, array=integers if has_dims(integers) else integers.astype(part.dtype))
+                if part.sizes is not None:
+                    return part
             tensor = graph.typed_input(part.name, shapes[part.name], part.dtype) if part.array is None else None
             value = replace(part, tensor=tensor, is_input=part.is_input and tensor is None)
             if part.is_input:
@@ -68,6 +96,9 @@ class _DeviceStage:
             return value
 
         def given_out(value: OnnxValue) -> OnnxValue:
+            if value.sizes is not None and all(isinstance(size, int | Size) for size in value.sizes.flat):
+                sizes[name := f"{value.name}#size{len(sizes)}"] = nested(value.sizes)
+                return OnnxValue(value.dtype, name=name)
             if value not in names:
                 if value.array is not None:
                     return OnnxValue(value.dtype, value.array, name=value.name)
@@ -76,8 +107,11 @@ class _DeviceStage:
                 give_out(graph, names[value], value)
             return OnnxValue(value.dtype, name=names[value], is_input=True)
 
-        given = {name: _each(operand.value, taken_in) for name, operand in values.items()}
-        graph.findings = [_each(value, given_out) for value in results_of(self.stage.network, given, graph)]
+        given = {
+            name: _each(operand.value, taken_in) for name, operand in values.items() if isinstance(operand, _Operand)
+        }
+        results = [_each(value, given_out) for value in results_of(self.stage.network, given, graph)]
+        graph.findings = results, tuple(sizes.items())
         return graph
 
 
@@ -99,16 +133,26 @@ class Interpreter:
                 self._runner.note(stage, stage.breaks)
                 results = [*map(_varying, results_of(part, inputs, ImportedGraph(), self.call))]
             else:
-                results = self._on_device(stage, inputs)
+                results = self._on_device(stage, inputs, network.initializers.keys() - given)
             scope.update(zip(part.outputs, results, strict=True))
         return [scope[name] for name in network.outputs]
 
-    def _on_device(self, stage: Subnetwork, inputs: Mapping[str, OnnxValue]) -> list[OnnxValue]:
+    def _on_device(
+        self, stage: Subnetwork, inputs: Mapping[str, OnnxValue], steady: Collection[str]
+    ) -> list[OnnxValue]:
         deciding = stage.network.deciding
         parts = {name: part for whole, value in inputs.items() for name, part in _named(whole, value) if part.is_input}
         arrays = {name: part.array if part.resident is None else part.resident for name, part in parts.items()}
-        operands = {name: _operand(name, value, name in deciding) for name, value in inputs.items()}
-        outputs, results = self._runner.run(_DeviceStage(stage), arrays, operands)
+        operands: dict[str, Any] = {}
+        for name, value in inputs.items():
+            operands |= _operands(name, value, name in deciding, name in steady)
+        outputs, (results, sizes) = self._runner.run(_DeviceStage(stage), arrays, operands)
         for name, array in outputs.items():
             parts[name] = OnnxValue(array.dtype, name=name, is_input=True, resident=array)
-        return [_each(value, lambda part: parts[part.name] if part.is_input else part) for value in results]
+
+        def found(part: OnnxValue) -> OnnxValue:
+            if part.is_input:
+                return parts[part.name]
+            return part if part.array is not None else replace(part, array=np.array(dict(sizes)[part.name], part.dtype))
+
+        return [_each(value, found) for value in results]

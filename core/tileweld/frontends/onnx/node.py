@@ -19,7 +19,9 @@ from tileweld.frontends.common.source import SourceGraph
 from tileweld.frontends.common.types import carried
 from tileweld.graph import ops
 from tileweld.graph.ops.call import apply, constant
+from tileweld.graph.ops.ratios import Ratio, as_tensor, rounded
 from tileweld.graph.primitives import Constant, Input
+from tileweld.graph.sizes import Size
 from tileweld.graph.tensor import Array, Tensor
 
 
@@ -68,6 +70,10 @@ class OnnxValue:
     #: In place of an array, one of objects, among which are symbolic sizes.
     sizes: Array | None = None
 
+    def __post_init__(self) -> None:
+        if self.array is not None and self.array.dtype == object:  # Kernels get these from the run's lengths.
+            self.array, self.sizes, self.is_input = None, self.array, False
+
     @property
     def shape(self) -> tuple[int, ...]:
         if self.items is not None:
@@ -87,7 +93,9 @@ class OnnxValue:
 
     def on_host(self) -> Array:
         if self.sizes is not None:
-            return np.array([*map(int, self.sizes.flat)], self.dtype).reshape(self.shape)
+            return np.array([*map(int if self.dtype.kind in "iu" else float, self.sizes.flat)], self.dtype).reshape(
+                self.shape
+            )
         if self.array is None and self.resident is None:
             raise GraphError(
                 f"the value of {self.name!r} shows only in a run, so no one Program does it. Use Model.run"
@@ -109,7 +117,8 @@ Call = Callable[[Any, Mapping[str, OnnxValue]], list[OnnxValue]]
 
 
 def tensor_of_sizes(sizes: Array, dtype: np.dtype) -> Tensor:
-    return ops.reshape(ops.stack([constant(size, dtype) for size in sizes.flat]), sizes.shape)
+    scalars = [as_tensor(size) if isinstance(size, Ratio) else constant(size, dtype) for size in sizes.flat]
+    return ops.reshape(ops.stack(scalars), sizes.shape)
 
 
 class ImportedGraph(SourceGraph):
@@ -185,6 +194,14 @@ class Node:
             raise GraphError(f"{self.value(position).name!r} must be one number, but has shape {array.shape}")
         return array.item()
 
+    def size(self, position: int, default: Any = None) -> Any:
+        """As `scalar`, but a whole number may be symbolic."""
+        if self.has(position) and (sizes := self.value(position).sizes) is not None and sizes.size == 1:
+            number, dtype = sizes.item(), self.value(position).dtype
+            if isinstance(number, Size) and (dtype.kind in "iu" or rounded(number, "floor", dtype) is not None):
+                return number
+        return self.scalar(position, default)
+
     def integers(self, position: int, default: Sequence[int] | None = None) -> Any:
         """An input that is a list of integers, or else the attribute that held them in earlier opsets.
 
@@ -192,7 +209,7 @@ class Node:
         """
         if not self.has(position):
             return default
-        if (sizes := self.value(position).sizes) is not None:
+        if (sizes := self.value(position).sizes) is not None and self.value(position).dtype.kind in "iu":
             return sizes.ravel().tolist()
         if (array := self.array(position)).dtype.kind not in "iu":
             raise GraphError(f"{self.value(position).name!r} must hold integers, but is {array.dtype}")

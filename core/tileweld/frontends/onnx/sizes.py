@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.dtypes import BOOL, INT32, INT64
+from tileweld.dtypes import BOOL, FLOAT32, INT32, INT64
+from tileweld.errors import GraphError
 from tileweld.frontends.onnx.node import NodeInfo, OnnxValue
 from tileweld.frontends.onnx.types import CODES
-from tileweld.graph.sizes import is_fixed, larger, smaller
+from tileweld.graph.ops.ratios import combined, is_symbolic, rounded
+from tileweld.graph.sizes import larger, noting, smaller
 from tileweld.graph.tensor import Array
 
 #: The operators that only move the elements of these inputs.
@@ -32,6 +34,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Neg": operator.neg,
     "Sub": operator.sub,
 }
+_IN_FLOATS = {"Add": operator.add, "Div": operator.truediv, "Mul": operator.mul, "Sub": operator.sub}
+_CASTS = {CODES[dtype.name]: dtype for dtype in (INT32, INT64, FLOAT32)}
 _COMPARISONS = {
     "Equal": operator.eq,
     "Greater": operator.gt,
@@ -43,13 +47,19 @@ _COMPARISONS = {
 
 def of_sizes(sizes: Any, dtype: np.dtype = INT64) -> OnnxValue:
     array = np.array(sizes, object)
-    return OnnxValue(dtype, array.astype(dtype)) if is_fixed(*array.flat) else OnnxValue(dtype, sizes=array)
+    return OnnxValue(dtype, array if any(map(is_symbolic, array.flat)) else array.astype(dtype))
 
 
 def computed(
-    info: NodeInfo, inputs: Sequence[OnnxValue | None], on_host: Callable[[list[OnnxValue | None]], list[OnnxValue]]
+    info: NodeInfo,
+    inputs: Sequence[OnnxValue | None],
+    on_host: Callable[[list[OnnxValue | None]], list[OnnxValue]],
+    deciding: bool,
 ) -> list[OnnxValue] | None:
-    """The results of a node whose inputs are all arrays or sizes. `on_host` converts it for arrays."""
+    """The results of a node whose inputs are all arrays or sizes. `on_host` converts it for arrays.
+
+    Unless they are `deciding` a shape, what would need a guard is left to the device, as the smaller of two Dims is.
+    """
     kind, present = info.op_type, [value for value in inputs if value is not None]
     arrays: list[Array] = [value.on_host().astype(object) if value.sizes is None else value.sizes for value in present]
     dtype = present[-1 if kind == "Where" else 0].dtype
@@ -63,11 +73,33 @@ def computed(
         for at, start in zip(moved, starts, strict=False):
             numbered[at] = OnnxValue(INT64, np.arange(start, start + arrays[at].size).reshape(arrays[at].shape))
         return [of_sizes(table[result.on_host()], dtype) for result in on_host(numbered)]
-    if kind == "Cast" and info.attributes["to"] in (CODES["int32"], CODES["int64"]):
-        return [replace(present[0], dtype=INT32 if info.attributes["to"] == CODES["int32"] else INT64, tensor=None)]
+    target = _CASTS.get(info.attributes["to"]) if kind == "Cast" else None
+    if target is not None and (dtype != FLOAT32 or target == FLOAT32):
+        return [replace(present[0], dtype=target, tensor=None)]
+    if dtype == FLOAT32:
+        return _in_floats(kind, arrays, target)
     if kind == "ReduceProd" and arrays[0].ndim == 1 and not info.attributes.get("noop_with_empty_axes"):
         product = functools.reduce(operator.mul, arrays[0])
         return [of_sizes([product] if info.attributes.get("keepdims", 1) else product, dtype)]
     if (function := _ARITHMETIC.get(kind) or _COMPARISONS.get(kind)) is None or info.attributes.get("fmod"):
         return None
-    return [of_sizes(np.frompyfunc(function, len(arrays), 1)(*arrays), BOOL if kind in _COMPARISONS else dtype)]
+    token = noting.set(noting.get() if deciding else None)
+    try:
+        return [of_sizes(np.frompyfunc(function, len(arrays), 1)(*arrays), BOOL if kind in _COMPARISONS else dtype)]
+    except GraphError:
+        return None
+    finally:
+        noting.reset(token)
+
+
+def _in_floats(kind: str, arrays: Sequence[Array], target: np.dtype | None) -> list[OnnxValue] | None:
+    """`target` is the type of a cast."""
+    if kind in _IN_FLOATS:
+        combine = np.frompyfunc(lambda a, b: combined(_IN_FLOATS[kind], a, b, FLOAT32), 2, 1)
+        return [of_sizes(combine(*arrays), FLOAT32)]
+    if kind not in ("Floor", "Ceil") and target is None:
+        return None
+    whole = [rounded(x, "trunc" if kind == "Cast" else kind.lower(), FLOAT32) for x in arrays[0].flat]
+    if any(size is None for size in whole):
+        return None
+    return [of_sizes(np.array(whole, object).reshape(arrays[0].shape), FLOAT32 if target is None else target)]

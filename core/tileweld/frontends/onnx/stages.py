@@ -14,6 +14,7 @@ _LIGHT = frozenset(
     "Add And Cast Concat Div Equal Gather Greater Identity Less Max Min Mod Mul Neg Not Or Reshape Slice "  # noqa: SIM905
     "Squeeze Sub Unsqueeze Where".split()
 )
+_SELECTIONS = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 _SMALL = 64
 
 
@@ -33,7 +34,8 @@ def _is_light(info: TensorInfo) -> bool:
     return info.dtype.kind in "iub" and math.prod(sizes) <= _SMALL
 
 
-def _partition(network: Network) -> Partition[int, str]:
+def _partition(network: Network, breaks_anyway: bool = False) -> Partition[int, str]:
+    """A selection from what shapes alone decide needs no break, but then ties the graph to those shapes."""
     partition = Partition[int, str]()
     given = {*network.inputs, *network.captured}
     #: What only the device should compute.
@@ -41,15 +43,25 @@ def _partition(network: Network) -> Partition[int, str]:
     #: What the host holds. If that is a sequence, the host also rearranges it.
     boxed = set(given)
     constants = network.initializers.keys() - given
+    #: What the host may read, and so must be the result of a stage.
+    shown = {
+        name for node, converter in network.nodes if converter.on_host or converter.shuffles for name in node.inputs
+    }
+    shown.update(network.outputs)
     for number, (node, converter) in enumerate(network.nodes):
         reads, makes = list(filter(None, node.inputs)), list(filter(None, node.outputs))
         place: Place = "device"
         if not node.varies and constants.issuperset(reads):
             place = "constant"
             constants.update(makes)
+        elif breaks_anyway and node.op_type in _SELECTIONS:
+            place = "host"
         elif (converter.on_host and node.varies) or (converter.shuffles and boxed.intersection(node.inputs[:1])):
             place = "host"
             boxed.update(makes)
+        elif not node.varies and not converter.unread and shown.isdisjoint(makes):
+            # Each stage repeats what follows from shapes alone, and so knows how that depends on its Dims.
+            place = "anywhere"
         needed = (node.inputs[at] for at in converter.by_value if at < len(node.inputs))
         by_value = {name: f"{node.label} needs the value of {name!r}" for name in needed if name in heavy}
         partition.add(number, reads, makes, place, by_value)
@@ -59,10 +71,10 @@ def _partition(network: Network) -> Partition[int, str]:
 
 
 def stages_of(network: Network) -> list[Subnetwork]:
-    if not (partition := _partition(network)).has_breaks:
+    if not has_breaks(network):
         return [Subnetwork(network, False, ())]
     stages = []
-    for piece in partition.pieces(network.outputs):
+    for piece in _partition(network, breaks_anyway=True).pieces(network.outputs):
         nodes = tuple(network.nodes[number] for number in piece.nodes)
         breaks = [_why_on_host(*nodes[0])] if piece.on_host else piece.breaks
         part = Network({}, tuple(piece.outputs), {}, nodes, tuple(sorted(piece.inputs)), {})

@@ -55,4 +55,5 @@ class Routine:
     def run_stages(self, feeds: Feeds, runner: StageRunner) -> dict[str, Any]:
         """It is its own one stage."""
         arrays = {name: feeds[name] for name in self.inputs if name not in self.by_value}
-        return runner.run(self, arrays, {name: np.asarray(feeds[name]) for name in self.by_value})[0]
+        values = {name: feeds[name] if type(feeds[name]) is int else np.asarray(feeds[name]) for name in self.by_value}
+        return runner.run(self, arrays, values)[0]

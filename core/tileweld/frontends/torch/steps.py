@@ -16,6 +16,7 @@ from tileweld.frontends.common.types import carried_constant
 from tileweld.graph import ops
 from tileweld.graph.ops.call import constant
 from tileweld.graph.ops.elementwise import accumulator, narrow
+from tileweld.graph.ops.ratios import Ratio, as_tensor
 from tileweld.graph.sizes import Size
 from tileweld.graph.tensor import Tensor
 
@@ -108,6 +109,8 @@ class Step:
 
 
 def filled(value: Any, dtype: np.dtype) -> Tensor:
+    if isinstance(value, Ratio):
+        return ops.cast(as_tensor(value), carrier(dtype)) if is_float(dtype) else filled(float(value), dtype)
     if dtype.kind == "u" and -256 < value < 0:  # PyTorch lets it wrap.
         value += 256
     if isinstance(value, Size):

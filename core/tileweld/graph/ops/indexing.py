@@ -10,7 +10,8 @@ from numpy.typing import DTypeLike
 
 from tileweld.dtypes import INDICES, INT32, as_dtype
 from tileweld.errors import GraphError
-from tileweld.graph.ops.call import Operand, apply, axis_of, choice, constant, integer, operator, tensor
+from tileweld.graph.ops import reductions
+from tileweld.graph.ops.call import Operand, apply, axis_of, choice, constant, integer, operator, size, tensor
 from tileweld.graph.ops.checks import required
 from tileweld.graph.ops.elementwise import accumulator, cast, elementwise, equal, narrow, not_equal, where
 from tileweld.graph.ops.scans import COMBINATIONS, scanned
@@ -18,8 +19,11 @@ from tileweld.graph.ops.shapes import as_int32, broadcast_to, pad, positions, re
 from tileweld.graph.ops.sorting import first_in_order
 from tileweld.graph.primitives import Locate
 from tileweld.graph.primitives.rules import broadcasts, common_type, require_type
-from tileweld.graph.sizes import is_empty, is_exactly
+from tileweld.graph.sizes import is_empty, is_exactly, is_fixed, is_within, likely
 from tileweld.graph.tensor import Tensor
+
+#: Sorting a symbolic number of indices takes many kernels. Where they start out few, each result compares them all.
+_FEW_PAIRS, _MOST_PAIRS = 2**20, 2**28
 
 
 def _within(indices: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -63,7 +67,12 @@ def _scattered(rows: Tensor, flat: Tensor, updates: Tensor, reduction: str | Non
     kind = None if reduction is None else choice(reduction, "the reduction", list(COMBINATIONS))
     if is_empty(updates.shape):
         return rows
-    flat, updates = reshape(flat, -1), reshape(updates, (flat.size, rows.shape[1]))
+    flat, updates = reshape(flat, flat.size), reshape(updates, (flat.size, rows.shape[1]))
+    pairs = rows.shape[0] * flat.size
+    if kind is None and not is_fixed(pairs) and likely(pairs) <= _FEW_PAIRS and is_within(pairs, 0, _MOST_PAIRS):
+        hits = equal(flat, positions(rows.shape[0], 0, 2))
+        latest = reductions.max(where(hits, positions(flat.size, 1, 2), -1), 1)
+        return where(latest[:, None] >= 0, take(updates, latest), rows)
     order = first_in_order(flat[None], flat.size)[0]
     targets = take(flat, order)
     last = apply(Locate(rows.shape[0]), targets)
@@ -112,6 +121,6 @@ def one_hot(indices: Tensor, depth: int, axis: int = -1, dtype: DTypeLike = "flo
     """1 at each index along a new axis, and 0 elsewhere. A negative index counts from the end."""
     require_type(indices, INDICES)
     indices = as_int32(indices)
-    depth, axis = integer(depth, "the depth", least=0), axis_of(indices[..., None], axis)
+    depth, axis = size(depth, "the depth", least=0), axis_of(indices[..., None], axis)
     spread = reshape(where(indices < 0, indices + depth, indices), (*indices.shape[:axis], 1, *indices.shape[axis:]))
     return cast(equal(spread, positions(depth, axis, spread.ndim)), as_dtype(dtype))

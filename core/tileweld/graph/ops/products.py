@@ -7,7 +7,7 @@ from tileweld.errors import GraphError
 from tileweld.graph.ops.call import Operand, apply, choice, integer, integers, operands, operator, tensor
 from tileweld.graph.ops.packing import GemmConfig, Packing, checked
 from tileweld.graph.ops.shapes import pad, permute, reshape, with_rank
-from tileweld.graph.ops.windows import Padding, Sizes, geometry, padding_pairs, slides
+from tileweld.graph.ops.windows import Padding, Sizes, Slide, bordered, geometry, padding_pairs, slides
 from tileweld.graph.primitives import Conv2d, Matmul
 from tileweld.graph.primitives.rules import common_type, require_rank, require_type
 from tileweld.graph.tensor import Tensor
@@ -46,12 +46,16 @@ def matmul(a: Operand, b: Operand, config: GemmConfig | None = None) -> Tensor:
     return as_matrices(a, b, lambda a, b: product(a, b, config))
 
 
+def _slides(x: Tensor, w: Tensor, stride: Sizes, padding: Padding, dilation: Sizes) -> list[Slide]:
+    require_rank(x, 4, "NHWC")
+    require_rank(w, 4, "OHWI")
+    return slides(x.shape[1:3], w.shape[1:3], stride, padding, dilation)
+
+
 def convolution(
     x: Tensor, w: Tensor, stride: Sizes, padding: Padding, dilation: Sizes, groups: int, method: str
 ) -> Conv2d:
-    require_rank(x, 4, "NHWC")
-    require_rank(w, 4, "OHWI")
-    axes = slides(x.shape[1:3], w.shape[1:3], stride, padding, dilation)
+    axes = _slides(x, w, stride, padding, dilation)
     method = choice(method, "the method", ("auto", "direct", "gemm"))
     return Conv2d(*geometry(*axes), integer(groups, "groups", least=1), method)
 
@@ -79,6 +83,8 @@ def conv2d(
 ) -> Tensor:
     """Convolves an NHWC image with OHWI weights, in groups or depthwise too. `method` forces "direct" or "gemm"."""
     x, w = operands(x, w)
+    x, axes = bordered(x, _slides(x, w, stride, padding, dilation), 0)
+    padding = [(slide.before, slide.after) for slide in axes]
     return with_bias(apply(convolution(x, w, stride, padding, dilation, groups, method), x, w), w, bias)
 
 

@@ -3,14 +3,14 @@
 import builtins
 import math
 
-from tileweld.dtypes import FLOAT32, NUMBERS, extremes, is_float
+from tileweld.dtypes import FLOAT32, INT64, NUMBERS, extremes, is_float
 from tileweld.errors import GraphError
 from tileweld.graph.ops.call import Axes, Operand, apply, axes_of, operator, real, tensor
 from tileweld.graph.ops.elementwise import accumulator, cast, exp, log, narrow, reciprocal, rsqrt, where, wide
 from tileweld.graph.ops.shapes import pad, permute, reshape
 from tileweld.graph.primitives import Broadcast, Reduce
 from tileweld.graph.primitives.rules import require_type
-from tileweld.graph.sizes import is_empty
+from tileweld.graph.sizes import is_empty, is_fixed
 from tileweld.graph.tensor import Tensor
 
 
@@ -53,6 +53,8 @@ def mean(x: Tensor, axis: Axes | None = None, keepdims: bool = False) -> Tensor:
     require_type(x, NUMBERS)
     axes = axes_of(x, axis)
     count = math.prod(x.shape[axis] for axis in axes)
+    if not is_float(x.dtype) and not is_fixed(count) and x.dtype != INT64:
+        return cast(sum(cast(x, INT64), axes, keepdims) / count, x.dtype)
     if not is_float(x.dtype) and not is_empty(x.shape) and count * extremes(x.dtype)[1] >= 2**31:
         return _drop(cast(_mean_without_overflow(cast(x, accumulator(x.dtype)), axes, count), x.dtype), axes, keepdims)
     total = sum(cast(x, accumulator(x.dtype)), axes, keepdims=True)

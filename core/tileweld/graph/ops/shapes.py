@@ -202,13 +202,24 @@ def pad(x: Tensor, widths: Any, mode: str = "constant", value: Operand = 0) -> T
         fill = tensor(value, x.dtype)
         return apply(Pad(before, after), x, reshape(fill, ()) if fill.size == 1 else fill)
     for axis, pair in enumerate(zip(before, after, strict=True)):
-        if any(pair):
+        if not same(pair, (0, 0)):
             if not x.shape[axis]:
                 raise GraphError(f"axis {axis} of {x} is empty, so there is nothing to repeat in mode {mode!r}")
-            check_table(int(shape[axis]))
-            style: Any = mode
-            x = gather(x, np.pad(np.arange(int(x.shape[axis])), [*map(int, pair)], style), axis)
+            x = _extended(x, axis, pair[0], pair[1], mode)
     return x
+
+
+def _extended(x: Tensor, axis: int, before: int, after: int, mode: Any) -> Tensor:
+    extent = x.shape[axis]
+    if is_fixed(extent, before, after):
+        check_table(before + extent + after)
+        return gather(x, np.pad(np.arange(extent), (before, after), mode), axis)
+    places, last = apply(Iota((before + extent + after,), -before)), tensor(extent - 1, INT32)
+    if mode == "wrap":
+        return take(x, places % (last + 1), axis)
+    if mode == "reflect":
+        return take(x, last - abs(last - abs(places) % maximum(2 * last, 1)), axis)
+    return take(x, maximum(places, 0), axis)
 
 
 @operator
@@ -270,7 +281,7 @@ def depth_to_space(x: Tensor, block: int, mode: str = "dcr") -> Tensor:
 
 def tiled(x: Tensor, counts: Sequence[int]) -> Tensor:
     for axis, count in enumerate(counts):
-        if count != 1:
+        if not is_exactly(count, 1):
             head, tail = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
             repeated = broadcast_to(reshape(x, (head, 1, tail)), (head, count, tail))
             x = reshape(repeated, (*x.shape[:axis], count * x.shape[axis], *x.shape[axis + 1 :]))

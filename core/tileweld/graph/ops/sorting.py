@@ -8,17 +8,19 @@ from tileweld.dtypes import INT32, INT64, NUMBERS, is_float
 from tileweld.errors import GraphError
 from tileweld.graph.intervals import fits_int32, interval_of
 from tileweld.graph.ops import reductions
-from tileweld.graph.ops.call import apply, axis_of, constant, integer, operator
+from tileweld.graph.ops.call import apply, axis_of, constant, operator, size
 from tileweld.graph.ops.elementwise import cast, equal, where, wide
 from tileweld.graph.ops.shapes import pad, permute, positions, reshape, take
-from tileweld.graph.primitives import Bitcast, Merge
+from tileweld.graph.primitives import Bitcast, Merge, Slice
 from tileweld.graph.primitives.rules import require_type
-from tileweld.graph.sizes import is_empty, is_exactly
+from tileweld.graph.sizes import MAX_LENGTH, bounds, is_at_most, is_empty, is_exactly, is_fixed, is_within, likely
 from tileweld.graph.tensor import Tensor
 
 #: Up to this many keys, comparing all pairs costs less than the launches of merging them.
 _RUN = 32
 _LAST = 2**31 - 1
+#: A graph sorts a symbolic axis up to so many times the length that it is built for.
+_HEADROOM = 16
 
 
 def _keys(x: Tensor) -> Tensor:
@@ -43,25 +45,49 @@ def first_in_order(keys: Tensor, count: int) -> Tensor:
         by_low = first_in_order(cast(keys, INT32) ^ -(2**31), length)
         by_high = first_in_order(take(reshape(cast(keys >> 32, INT32), keys.size), by_low + firsts), count)
         return take(reshape(by_low, keys.size), by_high + firsts)
-    length = int(length)
+    if not is_fixed(length):
+        return _of_any_length(keys, count)
+    kept = count if is_fixed(count) else length
     runs = 1 << (-(-length // _RUN) - 1).bit_length()
-    run = -(-length // runs)
+    keys, order = _in_runs(keys, runs, -(-length // runs), kept)
+    while order.shape[1] > 1:
+        order = apply(Merge(min(kept, 2 * order.shape[2])), keys, order)
+    return reshape(order, (rows, kept))[:, :count]
+
+
+def _in_runs(keys: Tensor, runs: int, run: int, kept: int) -> tuple[Tensor, Tensor]:
+    """The keys, padded to whole runs, and where the first of each run are."""
+    rows, length = keys.shape
     keys, places = pad(keys, [(0, 0), (0, runs * run - length)], value=_LAST), np.arange(run)
     own, other = reshape(keys, (rows, runs, run, 1)), reshape(keys, (rows, runs, 1, run))
     ranks = reductions.sum(cast((other < own) | (equal(other, own) & (places < places[:, None])), INT32), 3)
-    chosen = equal(ranks[:, :, None], places[:count, None])
-    order = reductions.sum(where(chosen, constant(places), 0), 3) + np.arange(runs)[:, None] * run
-    while order.shape[1] > 1:
-        order = apply(Merge(min(count, 2 * order.shape[2])), keys, order)
-    return reshape(order, (rows, count))
+    chosen = equal(ranks[:, :, None], places[:kept, None])
+    return keys, reductions.sum(where(chosen, constant(places), 0), 3) + positions(runs, 0, 2) * run
+
+
+def _of_any_length(keys: Tensor, count: int) -> Tensor:
+    """The number of passes is fixed, so a guard bounds the length. A pass evens out its runs with one of padding."""
+    rows, length = keys.shape
+    # The last passes take time for all that they keep, however short the rows are.
+    headroom = _HEADROOM**2 if is_fixed(count) else _HEADROOM
+    most = min(max(likely(length) * headroom, _RUN**2), bounds(length)[1], MAX_LENGTH // 2)
+    if not is_within(length, 0, most):
+        raise GraphError(f"a symbolic axis that is sorted may have at most {most:,} elements")
+    kept = count if is_fixed(count) else most
+    # A position beyond the keys reads the last one, which is always padding.
+    keys, order = _in_runs(keys, length // _RUN + 1, _RUN, kept)
+    for _ in range((most // _RUN).bit_length()):
+        even = pad(order, [(0, 0), (0, order.shape[1] % 2), (0, 0)], value=_LAST)
+        order = apply(Merge(min(kept, 2 * order.shape[2])), keys, even)
+    return reshape(apply(Slice((0, 0, 0), (1, 1, 1), (rows, 1, count)), order), (rows, count))
 
 
 @operator
 def topk(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The k greatest, or least, elements along an axis in order, and their int32 positions. NaN is the greatest."""
     require_type(x, NUMBERS)
-    axis, k = axis_of(x, axis), integer(k, "k", least=0)
-    if k > (length := x.shape[axis]):
+    axis, k = axis_of(x, axis), size(k, "k", least=0)
+    if not is_at_most(k, length := x.shape[axis]):
         raise GraphError(f"k is {k}, but axis {axis} of {x} has only {length} elements")
     others = [at for at in range(x.ndim) if at != axis]
     lines = permute(x, [*others, axis])

@@ -6,24 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tileweld.dtypes import BYTES, FLOAT32, FLOATS
+from tileweld.dtypes import BYTES, FLOAT32, FLOATS, INT32, extremes
 from tileweld.errors import GraphError
-from tileweld.graph.ops.call import apply, choice, integers, is_sequence, operator
-from tileweld.graph.ops.elementwise import cast, elementwise, narrow
-from tileweld.graph.ops.shapes import reshape
-from tileweld.graph.primitives import Pool
+from tileweld.graph.ops.call import apply, choice, integers, is_sequence, operator, size, tensor
+from tileweld.graph.ops.elementwise import cast, elementwise, maximum, minimum, multiply, narrow
+from tileweld.graph.ops.shapes import along, pad, reshape
+from tileweld.graph.primitives import Iota, Pool
 from tileweld.graph.primitives.rules import require_type
-from tileweld.graph.sizes import is_fixed
+from tileweld.graph.sizes import bounds, is_fixed, larger, smaller
 from tileweld.graph.tensor import MAX_ELEMENTS, Array, Tensor, counting
 
 Sizes = int | Sequence[int]
 #: One width, one per axis, (top, left, bottom, right), ((top, bottom), (left, right)), or a rule's name.
 Padding = int | str | Sequence[int] | Sequence[Sequence[int]]
-
-
-def _remainder(size: int, divisor: int) -> int:
-    """Of a symbolic size too: the graph then holds for all the sizes that leave this remainder."""
-    return int(size % divisor)
 
 
 class Slide(NamedTuple):
@@ -46,30 +41,41 @@ class Slide(NamedTuple):
 
     def padded_to_same(self, lower: bool) -> "Slide":
         """Pads so that there are ⌈extent / stride⌉ windows. An odd element goes at the end, or at the start."""
-        total = max(self.span - 1 - _remainder(self.extent - 1, self.stride), 0)
+        total = larger(self.span - 1 - (self.extent - 1) % self.stride, 0)
         before = (total + lower) // 2
         return self._replace(before=before, after=total - before)
 
     def rounded_up(self) -> "Slide":
         """Pads for one more window if elements are left over, unless it would start beyond the input."""
-        if not is_fixed(self.extent) and self.after + self.stride <= self.span:
-            return self._replace(after=self.after + self.stride - 1)
-        left = _remainder(self.before + self.extent + self.after - self.span, self.stride)
+        if not is_fixed(self.extent):
+            return self._replace(after=larger(self.after, smaller(self.after + self.stride, self.span) - 1))
+        left = (self.before + self.extent + self.after - self.span) % self.stride
         after = self.after + self.stride - left
         return self._replace(after=after) if left and after < self.span else self
 
-    def coverage(self, low: int, high: int) -> Array:
+    def coverage(self, low: int, high: int) -> Any:
         """How many of each window's elements have a position from `low` to below `high`."""
-        if not is_fixed(high) and low <= -self.before and high - self.extent >= self.after:
-            return np.array([self.window])
-        first, high = counting(int(self.steps)) * self.stride - self.before, int(high)
+        if not is_fixed(self.steps, self.before, low, high):
+            return self._live_coverage(low, high)
+        first = counting(self.steps) * self.stride - self.before
         begin = np.clip(-((first - low) // self.dilation), 0, self.window)
         return np.clip(-((first - high) // self.dilation), begin, self.window) - begin
+
+    def _live_coverage(self, low: int, high: int) -> Array | Tensor:
+        if bounds(low + self.before)[1] <= 0 <= bounds(high - self.extent - self.after)[0]:
+            return np.array([self.window])
+        first = apply(Iota((self.steps,), -self.before, self.stride))
+        begin, end = (minimum(maximum(-((first - edge) // self.dilation), 0), self.window) for edge in (low, high))
+        return end - begin
+
+
+def _pair(widths: Any) -> Any:
+    return widths if len(widths) == 2 else integers(widths, "the padding", 2)
 
 
 def padding_pairs(padding: Any, count: int, least: int | None = 0) -> list[tuple[int, ...]]:
     if is_sequence(padding) and len(padding) == count and all(map(is_sequence, padding)):
-        return [integers(pair, "the padding", 2, least) for pair in padding]
+        return [tuple(size(width, "the padding", least) for width in _pair(pair)) for pair in padding]
     widths = integers(padding, "the padding", least=least)
     if len(widths) not in (1, count, 2 * count):
         raise GraphError(f"the padding must be one width, one per axis, or one per side, but is {padding!r}")
@@ -92,9 +98,21 @@ def slides(extents: Sequence[int], window: Sizes, stride: Sizes, padding: Paddin
     return found
 
 
+def bordered(x: Tensor, axes: Sequence[Slide], fill: Any) -> tuple[Tensor, list[Slide]]:
+    """The primitives take only fixed padding. So symbolic padding, as "same" may be, becomes part of the image."""
+    pairs = [(0, 0) if is_fixed(s.before, s.after) else (s.before, s.after) for s in axes]
+    if is_fixed(*(width for pair in pairs for width in pair)):
+        return x, [*axes]
+    rest = [
+        s._replace(extent=s.extent + before + after, before=s.before - before, after=s.after - after)
+        for s, (before, after) in zip(axes, pairs, strict=True)
+    ]
+    return pad(x, [(0, 0), *pairs, (0, 0)], value=fill), rest
+
+
 def geometry(rows: Slide, columns: Slide) -> tuple[tuple[int, int], tuple[int, int, int, int], tuple[int, int]]:
     """The stride, padding and dilation, as the primitives take them."""
-    padding = (rows.before, columns.before, rows.after, columns.after)
+    padding = (int(rows.before), int(columns.before), int(rows.after), int(columns.after))
     return (rows.stride, columns.stride), padding, (rows.dilation, columns.dilation)
 
 
@@ -105,6 +123,7 @@ def _pool_slides(x: Tensor, window: Sizes, stride: Sizes | None, padding: Paddin
 
 
 def _pool(kind: str, x: Tensor, axes: list[Slide]) -> Tensor:
+    x, axes = bordered(x, axes, extremes(x.dtype)[0] if kind == "max" else 0)
     rows, columns = axes if len(axes) == 2 else (Slide(1, 1, 1, 1), axes[0])
     image = reshape(x, (x.shape[0], rows.extent, columns.extent, x.shape[-1]))
     pooled = apply(Pool(kind, (rows.window, columns.window), *geometry(rows, columns)), image)
@@ -125,6 +144,15 @@ def max_pool(
     return _pool("max", x, [slide.rounded_up() for slide in axes] if ceil_mode else axes)
 
 
+def _divisor(lines: Sequence[Any]) -> Any:
+    """The product of each axis's coverage."""
+    if any(isinstance(line, Tensor) for line in lines):
+        counts = (along(tensor(line, INT32), axis, len(lines) + 1) for axis, line in enumerate(lines))
+        return cast(functools.reduce(multiply, counts), FLOAT32)
+    table = functools.reduce(np.multiply.outer, lines)
+    return table.flat[0] if (table == table.flat[0]).all() else table[..., None]
+
+
 @operator
 def average_pool(
     x: Tensor,
@@ -142,8 +170,7 @@ def average_pool(
     total = _pool("sum", cast(x, FLOAT32), axes)
     # What ceil mode adds is never counted.
     spans = [(-s.before, s.extent + s.after) if count_padding else (0, s.extent) for s in asked]
-    counts = functools.reduce(np.multiply.outer, [s.coverage(*span) for s, span in zip(axes, spans, strict=True)])
-    divisor = counts.flat[0] if (counts == counts.flat[0]).all() else counts[..., None]
+    divisor = _divisor([s.coverage(*span) for s, span in zip(axes, spans, strict=True)])
     return narrow(total / divisor if x.dtype in FLOATS else elementwise("round_divide", total, divisor), x.dtype)
 
 

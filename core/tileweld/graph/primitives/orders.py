@@ -7,6 +7,7 @@ import numpy as np
 from tileweld.dtypes import INT32, NUMBERS
 from tileweld.graph.primitives.roots import Access, Root
 from tileweld.graph.primitives.rules import require_fixed, require_type
+from tileweld.graph.sizes import bounds
 from tileweld.graph.tensor import Array, Shape, Tensor
 
 _COMBINE = {"sum": np.add, "product": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -62,7 +63,7 @@ class Merge(Root):
         return 2 * operands[1][2].bit_length()
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
-        require_fixed(inputs[1].shape[1:])
+        require_fixed(inputs[1].shape[2:])
         rows, runs, _ = inputs[1].shape
         return (rows, runs // 2, self.keep), INT32
 
@@ -83,10 +84,9 @@ class Locate(Root):
     accesses = ("matrix",)
 
     def terms(self, *operands: Shape) -> int:
-        return operands[0][0].bit_length()
+        return bounds(operands[0][0])[1].bit_length()
 
     def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
-        require_fixed((self.count, *inputs[0].shape))
         return (self.count,), INT32
 
     def reference(self, *inputs: Array) -> Array:

@@ -36,7 +36,7 @@ def _cast_to(node: Node, dtype: np.dtype, saturate: int, mode: str) -> Result:
         with np.errstate(all="ignore"):
             return node.array(0).astype(dtype)
     node.wide_type = dtype
-    x = tensor_of_sizes(value.sizes, INT64) if value.sizes is not None else node[0]
+    x = tensor_of_sizes(value.sizes, INT64) if value.sizes is not None and value.dtype.kind in "iu" else node[0]
     if value.dtype == UINT32 and not node.on_host:
         x = ops.cast(x, INT64) & 2**32 - 1
     if value.dtype == UINT64 and not node.on_host and is_float(dtype):

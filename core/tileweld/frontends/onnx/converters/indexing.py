@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tileweld.dtypes import BOOL, INT32, INT64, UINT8
+from tileweld.dtypes import BOOL, INT32, INT64, UINT8, carrier
 from tileweld.errors import GraphError
 from tileweld.frontends.onnx.node import Node, Typed, converts, one_of
 from tileweld.frontends.onnx.types import numpy_type
@@ -11,6 +11,7 @@ from tileweld.graph.ops.call import axis_of, constant
 from tileweld.graph.ops.checks import required
 from tileweld.graph.ops.shapes import along, as_int32, positions
 from tileweld.graph.primitives.rules import require_rank
+from tileweld.graph.sizes import is_fixed
 from tileweld.graph.tensor import Array, Tensor, check_table
 
 _REDUCTIONS = {"none": None, "add": "sum", "sub": "sum", "mul": "product", "max": "max", "min": "min"}
@@ -47,14 +48,15 @@ def _top_k(node: Node, *, axis: int = -1, k: int = 0, largest: int = 1, sorted: 
         ranks = np.unique(node.array(0), return_inverse=True)[1].reshape(node[0].shape)
         indices = ops.topk(constant(ranks, INT32), node.scalar(1, k), axis, bool(largest))[1]
         return [ops.take_along_axis(node[0], indices, axis), Typed(indices, INT64)]
-    values, indices = ops.topk(node[0], node.scalar(1, k), axis, bool(largest))
+    values, indices = ops.topk(node[0], node.size(1, k), axis, bool(largest))
     return [values, Typed(indices, INT64)]
 
 
 @converts("OneHot", by_value=(1,))
 def _one_hot(node: Node, *, axis: int = -1) -> Typed:
     indices, values = ops.cast(node[0], INT64 if node[0].dtype == INT64 else INT32), ops.reshape(node[2], 2)
-    hot = ops.one_hot(indices, int(node.scalar(1)), axis, BOOL)
+    depth = node.size(1)
+    hot = ops.one_hot(indices, int(depth) if isinstance(depth, float) else depth, axis, BOOL)
     return Typed(ops.where(hot, values[1], values[0]), node.value(2).dtype)
 
 
@@ -68,11 +70,15 @@ def _hardmax(node: Node, *, axis: int | None = None) -> Tensor:
 
 
 @converts("EyeLike", unread=(0,))
-def _eye_like(node: Node, *, dtype: int = 0, k: int = 0) -> Array:
+def _eye_like(node: Node, *, dtype: int = 0, k: int = 0) -> Array | Typed:
     if len(shape := node.value(0).shape) != 2:
         raise GraphError(f"its input must be a matrix, but has shape {shape}")
-    check_table(*map(int, shape))
-    return np.eye(shape[0], shape[1], k, UINT8).astype(numpy_type(dtype) if dtype else node.value(0).dtype)
+    kind = numpy_type(dtype) if dtype else node.value(0).dtype
+    if not is_fixed(*shape):
+        diagonal = ops.equal(positions(shape[1], 1, 2) - positions(shape[0], 0, 2), k)
+        return Typed(ops.cast(diagonal, carrier(kind)), kind)
+    check_table(*shape)
+    return np.eye(shape[0], shape[1], k, UINT8).astype(kind)
 
 
 def reversed_within(x: Tensor, lengths: Tensor, time: int, batch: int) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tileweld.dtypes import is_float
+from tileweld.dtypes import FLOAT32, is_float
 from tileweld.errors import GraphError
 from tileweld.frontends.onnx.converters.quantized import integer_product
 from tileweld.frontends.onnx.node import Node, NodeInfo, Result, Typed, converts, one_of
@@ -14,7 +14,7 @@ from tileweld.graph.ops import call
 from tileweld.graph.ops.call import axes_of, axis_of, constant, integer
 from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.ops.reductions import moments, scale_and_shift
-from tileweld.graph.ops.resampling import COORDINATES, ROUNDINGS, Sampling, Stretch, resample
+from tileweld.graph.ops.resampling import COORDINATES, ROUNDINGS, Sampling, Stretch, resample, scaled
 from tileweld.graph.ops.shapes import along, positions
 from tileweld.graph.primitives import Broadcast
 from tileweld.graph.primitives.rules import require_rank
@@ -54,7 +54,7 @@ def _local_response(node: Node, *, size: int, alpha: float = 1e-4, beta: float =
 
 @converts("Gemm")
 def gemm(node: Node, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0) -> Tensor:
-    def scaled(x: Tensor, factor: float) -> Tensor:
+    def times(x: Tensor, factor: float) -> Tensor:
         return x if factor == 1 else ops.affine(x, factor, 0) if is_float(x.dtype) else x * factor
 
     def transposed(x: Tensor, wanted: int) -> Tensor:
@@ -65,11 +65,11 @@ def gemm(node: Node, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, 
         require_rank(a, 2, "a matrix")
     require_rank(b, 2, "a matrix")
     y = integer_product(node, lambda x: transposed(x, transA), lambda x: transposed(x, transB), 0 if transB else 1)
-    y = scaled(transposed(a, transA) @ transposed(b, transB) if y is None else y, alpha)
+    y = times(transposed(a, transA) @ transposed(b, transB) if y is None else y, alpha)
     if not node.has(2) or not beta:
         return y
     Broadcast(y.shape).infer(node[2])
-    return y + scaled(node[2], beta)
+    return y + times(node[2], beta)
 
 
 def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:
@@ -119,10 +119,7 @@ def _by_scales(x: Tensor, axes: Sequence[int], scales: Sequence[float]) -> list[
     if len(scales) != len(axes) or not all(0 < scale < 2**31 for scale in scales):
         raise GraphError(f"{x} needs {len(axes)} positive scales, but they are {list(scales)}")
     # In float32, like the scale itself, so that 10 × 0.7 is 7.
-    return [
-        (int(np.float32(int(x.shape[axis])) * np.float32(s)) if s % 1 else x.shape[axis] * int(s), s)
-        for axis, s in zip(axes, scales, strict=True)
-    ]
+    return [(scaled(x.shape[axis], s, FLOAT32), s) for axis, s in zip(axes, scales, strict=True)]
 
 
 def _by_sizes(x: Tensor, axes: Sequence[int], sizes: Sequence[int], policy: str) -> list[tuple[int, float | None]]:

@@ -10,9 +10,10 @@ from tileweld.dtypes import FLOAT16, FLOAT32, INT32, carrier
 from tileweld.frontends.onnx.node import Node, Typed, converts
 from tileweld.frontends.onnx.types import numpy_type
 from tileweld.graph import ops
-from tileweld.graph.ops.call import constant, integers
+from tileweld.graph.ops.call import sizes
 from tileweld.graph.ops.elementwise import wide
 from tileweld.graph.ops.integers import unsigned_shift
+from tileweld.graph.ops.shapes import positions
 from tileweld.graph.primitives.rules import require_rank
 from tileweld.graph.tensor import Tensor, check_limits
 
@@ -26,14 +27,12 @@ def _mixed(x: Tensor) -> Tensor:
 
 def _uniform(node: Node, shape: Sequence[int], seed: float | None, bits: int = 23) -> Tensor:
     """Between 0 and 1, and neither. With a seed, each Program gives the same series of runs."""
-    check_limits(shape := integers(shape, "a size", least=0))
+    check_limits(shape := sizes(shape, least=0))
     state, draw = node.graph.run_state(), node.graph.draws[node.info]
     node.graph.draws[node.info] += 1
     stream = zlib.crc32(repr((node.info.outputs if seed is None else seed, draw)).encode()) >> 1
     key = _mixed(_mixed(state[1] + stream) + (state[0] if seed is None else 1))
-    width = max(1, math.isqrt(size := math.prod(shape)))
-    rows = constant(np.arange(0, size, width)[:, None])
-    counter = ops.reshape(ops.reshape(rows + np.arange(width), -1 if size else 0)[:size], shape)
+    counter = ops.reshape(positions(math.prod(shape), 0, 1), shape)
     word = _mixed(_mixed(counter ^ key) + (key ^ stream))
     return (ops.cast(unsigned_shift(word, 32 - bits), FLOAT32) + 0.5) * 2.0**-bits
 

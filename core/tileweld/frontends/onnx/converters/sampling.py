@@ -12,15 +12,20 @@ from tileweld.frontends.common.layouts import conv_slides
 from tileweld.frontends.onnx.converters.windows import CONV_ATTRIBUTES
 from tileweld.frontends.onnx.node import Node, converts, one_of
 from tileweld.graph import ops
-from tileweld.graph.ops.call import constant, integer, integers
+from tileweld.graph.ops.call import constant, integer, integers, sizes
 from tileweld.graph.ops.checks import required
 from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.ops.shapes import along, as_int32, positions, take
 from tileweld.graph.primitives.rules import require_rank
-from tileweld.graph.tensor import Tensor, counting
+from tileweld.graph.tensor import Tensor
 
 #: Along one axis of an image, the pixels that each sample reads and their weights. The taps run along the last axis.
 Taps = tuple[Tensor, Tensor]
+
+
+def _onto(place: Tensor, extent: int) -> Tensor:
+    """The nearest place on an axis, whose extent may be symbolic."""
+    return ops.minimum(ops.maximum(place, 0), extent - 1)
 
 
 def _taps(place: Tensor, mode: str) -> Taps:
@@ -43,10 +48,10 @@ def _affine_grid(node: Node, *, align_corners: int = 0) -> Tensor:
         raise GraphError(f"{theta} must hold a matrix of {rank} by {rank + 1} for each image")
     theta = ops.reshape(theta, (theta.shape[0], *[1] * rank, rank, rank + 1))
     grid = theta[..., rank]
-    for axis, extent in enumerate(map(int, extents)):
-        steps = counting(extent)
-        places = 2 * steps / max(extent - 1, 1) - 1 if align_corners else (2 * steps + 1) / extent - 1
-        grid = grid + theta[..., rank - 1 - axis] * along(constant(places, FLOAT32), 1 + axis, rank + 2)
+    for axis, extent in enumerate(sizes(extents, least=0)):
+        steps, count = ops.cast(positions(extent, 1 + axis, rank + 2), FLOAT32), constant(extent, FLOAT32)
+        places = 2 * steps / ops.maximum(count - 1, 1) - 1 if align_corners else (2 * steps + 1) / count - 1
+        grid = grid + theta[..., rank - 1 - axis] * places
     return narrow(grid, node[0].dtype)
 
 
@@ -58,7 +63,7 @@ def _weighted(x: Tensor, image: Tensor, axes: Sequence[Taps]) -> Tensor:
         return ops.reshape(y, (*y.shape[:-2], y.shape[-2] * y.shape[-1]))
 
     for extent, (pixels, weights) in zip(x.shape[2:], axes, strict=True):
-        flat = joined(flat[..., None] * extent + ops.cast(ops.clip(pixels, 0, extent - 1), INT32)[..., None, :])
+        flat = joined(flat[..., None] * extent + ops.cast(_onto(pixels, extent), INT32)[..., None, :])
         weight = joined(weight[..., None] * weights[..., None, :])
         inside = joined(inside[..., None] & ((pixels >= 0) & (pixels < extent))[..., None, :])
     rows = ops.reshape(ops.permute(x, (0, *range(2, x.ndim), 1)), (x.shape[0] * math.prod(x.shape[2:]), x.shape[1]))
@@ -75,10 +80,11 @@ def _grid_sample(node: Node, *, mode: str = "linear", padding_mode: str = "zeros
         raise GraphError(f"{grid} must hold a coordinate for each spatial axis of {x}, for each batch")
 
     def padded(place: Tensor, extent: int) -> Tensor:
-        if padding_mode == "reflection" and extent > 1:
-            low, span = (0, extent - 1) if align_corners else (-0.5, extent)
+        if padding_mode == "reflection":
+            low, length = (0, extent - 1) if align_corners else (-0.5, extent)
+            span = ops.maximum(constant(length, FLOAT32), 1)
             place = low + span - abs((place - low) % (2 * span) - span)
-        return place if padding_mode == "zeros" else ops.clip(place, 0, extent - 1)
+        return place if padding_mode == "zeros" else _onto(place, extent)
 
     points, axes = ops.reshape(grid, (x.shape[0], math.prod(grid.shape[1:-1]), x.ndim - 2)), []
     for axis, extent in enumerate(x.shape[2:]):
@@ -131,7 +137,7 @@ def _roi_align(
             + size * ops.cast(positions(bins, 1 + axis, 5), FLOAT32)
             + (samples + 0.5) * size / ops.maximum(count, 1)
         )
-        pixels, weights = _taps(ops.clip(place, 0, extent - 1), "linear")
+        pixels, weights = _taps(_onto(place, extent), "linear")
         axes.append((ops.where(((place >= -1) & (place <= extent))[..., None], pixels, -1), weights))
         counts = ops.where(samples < count, counts * count, 0)
     counts, values = counts[..., None, None], _weighted(x, along(images, 0, 5), axes)

@@ -14,8 +14,8 @@ from tileweld.frontends.onnx.sizes import of_sizes
 from tileweld.graph import ops
 from tileweld.graph.ops.call import axes_of, axis_of, constant, integer, iota, sizes
 from tileweld.graph.ops.shapes import positions, tiled, with_rank
-from tileweld.graph.primitives.rules import require_rank
-from tileweld.graph.sizes import is_fixed
+from tileweld.graph.primitives.rules import broadcasts, require_rank
+from tileweld.graph.sizes import is_exactly, is_fixed
 from tileweld.graph.tensor import Array, Shape, Tensor, check_limits, counting
 
 Integers = Sequence[int] | None
@@ -69,8 +69,10 @@ def _size(node: Node) -> OnnxValue:
 @converts("Range", by_value=(0, 1, 2), lacks=one_of(stash_type=(1,)))
 def _range(node: Node, *, stash_type: int = 1) -> Result:
     if any(node.value(at).sizes is not None for at in range(2)) and (step := node.scalar(2)):
-        (first,), (last,) = node.integers(0), node.integers(1)
-        return iota((max(-((first - last) // step), 0),), first, step, carrier(node.value(0).dtype))
+        ends = node.size(0), node.size(1)
+        if not any(isinstance(n, float) and not n.is_integer() for n in (*ends, step)):
+            first, last, step = (int(n) if isinstance(n, float) else n for n in (*ends, step))
+            return iota((max(-((first - last) // step), 0),), first, step, carrier(node.value(0).dtype))
     if any(node.array(at).size != 1 or not np.isfinite(node.array(at)) for at in range(3)) or not node.array(2):
         raise GraphError("its start, limit and delta must be finite scalars, and the delta not 0")
     start, limit, delta = (node.scalar(position) for position in range(3))
@@ -122,7 +124,12 @@ def _expand(node: Node) -> Tensor:
     shape = node.integers(1)
     x = with_rank(node[0], len(shape))
     shape = [1] * (x.ndim - len(shape)) + shape
-    return ops.broadcast_to(x, [have if want == 1 else want for have, want in zip(x.shape, shape, strict=True)])
+
+    def grown(have: int, want: int) -> int:
+        """In this order, only sizes that really differ need a guard."""
+        return have if is_exactly(want, 1) or (not broadcasts(have, want) and want == 1) else want
+
+    return ops.broadcast_to(x, [*map(grown, x.shape, shape)])
 
 
 @converts("Tile", by_value=(1,))

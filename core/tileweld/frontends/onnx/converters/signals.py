@@ -10,7 +10,8 @@ from tileweld.frontends.onnx.types import numpy_type
 from tileweld.graph import ops
 from tileweld.graph.ops.call import axis_of, integer
 from tileweld.graph.ops.elementwise import narrow, wide
-from tileweld.graph.ops.shapes import take
+from tileweld.graph.ops.shapes import positions, take
+from tileweld.graph.sizes import is_fixed
 from tileweld.graph.tensor import Array, Tensor, check_table
 
 #: The longest transform that is one product.
@@ -82,8 +83,10 @@ def _stft(node: Node, *, onesided: int = 1) -> Tensor:
     x = node[0] if node[0].ndim != 2 else node[0][..., None]
     total, hop = x.shape[axis_of(x, 1)], integer(node.scalar(1), "frame_step", least=1)
     length = integer(node.scalar(3, node[2].size if node.has(2) else total), "frame_length", least=1)
-    check_table(int((total - length) // hop + 1), length)
-    frames = take(x, np.arange(0, total - length + 1, hop)[:, None] + np.arange(length), 1)
+    count = max((total - length) // hop + 1, 0)
+    if is_fixed(count):
+        check_table(count, length)
+    frames = take(x, positions(count, 0, 2) * hop + positions(length, 1, 2), 1)
     return _fourier(frames * node[2][:, None] if node.has(2) else frames, length, False, bool(onesided))
 
 

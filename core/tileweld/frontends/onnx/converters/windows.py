@@ -55,8 +55,10 @@ def _conv_transpose(
     rule, axes = attributes.get("auto_pad", "NOTSET"), conv_slides(x, w, **attributes)
     extra = integers(output_padding or 0, "output_padding", len(axes))
     if output_shape or rule.startswith("SAME"):
-        sizes = output_shape[-len(axes) :] or [slide.extent * slide.stride for slide in axes]
-        for at, (slide, size) in enumerate(zip(axes, integers(sizes, "output_shape", len(axes)), strict=True)):
+        wanted = output_shape[-len(axes) :] or [slide.extent * slide.stride for slide in axes]
+        if len(wanted) != len(axes):
+            raise GraphError(f"output_shape must have {len(axes)} sizes, but is {output_shape}")
+        for at, (slide, size) in enumerate(zip(axes, wanted, strict=True)):
             total = slide.stride * (slide.extent - 1) + extra[at] + slide.span - size
             before = max(total + (rule != "SAME_UPPER"), 0) // 2
             axes[at] = slide._replace(before=before, after=total - before)

@@ -10,7 +10,7 @@ from tileweld.graph import ops
 from tileweld.graph.ops.call import constant
 from tileweld.graph.ops.checks import required
 from tileweld.graph.ops.shapes import as_int32, positions, take, with_rank
-from tileweld.graph.sizes import same
+from tileweld.graph.sizes import MAX_LENGTH, bounds, same
 from tileweld.graph.tensor import Tensor
 
 Indices = list[Tensor | None]
@@ -165,8 +165,8 @@ def _search(
     if edges.dtype != x.dtype:
         raise GraphError("its operands differ in type")
     edges = edges if sorter is None else ops.take_along_axis(edges, sorter)
-    count, found = int(edges.shape[-1]), ops.broadcast_to(constant(0, INT32), x.shape)
-    for bit in reversed(range(count.bit_length() if x.size else 0)):
+    count, found = edges.shape[-1], ops.broadcast_to(constant(0, INT32), x.shape)
+    for bit in reversed(range(min(bounds(count)[1], MAX_LENGTH).bit_length() if x.size else 0)):
         tried = ops.minimum(found + 2**bit, count)
         edge = take(edges, tried - 1) if edges.ndim == 1 else ops.take_along_axis(edges, tried - 1)
         found = ops.where(edge > x if right or side == "right" else edge >= x, found, tried)

@@ -20,7 +20,7 @@ from tileweld.graph.ops.reductions import moments, scale_and_shift
 from tileweld.graph.ops.resampling import Sampling, Stretch, resample
 from tileweld.graph.ops.shapes import along, positions, take, with_rank
 from tileweld.graph.ops.windows import sum_pool
-from tileweld.graph.sizes import same
+from tileweld.graph.sizes import is_fixed, same
 from tileweld.graph.tensor import Array, Tensor
 
 Sizes = list[int]
@@ -143,15 +143,23 @@ def _average_pool(step: Step, x: Tensor, *options: Any) -> Tensor:
 
 
 def _even_window(x: Tensor, sizes: Sizes) -> Sizes | None:
+    if not is_fixed(*x.shape[-len(sizes) :]):
+        return None
     pairs = list(zip(x.shape[-len(sizes) :], sizes, strict=True))
     return (
         [int(extent // count) for extent, count in pairs] if all(n and extent % n == 0 for extent, n in pairs) else None
     )
 
 
-def _adapted(x: Tensor, axis: int, count: int, fill: float) -> tuple[Tensor, Array]:
+def _adapted(x: Tensor, axis: int, count: int, fill: float) -> tuple[Tensor, Array | Tensor]:
     """Each result's elements, along a new axis after this one, and how many it has."""
-    edges = np.arange(count + 1) * int(x.shape[axis])
+    if not is_fixed(extent := x.shape[axis]):
+        numbers, divisor = positions(count, 0, x.ndim - axis + 1), max(count, 1)
+        first, last = numbers * extent / divisor, ((numbers + 1) * extent + (divisor - 1)) / divisor
+        spread = first + positions(extent // divisor + 2, 1, numbers.ndim)
+        picked = take(x, ops.reshape(spread, spread.shape[:2]), axis)
+        return ops.where(spread < last, picked, fill), ops.cast((last - first)[:, 0], FLOAT32)
+    edges = np.arange(count + 1) * extent
     starts, ends = edges[:-1, None] // max(count, 1), -(-edges[1:, None] // max(count, 1))
     places, trailing = starts + np.arange((ends - starts).max(initial=1)), (1,) * (x.ndim - axis - 1)
     taps = ops.where((places < ends).reshape(places.shape + trailing), take(x, places.astype(INT32), axis), fill)
@@ -172,6 +180,8 @@ def _adaptive_average(step: Step, x: Tensor, sizes: Sizes) -> Tensor:
 def _adaptive_max(step: Step, x: Tensor, sizes: Sizes) -> list[Tensor]:
     if step.dtypes[1] is None and all(count == 1 for count in sizes):
         return [ops.max(x, range(x.ndim - len(sizes), x.ndim), keepdims=True)]
+    if step.dtypes[1] is not None:
+        x = ops.reshape(x, (*x.shape[: -len(sizes)], *map(int, x.shape[-len(sizes) :])))
     if window := _even_window(x, sizes):
         return _max_pool(step, x, window, window, [0], [1], False)
     if step.dtypes[1] is not None:
@@ -186,5 +196,7 @@ def _antialiased(step: Step, x: Tensor, sizes: Sizes, align_corners: bool, *scal
     if align_corners or not is_float(x.dtype):
         raise GraphError("it aligns corners, or resizes integers")
     sampling = Sampling("cubic" if "cubic" in step.kind else "linear", "half_pixel", "floor", -0.5, True, True)
-    stretches = [Stretch(axis, n, s) for axis, n, s in zip((2, 3), sizes, scales, strict=True) if n != x.shape[axis]]
+    # PyTorch leaves an axis of the same size alone, whatever the scale. With none, so does the arithmetic.
+    rows = zip((2, 3), sizes, scales, strict=True)
+    stretches = [Stretch(axis, n, s) for axis, n, s in rows if s is None or n != x.shape[axis]]
     return resample(x, stretches, sampling)

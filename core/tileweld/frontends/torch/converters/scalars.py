@@ -7,19 +7,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tileweld.dtypes import BOOL
+from tileweld.dtypes import BOOL, FLOAT64
 from tileweld.errors import GraphError
 from tileweld.frontends.torch.steps import CONVERTERS, Step, converts
 from tileweld.graph import ops
 from tileweld.graph.ops.call import apply
 from tileweld.graph.ops.checks import required
+from tileweld.graph.ops.ratios import Ratio, combined, is_symbolic, rounded
 from tileweld.graph.sizes import Size, larger, smaller
 from tileweld.graph.tensor import Tensor
 
 
 def plain(number: Any) -> Any:
     """A symbolic size gives its value, and the graph then holds for that alone."""
-    return int(number) if isinstance(number, Size) else number
+    return int(number) if isinstance(number, Size) else float(number) if isinstance(number, Ratio) else number
 
 
 _OPERATORS = "add sub mul floordiv mod neg pos abs eq ne lt le gt ge"
@@ -31,6 +32,7 @@ _WHOLE: dict[str, Callable[..., Any]] = {
     "sym_min": smaller,
     "sym_ite": lambda condition, a, b: a if condition else b,
 }
+_ROUNDINGS = {"ceil": "ceil", "floor": "floor", "trunc": "trunc", "sym_int": "trunc"}
 _OTHERS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("truediv", "pow", "and_", "or_", "lshift", "rshift")},
     **{name: getattr(math, name) for name in ("ceil", "floor", "trunc")},
@@ -44,9 +46,15 @@ _OTHERS: dict[str, Callable[..., Any]] = {
 
 
 def _arithmetic(step: Step, *numbers: Any) -> Any:
-    whole = any(isinstance(n, Size) for n in numbers) and not any(isinstance(n, float) for n in numbers)
-    if whole and step.kind in _WHOLE:
-        return _WHOLE[step.kind](*numbers)
+    if any(map(is_symbolic, numbers)):
+        if step.kind in _WHOLE and not any(isinstance(n, float | Ratio) for n in numbers):
+            return _WHOLE[step.kind](*numbers)
+        if step.kind in ("add", "sub", "mul", "truediv"):
+            return combined(getattr(operator, step.kind), numbers[0], numbers[1], FLOAT64)
+        if step.kind in _ROUNDINGS and (size := rounded(numbers[0], _ROUNDINGS[step.kind], FLOAT64)) is not None:
+            return size
+        if step.kind == "sym_float":
+            return numbers[0]
     return (_OTHERS.get(step.kind) or _WHOLE[step.kind])(*map(plain, numbers))
 
 

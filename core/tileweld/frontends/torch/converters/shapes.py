@@ -13,6 +13,7 @@ from tileweld.frontends.torch.converters.scalars import plain
 from tileweld.frontends.torch.steps import Step, converts
 from tileweld.graph import ops
 from tileweld.graph.ops.call import apply, constant, iota
+from tileweld.graph.ops.ratios import Ratio
 from tileweld.graph.ops.shapes import positions, take, tiled, with_rank
 from tileweld.graph.primitives import Iota, Reshape
 from tileweld.graph.sizes import is_fixed, same
@@ -48,9 +49,9 @@ def _scalar(step: Step, value: Any) -> Tensor:
 
 @converts("arange.start_step")
 def _range(step: Step, start: Any, end: Any, stride: Any) -> Tensor:
-    if not is_fixed(start, end) and not any(isinstance(n, float) for n in (start, end, stride)):
+    if not is_fixed(start, end) and not any(isinstance(n, float | Ratio) for n in (start, end, stride)):
         return iota((max(-((start - end) // int(stride)), 0),), start, int(stride), carrier(step.dtype))
-    start, end, stride = (int(n) if step.dtype.kind in "iu" else plain(n) for n in (start, end, stride))
+    start, end, stride = (int(plain(n)) if step.dtype.kind in "iu" else plain(n) for n in (start, end, stride))
     count = max(math.ceil((end - start) / stride), 0)
     return carried_constant((start + counting(count) * stride).astype(step.dtype))
 
@@ -159,7 +160,7 @@ def _pad(step: Step, x: Tensor, widths: Sizes, value: Any) -> Tensor:
 @converts(" ".join(f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)))
 def _mirror(step: Step, x: Tensor, widths: Sizes) -> Tensor:
     for axis, (before, after) in enumerate(_widths(x, widths)):
-        if before or after:
+        if not same((before, after), (0, 0)):
             last, places = x.shape[axis] - 1, apply(Iota((x.shape[axis] + before + after,), -before))
             x = take(x, last - abs(last - abs(places)) if "reflection" in step.kind else ops.relu(places), axis)
     return x
