@@ -108,7 +108,8 @@ def measure(name: str, args: argparse.Namespace) -> None:
         print(
             f"{name} {'x'.join(map(str, shape))} on {args.backend}: exact {exact_us:.0f} us, "
             f"general {general_us / exact_us:.2f}x, specialized {specialized_us / exact_us:.2f}x, error {error:.0e}. "
-            f"Seconds: exact compile {exact_seconds:.1f}, first general run {first_seconds:.3f}, specializing {waited:.1f}",
+            f"Seconds: exact compile {exact_seconds:.1f}, first general run {first_seconds:.3f}, "
+            f"specializing {waited:.1f}",
             flush=True,
         )
         for profile in profiles * args.kernels:

@@ -15,6 +15,7 @@ from tileweld import kernels
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.compiler import spills
 from tileweld.compiler.codegen import KernelCompiler
+from tileweld.compiler.drafts import drafts
 from tileweld.compiler.memory import MemoryPlan, plan_memory
 from tileweld.compiler.tiers import tiers
 from tileweld.dtypes import INT64
@@ -162,14 +163,13 @@ def _build(groups: Sequence[Group], wanted: Sequence[Schedule | None], compiler:
     chosen: dict[tuple[Body, Schedule | None], spills.Choice] = {}
     with progress("Compiling", 2 * len(firsts)) as bar:
         # The heaviest first, since a driver tends to take longest over them.
-        for recipe, group in sorted(firsts.items(), key=lambda item: -typical(item[1].body.flops)):
-            schedule, final = recipe[1], True
-            if schedule is None or not kernels.is_valid(group.body, schedule, compiler.device.capabilities):
-                schedule, final = spills.default_schedule(group, compiler)
+        order = sorted(firsts, key=lambda recipe: -typical(recipe[0].flops))
+        for number, (schedule, final, code) in drafts([(firsts[each], each[1]) for each in order], compiler):
+            group = firsts[order[number]]
             # A kernel's tiers may come to one schedule.
-            if (code := (group.body.text, schedule)) not in futures:
-                futures[code] = compiler.build(group, schedule)
-            started[recipe] = schedule, final, futures[code]
+            if (text := (group.body.text, schedule)) not in futures:
+                futures[text] = compiler.build(group, schedule, code)
+            started[order[number]] = schedule, final, futures[text]
             bar.show(len(started), group.name)
         for recipe, (schedule, final, future) in started.items():
             bar.show(len(started) + len(chosen), firsts[recipe].name)

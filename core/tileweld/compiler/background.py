@@ -8,19 +8,17 @@ anything fails, the general kernels go on serving.
 from __future__ import annotations
 
 import atexit
+import contextlib
 import logging
 import os
-import pickle
-import subprocess
-import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path
-from typing import NamedTuple
 
-from tileweld.blueprint.capabilities import Capabilities
 from tileweld.compiler.fingerprint import toolchain
+from tileweld.compiler.processes import Worker
+from tileweld.compiler.specializing import Request, specialize
+from tileweld.errors import TileweldError
 from tileweld.executable import Code
 from tileweld.fusion import Group
 from tileweld.graph.primitives import Custom
@@ -35,17 +33,6 @@ log = logging.getLogger("tileweld")
 Kernels = dict[int, tuple[Built, Schedule]]
 
 
-class Request(NamedTuple):
-    backend: str
-    device: int
-    capabilities: Capabilities
-    toolchain: str
-    cache: bool
-    lengths: Lengths
-    #: By a dispatch's number.
-    kernels: Mapping[int, tuple[Group, Schedule]]
-
-
 class Job:
     """One runs at a time in a process."""
 
@@ -54,7 +41,7 @@ class Job:
 
     def __init__(self, device: Device, request: Request, adopt: Callable[[Kernels], None]) -> None:
         self._session, self._request, self._adopt = device._session(), request, adopt
-        self._child: subprocess.Popen[bytes] | None = None
+        self._worker: Worker | None = None
         self._is_cancelled = False
         #: Held while a kernel is being loaded, since a driver must not be unloaded meanwhile.
         self._loading = threading.Lock()
@@ -72,38 +59,21 @@ class Job:
 
     def cancel(self) -> None:
         self._is_cancelled = True
-        if self._child is not None:
-            self._child.kill()
+        if self._worker is not None:
+            self._worker.kill()
 
     def wait(self) -> None:
         self._thread.join()
 
     def _work(self) -> None:
         try:
-            if compiled := self._compiled():
-                self._adopt({at: (self._loaded(code, binary), each) for at, (code, binary, each) in compiled.items()})
-        except Exception as error:
+            with contextlib.closing(Worker()) as self._worker:
+                compiled = {} if self._is_cancelled else self._worker.call(specialize, self._request)
+            self._adopt({at: (self._loaded(code, binary), each) for at, (code, binary, each) in compiled.items()})
+        except (OSError, TileweldError) as error:
             log.log(logging.DEBUG if self._is_cancelled else logging.INFO, "A shape wasn't specialized: %s", error)
         finally:
             Job.running = None
-
-    def _compiled(self) -> dict[int, tuple[Code, bytes | None, Schedule]]:
-        if getattr(sys, "frozen", False) or not Path(sys.executable).name.lower().startswith("python"):
-            raise OSError(f"{sys.executable} is no Python interpreter")
-        message, pipe = pickle.dumps(self._request), subprocess.PIPE
-        command = [sys.executable, "-P", "-m", "tileweld.compiler.specializing"]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        # In a session of its own, it doesn't get the terminal's Ctrl-C.
-        with subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, start_new_session=True
-        ) as child:
-            self._child = child
-            if self._is_cancelled:
-                child.kill()
-            answer, errors = child.communicate(message)
-        if child.returncode:
-            raise OSError(errors.decode(errors="replace").strip().rpartition("\n")[2])
-        return pickle.loads(answer)
 
     def _loaded(self, code: Code, binary: bytes | None) -> Built:
         with self._loading:

@@ -75,8 +75,17 @@ class KernelCompiler:
     def submit(self, work: Callable[..., Any], *args: Any) -> Future[Any]:
         return self._pool.submit(work, *args)
 
-    def build(self, group: Group, schedule: kernels.Schedule) -> Future[tuple[Built, bool]]:
-        """Starts on a kernel. The future also tells whether the program cache had it."""
+    def lowered(self, group: Group, schedule: kernels.Schedule) -> Code | None:
+        """None if the program cache has it."""
+        key = self.key(group.body.text, schedule.to_json())
+        if self.cache and self.cache.path(key).exists():
+            return None
+        return self._lower(key, device_blueprint(group, schedule, self.device))
+
+    def build(self, group: Group, schedule: kernels.Schedule, code: Code | None = None) -> Future[tuple[Built, bool]]:
+        """Starts on a kernel, whose code may be at hand. The future also tells whether the program cache had it."""
+        if code is not None:
+            return self.submit(self._compile, code, group.name)
         lowered = partial(device_blueprint, group, schedule, self.device)
         return self.kernel(group.name, lowered, group.body.text, schedule.to_json())
 

@@ -1,26 +1,35 @@
-"""The process that `background.py` starts. It reads a request, and writes the kernels for its lengths."""
+"""What the process that `background.py` starts does: it compiles a general variant's kernels for exact lengths."""
 
-import contextlib
 import os
-import pickle
-import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from tileweld import kernels
-from tileweld.compiler.background import Request
+from tileweld.blueprint.capabilities import Capabilities
 from tileweld.compiler.codegen import KernelCompiler
 from tileweld.compiler.fingerprint import toolchain
 from tileweld.executable import Code
 from tileweld.fusion import Body, Group
 from tileweld.fusion.body import Parameter
 from tileweld.graph.primitives import Iota
-from tileweld.graph.sizes import is_fixed
+from tileweld.graph.sizes import Lengths, is_fixed
 from tileweld.kernels import Schedule
 from tileweld.runtime.selection import select
 from tileweld.runtime.session import Built
+
+
+class Request(NamedTuple):
+    backend: str
+    device: int
+    capabilities: Capabilities
+    toolchain: str
+    cache: bool
+    lengths: Lengths
+    #: By a dispatch's number.
+    kernels: Mapping[int, tuple[Group, Schedule]]
 
 
 def _may_fold_differently(general: Body, exact: Body) -> bool:
@@ -52,7 +61,10 @@ def _launch_once(compiler: KernelCompiler, group: Group, built: Built) -> None:
     session.synchronize()
 
 
-def _specialize(request: Request) -> dict[int, tuple[Code, bytes | None, Schedule]]:
+def specialize(request: Request) -> dict[int, tuple[Code, bytes | None, Schedule]]:
+    """By a dispatch's number: its code, the driver's binary, and its schedule. Any that is left out stays general."""
+    if hasattr(os, "nice"):
+        os.nice(10)
     device = select(request.backend, request.device).with_capabilities(request.capabilities)
     if toolchain(device) != request.toolchain:
         raise OSError("another process finds another device, or other code")
@@ -71,13 +83,3 @@ def _specialize(request: Request) -> dict[int, tuple[Code, bytes | None, Schedul
                 done[recipe] = built.code, compiler.session.open().binary(built.handle), best
     recipes = {number: (group.body, schedule) for number, (group, schedule) in request.kernels.items()}
     return {number: done[recipe] for number, recipe in recipes.items() if recipe in done}
-
-
-if __name__ == "__main__":
-    with contextlib.suppress(AttributeError):
-        os.nice(10)
-    # Drivers and plugins may print.
-    answer = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    with answer:
-        pickle.dump(_specialize(pickle.load(sys.stdin.buffer)), answer)

@@ -24,6 +24,11 @@ def _key(group: Group, compiler: KernelCompiler) -> str:
     return compiler.key(group.body.text, "default", group.body.tier)
 
 
+def was_stepped_down(group: Group, compiler: KernelCompiler) -> bool:
+    """In this process."""
+    return _key(group, compiler) in compiler.session.probed
+
+
 def default_schedule(group: Group, compiler: KernelCompiler) -> tuple[Schedule, bool]:
     """Also tells whether it was stepped down to before."""
     key = _key(group, compiler)

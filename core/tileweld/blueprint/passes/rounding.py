@@ -30,6 +30,8 @@ class _Pinner(Rewriter):
                 if op != "fma" or any(isinstance(factor, ir.Const) for factor in args[:2]):
                     self.values[result] = self.k.let(op, result.type, *map(self._pinned, args))
                     return
+            case ir.Read(ir.Value(_, ir.Type("f32")) as result):
+                self.rounded.add(result)  # A compiler that finds a 0 in a variable may take its product for 0.
         super().rewrite(statement)
 
     def _pinned(self, old: ir.Operand) -> ir.Operand:

@@ -17,7 +17,7 @@ from tileweld.blueprint.sampler import pack
 from tileweld.dtypes import FLOAT16, FLOAT32
 from tileweld.fusion.body import Body, BodyStep, Literal
 from tileweld.graph.primitives import Attention, Cast, Elementwise
-from tileweld.graph.sizes import common_factor, typical
+from tileweld.graph.sizes import Size, common_factor, typical
 from tileweld.kernels.casts import cast
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
 from tileweld.kernels.operand import Address, masked_address
@@ -26,6 +26,13 @@ from tileweld.kernels.schedule import ceil_div, dividing_power
 
 #: Float16 elements in the 16 bytes that go to a matrix unit at a time.
 PER_CHUNK = 8
+#: A symbolic number of queries, or of keys, counts as at least this.
+_LEAST_USUAL = 128
+
+
+def _usual(size: int) -> int:
+    """Tall tiles lose little on a short sequence, and short ones much on a long one."""
+    return min(max(typical(size), _LEAST_USUAL), size.high) if isinstance(size, Size) else size
 
 
 class AttentionProblem:
@@ -45,9 +52,8 @@ class AttentionProblem:
     def typical(self) -> AttentionProblem:
         """With numbers for its symbolic sizes, to choose a schedule by."""
         numbered = copy.copy(self)
-        numbered.matrices, numbered.rows, numbered.keys = (
-            max(1, typical(n)) for n in (self.matrices, self.rows, self.keys)
-        )
+        numbered.rows, numbered.keys = (_usual(size) for size in (self.rows, self.keys))
+        numbered.matrices = max(1, typical(self.matrices * self.rows) // numbered.rows)
         return numbered
 
     def _shares(self, count: int) -> bool:

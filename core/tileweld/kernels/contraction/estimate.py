@@ -12,7 +12,7 @@ from tileweld.blueprint.capabilities import Capabilities, fragment_shape
 from tileweld.blueprint.warpgroups import ROWS
 from tileweld.fusion.body import Parameter
 from tileweld.fusion.deferral import cost
-from tileweld.graph.sizes import typical
+from tileweld.graph.sizes import is_fixed, typical
 from tileweld.kernels.contraction import costs, fragments, tiled, warpgroups
 from tileweld.kernels.contraction.matrices import tile_count
 from tileweld.kernels.contraction.problem import GemmProblem, Side
@@ -51,6 +51,7 @@ class Estimator:
     def __init__(self, problems: Sequence[GemmProblem], capabilities: Capabilities) -> None:
         self.problems, self.problem, self.capabilities = problems, (problem := problems[0]), capabilities
         body, self.size = problem.body, problem.element.itemsize
+        self._varies = not is_fixed(problem.root.size)
         self.shape = fragment_shape(problem.element, capabilities)
         self.asynchronous = fragments.copies_asynchronously(problem, capabilities)
         reads = [step.op for step in body.steps if isinstance(step.op, Parameter) and step.size == problem.root.size]
@@ -88,8 +89,11 @@ class Estimator:
         limits = (_REGISTERS / (min(registers, 256) * workgroup), _INVOCATIONS / workgroup, _WORKGROUPS)
         return max(1, int(min(*limits, self.capabilities.unit_memory / (memory + 1))))
 
-    def _rounds(self, groups: int, together: int) -> tuple[int, float]:
+    def _rounds(self, groups: int, together: int) -> tuple[float, float]:
         """Workgroups on the busiest compute unit, and the number of waves in which they run."""
+        if self._varies:  # On average, half of the last round is idle. An exact fit at one length means nothing.
+            each = max(1.0, groups / self.capabilities.compute_units + 0.5)
+            return each, max(1, each / together + 0.25 * (together > 1))
         each = ceil_div(groups, self.capabilities.compute_units)
         return each, (ceil_div(each, together) + max(1, each / together)) / 2
 
