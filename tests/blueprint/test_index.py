@@ -1,6 +1,8 @@
 """Symbolic indices against Python's own integers."""
 
+import contextlib
 import itertools
+import math
 import random
 
 import numpy as np
@@ -8,21 +10,24 @@ import pytest
 
 from tileweld.blueprint.index import Atom, Index, ravel, unravel
 from tileweld.blueprint.ir import I32, Value
+from tileweld.errors import LimitError
+from tileweld.graph.sizes import unknown, value_of
 
 
 def symbol(number, size):
     return Index.of(Atom("value", 0, size - 1, value=Value(number, I32)))
 
 
-def evaluate(index, values):
-    total = index.offset
-    for atom, factor in index.terms:
+def evaluate(index, values, lengths=None):
+    total = value_of(index.offset, lengths)
+    for atom, size in index.terms:
+        factor, divisor = value_of(size, lengths), value_of(atom.divisor, lengths)
         if atom.inner is None:
             total = total + factor * values[atom.value.id if atom.value else "lane"]
         else:
-            inner = evaluate(atom.inner, values)
+            inner = evaluate(atom.inner, values, lengths)
             assert np.all(inner >= 0), "generated code divides without a sign"
-            total = total + factor * (inner // atom.divisor if atom.kind == "div" else inner % atom.divisor)
+            total = total + factor * (inner // divisor if atom.kind == "div" else inner % divisor)
     return total
 
 
@@ -51,6 +56,37 @@ def test_any_expression_keeps_its_value_and_its_bounds(seed):
             assert index.low <= want.min() and want.max() <= index.high, index
             assert np.array_equal((evaluate(index.at_lane(1), values) + 0 * want)[..., 1], want[..., 1]), index
             pool.append((index, want))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_chain_of_views_with_symbolic_sizes_is_right_at_every_length(seed):
+    rng, (n, m) = random.Random(seed), (unknown(name, 1, 999, 50, slot) for slot, name in enumerate("nm"))
+    checked = 0
+    for _ in range(60):
+        factors = [n, m, rng.choice((n + 1, (m + 1) // 2, 1)), 2, rng.choice((1, 2, 3))]
+        index, views = symbol(1, math.prod(factors)), []
+        with contextlib.suppress(LimitError):  # Such a kernel is compiled for exact shapes.
+            for _ in range(3):
+                rng.shuffle(factors)
+                shape = [
+                    math.prod(factors[a:b]) for a, b in itertools.pairwise([0, *sorted(rng.sample(range(5), 2)), 5])
+                ]
+                order, flipped = rng.sample(range(3), 3), rng.randrange(4)
+                places = [*unravel(index, shape)]
+                places = [Index(shape[at] - 1) - places[at] if at == flipped else places[at] for at in order]
+                index = ravel(places, [shape[at] for at in order])
+                views.append((shape, order, flipped))
+            for lengths in ({"n": 1, "m": 1}, {"n": 4, "m": 4}, {"n": 1, "m": 6}, {"n": 7, "m": 3}):
+                want = positions = np.arange(value_of(math.prod(factors), lengths))
+                for shape, order, flipped in views:
+                    sizes = [value_of(size, lengths) for size in shape]
+                    places = np.unravel_index(want, sizes)
+                    places = [sizes[at] - 1 - places[at] if at == flipped else places[at] for at in order]
+                    want = np.ravel_multi_index(places, [sizes[at] for at in order])
+                assert np.array_equal(evaluate(index, {1: positions}, lengths), want), (index, lengths)
+                assert value_of(index.low, lengths) <= 0 and want.max() <= value_of(index.high, lengths), index
+            checked += 1
+    assert checked > 50
 
 
 @pytest.mark.parametrize("shape", [*itertools.permutations((4, 3, 5)), (2, 1, 6, 1, 5), (60,), (1, 30, 2)])

@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 from onnxruntime.capi import onnxruntime_pybind11_state as refusals
 
 import tileweld as tw
-from support.differential import seeds
+from support.differential import seeds, specialize
 from support.onnx_cases import model, onnxruntime_run
 from support.random_programs import RandomProgram, assert_close
 
@@ -145,7 +145,9 @@ def test_a_model_gives_what_onnx_runtime_gives(seed, backend, poisoned, record_p
             break
     assert len(cases) > 3
     with tw.load(source, backend) as loaded:
-        for pair, wanted in cases:
+        for number, (pair, wanted) in enumerate(cases):
+            if number == 2 and seed % 5 == 0:
+                specialize(functools.partial(loaded.run, program.feeds(*pair)))
             for name, got in loaded.run(program.feeds(*pair), to_host=bool(seed % 2)).items():
                 assert_close(got, wanted[name], f"{name} at {pair} of {program}")
     record_property("cases", len(cases))

@@ -235,6 +235,29 @@ def test_ten_thousand_runs_leave_memory_flat(backend):
     assert spy.calls["allocate"] <= 5 and heap < 64 << 10 and native < 4 << 20
 
 
+@always_on("vulkan-direct")
+def test_a_thousand_shapes_leave_memory_flat(backend):
+    spy, device = spied(inner=backend)
+    graph, x = tw.Graph(), seeded(60, 60, 4)
+    rows = graph.input("x", (tw.Dim("batch", 99), tw.Dim("length", 99), 4))
+    graph.output("y", tw.cumsum(rows @ WEIGHTS[0][:4], 0) + tw.max(rows @ WEIGHTS[0][3:], 1, keepdims=True))
+    program = tw.compile(graph, device=device)
+    pairs = iter(np.random.default_rng(0).permutation([*itertools.product(range(1, 61), repeat=2)]))
+    program.run({"x": x})
+    lowered, most = spy.calls["lower"], spy.live_bytes
+
+    def work(turn):
+        batch, length = next(pairs)
+        program.run({"x": x[:batch, :length]}, to_host=turn % 2 == 0)
+
+    for turn in range(300):
+        work(turn)
+    held = len(gc.get_objects())
+    native = growth(work, 0, 1000)[1]
+    assert len(spy.recordings) <= 2 * 64 and spy.calls["lower"] == lowered and spy.live_bytes <= 8 * most
+    assert len(gc.get_objects()) < held + 2000 and native < 4 << 20
+
+
 # PoCL takes some tens of milliseconds to load each kernel.
 @always_on("vulkan", "vulkan-direct")
 def test_compiling_and_dropping_leaves_memory_flat(backend):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from support.sweeps import BACKENDS
+from tileweld.compiler.background import Job
 from tileweld.runtime import general
 from tileweld.runtime.session import Session
 
@@ -25,6 +26,20 @@ def seeds(quick, full):
 def _backend(number):
     # OpenCL's CPU drivers take the longest to compile.
     return (*BACKENDS, *["vulkan-direct"] * 3)[number % 6]
+
+
+def settle():
+    """Waits until nothing is being specialized."""
+    if job := Job.running:
+        job.wait()
+
+
+def specialize(run):
+    """Repeats a run until its shape counts as a frequent one, and waits for its kernels."""
+    settle()
+    for _ in range(8):
+        run()
+    settle()
 
 
 @pytest.fixture

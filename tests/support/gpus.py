@@ -13,6 +13,7 @@ BASELINE = Capabilities(
     max_groups=65535,
     max_buffers=4,
     vector_width=4,
+    live_sizes=True,
 )
 LARGE = Capabilities(
     kind="gpu",
@@ -27,6 +28,7 @@ LARGE = Capabilities(
     subgroup_size=32,
     fragments=(FragmentShape("f16", 16, 16, 16), FragmentShape("i8", 16, 16, 32), FragmentShape("u8", 16, 16, 32)),
     async_copy=True,
+    live_sizes=True,
 )
 WIDE_SUBGROUPS = replace(
     LARGE,

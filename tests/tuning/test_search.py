@@ -201,3 +201,21 @@ def test_tuning_an_odd_sized_product_on_a_real_clock(backend, monkeypatch, caplo
     (result,) = TuningStore().results()
     assert isinstance(result, TuningResult) and len(result.tried) == 3 and 0 < result.seconds <= result.default_seconds
     assert "wrong result" not in caplog.text
+
+
+def test_a_kernel_with_lengths_is_tuned_for_all_of_them(monkeypatch, caplog):
+    monkeypatch.setitem(search.MODES, "rapid", Mode(3, 600))
+    spy, device = spied()
+    graph = layers(WEIGHTS, rows=tw.Dim("rows", 300))
+    times = itertools.count(1000, -1)
+    spy.clock = lambda _, launches: Timing((seconds := 0.9 ** -next(times)) * len(launches), (seconds,) * len(launches))
+    tw.compile(graph, device=device, tune="rapid").run({"x": X})
+    (result,) = TuningStore().results()
+    assert len(result.tried) == 3 and "wrong result" not in caplog.text
+
+    timed, program = spy.calls["time"], tw.compile(graph, device=device)
+    for rows in (30, 2, 257):
+        x = seeded(rows, 40)
+        np.testing.assert_array_equal(program.run({"x": x})["y"], layers_reference(x, WEIGHTS))
+        assert program.kernels[0].schedule.to_json() == result.schedule
+    assert spy.calls["time"] == timed

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from tileweld.api import compile
 from tileweld.conformance.bounds import exact
@@ -57,6 +58,24 @@ def _lengths(trial: Trial, lengths: tuple[int, ...], precision: str = "float32",
             _check(trial, f"The sums over {length}", got["y"], want, precision)
             joined = np.concatenate([shares[:, -1:], shares], 1)
             trial.check(f"The {length} shares", got["z"].numpy(), exact(joined).widen(0, _SHARE[precision] * joined))
+
+
+def _images(trial: Trial, precision: str) -> None:
+    """The batch, the height and the width change together, and the last product is as deep as an image is large."""
+    graph, filters = Graph(), _values(trial, (16, 3, 3, 8)) / 8
+    x = graph.input("x", (Dim("batch", 9), Dim("height", 99), Dim("width", 99), 8))
+    y = graph.output("y", ops.max_pool(ops.conv2d(x, filters, padding=1), 2, 2))
+    pixels = ops.reshape(y, (y.shape[0], y.shape[1] * y.shape[2], 16))
+    graph.output("z", ops.permute(pixels, (0, 2, 1)) @ pixels)
+    with _compiled(trial, graph, precision) as program:
+        for batch, height, width in ((2, 22, 17), (1, 5, 9), (3, 18, 31), (1, 2, 2)):
+            given = _values(trial, (batch, height, width, 8))
+            got = program.run({"x": given})
+            padded = np.pad(given.astype(np.float64), [(0, 0), (1, 1), (1, 1), (0, 0)])
+            sums = np.einsum("nhwcij,oijc->nhwo", sliding_window_view(padded, (3, 3), (1, 2)), filters)
+            pooled = sliding_window_view(sums, (2, 2), (1, 2))[:, ::2, ::2].max((4, 5))
+            _check(trial, f"The pooled {height} by {width}", got["y"], pooled, precision)
+            _check(trial, "Their products", got["z"], np.einsum("nhwa,nhwb->nab", pooled, pooled), precision)
 
 
 def _cache(trial: Trial, dtype: str, axis: int) -> None:
@@ -190,6 +209,7 @@ def cases() -> Iterator[Case]:
     for dtype in _SHARE:
         attention = bind(_attention, dtype=dtype)
         bodies |= {
+            f"lengths/images/{dtype}": bind(_images, precision=dtype),
             f"attention/ragged/{dtype}": bind(attention, sizes=(3, 3, 37, 131, 10, 7), mask="bias"),
             f"attention/causal/{dtype}": bind(attention, sizes=(4, 2, 150, 171, 32, 32), causal=True),
             f"attention/masked_row/{dtype}": bind(attention, sizes=(2, 1, 33, 66, 16, 24), mask="bool"),

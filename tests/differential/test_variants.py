@@ -1,7 +1,9 @@
-"""Each result at a bucket is that of the same graph compiled for its exact shapes."""
+"""A general variant gives what the same graph gives for exact shapes, and the same bits once it is specialized."""
+
+import numpy as np
 
 import tileweld as tw
-from support.differential import seeds
+from support.differential import seeds, specialize
 from support.random_programs import RandomProgram, assert_close
 
 DIMS = tw.Dim("n", max=300), tw.Dim("m", max=40)
@@ -30,7 +32,7 @@ def takes(graph, feeds):
 
 
 @seeds(quick=3, full=150)
-def test_a_bucket_gives_what_the_exact_shapes_give(seed, backend, poisoned, record_property):
+def test_a_general_variant_gives_what_the_exact_shapes_give(seed, backend, poisoned, record_property):
     program, graph, lengths = usable(seed)
     with tw.compile(graph, backend) as varying:
         for n, m in lengths:
@@ -39,4 +41,18 @@ def test_a_bucket_gives_what_the_exact_shapes_give(seed, backend, poisoned, reco
                 wanted = exact.run(feeds)
             for name, got in varying.run(feeds, to_host=bool(seed % 2)).items():
                 assert_close(got, wanted[name], f"{name} at {n}, {m} of {program}")
+    record_property("cases", len(lengths))
+
+
+@seeds(quick=2, full=90)
+def test_specializing_changes_no_bit(seed, backend, poisoned, record_property):
+    program, graph, lengths = usable(5000 + seed)
+    series = [program.feeds(*pair) for pair in lengths]
+    with tw.compile(graph, backend) as varying:
+        before = [varying.run(feeds) for feeds in series]
+        for feeds in series[seed % 3 :: 3]:
+            specialize(lambda feeds=feeds: varying.run(feeds))
+        for pair, feeds, wanted in zip(lengths, series, before, strict=True):
+            for name, got in varying.run(feeds, to_host=bool(seed % 2)).items():
+                assert np.asarray(got).tobytes() == wanted[name].tobytes(), f"{name} at {pair} of {program}"
     record_property("cases", len(lengths))
