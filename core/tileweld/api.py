@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tileweld.errors import ModelError, TileweldError
-from tileweld.graph import Graph
+from tileweld.frontends.common.contents import Contents
 from tileweld.graph.sizes import is_fixed
 from tileweld.graph.tensor import LENGTHS, Computation
 from tileweld.runtime import Device, Program
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from tileweld.frontends.common.source import Source
-    from tileweld.frontends.onnx.contents import Contents
+    from tileweld.graph.graph import Graph
     from tileweld.model import Model
 
 OPTIONS = ("backend", "device", "precision", "tune", "fuse", "cache")
@@ -56,6 +56,7 @@ def compile(
     """
     from tileweld.compiler.tuning.search import Tuner
     from tileweld.compiler.tuning.store import TuningStore
+    from tileweld.graph.graph import Graph
     from tileweld.model.programs import program_of
     from tileweld.model.symbolic import SymbolicProgram
 
@@ -103,14 +104,13 @@ def load(
 
 
 def contents_of(source: Any) -> Contents | None:
-    """None for what the program cache doesn't keep: PyTorch's models, and those that are larger than it."""
+    """None for what the program cache doesn't keep: an ExportedProgram, and a model that is larger than it."""
     from tileweld.compiler.cache import cache_limit
-    from tileweld.frontends.onnx.contents import Contents
 
     if isinstance(source, Contents):
         return source
     if isinstance(source, str | os.PathLike):
-        return None if Path(source).suffix.lower() == ".pt2" else Contents.of(Path(source), cache_limit())
+        return Contents.of(Path(source), cache_limit())
     if isinstance(source, bytes | bytearray | memoryview):
         return Contents.of(bytes(source), cache_limit())
     if type(source).__name__ == "ModelProto":
@@ -125,12 +125,16 @@ def _read_through_cache(contents: Contents, exact: bool) -> tuple[Source, tuple[
     from tileweld.compiler.cache import cache_limit
     from tileweld.compiler.fingerprint import digest, readers
     from tileweld.compiler.programs import ProgramCache
-    from tileweld.frontends.onnx.deferred import DeferredSource, Outline, parse
+    from tileweld.frontends.common.deferred import DeferredSource, Outline
 
-    cache, key = ProgramCache(), digest("outline", contents.digest, exact, readers())
+    cache, key = (
+        ProgramCache(),
+        digest("outline", contents.digest, exact, readers("torch" if _is_pt2(contents.path) else "onnx")),
+    )
+    parse = functools.partial(_read, exact=exact)
     if isinstance(outline := cache.load(key), Outline) and outline.holds_for(contents):
-        return DeferredSource(outline, contents, exact), (key, outline.external_digest)
-    source = parse(contents, exact)
+        return DeferredSource(outline, contents, parse), (key, outline.external_digest)
+    source = parse(contents)
     if contents.size + sum(piece.size for piece in contents.pieces) > cache_limit():
         return source, None
     cache.save(key, outline := Outline.of(source, contents))
@@ -147,21 +151,25 @@ def dynamic_steps() -> AbstractContextManager[None]:
     return recurrences.dynamic_steps()
 
 
+def _is_pt2(path: Any) -> bool:
+    return isinstance(path, str | os.PathLike) and Path(path).suffix.lower() == ".pt2"
+
+
 def _read(source: Any, exact: bool) -> Source:
     """Unless `exact`, float64 is narrowed."""
     kinds = {kind.__name__ for kind in type(source).__mro__ if kind.__module__.partition(".")[0] == "torch"}
-    is_path = isinstance(source, str | os.PathLike)
-    if "ExportedProgram" in kinds or (is_path and Path(source).suffix.lower() == ".pt2"):
+    contents = source if isinstance(source, Contents) else None
+    path: Any = contents.path if contents else source
+    if "ExportedProgram" in kinds or _is_pt2(path):
         if importlib.util.find_spec("torch") is None:
-            raise ModelError(f"Reading {os.fspath(source)!r} needs PyTorch. Install it, or Tileweld's extra 'torch'")
+            raise ModelError(f"Reading {os.fspath(path)!r} needs PyTorch. Install it, or Tileweld's extra 'torch'")
         from tileweld.frontends.torch import exported
 
-        return exported.read_file(Path(source), exact) if is_path else exported.read_program(source, exact)
-    if (
-        is_path
-        or isinstance(source, bytes | bytearray | memoryview)
-        or type(source).__name__ in ("ModelProto", "Contents")
-    ):
+        return (
+            exported.read_file(Path(path), exact, contents) if _is_pt2(path) else exported.read_program(source, exact)
+        )
+    is_bytes = isinstance(source, bytes | bytearray | memoryview)
+    if contents or is_bytes or isinstance(source, str | os.PathLike) or type(source).__name__ == "ModelProto":
         from tileweld.frontends.onnx.source import read
 
         return read(source, exact)

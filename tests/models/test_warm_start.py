@@ -11,6 +11,7 @@ import zipfile
 import numpy as np
 import onnx
 import pytest
+from onnx import helper
 
 import tileweld as tw
 from support.onnx_cases import model, node, relative_error
@@ -74,7 +75,7 @@ loaded, session = tw.load("model.onnx"), ort.InferenceSession("model.onnx")
 results = [loaded.run({"x": x[:n]})["y"] for n in (5, 3, 4)] + session.run([session.get_outputs()[0].name], {"x": x})
 assert not main(["run", "model.onnx", "--input", "x.npy"])
 np.save("y.npy", np.concatenate(results))
-print([name for name in ("onnx", "tileweld.fusion", "tileweld.kernels") if name in sys.modules])
+print([name for name in ("onnx", "tileweld.graph.ops", "tileweld.fusion", "tileweld.kernels") if name in sys.modules])
 """
 
 
@@ -199,6 +200,33 @@ def test_a_tuning_result_counts_only_for_its_own_kernel(path, compiles):
 
     tune("the first result of all")
     assert tune("another model's") == 0 and tune(driver.plan_of(program).groups[0].body.key) == 1
+
+
+def test_the_stages_of_a_model_with_graph_breaks_are_loaded(compiles, monkeypatch):
+    def branch(op_type):
+        """The two differ in nothing but their operator."""
+        return helper.make_graph([node(op_type, "picked", "a")], "branch", [], [onnx.ValueInfoProto(name="a")])
+
+    nodes = [
+        *(node("MatMul", "x w", "product"), node("ReduceSum", "product", "total", keepdims=0)),
+        *(node("Greater", "product zero", "mask"), node("NonZero", "mask", "at"), node("Transpose", "at", "pairs")),
+        *(node("GatherND", "product pairs", "picked"), node("Greater", "total zero", "positive")),
+        node("If", "positive", then_branch=branch("Sqrt"), else_branch=branch("Neg")),
+    ]
+    source = model(nodes, {"x": (np.float32, ("n", 97))}, {"w": W, "zero": np.float32(0)})
+
+    def run():
+        with tw.load(source, BACKEND) as loaded:
+            for x in (sign * seeded(length, 97) for length in (5, 3, 4) for sign in (1, -1)):
+                product = x.astype(float) @ W
+                want = np.sqrt(product[product > 0]) if product.sum() > 0 else -product[product > 0]
+                assert relative_error(loaded.run({"x": x})["y"], want) < 1e-4
+
+    run()
+    compiles.clear()
+    monkeypatch.setattr(variants, "traced", None)
+    run()
+    assert not compiles
 
 
 def test_an_int64_beyond_one_word_meets_no_narrow_program(compiles):

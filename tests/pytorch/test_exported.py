@@ -29,6 +29,19 @@ def exported():
     return module, torch.export.export(module, example, dynamic_shapes=({1: length}, None))
 
 
+def test_a_file_that_the_cache_knows_is_not_read_by_pytorch(exported, tmp_path, monkeypatch):
+    module, program = exported
+    torch.export.save(program, path := tmp_path / "model.pt2")
+    monkeypatch.setenv("TILEWELD_CACHE_DIR", str(tmp_path / "cache"))
+    for lengths in ((6, 9), (6, 23, 4)):
+        with tw.load(path, "vulkan-direct") as model:
+            for length in lengths:
+                tokens, scale = torch.randint(50, (2, length)), torch.randn(16)
+                got = model.run({"tokens": tokens.numpy(), "scale": scale.numpy()}).values()
+                assert error([*map(torch.from_numpy, got)], in_float64(module, tokens, scale)) < 1e-5
+        monkeypatch.setattr(torch.export, "load", None)
+
+
 @pytest.mark.parametrize("way", ["program", "file", "pickle"])
 def test_inputs_by_name_and_outputs_in_order(exported, way, tmp_path):
     module, program = exported

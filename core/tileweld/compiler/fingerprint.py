@@ -53,21 +53,21 @@ def toolchain(device: Device) -> str:
     )
 
 
-def readers() -> str:
-    """Changes with all that turns an ONNX file into a graph: Tileweld, plugins' converters, onnx and NumPy."""
+def readers(package: str) -> str:
+    """Changes with all that turns a file into a graph: Tileweld, plugins' converters, NumPy, and onnx or torch."""
     converters = {repr(key): getattr(each, "func", each) for key, each in registry().converters.items()}
     names = {key: getattr(each, "__qualname__", "") for key, each in converters.items()}
-    return digest(__version__, np.__version__, _onnx_release(), names, _sources(converters.values()))
+    return digest(__version__, np.__version__, package, _release(package), names, _sources(converters.values()))
 
 
 @functools.cache
-def _onnx_release() -> str:
-    """Importing onnx to ask would take longer than the rest of a warm start."""
-    with contextlib.suppress(OSError):
-        if (spec := importlib.util.find_spec("onnx")) and spec.origin:
-            package = Path(spec.origin).parent
-            installed = sorted(path.name for path in package.parent.glob("onnx[-_]*.dist-info"))
-            return digest(installed, (package / "version.py").read_text("utf-8"))
+def _release(package: str) -> str:
+    """Importing it to ask would take longer than the rest of a warm start."""
+    with contextlib.suppress(OSError, ValueError):
+        if (spec := importlib.util.find_spec(package)) and spec.origin:
+            folder = Path(spec.origin).parent
+            installed = sorted(path.name for path in folder.parent.glob(f"{package}[-_]*.dist-info"))
+            return digest(installed, [path.read_text("utf-8") for path in folder.glob("version.py")])
     return ""
 
 

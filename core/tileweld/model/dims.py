@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from tileweld.frontends.common.source import Shapes, Source, TensorInfo, Values
-from tileweld.graph.lengths import appends
 from tileweld.graph.sizes import MAX_LENGTH, Guard, Size, is_fixed, unknown, unknowns, value_of
 from tileweld.graph.tensor import MAX_RANK, Computation, Shape
 
@@ -169,6 +168,8 @@ class _OfAxes(History):
 
 def with_cache_totals(computation: Computation) -> Computation:
     """A Dim that is as long as a KV cache will be, as a mask's is, then shares its buckets. A guard says that it is."""
+    from tileweld.graph.lengths import appends  # It imports the operators, which a warm start does without.
+
     dims = set(unknowns(*(size for x in computation.inputs.values() for size in x.shape)))
     examples, guards = {dim.name: dim.example for dim in dims}, dict(computation.guards)
     for total in {x.shape[axis] for x, _, axis in appends(computation)}:

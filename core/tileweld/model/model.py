@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tileweld.dtypes import FLOAT32, FLOAT64
 from tileweld.errors import InputError, ModelError, TileweldError
-from tileweld.frontends.common.source import Feeds, Shapes, Source, SourceGraph, StageRunner, Values
-from tileweld.graph import Graph
+from tileweld.frontends.common.source import Feeds, Shapes, Source, Stage, StageRunner, Values
 from tileweld.graph.sizes import is_fixed
 from tileweld.graph.tensor import Array, Shape
 from tileweld.model.dims import history_of
@@ -24,6 +23,10 @@ from tileweld.runtime import Device, DeviceArray, Program
 from tileweld.runtime.feeds import check_names
 from tileweld.runtime.inputs import as_arrays
 from tileweld.runtime.selection import select
+
+if TYPE_CHECKING:
+    from tileweld.frontends.common.graph import SourceGraph
+    from tileweld.graph.graph import Graph
 
 GivenShapes = Mapping[str, Sequence[int]]
 
@@ -42,7 +45,7 @@ class Model:
         self._by_value = sorted(name for name in source.inputs if name in source.by_value)
         self._has_breaks = source.has_breaks
         self._variants = Variants(compile, device, history_of(source), store)
-        self._stages = Stages(compile, device, source.inputs)
+        self._stages = Stages(compile, device, source.inputs, functools.partial(_store_of, source, store))
 
     def run(self, feeds: Feeds | None = None, *, to_host: bool = True) -> dict[str, Any]:
         """Computes the outputs, as `Program.run` does. It compiles first if no variant serves their shapes."""
@@ -166,6 +169,10 @@ class Model:
         call = self._call(feeds, given)
         shapes, values = history_of(self._open()).with_all_open(call.shapes, call.values)
         return [] if all(is_fixed(*shape) for shape in shapes.values()) else traced(self._build, shapes, values)[1]
+
+
+def _store_of(source: Source, store: Store | None, stage: Stage) -> Store | None:
+    return store.of_stage(place) if store and (place := source.place_of(stage)) is not None else None
 
 
 def _build(source: Source, shapes: Shapes, values: Values) -> SourceGraph:

@@ -1,24 +1,36 @@
 """Runs the stages of a model with graph breaks. Each has its own variants."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tileweld.frontends.common.source import Feeds, Stage, TensorInfo, Values
-from tileweld.graph import Graph
 from tileweld.model.dims import history_of_stage
 from tileweld.model.variants import Call, Compile, Variants
 from tileweld.runtime import Device, Program
 
+if TYPE_CHECKING:
+    from tileweld.graph.graph import Graph
+    from tileweld.model.store import Store
+
 
 class Stages:
-    def __init__(self, compile: Compile, device: Callable[[], Device], inputs: Mapping[str, TensorInfo]) -> None:
+    def __init__(
+        self,
+        compile: Compile,
+        device: Callable[[], Device],
+        inputs: Mapping[str, TensorInfo],
+        store: Callable[[Stage], Store | None],
+    ) -> None:
         """`inputs` has the model's own."""
-        self._compile, self._device, self._inputs = compile, device, inputs
+        self._compile, self._device, self._inputs, self._store = compile, device, inputs, store
         self._variants: dict[Stage, Variants] = {}
 
     def variants(self, stage: Stage) -> Variants:
         if stage not in self._variants:
-            self._variants.setdefault(stage, Variants(self._compile, self._device, history_of_stage(self._inputs)))
+            variants = Variants(self._compile, self._device, history_of_stage(self._inputs), self._store(stage))
+            self._variants.setdefault(stage, variants)
         return self._variants[stage]
 
     def run(self, stage: Stage, arrays: Feeds, values: Values) -> tuple[dict[str, Any], Any]:
@@ -29,6 +41,7 @@ class Stages:
         pass
 
     def close(self) -> None:
+        self._store = lambda stage: None  # It holds the weights.
         while self._variants:
             self._variants.popitem()[1].close()
 
@@ -61,4 +74,6 @@ class RecordedStages:
         return outputs, variant.findings
 
     def note(self, step: object, breaks: Sequence[str]) -> None:
+        from tileweld.graph.graph import Graph
+
         self.runs.setdefault(step, StageRun(breaks, Graph, None, {}))

@@ -1,17 +1,21 @@
 """A graph with Dims, and the general variants that it is compiled into."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tileweld.executable import Bucket
-from tileweld.frontends.common.source import Shapes, SourceGraph, Values
-from tileweld.graph.lengths import appends, at_lengths
+from tileweld.frontends.common.source import Shapes, Values
 from tileweld.graph.measure import Measure, has_dims, nested
 from tileweld.graph.sizes import MAX_LENGTH, Guard, Size, is_fixed, unknown, unknowns, value_of
 from tileweld.graph.tensor import Computation, Shape
 from tileweld.model.dims import with_cache_totals
 
-Build = Callable[[Shapes, Values], SourceGraph]
+if TYPE_CHECKING:
+    from tileweld.frontends.common.graph import SourceGraph
+
+Build = Callable[[Shapes, Values], "SourceGraph"]
 #: By the Dim's name.
 Lengths = Mapping[str, int]
 
@@ -56,6 +60,8 @@ class Trace:
         self, computation: Computation, numbers: Mapping[str, Any] | None = None, findings: Any = None
     ) -> None:
         """`numbers` has the integers that a run is given beside its arrays, in Dims."""
+        from tileweld.graph.lengths import appends  # It imports the operators, which a warm start does without.
+
         self._computation, self.findings = computation, findings
         self.measure = Measure(computation, numbers or {})
         caches: dict[Any, Any] = {past.shape[axis]: x.shape[axis] for x, past, axis in appends(computation)}
@@ -134,6 +140,8 @@ class Trace:
 
     def general(self, ranges: Ranges, lengths: Lengths) -> Computation:
         """The graph for these ranges. Its kernels read each live Dim's length, and then each cache's capacity."""
+        from tileweld.graph.lengths import at_lengths
+
         free: dict[str, Any] = {name: lengths[name] for name in self.free}
         live = self._live(ranges)
         for slot, (name, (low, high)) in enumerate(live.items()):

@@ -1,5 +1,7 @@
 """The cache of Programs. A variant is a Program behind its guards: exact shapes, or ranges of a trace's lengths."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import logging
@@ -7,13 +9,13 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tileweld.dtypes import INT64
 from tileweld.errors import GraphError, InputError, LimitError
-from tileweld.frontends.common.source import Feeds, Shapes, SourceGraph, Values
+from tileweld.frontends.common.source import Feeds, Shapes, Values
 from tileweld.graph.sizes import Guard
 from tileweld.graph.tensor import Computation, Tensor
 from tileweld.model.dims import Guess, History
@@ -24,6 +26,9 @@ from tileweld.runtime import Device, DeviceArray, Profile, Program
 from tileweld.runtime.feeds import as_array, fits_one_word
 from tileweld.runtime.general import GeneralRun
 from tileweld.runtime.inputs import BeyondOneWord
+
+if TYPE_CHECKING:
+    from tileweld.frontends.common.graph import SourceGraph
 
 Compile = Callable[[Computation], Program]
 #: A general variant's Program, and the guards of its kernels.

@@ -11,7 +11,7 @@ from typing import Any
 from onnx import ModelProto, TensorProto, ValueInfoProto, checker, numpy_helper, shape_inference
 
 from tileweld.errors import ModelError
-from tileweld.frontends.onnx.contents import Contents
+from tileweld.frontends.common.contents import Contents
 from tileweld.frontends.onnx.files import read_model, to_array
 from tileweld.frontends.onnx.types import numpy_type
 from tileweld.ort.description import Description, ModelMetadata, NodeArg, type_string

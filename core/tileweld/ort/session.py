@@ -13,7 +13,7 @@ import numpy as np
 from tileweld.api import contents_of, load
 from tileweld.compiler.fingerprint import digest, readers
 from tileweld.compiler.programs import ProgramCache
-from tileweld.frontends.onnx.contents import Contents
+from tileweld.frontends.common.contents import Contents
 from tileweld.graph.tensor import Array
 from tileweld.ort.description import Description, ModelMetadata, NodeArg
 from tileweld.ort.errors import Fail, InvalidArgument, error, translated
@@ -51,7 +51,7 @@ class InferenceSession:
     def _load_and_describe(self, options: dict[str, Any]) -> Description:
         sizes = getattr(self._options, "_sizes", {})
         contents = contents_of(self._source) if options.get("cache", True) else None
-        key = contents and digest("description", contents.digest, readers(), repr(sorted(sizes.items())))
+        key = contents and digest("description", contents.digest, readers("onnx"), repr(sorted(sizes.items())))
         if key and isinstance(description := ProgramCache().load(key), Description):
             self._load(options, contents)
             return description

@@ -14,8 +14,8 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto, TensorProto
 
 from tileweld.errors import ModelError
+from tileweld.frontends.common.contents import LFS_POINTER, Contents, Piece, read_piece
 from tileweld.frontends.common.types import bits_of
-from tileweld.frontends.onnx.contents import LFS_POINTER, Contents, Piece, read_piece
 from tileweld.frontends.onnx.types import NAMES, numpy_type, type_name
 from tileweld.graph.tensor import Array
 

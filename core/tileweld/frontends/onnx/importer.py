@@ -9,7 +9,7 @@ import numpy as np
 
 from tileweld.dtypes import FLOAT64, INT32, INT64, UINT64, carrier
 from tileweld.errors import GraphError, InputError, ModelError
-from tileweld.frontends.common.source import building
+from tileweld.frontends.common.graph import building
 from tileweld.frontends.common.types import wrapped
 from tileweld.frontends.onnx import sizes, unsigned
 from tileweld.frontends.onnx.network import Network

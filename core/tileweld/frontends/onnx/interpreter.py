@@ -1,5 +1,6 @@
 """Runs a network that has graph breaks: its steps on the host, and between them its stages on the device."""
 
+import hashlib
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,6 +16,7 @@ from tileweld.frontends.onnx.stages import Subnetwork, stages_of
 from tileweld.graph.measure import has_dims, nested
 from tileweld.graph.sizes import Size
 from tileweld.graph.tensor import Array
+from tileweld.memo import notes_on
 
 #: Constants of up to this many elements are told apart by their values, and others by their identity.
 _SMALL = 64
@@ -42,6 +44,21 @@ class _Operand:
     key: Hashable
     #: It has only the arrays that are built in. While it lives, no other array gets their identity.
     value: OnnxValue = field(compare=False)
+
+    @property
+    def lasting(self) -> Any:
+        """As `key`, for another process."""
+        parts = [(part.name, part.dtype, part.is_input, _lasting(part)) for part in self.value.parts]
+        return self.value.items is None, parts
+
+
+def _lasting(part: OnnxValue) -> Any:
+    """A large constant is hashed once."""
+    if (array := part.array) is None or part.is_input or array.size <= _SMALL:
+        return array
+    if "digest" not in (notes := notes_on(array)):
+        notes["digest"] = hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).hexdigest()
+    return array.shape, array.dtype, notes["digest"]
 
 
 def _as_integers(array: Array) -> Array | None:

@@ -15,7 +15,7 @@ import numpy as np
 
 from tileweld.dtypes import FLOAT64, INT64, UINT32, UINT64, carrier
 from tileweld.errors import GraphError, ModelError, TileweldError
-from tileweld.frontends.common.source import SourceGraph
+from tileweld.frontends.common.graph import SourceGraph
 from tileweld.frontends.common.types import carried
 from tileweld.graph import ops
 from tileweld.graph.ops.call import apply, constant

@@ -11,9 +11,9 @@ from typing import Any
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, defs, inliner
 
 from tileweld.errors import LimitError, ModelError
+from tileweld.frontends.common.contents import Contents
 from tileweld.frontends.common.source import TensorInfo
 from tileweld.frontends.onnx import schemas
-from tileweld.frontends.onnx.contents import Contents
 from tileweld.frontends.onnx.converters import CONVERTERS
 from tileweld.frontends.onnx.files import to_array
 from tileweld.frontends.onnx.functions import FUNCTIONS, definition

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tileweld.frontends.common.contents import Contents
 from tileweld.frontends.common.source import Feeds, Shapes, Stage, StageRunner, Values
-from tileweld.frontends.onnx.contents import Contents
 from tileweld.frontends.onnx.files import read_model
 from tileweld.frontends.onnx.float64 import with_exact_float64
 from tileweld.frontends.onnx.importer import give_out, results_of

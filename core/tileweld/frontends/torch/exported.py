@@ -1,5 +1,6 @@
 """Reads an ExportedProgram, or the .pt2 file of one."""
 
+import io
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from torch._export.utils import _get_shape_env_from_gm
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from tileweld.errors import ModelError
+from tileweld.frontends.common.contents import Contents
 from tileweld.frontends.torch import reader
 from tileweld.frontends.torch.arrays import to_array
 from tileweld.frontends.torch.decompositions import decompositions
@@ -22,9 +24,10 @@ from tileweld.frontends.torch.routine import Routine
 from tileweld.frontends.torch.steps import Ref, Step
 
 
-def read_file(path: Path, exact: bool) -> Routine:
+def read_file(path: Path, exact: bool, contents: Contents | None = None) -> Routine:
+    """If the file has been read already, it takes its `contents`."""
     try:
-        with path.open("rb") as file:
+        with io.BytesIO(contents.data) if contents else path.open("rb") as file:
             program = torch.export.load(file)
     except OSError as error:
         raise ModelError(f"{str(path)!r} can't be read: {error.strerror}. Check the path") from None

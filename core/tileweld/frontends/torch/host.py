@@ -9,7 +9,7 @@ import torch
 
 from tileweld.errors import GraphError, InputError, ModelError
 from tileweld.frontends.common.partition import Partition, Piece, Place
-from tileweld.frontends.common.source import Feeds, StageRunner, TensorInfo
+from tileweld.frontends.common.source import Feeds, Stage, StageRunner, TensorInfo
 from tileweld.frontends.torch.arrays import to_array, to_tensor
 from tileweld.frontends.torch.routine import Routine
 from tileweld.frontends.torch.steps import CONVERTERS, Ref, Step, resolved
@@ -29,6 +29,9 @@ class StagedRoutine(Routine):
     stages: Sequence[Routine | _HostStep] = ()
 
     has_breaks = in_float64 = True
+
+    def place_of(self, stage: Stage) -> int | None:
+        return next((at for at, each in enumerate(self.stages) if each is stage), None)
 
     def run_stages(self, feeds: Feeds, runner: StageRunner) -> dict[str, Any]:
         scope = {**self.weights, **feeds}

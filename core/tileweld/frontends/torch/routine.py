@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.frontends.common.source import Feeds, Shapes, SourceGraph, StageRunner, TensorInfo, Values, building
+from tileweld.frontends.common.graph import SourceGraph, building
+from tileweld.frontends.common.source import Feeds, Shapes, Stage, StageRunner, TensorInfo, Values
 from tileweld.frontends.common.types import carried
 from tileweld.frontends.torch import converters  # noqa: F401
 from tileweld.frontends.torch.steps import Step, filled
@@ -51,6 +52,9 @@ class Routine:
                     tensor = result if isinstance(result, Tensor) else filled(result, info.dtype)
                 graph.typed_output(name, tensor, info.dtype)
         return graph
+
+    def place_of(self, stage: Stage) -> int | None:
+        return None
 
     def run_stages(self, feeds: Feeds, runner: StageRunner) -> dict[str, Any]:
         """It is its own one stage."""

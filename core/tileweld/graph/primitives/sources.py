@@ -132,11 +132,11 @@ def _measured(value: Array) -> Extent:
         for axis in inner:
             others = tuple(at for at in range(core.ndim) if at != axis)
             np.maximum(lines[axis], across.max(others), out=lines[axis])
-        nonzero += np.count_nonzero(sizes)
+        nonzero += int(np.count_nonzero(sizes))
         squares += _sum_of_squares(sizes.ravel(), float(peaks.max().view(dtype)), wide_room[: sizes.size])
     low, high = (float(find.reduce(ends)) for find in (np.fmin, np.fmax))
     lines = [lines[at].view(dtype).astype(FLOAT32, copy=False) for at in np.argsort(order)]
-    typical, is_sparse = math.sqrt(squares / core.size), bool(2 * nonzero <= core.size)
+    typical, is_sparse = math.sqrt(squares / core.size), 2 * nonzero <= core.size
     return Extent(low, high, float(lines[0].max()), typical, tuple(lines[: value.ndim]), is_sparse)
 
 

@@ -1,16 +1,17 @@
-"""An ONNX model that the program cache knows. It is parsed only if a graph is needed after all."""
+"""A model that the program cache knows. It is parsed only if a graph is needed after all."""
 
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tileweld.errors import ModelError
-from tileweld.frontends.common.source import Feeds, Shapes, SourceGraph, Stage, StageRunner, TensorInfo, Values
-from tileweld.frontends.onnx.contents import Contents, Piece
+from tileweld.frontends.common.contents import Contents, Piece
+from tileweld.frontends.common.source import Feeds, Shapes, Source, Stage, StageRunner, TensorInfo, Values
 
 if TYPE_CHECKING:
-    from tileweld.frontends.onnx.source import OnnxSource
+    from tileweld.frontends.common.graph import SourceGraph
 
 
 class Outline(NamedTuple):
@@ -22,16 +23,17 @@ class Outline(NamedTuple):
     by_value: frozenset[str]
     has_breaks: bool
     in_float64: bool
+    dims: Mapping[str, Any] | None
     pieces: tuple[Piece, ...]
     external_digest: str
 
     @staticmethod
-    def of(source: OnnxSource, contents: Contents) -> Outline:
+    def of(source: Source, contents: Contents) -> Outline:
         by_value = frozenset(source.inputs.keys() & source.by_value)
         optional = frozenset(source.inputs.keys() & source.optional)
         pieces = tuple(contents.pieces)
-        facts = source.inputs, source.outputs, optional, by_value, source.has_breaks, source.in_float64
-        return Outline(*facts, pieces, contents.external_digest(pieces))
+        facts = dict(source.inputs), dict(source.outputs), optional, by_value, source.has_breaks, source.in_float64
+        return Outline(*facts, source.dims, pieces, contents.external_digest(pieces))
 
     def holds_for(self, contents: Contents) -> bool:
         """Reads the external data. Parsing will tell what is wrong with any that can't be read."""
@@ -41,28 +43,25 @@ class Outline(NamedTuple):
             return False
 
 
-def parse(contents: Contents, exact: bool) -> OnnxSource:
-    from tileweld.frontends.onnx.source import read
-
-    return read(contents, exact)
+def _itself(source: Source) -> Source:
+    return source
 
 
 class DeferredSource:
-    dims = None
+    def __init__(self, outline: Outline, contents: Contents, parse: Callable[[Contents], Source]) -> None:
+        self.inputs, self.outputs, self.optional, self.by_value, self.has_breaks, self.in_float64 = outline[:6]
+        self.dims = outline.dims
+        self._held: Contents | Source = contents
+        self._parse, self._lock = parse, threading.Lock()
 
-    def __init__(self, outline: Outline, contents: Contents, exact: bool) -> None:
-        self.inputs, self.outputs, self.optional, self.by_value, self.has_breaks, self.in_float64, *_ = outline
-        self._held: Contents | OnnxSource = contents
-        self._exact, self._lock = exact, threading.Lock()
-
-    def _parsed(self) -> OnnxSource:
+    def _parsed(self) -> Source:
         with self._lock:
             if isinstance(self._held, Contents):
-                self._held = parse(self._held, self._exact)
+                self._held = self._parse(self._held)
             return self._held
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._parsed().__reduce__()
+        return _itself, (self._parsed(),)
 
     def build(self, shapes: Shapes, values: Values) -> SourceGraph:
         return self._parsed().build(shapes, values)
@@ -70,5 +69,5 @@ class DeferredSource:
     def run_stages(self, feeds: Feeds, runner: StageRunner) -> dict[str, Any]:
         return self._parsed().run_stages(feeds, runner)
 
-    def place_of(self, stage: Stage) -> tuple[int, int] | None:
+    def place_of(self, stage: Stage) -> Any:
         return self._parsed().place_of(stage)

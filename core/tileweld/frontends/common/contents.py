@@ -1,4 +1,4 @@
-"""The bytes of a model and of its external data. Reading and hashing them needs no onnx package."""
+"""The bytes of a model and of its external data. Reading and hashing them needs neither onnx nor PyTorch."""
 
 from __future__ import annotations
 
