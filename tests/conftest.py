@@ -1,5 +1,7 @@
 """What every test gets: the backends, the markers, a cache of its own, and the Vulkan validators."""
 
+import shutil
+
 import pytest
 
 from support.differential import poisoned  # noqa: F401
@@ -36,12 +38,18 @@ def pytest_collection_modifyitems(config, items):
 def _private_environment(tmp_path_factory):
     """Keeps the user's cache and choice of device out of the tests, and the tests out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TILEWELD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TILEWELD_CACHE_DIR", str(cache := tmp_path_factory.mktemp("cache")))
         patch.delenv("TILEWELD_BACKEND", raising=False)
         patch.delenv("TILEWELD_DEVICE", raising=False)
         # With its features, `vulkan` runs the kernels of `vulkan-direct`. tests/vulkan has the tests of that.
         patch.setenv("TILEWELD_VULKAN_FEATURES", "0")
-        yield
+        yield cache
+
+
+@pytest.fixture(autouse=True)
+def _no_stored_programs(_private_environment):
+    """Tests share kernels, but each compiles its own models, whichever tests came before."""
+    shutil.rmtree(_private_environment / "programs", ignore_errors=True)
 
 
 @pytest.fixture(scope="session", params=BACKENDS)
