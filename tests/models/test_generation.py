@@ -67,6 +67,15 @@ def test_the_example_and_the_exported_file_decode_as_transformers_does(small, co
     assert len(chat.program.kernels) <= 2 * 8 + 5, "products of one input share a kernel"
 
 
+def test_a_decoder_that_the_cache_knows_compiles_nothing(small, compiles):
+    folder, prompt, answer = small
+    for _ in range(2):
+        compiles.clear()
+        with tw.load(folder / "decoder.onnx", "vulkan-direct") as model:
+            assert list(islice(from_file(model, prompt), 24)) == answer[:24]
+    assert not compiles
+
+
 @pytest.mark.full
 def test_smollm2_decodes_as_transformers_does(tmp_path):
     _, prompt, answer = exported(tmp_path, generate.MODEL)
