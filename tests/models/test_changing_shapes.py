@@ -181,3 +181,47 @@ def test_random_numbers_take_a_changing_shape(compiles, poisoned):
             noise = loaded.run({"x": np.arange(n)})["y"] - np.arange(n)
             assert 0 <= noise.min() < 0.2 and 0.8 < noise.max() <= 1
     assert len(compiles) == 2
+
+
+def grouped_attention():
+    shapes = {"q": (2, "s", 32), "k": (2, "s", 16), "v": (2, "s", 16), "keys": (2, 2, "p", 8), "values": (2, 2, "p", 8)}
+    inputs = {name: (np.float32, shape) for name, shape in shapes.items()}
+    inputs |= {"last": (np.int32, (2,)), "total": (np.int32, ())}
+    attributes = {"num_heads": 4, "kv_num_heads": 2, "domain": "com.microsoft"}
+    layer = node("GroupQueryAttention", " ".join(inputs), "y new_keys new_values", **attributes)
+    return model([layer], inputs, outputs="y new_keys new_values", **{"com.microsoft": 1})
+
+
+def decoded(loaded, source, cache, last, total):
+    """One token. Gives the new cache, on the device."""
+    feeds = {name: _RANDOM.standard_normal((2, 1, n), np.float32) for name, n in {"q": 32, "k": 16, "v": 16}.items()}
+    feeds |= {"last": np.int32(last), "total": np.array(total, np.int32)}
+    wanted = onnxruntime_run(source, feeds | {name: np.asarray(x) for name, x in cache.items()})
+    got = loaded.run(feeds | cache, to_host=False)
+    np.testing.assert_allclose(got["y"], wanted["y"], 1e-4, 1e-5)
+    for name in ("new_keys", "new_values"):
+        for row, end in enumerate(last):
+            np.testing.assert_array_equal(got[name].numpy()[row, :, : end + 1], wanted[name][row, :, : end + 1])
+    return {name: got[f"new_{name}"] for name in cache}
+
+
+def test_grouped_attention_grows_its_cache_in_place_until_a_sequence_is_padded(compiles, poisoned):
+    source, blocks = grouped_attention(), []
+    cache = {name: _RANDOM.standard_normal((2, 2, 5, 8), np.float32) for name in ("keys", "values")}
+    with tw.load(source, "vulkan-direct") as loaded:
+        for held in range(5, 11):
+            cache = decoded(loaded, source, cache, [held, held], held + 1)
+            blocks.append(cache["keys"]._block)
+        assert len(compiles) == 2 and len(set(blocks[1:])) == 1
+        for held in range(11, 14):
+            cache = decoded(loaded, source, cache, [held, held - 4], held + 1)
+        assert len(compiles) == 3
+
+
+def test_grouped_attention_takes_any_length_in_a_buffer_of_one_size(compiles, poisoned):
+    source = grouped_attention()
+    cache = {name: _RANDOM.standard_normal((2, 2, 16, 8), np.float32) for name in ("keys", "values")}
+    with tw.load(source, "vulkan-direct") as loaded:
+        for held in range(5, 11):
+            cache = decoded(loaded, source, cache, [held, held - 2], held + 1)
+    assert len(compiles) == 2

@@ -15,7 +15,7 @@ import numpy as np
 
 from tileweld.dtypes import INT64
 from tileweld.errors import GraphError, InputError, LimitError
-from tileweld.frontends.common.source import Feeds, Shapes, Values
+from tileweld.frontends.common.source import WRONG_ASSUMPTION, may_assume, Feeds, Shapes, Values
 from tileweld.graph.sizes import Guard
 from tileweld.graph.tensor import Computation, Tensor
 from tileweld.model.dims import Guess, History
@@ -81,6 +81,19 @@ class Call(NamedTuple):
         graph.narrow_inputs = _are_narrow(graph.inputs, self.arrays)
         return graph
 
+    def without_assumptions(self) -> "Call":
+        """One more value keeps its variants apart from the others."""
+        build = functools.partial(_without_assumptions, self.build)
+        return self._replace(build=build, values={**self.values, WRONG_ASSUMPTION: True})
+
+
+def _without_assumptions(build: Build, shapes: Shapes, values: Values) -> SourceGraph:
+    token = may_assume.set(False)
+    try:
+        return build(shapes, {name: value for name, value in values.items() if name != WRONG_ASSUMPTION})
+    finally:
+        may_assume.reset(token)
+
 
 def _computation(build: Build, shapes: Shapes, values: Values) -> Computation:
     return build(shapes, values).computation()
@@ -99,6 +112,10 @@ def _are_narrow(inputs: Mapping[str, Tensor], arrays: Feeds) -> bool:
 
 def _takes(program: Program, arrays: Feeds) -> bool:
     return all(_fits_one_word(arrays.get(name)) for name in program._inputs.narrow)
+
+
+def _assumes(run: GeneralRun) -> bool:
+    return any(check.name == WRONG_ASSUMPTION for check in run.launcher.executable.checks)
 
 
 def _key(values: Values) -> Hashable:
@@ -126,15 +143,24 @@ class Variants:
         #: The oldest comes first, so that a shape stays with the one that first served it.
         self._general: list[General] = []
         self._lock = threading.RLock()
+        self._may_assume = True
 
     def run(self, call: Call, to_host: bool) -> tuple[dict[str, Any], Variant | GeneralRun]:
         """Gives the outputs, and what made them. It compiles first if no variant's guards hold."""
         while True:
-            found = self._find(call)
+            found = self._find(call if self._may_assume else call.without_assumptions())
             try:
-                return found.run(call.arrays, to_host), found
+                outputs = found.run(call.arrays, to_host)
+                if not to_host and isinstance(found, GeneralRun) and _assumes(found):
+                    next(iter(outputs.values()))._settle()  # Later, the run could not be repeated.
+                return outputs, found
             except BeyondOneWord:
                 self._drop(found.program)  # The next one takes any int64.
+            except InputError as error:
+                if error.args != (WRONG_ASSUMPTION,):
+                    raise
+                self._may_assume = False
+                self._drop(found.program)
 
     def exact(self, call: Call) -> Variant:
         """The variant for exactly these shapes."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -20,6 +21,11 @@ Shapes = Mapping[str, Shape]
 Values = Mapping[str, Any]
 #: Arrays by name, on the host or on the device.
 Feeds = Mapping[str, Any]
+
+#: A graph with Dims may assume what usually holds of its data, and check that with this message. If a run fails the
+#: check, the model layer builds the graph again with `may_assume` false, and repeats the run.
+WRONG_ASSUMPTION = "A general variant assumed something of its inputs that doesn't hold"
+may_assume = ContextVar("may_assume", default=True)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tileweld.graph.ops.call import axis_of, constant
 from tileweld.graph.ops.checks import required
 from tileweld.graph.ops.shapes import along, as_int32, positions
 from tileweld.graph.primitives.rules import require_rank
-from tileweld.graph.sizes import is_fixed
+from tileweld.graph.sizes import is_empty, is_fixed
 from tileweld.graph.tensor import Array, Tensor, check_table
 
 _REDUCTIONS = {"none": None, "add": "sum", "sub": "sum", "mul": "product", "max": "max", "min": "min"}
@@ -101,7 +101,7 @@ def overwritten(cache: Tensor, update: Tensor, starts: Tensor, axis: int, circul
     offsets = offsets % cache.shape[axis] if circular else offsets
     inside = (offsets >= 0) & (offsets < update.shape[axis])
     indices = ops.broadcast_to(ops.where(inside, offsets, 0), cache.shape)
-    return ops.where(inside, ops.take_along_axis(update, indices, axis), cache) if update.size else cache
+    return ops.where(inside, ops.take_along_axis(update, indices, axis), cache) if not is_empty(update.shape) else cache
 
 
 @converts("TensorScatter", lacks=one_of(mode=("linear", "circular")))

@@ -7,6 +7,7 @@ import numpy as np
 
 from tileweld.dtypes import INT32
 from tileweld.errors import GraphError
+from tileweld.frontends.common.source import WRONG_ASSUMPTION, may_assume
 from tileweld.frontends.onnx.converters.indexing import overwritten
 from tileweld.frontends.onnx.converters.layers import gemm
 from tileweld.frontends.onnx.converters.recurrent import ACTIVATIONS
@@ -20,6 +21,7 @@ from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.ops.reductions import moments, scale_and_shift
 from tileweld.graph.ops.shapes import along, as_int32, positions
 from tileweld.graph.primitives.rules import require_rank
+from tileweld.graph.sizes import is_fixed, larger
 from tileweld.graph.tensor import Tensor
 
 MS = "com.microsoft."
@@ -255,10 +257,17 @@ def _group_query(
     if local_window_size == 0:
         raise GraphError("a local_window_size of 0 leaves no key to attend to. -1 stands for no window")
     length, (total,) = q.shape[2], node.integers(6)
-    capacity, ends = max(total, node[3].shape[2] if node.has(3) else 0), ops.reshape(node[5], q.shape[0]) + 1
-    # A prompt starts at 0, and may be padded at its end.
-    starts = ends * 0 if length == total else ends - length
-    starts = required(starts, (starts >= 0) & (ends <= capacity), f"{node.info.label}: seqlens_k is out of range")
+    held, ends = node[3].shape[2] if node.has(3) else 0, ops.reshape(node[5], q.shape[0]) + 1
+    # If no sequence is padded, the new keys go at the end. That is a concatenation, which grows in place.
+    grows = may_assume.get() and not is_fixed(held) and total == held + length
+    if grows:
+        capacity = total = held + length
+        q = required(q, ops.equal(ends, total), WRONG_ASSUMPTION)
+        starts, ends = (ops.broadcast_to(constant(size, INT32), ends.shape) for size in (held, total))
+    else:
+        # A prompt starts at 0, and may be padded at its end.
+        capacity, starts = larger(total, held), ends * 0 if length == total else ends - length
+        starts = required(starts, (starts >= 0) & (ends <= capacity), f"{node.info.label}: seqlens_k is out of range")
     steps = starts[:, None] + positions(length, 0, 1)
     if do_rotary:
         turns = steps
@@ -271,6 +280,8 @@ def _group_query(
 
     def appended(new: Tensor, position: int) -> Tensor:
         past = node.get(position, new[:, :, :0])
+        if grows:
+            return ops.concat([past, new], 2)
         return overwritten(ops.pad(past, [(0, 0), (0, 0), (0, capacity - past.shape[2]), (0, 0)]), new, starts, 2)
 
     k, v, keys = appended(k, 3), appended(v, 4), positions(total, 0, 1)
@@ -279,9 +290,12 @@ def _group_query(
     scores = scores + wide(node[10])[..., :total] if node.has(10) else scores
     ages = ops.minimum(steps, ends[:, None] - 1)[:, None, :, None] - keys
     seen = ages >= 0 if causal else written
-    scores = ops.where(seen & (ages < local_window_size) if local_window_size > 0 else seen, scores, -np.inf)
+    if grows and local_window_size < 0:
+        scores = causally(scores, held) if causal else scores
+    else:
+        scores = ops.where(seen & (ages < local_window_size) if local_window_size > 0 else seen, scores, -np.inf)
     if node.has(11) or smooth_softmax == 1:
         sink = along(wide(node[11]), 1, 4) if node.has(11) else constant(0.0)
         scores = ops.concat([scores, ops.broadcast_to(sink, (*scores.shape[:3], 1))], 3)
-    values = ops.where(ops.permute(written, (0, 1, 3, 2)), wide(v[:, :, :total]), 0)
+    values = wide(v) if grows else ops.where(ops.permute(written, (0, 1, 3, 2)), wide(v[:, :, :total]), 0)
     return [narrow(_merged(ops.softmax(scores)[..., :total] @ with_heads(values, num_heads)), q.dtype), k, v]
