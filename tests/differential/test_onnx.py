@@ -118,6 +118,22 @@ class OnnxLibrary:
     def max_pool(self, lines, window, stride, padding):
         return self.node("MaxPool", lines, kernel_shape=[window], strides=[stride], pads=[padding] * 2)
 
+    def average_pool(self, lines, window, stride, padding):
+        return self.node("AveragePool", lines, kernel_shape=[window], strides=[stride], pads=[padding] * 2)
+
+    def conv_transpose(self, lines, taps, stride):
+        return self.node("ConvTranspose", lines, self.constant(taps.reshape(1, 1, -1)), strides=[stride])
+
+    def resize(self, lines, size, align_corners):
+        absent, sizes = Name(self, "", 0), self.sizes([*self.shape(lines)[:2], size])
+        mode = "align_corners" if align_corners else "half_pixel"
+        return self.node("Resize", lines, absent, absent, sizes, mode="linear", coordinate_transformation_mode=mode)
+
+    def sort(self, x, axis):
+        values = self.node("TopK", x, self.shape(x)[axis], axis=axis, largest=0)
+        self.nodes[-1].output.append(f"{values.name} places")
+        return values
+
 
 def as_onnx(program):
     lib, shapes = OnnxLibrary(), {f"x{at}": shape for at, shape in enumerate(program.layout("n", "m"))}

@@ -32,7 +32,7 @@ def pooled(x):
     return (
         functional.adaptive_avg_pool2d(x, (3, 5)),
         functional.adaptive_max_pool2d(x, (2, 3)),
-        functional.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
+        functional.avg_pool2d(x, 3, 1, 1, count_include_pad=False),
         functional.group_norm(functional.pad(x, (2, 3, 1, 0), "reflect"), 1),
     )
 

@@ -56,6 +56,18 @@ class TorchLibrary:
     def max_pool(self, lines, window, stride, padding):
         return functional.max_pool1d(lines, window, stride, padding)
 
+    def average_pool(self, lines, window, stride, padding):
+        return functional.avg_pool1d(lines, window, stride, padding, count_include_pad=False)
+
+    def conv_transpose(self, lines, taps, stride):
+        return functional.conv_transpose1d(lines, taps.reshape(1, 1, -1), stride=stride)
+
+    def resize(self, lines, size, align_corners):
+        return functional.interpolate(lines, size, mode="linear", align_corners=bool(align_corners))
+
+    def sort(self, x, axis):
+        return x.sort(axis)[0]
+
 
 def accepted(function, inputs):
     """PyTorch refuses some empty tensors, and a reflection wider than its axis."""

@@ -89,6 +89,19 @@ class GraphLibrary:
     def max_pool(self, lines, window, stride, padding):
         return tw.max_pool(lines[..., None], (1, window), (1, stride), (0, padding))[..., 0]
 
+    def average_pool(self, lines, window, stride, padding):
+        return tw.average_pool(lines[..., None], (1, window), (1, stride), (0, padding))[..., 0]
+
+    def conv_transpose(self, lines, taps, stride):
+        return tw.conv2d_transpose(lines[..., None], taps.reshape(1, 1, -1, 1), stride=(1, stride))[..., 0]
+
+    def resize(self, lines, size, align_corners):
+        coordinates = "align_corners" if align_corners else "half_pixel"
+        return tw.resize(lines, size, method="bilinear", coordinates=coordinates, axes=[2])
+
+    def sort(self, x, axis):
+        return tw.sort(x, axis)
+
 
 def _put(shape, axis, *sizes):
     return [*shape[:axis], *sizes, *shape[axis + 1 :]]
@@ -216,9 +229,13 @@ def _attend(lib, c, x, y, axis, first, second):
     return lib.matmul(lib.softmax(lib.matmul(lib.tanh(x), _swapped(lib, lib.tanh(y))), -1), y)
 
 
-def _slide(lib, c, x, y, axis, first, second):
+def _lines(lib, x):
     shape = lib.shape(x)
-    lines, stride, padding = lib.reshape(x, [math.prod(shape[:-1]), 1, shape[-1]]), 1 + c.option % 3, c.option // 6
+    return lib.reshape(x, [math.prod(shape[:-1]), 1, shape[-1]])
+
+
+def _slide(lib, c, x, y, axis, first, second):
+    lines, stride, padding = _lines(lib, x), 1 + c.option % 3, c.option // 6
     if c.k % 2:
         return lib.max_pool(lines, 3, stride, padding)
     return lib.conv(lines, c.weights[:3], stride, padding)
@@ -233,6 +250,10 @@ STEPS = {
     "softmax": lambda lib, c, x, y, axis, *_: lib.softmax(x, axis),
     "cumsum": lambda lib, c, x, y, axis, *_: lib.cumsum(lib.multiply(x, lib.constant(0.25)), axis),
     "concat": lambda lib, c, x, y, axis, *_: lib.concat([x, y, x][: 2 + c.option % 2], axis),
+    "sort": lambda lib, c, x, y, axis, *_: lib.sort(x, axis),
+    "average": lambda lib, c, x, *_: lib.average_pool(_lines(lib, x), 3, 1 + c.option % 3, 1),
+    "spread": lambda lib, c, x, *_: lib.conv_transpose(_lines(lib, x), c.weights[: 3 + c.k % 2], 1 + c.option % 3),
+    "resize": lambda lib, c, x, y, axis, first, second: lib.resize(_lines(lib, x), first + 2, c.option % 2),
     "flip": lambda lib, c, x, y, axis, *_: lib.flip(x, axis),
     "gather": lambda lib, c, x, y, axis, first, second: lib.wrapped_gather(x, lib.arange(first, second), axis),
     **{

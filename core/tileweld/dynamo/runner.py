@@ -60,6 +60,9 @@ class Runner:
         self._restless: set[int] = set()
         self._bound: dict[Hashable, _Bound] = {}
         self._lock = threading.Lock()
+        # Dynamo makes a size symbolic in a function's second graph, when it has seen that size change.
+        number = torch._guards.CompileContext.current_compile_id()
+        self._is_recompiled = bool(number and number.frame_compile_id)
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         weights = self._steady(args)
@@ -96,7 +99,9 @@ class Runner:
             routine = self._routine(watch)
             forget = functools.partial(_forget, weakref.ref(self), key)
             owners = [weakref.ref(x, forget) for x in weights]
-            variants = Variants(self._options.compile, self._options.select, history_of(routine))
+            history = history_of(routine)
+            history.has_changed = self._is_recompiled
+            variants = Variants(self._options.compile, self._options.select, history)
             self._bound[key] = bound = _Bound(routine, variants, watch, owners, streaks)
             return bound
 

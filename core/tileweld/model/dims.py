@@ -28,11 +28,15 @@ class History:
     def __init__(self) -> None:
         self._first: dict[Any, int] = {}
         self._changed: set[Any] = set()
+        #: Whether the open sizes are known to change, from calls that went elsewhere.
+        self.has_changed = False
 
     def guesses(self, shapes: Shapes, values: Values) -> tuple[list[Guess], set[str]]:
         """Takes note of a call. Gives it with ever fewer Dims, and the names of those that have changed."""
         lengths = self._lengths(shapes, values)
         self._changed.update(key for key, length in lengths.items() if self._first.setdefault(key, length) != length)
+        if self.has_changed:
+            self._changed.update(self._open(lengths))
         changed = {key for key in self._changed if lengths.get(key)}
         if not changed:
             return [], set()

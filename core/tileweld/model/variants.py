@@ -15,7 +15,7 @@ import numpy as np
 
 from tileweld.dtypes import INT64
 from tileweld.errors import GraphError, InputError, LimitError
-from tileweld.frontends.common.source import WRONG_ASSUMPTION, may_assume, Feeds, Shapes, Values
+from tileweld.frontends.common.source import WRONG_ASSUMPTION, Feeds, Shapes, Values, may_assume
 from tileweld.graph.sizes import Guard
 from tileweld.graph.tensor import Computation, Tensor
 from tileweld.model.dims import Guess, History
@@ -81,7 +81,7 @@ class Call(NamedTuple):
         graph.narrow_inputs = _are_narrow(graph.inputs, self.arrays)
         return graph
 
-    def without_assumptions(self) -> "Call":
+    def without_assumptions(self) -> Call:
         """One more value keeps its variants apart from the others."""
         build = functools.partial(_without_assumptions, self.build)
         return self._replace(build=build, values={**self.values, WRONG_ASSUMPTION: True})

@@ -11,7 +11,7 @@ from tileweld.graph.ops import reductions
 from tileweld.graph.ops.call import apply, axis_of, constant, operator, size
 from tileweld.graph.ops.elementwise import cast, equal, where, wide
 from tileweld.graph.ops.shapes import pad, permute, positions, reshape, take
-from tileweld.graph.primitives import Bitcast, Merge, Slice
+from tileweld.graph.primitives import Bitcast, Merge, Pad, Slice
 from tileweld.graph.primitives.rules import require_type
 from tileweld.graph.sizes import MAX_LENGTH, bounds, is_at_most, is_empty, is_exactly, is_fixed, is_within, likely
 from tileweld.graph.tensor import Tensor
@@ -77,7 +77,8 @@ def _of_any_length(keys: Tensor, count: int) -> Tensor:
     # A position beyond the keys reads the last one, which is always padding.
     keys, order = _in_runs(keys, length // _RUN + 1, _RUN, kept)
     for _ in range((most // _RUN).bit_length()):
-        even = pad(order, [(0, 0), (0, order.shape[1] % 2), (0, 0)], value=_LAST)
+        runs = order.shape[1]
+        even = apply(Pad((0, 0, 0), (0, (runs + 1) // 2 * 2 - runs, 0)), order, constant(_LAST, INT32))
         order = apply(Merge(min(kept, 2 * order.shape[2])), keys, even)
     return reshape(apply(Slice((0, 0, 0), (1, 1, 1), (rows, 1, count)), order), (rows, count))
 
