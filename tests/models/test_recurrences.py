@@ -118,6 +118,20 @@ def test_float16_keeps_its_states_wide(dtype, precision):
             layer.check(loaded, feeds | {"x": feeds["x"] * np.float32([1e6, *[1] * 6])}, 2e-3)
 
 
+@pytest.mark.parametrize(("name", "units"), [("GRU as PyTorch's", 128)])
+def test_matrix_units_take_states_of_any_size(name, units, poisoned):
+    layer = Layer(name, units)
+    # Without biases nothing swamps a tiny state, and without signs no huge one cancels.
+    layer.weights |= {"b": 0 * layer.weights["b"], "r": abs(layer.weights["r"]) / 9}
+    with tw.load(layer.proto(), device=device_of("vulkan-direct", "gpu"), precision="float16") as loaded:
+        for steps, rows, scale in ((3, 9, 1), (2, 19, 1e-9), (4, 17, 1e9)):
+            feeds = layer.feeds(steps, rows)
+            feeds |= {name: abs(feeds[name]) * np.float32(scale) for name in layer.states}
+            layer.check(loaded, feeds | {"x": feeds["x"] * (scale == 1)}, 2e-3)
+        (kernel,) = (each for each in loaded.specialize(feeds).kernels if len(each.schedule.tile) == 2)
+        assert kernel.schedule.kind == "fragments"
+
+
 def test_float64_is_exact():
     layer = Layer("GRU", 5, np.float64)
     with tw.load(layer.proto(), "vulkan-direct") as loaded:

@@ -8,12 +8,13 @@ from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.ir import Blueprint
 from tileweld.fusion.body import Body, Parameter
 from tileweld.graph.primitives import Contraction
-from tileweld.kernels import append, custom, recurrence, rows, scan, search, window
+from tileweld.kernels import append, custom, rows, scan, search, window
 from tileweld.kernels import map as map_
 from tileweld.kernels.attention.choice import FAMILY as ATTENTION
 from tileweld.kernels.contraction.choice import FAMILY as CONTRACTION
 from tileweld.kernels.family import Family
 from tileweld.kernels.layout import ConstantLayout
+from tileweld.kernels.recurrence.choice import FAMILY as RECURRENCE
 from tileweld.kernels.schedule import Schedule
 
 __all__ = [
@@ -32,7 +33,7 @@ __all__ = [
 
 #: The first that suits a body is its family.
 FAMILIES = [map_.FAMILY, rows.FAMILY, window.FAMILY, CONTRACTION, ATTENTION, scan.FAMILY, search.FAMILY, append.FAMILY]
-FAMILIES += [recurrence.FAMILY, custom.FAMILY]
+FAMILIES += [RECURRENCE, custom.FAMILY]
 
 
 def _family(body: Body) -> Family:

@@ -12,8 +12,9 @@ from tileweld.graph.ops.call import acting_as
 from tileweld.graph.ops.recurrent import GATES, Activation, Layer, recurrent
 from tileweld.graph.tensor import Array, Origin
 
-#: The gates shrink earlier errors, so those of a few steps bound the result's.
-_ERROR = 2e-5
+#: The gates shrink earlier errors, so those of a few steps bound the result's. With float16 weights, matrix
+#: units round the states.
+_ERROR = {"float32": 2e-5, "float16": 2e-3}
 
 
 def _sigmoid(x: Array) -> Array:
@@ -47,7 +48,7 @@ def _layer(g: TwinGraph, kind: str, steps: int, rows: int, units: int, dtype: st
     for side, order in enumerate((1, -1)):
         drives = x.want.value[::order] @ w.want.value[side].T
         want = np.stack([*_steps(kind, drives, r.want.value[side], h.want.value[side])])[::order]
-        yield Twin(g, outputs[side], Bounded(want, want - _ERROR, want + _ERROR))
+        yield Twin(g, outputs[side], Bounded(want, want - _ERROR[dtype], want + _ERROR[dtype]))
 
 
 def cases() -> Iterator[Case]:

@@ -13,7 +13,7 @@ from tileweld.graph.sizes import is_exactly, is_fixed
 from tileweld.graph.tensor import Tensor, ancestors
 
 #: From so many multiply-adds in a step, a contraction's kernels gain more than their extra launches cost.
-_LARGE_STEP = 2**26
+_LARGE_STEP = 2**27
 _WIDEST_VECTOR = 16
 
 Named = Mapping[str, Tensor]
