@@ -12,7 +12,7 @@ SIZES = (12, 17), (20, 14), (9, 9), (31, 10), (7, 45), (16, 33)
 _RANDOM = np.random.default_rng(0)
 CONSTANTS = {
     **{name: [n] for name, n in {"zero": 0, "one": 1, "two": 2, "three": 3, "four": 4}.items()},
-    **{name: np.float32(n) for name, n in {"f0": 0, "f1": 1, "f3": 3, "share": 0.7}.items()},
+    **{name: np.float32(n) for name, n in {"f0": 0, "f1": 1, "f3": 3, "f30": 30, "share": 0.7}.items()},
     "down": np.float32([1, 1, 0.7, 1 / 3]),
     "up": np.float32([1, 1, 1.5, 2.5]),
     "fixed": [1, 2, 8, 5],
@@ -86,6 +86,8 @@ CASES = {
         *(node("Mul", "real share", "part"), node("Floor", "part", "floor"), node("Range", "f0 floor f1", "y0")),
         *(node("Div", "real f3", "third"), node("Ceil", "third", "ceil"), node("Cast", "ceil", "whole", to=7)),
         *(node("Unsqueeze", "whole zero", "end"), node("Slice", "x zero end three", "y1")),
+        *(node("Cast", "h", "rows", to=1), node("Mul", "rows real", "area"), node("Div", "area real", "again")),
+        *(node("Cast", "again", "height", to=7), node("Expand", "real height", "y4")),
         *(node("Min", "h v", "least"), node("Cast", "least", "y2", to=1), node("Mul", "x third", "y3")),
     ],
     "sorting and scatter": [
@@ -101,6 +103,14 @@ CASES = {
         *(node("GatherND", "x rows", "picked"), node("Softmax", "picked", "shares")),
         *(node("ScatterND", "x rows shares", "spread"), node("Reshape", "spread swapped", "y0")),
         *(node("Cast", "count", "real", to=1), node("Mul", "picked real", "y1"), node("Identity", "swapped", "y2")),
+    ],
+    "a scale from two sizes": [
+        node("Concat", "h v", "sides", axis=0),
+        *(node("ReduceMax", "sides", "most"), node("Cast", "most", "longer", to=1), node("Cast", "sides", "both", to=1)),
+        *(node("Div", "f30 longer", "scale"), node("Mul", "both scale", "exact"), node("Floor", "exact", "whole")),
+        *(node("Cast", "whole", "new", to=7), node("Concat", "front new", "sizes", axis=0)),
+        *(resize("_ sizes", "y0", mode="linear"), node("Mul", "x scale", "y1")),
+        *(node("Greater", "x f0", "mask"), node("NonZero", "mask", "y2")),
     ],
     "after a predicted length": [
         *(node("Greater", "x f0", "mask"), node("Cast", "mask", "ones", to=1)),

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.frontends.common.source import Shapes, Source, TensorInfo, Values
+from tileweld.frontends.common.source import VARYING, Shapes, Source, TensorInfo, Values
 from tileweld.graph.sizes import MAX_LENGTH, Guard, Size, is_fixed, unknown, unknowns, value_of
 from tileweld.graph.tensor import MAX_RANK, Computation, Shape
 
@@ -145,7 +145,8 @@ class _OfAxes(History):
         return axes | {(name, str(at)): n for name, value in values.items() for at, n in enumerate(_integers(value))}
 
     def _open(self, lengths: Mapping[Any, int]) -> set[Any]:
-        return {axis for axis in lengths if axis in self._declared and not isinstance(self._declared[axis], int)}
+        axes = {axis for axis in lengths if axis in self._declared and not isinstance(self._declared[axis], int)}
+        return axes | {(name, at) for name, at in lengths if name.endswith(VARYING)}
 
     def _names(self, lengths: Mapping[Any, int]) -> dict[Any, str]:
         """Axes of different inputs share a Dim if they are named alike, were alike at first, and are now."""

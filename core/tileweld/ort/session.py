@@ -41,6 +41,8 @@ class InferenceSession:
             message = f"A session takes a path or bytes, not {type(path_or_bytes).__name__}"
             raise error(InvalidArgument, message, TypeError)
         self._source = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
+        #: It is private in ONNX Runtime too, but Optimum reads it.
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         self._options = SessionOptions() if sess_options is None else sess_options
         check_session_options(self._options)
         with translated():

@@ -21,6 +21,8 @@ Shapes = Mapping[str, Shape]
 Values = Mapping[str, Any]
 #: Arrays by name, on the host or on the device.
 Feeds = Mapping[str, Any]
+#: It ends the name of a stage's value that each run works out anew, such as a predicted length. That is an open size.
+VARYING = " (of this run)"
 
 #: A graph with Dims may assume what usually holds of its data, and check that with this message. If a run fails the
 #: check, the model layer builds the graph again with `may_assume` false, and repeats the run.

@@ -34,6 +34,11 @@ def results_of(
         return _inline(network, given, graph, False, call)
 
 
+def computed_on_host(network: Network, given: Mapping[str, OnnxValue]) -> list[OnnxValue]:
+    with building({}):
+        return _inline(network, {name: _as_arrays(value) for name, value in given.items()}, ImportedGraph(), True)
+
+
 def give_out(graph: ImportedGraph, name: str, value: OnnxValue, declared: np.dtype | None = None) -> None:
     with acting_as(Origin("output", graph._scope), f"output {name!r}"):
         try:

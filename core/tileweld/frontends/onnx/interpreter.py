@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tileweld.dtypes import FLOAT32, INT32, INT64
-from tileweld.frontends.common.source import Shapes, StageRunner, Values
-from tileweld.frontends.onnx.importer import give_out, results_of
+from tileweld.frontends.common.source import VARYING, Shapes, StageRunner, Values
+from tileweld.frontends.onnx.importer import computed_on_host, give_out, results_of
 from tileweld.frontends.onnx.network import Network
 from tileweld.frontends.onnx.node import ImportedGraph, OnnxValue
 from tileweld.frontends.onnx.stages import Subnetwork, stages_of
@@ -20,8 +20,6 @@ from tileweld.memo import notes_on
 
 #: Constants of up to this many elements are told apart by their values, and others by their identity.
 _SMALL = 64
-#: After an operand's name, it names the value that has its integers.
-_NUMBERS = " (values)"
 
 
 def _each(value: OnnxValue, change: Callable[[OnnxValue], OnnxValue]) -> OnnxValue:
@@ -70,6 +68,11 @@ def _as_integers(array: Array) -> Array | None:
     return integers if integers.astype(array.dtype).tobytes() == array.tobytes() else None
 
 
+def _numbers_of(name: str, part: OnnxValue) -> str:
+    """Names the value that has its integers."""
+    return name + (VARYING if part.is_input else " (values)")
+
+
 def _operands(name: str, value: OnnxValue, by_value: bool, is_steady: bool) -> dict[str, Any]:
     """The values for one input: its `_Operand`, and apart from that any integers that may change."""
     parts, key, numbers = [], [], {}
@@ -77,7 +80,7 @@ def _operands(name: str, value: OnnxValue, by_value: bool, is_steady: bool) -> d
         array = part.on_host() if by_value or not part.is_input else None
         content: Hashable = None
         if array is not None and not is_steady and (integers := _as_integers(array)) is not None:
-            numbers[part_name + _NUMBERS], array = integers, None
+            numbers[_numbers_of(part_name, part)], array = integers, None
         elif array is not None:
             content = (array.shape, array.tobytes() if part.is_input or array.size <= _SMALL else id(array))
         parts.append(OnnxValue(part.dtype, array, name=part_name, is_input=part.is_input))
@@ -102,7 +105,7 @@ class _DeviceStage:
         graph, names, sizes = ImportedGraph(), dict[OnnxValue, str](), dict[str, Any]()
 
         def taken_in(part: OnnxValue) -> OnnxValue:
-            if (integers := values.get(part.name + _NUMBERS)) is not None:
+            if (integers := values.get(_numbers_of(part.name, part))) is not None:
                 part = replace(part, array=integers if has_dims(integers) else integers.astype(part.dtype))
                 if part.sizes is not None:
                     return part
@@ -146,7 +149,9 @@ class Interpreter:
         for stage in self._stages[network]:
             part = stage.network
             inputs = {name: scope[name] for name in (*part.inputs, *part.captured) if name in scope}
-            if stage.on_host:
+            if stage.is_arithmetic:
+                results = [*map(_varying, computed_on_host(part, inputs))]
+            elif stage.on_host:
                 self._runner.note(stage, stage.breaks)
                 results = [*map(_varying, results_of(part, inputs, ImportedGraph(), self.call))]
             else:

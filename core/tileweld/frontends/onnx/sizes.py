@@ -1,6 +1,7 @@
 """Shape arithmetic on symbolic sizes. A node that isn't listed here takes their values, or runs on the device."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,8 +14,8 @@ from tileweld.errors import GraphError
 from tileweld.frontends.onnx.node import NodeInfo, OnnxValue
 from tileweld.frontends.onnx.types import CODES
 from tileweld.graph.ops.ratios import combined, is_symbolic, rounded
-from tileweld.graph.sizes import larger, noting, smaller
-from tileweld.graph.tensor import Array
+from tileweld.graph.sizes import Size, larger, noting, smaller
+from tileweld.graph.tensor import MAX_RANK, Array
 
 #: The operators that only move the elements of these inputs.
 _MOVES = {
@@ -25,15 +26,16 @@ _MOVES = {
 }
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Abs": abs,
-    "Add": operator.add,
+    "Add": lambda *sizes: sum(sizes),
     "Div": lambda a, b: a // b if (a >= 0) == (b > 0) else -(-a // b),
     "Max": lambda *sizes: functools.reduce(larger, sizes),
     "Min": lambda *sizes: functools.reduce(smaller, sizes),
     "Mod": operator.mod,
-    "Mul": operator.mul,
+    "Mul": lambda *sizes: math.prod(sizes),
     "Neg": operator.neg,
     "Sub": operator.sub,
 }
+_REDUCTIONS = {"ReduceMax": "Max", "ReduceMin": "Min", "ReduceProd": "Mul", "ReduceSum": "Add"}
 _IN_FLOATS = {"Add": operator.add, "Div": operator.truediv, "Mul": operator.mul, "Sub": operator.sub}
 _CASTS = {CODES[dtype.name]: dtype for dtype in (INT32, INT64, FLOAT32)}
 _COMPARISONS = {
@@ -77,10 +79,13 @@ def computed(
     if target is not None and (dtype != FLOAT32 or target == FLOAT32):
         return [replace(present[0], dtype=target, tensor=None)]
     if dtype == FLOAT32:
-        return _in_floats(kind, arrays, target)
-    if kind == "ReduceProd" and arrays[0].ndim == 1 and not info.attributes.get("noop_with_empty_axes"):
-        product = functools.reduce(operator.mul, arrays[0])
-        return [of_sizes([product] if info.attributes.get("keepdims", 1) else product, dtype)]
+        # Rounding keeps the order of whole numbers, so their extreme is that of the integers.
+        if _REDUCTIONS.get(kind, kind) not in ("Max", "Min") or not all(_is_whole(x) for a in arrays for x in a.flat):
+            return _in_floats(kind, arrays, target)
+        arrays = [np.array(np.frompyfunc(_as_integer, 1, 1)(array), object) for array in arrays]
+    if kind in _REDUCTIONS and arrays[0].ndim == 1 and arrays[0].size <= MAX_RANK and not info.attributes.get("noop_with_empty_axes"):
+        shape = (1,) if info.attributes.get("keepdims", 1) else ()
+        kind, arrays = _REDUCTIONS[kind], [np.full(shape, size, object) for size in arrays[0]]
     if (function := _ARITHMETIC.get(kind) or _COMPARISONS.get(kind)) is None or info.attributes.get("fmod"):
         return None
     token = noting.set(noting.get() if deciding else None)
@@ -90,6 +95,14 @@ def computed(
         return None
     finally:
         noting.reset(token)
+
+
+def _is_whole(number: Any) -> bool:
+    return isinstance(number, Size | int) or (isinstance(number, float) and number.is_integer())
+
+
+def _as_integer(number: Any) -> Any:
+    return int(number) if isinstance(number, float) else number
 
 
 def _in_floats(kind: str, arrays: Sequence[Array], target: np.dtype | None) -> list[OnnxValue] | None:

@@ -2,12 +2,14 @@
 decides."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from tileweld.frontends.common.partition import Partition, Place
 from tileweld.frontends.common.source import TensorInfo
 from tileweld.frontends.onnx.network import Network
 from tileweld.frontends.onnx.node import Converter, NodeInfo
+from tileweld.frontends.onnx.types import CODES
 
 #: What shape arithmetic is written with. From small integer inputs it is computed when compiling, with no break.
 _LIGHT = frozenset(
@@ -15,6 +17,8 @@ _LIGHT = frozenset(
     "Squeeze Sub Unsqueeze Where".split()
 )
 _SELECTIONS = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+_ROOTS = ("Pow", "Reciprocal", "Round", "Sqrt")
+_FLOATS = (CODES["float32"], CODES["float64"])
 _SMALL = 64
 
 
@@ -27,6 +31,8 @@ class Subnetwork:
     on_host: bool
     #: Why the run stops before it.
     breaks: tuple[str, ...]
+    #: Whether it is a step on the host whose nodes all compute on arrays.
+    is_arithmetic: bool = False
 
 
 def _is_light(info: TensorInfo) -> bool:
@@ -34,8 +40,34 @@ def _is_light(info: TensorInfo) -> bool:
     return info.dtype.kind in "iub" and math.prod(sizes) <= _SMALL
 
 
-def _partition(network: Network, breaks_anyway: bool = False) -> Partition[int, str]:
-    """A selection from what shapes alone decide needs no break, but then ties the graph to those shapes."""
+def _beyond_dims(network: Network) -> set[NodeInfo]:
+    """The nodes that follow from shapes alone, but not as a polynomial of them, up to where a float is rounded.
+
+    An image that is scaled by 800 / min(height, width) has some.
+    """
+    constants, floats, fractions, found = set(network.initializers), set[str](), set[str](), set[NodeInfo]()
+    constants -= {*network.inputs, *network.captured}
+    for node, converter in network.nodes:
+        reads = [*filter(None, node.inputs)]
+        if node.varies or converter.unread or converter.on_host or converter.shuffles:
+            continue
+        if constants.issuperset(reads):
+            constants.update(node.outputs)
+            continue
+        changing = [name for name in reads if name in floats]
+        is_hard = {"Div": reads[-1] in floats, "Mul": len(changing) > 1}.get(node.op_type, node.op_type in _ROOTS)
+        if (is_hard or fractions.intersection(reads)) and network.deciding.intersection(node.outputs):
+            found.add(node)
+        gives_floats = node.attributes["to"] in _FLOATS if node.op_type == "Cast" else bool(changing)
+        if gives_floats:
+            floats.update(node.outputs)
+            if node in found and node.op_type not in ("Ceil", "Floor", "Round"):
+                fractions.update(node.outputs)
+    return found
+
+
+def _partition(network: Network, on_host: Collection[NodeInfo] = ()) -> Partition[int, str]:
+    """`on_host` has nodes that need no break, but would tie a graph to its shapes."""
     partition = Partition[int, str]()
     given = {*network.inputs, *network.captured}
     #: What only the device should compute.
@@ -54,7 +86,7 @@ def _partition(network: Network, breaks_anyway: bool = False) -> Partition[int, 
         if not node.varies and constants.issuperset(reads):
             place = "constant"
             constants.update(makes)
-        elif breaks_anyway and node.op_type in _SELECTIONS:
+        elif node in on_host:
             place = "host"
         elif (converter.on_host and node.varies) or (converter.shuffles and boxed.intersection(node.inputs[:1])):
             place = "host"
@@ -73,12 +105,13 @@ def _partition(network: Network, breaks_anyway: bool = False) -> Partition[int, 
 def stages_of(network: Network) -> list[Subnetwork]:
     if not has_breaks(network):
         return [Subnetwork(network, False, ())]
-    stages = []
-    for piece in _partition(network, breaks_anyway=True).pieces(network.outputs):
+    stages, arithmetic = [], _beyond_dims(network)
+    selections = {node for node, _ in network.nodes if node.op_type in _SELECTIONS}
+    for piece in _partition(network, arithmetic | selections).pieces(network.outputs):
         nodes = tuple(network.nodes[number] for number in piece.nodes)
-        breaks = [_why_on_host(*nodes[0])] if piece.on_host else piece.breaks
+        breaks = [_why_on_host(*nodes[-1])] if piece.on_host else piece.breaks
         part = Network({}, tuple(piece.outputs), {}, nodes, tuple(sorted(piece.inputs)), {})
-        stages.append(Subnetwork(part, piece.on_host, tuple(breaks)))
+        stages.append(Subnetwork(part, piece.on_host, tuple(breaks), nodes[-1][0] in arithmetic))
     return stages
 
 

@@ -17,7 +17,7 @@ from tileweld.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from tileweld.graph.ops.call import apply, constant
 from tileweld.graph.ops.elementwise import cast, minimum, not_equal
 from tileweld.graph.primitives import Bitcast, Materialize
-from tileweld.graph.sizes import Size, common_factor, exact_quotient, is_fixed, is_within, likely, same
+from tileweld.graph.sizes import Size, common_factor, exact_quotient, is_exactly, is_fixed, is_within, likely, same
 from tileweld.graph.tensor import Tensor
 
 _LARGEST_DENOMINATOR = 10_000
@@ -89,12 +89,24 @@ def _is_simple(x: Ratio) -> bool:
     return all(abs(n) <= _EXACT and x.dtype.type(fraction_of(n)) == x.dtype.type(n) for n in numbers)
 
 
+def _whole(x: Any, dtype: np.dtype) -> Any:
+    """Its value, if each step gives an integer that floats hold exactly, as n × m / m does."""
+    if isinstance(x, Ratio):
+        if (a := _whole(x.a, dtype)) is None or (b := _whole(x.b, dtype)) is None or is_exactly(b, 0):
+            return None
+        x = exact_quotient(a, b) if x.combine is operator.truediv else x.combine(a, b)
+    elif isinstance(x, float):
+        x = int(x) if x.is_integer() else None
+    most = 2**53 if dtype == FLOAT64 else _EXACT
+    return x if x is not None and is_within(x, -most, most) else None
+
+
 def rounded(x: Any, rounding: str, dtype: np.dtype) -> Any:
     """The "floor", "ceil" or "trunc" of a float. None if that is no polynomial of the sizes."""
     if not is_symbolic(x):
         return getattr(math, rounding)(x) if math.isfinite(x) else None
-    if isinstance(x, Size):
-        return x if dtype == FLOAT64 or is_within(x, -_EXACT, _EXACT) else None
+    if (whole := _whole(x, dtype)) is not None or isinstance(x, Size):
+        return whole
     size, *others = (leaf for leaf in _leaves(x) if isinstance(leaf, Size))
     if not _is_simple(x) or not same(others, [size] * len(others)):
         return None
