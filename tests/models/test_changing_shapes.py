@@ -5,7 +5,9 @@ import pytest
 
 import tileweld as tw
 from support.onnx_cases import model, node, onnxruntime_run
+from tileweld import ort
 from tileweld.compiler import driver
+from tileweld.ort.options import PROVIDER
 
 #: The first is compiled exactly, and the second for all. The rest differ in their remainders, and in which is larger.
 SIZES = (12, 17), (20, 14), (9, 9), (31, 10), (7, 45), (16, 33)
@@ -106,7 +108,11 @@ CASES = {
     ],
     "a scale from two sizes": [
         node("Concat", "h v", "sides", axis=0),
-        *(node("ReduceMax", "sides", "most"), node("Cast", "most", "longer", to=1), node("Cast", "sides", "both", to=1)),
+        *(
+            node("ReduceMax", "sides", "most"),
+            node("Cast", "most", "longer", to=1),
+            node("Cast", "sides", "both", to=1),
+        ),
         *(node("Div", "f30 longer", "scale"), node("Mul", "both scale", "exact"), node("Floor", "exact", "whole")),
         *(node("Cast", "whole", "new", to=7), node("Concat", "front new", "sizes", axis=0)),
         *(resize("_ sizes", "y0", mode="linear"), node("Mul", "x scale", "y1")),
@@ -202,10 +208,14 @@ def grouped_attention():
     return model([layer], inputs, outputs="y new_keys new_values", **{"com.microsoft": 1})
 
 
+def token(last, total):
+    feeds = {name: _RANDOM.standard_normal((2, 1, n), np.float32) for name, n in {"q": 32, "k": 16, "v": 16}.items()}
+    return feeds | {"last": np.int32(last), "total": np.array(total, np.int32)}
+
+
 def decoded(loaded, source, cache, last, total):
     """One token. Gives the new cache, on the device."""
-    feeds = {name: _RANDOM.standard_normal((2, 1, n), np.float32) for name, n in {"q": 32, "k": 16, "v": 16}.items()}
-    feeds |= {"last": np.int32(last), "total": np.array(total, np.int32)}
+    feeds = token(last, total)
     wanted = onnxruntime_run(source, feeds | {name: np.asarray(x) for name, x in cache.items()})
     got = loaded.run(feeds | cache, to_host=False)
     np.testing.assert_allclose(got["y"], wanted["y"], 1e-4, 1e-5)
@@ -233,5 +243,28 @@ def test_grouped_attention_takes_any_length_in_a_buffer_of_one_size(compiles, po
     cache = {name: _RANDOM.standard_normal((2, 2, 16, 8), np.float32) for name in ("keys", "values")}
     with tw.load(source, "vulkan-direct") as loaded:
         for held in range(5, 11):
-            cache = decoded(loaded, source, cache, [held, held - 2], held + 1)
+            old, before = cache["keys"], np.array(cache["keys"])
+            cache = decoded(loaded, source, cache, [held, held], held + 1)
+            np.testing.assert_array_equal(old, before)
     assert len(compiles) == 2
+
+
+def test_a_buffer_that_is_bound_as_past_and_present_is_written_in_place(compiles, poisoned):
+    source, blocks = grouped_attention(), []
+    session = ort.InferenceSession(source.SerializeToString(), providers=[(PROVIDER, {"backend": "vulkan-direct"})])
+    cache = {name: _RANDOM.standard_normal((2, 2, 16, 8), np.float32) for name in ("keys", "values")}
+    binding, bound = session.io_binding(), {n: ort.OrtValue.ortvalue_from_numpy(x, "gpu") for n, x in cache.items()}
+    binding.bind_output("y")
+    for name, value in bound.items():
+        binding.bind_ortvalue_input(name, value)
+        binding.bind_ortvalue_output(f"new_{name}", value)
+    for last in ([5, 5], [6, 6], [7, 7], [8, 8], [9, 9], [10, 6], [11, 7]):
+        feeds = token(last, last[0] + 1)
+        wanted = onnxruntime_run(source, feeds | cache)
+        for name, array in feeds.items():
+            binding.bind_cpu_input(name, array)
+        session.run_with_iobinding(binding)
+        np.testing.assert_allclose(binding.copy_outputs_to_cpu()[0], wanted["y"], 1e-4, 1e-5)
+        cache = {name: wanted[f"new_{name}"] for name in cache}
+        blocks.append(bound["keys"]._held()._block)
+    assert len(set(blocks[:5])) == 1 and len(compiles) == 3

@@ -6,6 +6,7 @@ Either way a tensor lies densely at its live shape. The one exception is a KV ca
 import dataclasses
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -39,6 +40,13 @@ def appends(computation: Computation) -> Iterator[tuple[Tensor, Tensor, int]]:
         if isinstance((past := x.inputs[0]).op, p.Input) and not is_fixed(past.shape[x.op.axis]) and past not in taken:
             taken.add(past)
             yield x, past, x.op.axis
+
+
+def overwrites_safely(computation: Computation) -> bool:
+    """Whether each `Append` gives an output, and is the only reader of the input that it writes into."""
+    tensors, outputs = ancestors(computation.results), [*computation.outputs.values()]
+    readers = Counter([*outputs, *(each for x in tensors for each in x.inputs)])
+    return all(x in outputs and readers[x.inputs[0]] == 1 for x in tensors if isinstance(x.op, p.Append))
 
 
 def at_lengths(computation: Computation, lengths: Lengths, capacities: Sequence[tuple[Any, Any]] = ()) -> Computation:

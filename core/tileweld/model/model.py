@@ -49,12 +49,16 @@ class Model:
 
     def run(self, feeds: Feeds | None = None, *, to_host: bool = True) -> dict[str, Any]:
         """Computes the outputs, as `Program.run` does. It compiles first if no variant serves their shapes."""
+        return self._run(feeds, to_host)
+
+    def _run(self, feeds: Feeds | None, to_host: bool, donated: frozenset[str] = frozenset()) -> dict[str, Any]:
+        """It may write into the device arrays that are `donated`."""
         arrays = self._complete(feeds)
         if self._has_breaks:
             return self._run_stages(arrays, self._stages, to_host)
         values = self._values(arrays)
         shapes = {name: array.shape for name, array in arrays.items() if name not in values}
-        return self._variants.run(Call(self._build, shapes, values, arrays), to_host)[0]
+        return self._variants.run(Call(self._build, shapes, values, arrays), to_host, donated)[0]
 
     def specialize(self, feeds: Feeds | None = None, shapes: GivenShapes | None = None) -> Program:
         """The Program for these inputs. An input that only decides a shape is built into it, and not among its own.

@@ -15,7 +15,7 @@ import numpy as np
 
 from tileweld.dtypes import INT64
 from tileweld.errors import GraphError, InputError, LimitError
-from tileweld.frontends.common.source import WRONG_ASSUMPTION, Feeds, Shapes, Values, may_assume
+from tileweld.frontends.common.source import WRONG_ASSUMPTION, Feeds, Liberties, Shapes, Values, taking
 from tileweld.graph.sizes import Guard
 from tileweld.graph.tensor import Computation, Tensor
 from tileweld.model.dims import Guess, History
@@ -38,6 +38,7 @@ log = logging.getLogger("tileweld")
 
 #: Each Program holds device memory for its intermediates, so those that haven't run for longest are let go.
 MAX_VARIANTS = 32
+_LIBERTIES = "\0liberties"
 
 
 class Exact(NamedTuple):
@@ -81,18 +82,23 @@ class Call(NamedTuple):
         graph.narrow_inputs = _are_narrow(graph.inputs, self.arrays)
         return graph
 
-    def without_assumptions(self) -> Call:
-        """One more value keeps its variants apart from the others."""
-        build = functools.partial(_without_assumptions, self.build)
-        return self._replace(build=build, values={**self.values, WRONG_ASSUMPTION: True})
+    def with_liberties(self, wanted: Liberties) -> Call:
+        """One more value keeps its variants apart from those with the usual ones."""
+        if wanted == Liberties():
+            return self
+        build = functools.partial(_built_with, wanted, self.build)
+        return self._replace(build=build, values={**self.values, _LIBERTIES: wanted})
 
 
-def _without_assumptions(build: Build, shapes: Shapes, values: Values) -> SourceGraph:
-    token = may_assume.set(False)
-    try:
-        return build(shapes, {name: value for name, value in values.items() if name != WRONG_ASSUMPTION})
-    finally:
-        may_assume.reset(token)
+def _built_with(wanted: Liberties, build: Build, shapes: Shapes, values: Values) -> SourceGraph:
+    from tileweld.graph.lengths import overwrites_safely
+
+    values = {name: value for name, value in values.items() if name != _LIBERTIES}
+    with taking(wanted):
+        graph = build(shapes, values)
+    if wanted.donated and not overwrites_safely(graph.computation()):
+        return _built_with(wanted._replace(donated=frozenset()), build, shapes, values)
+    return graph
 
 
 def _computation(build: Build, shapes: Shapes, values: Values) -> Computation:
@@ -145,10 +151,12 @@ class Variants:
         self._lock = threading.RLock()
         self._may_assume = True
 
-    def run(self, call: Call, to_host: bool) -> tuple[dict[str, Any], Variant | GeneralRun]:
+    def run(
+        self, call: Call, to_host: bool, donated: frozenset[str] = frozenset()
+    ) -> tuple[dict[str, Any], Variant | GeneralRun]:
         """Gives the outputs, and what made them. It compiles first if no variant's guards hold."""
         while True:
-            found = self._find(call if self._may_assume else call.without_assumptions())
+            found = self._find(call.with_liberties(Liberties(self._may_assume, donated)))
             try:
                 outputs = found.run(call.arrays, to_host)
                 if not to_host and isinstance(found, GeneralRun) and _assumes(found):

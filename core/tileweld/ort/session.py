@@ -157,9 +157,11 @@ class InferenceSession:
             if not (targets := iobinding._outputs):
                 raise error(InvalidArgument, "No output is bound. Call bind_output first")
             to_host = all(target._on_host for target in targets.values())
-            for name, array in zip(
-                targets, self._run([*targets], iobinding._inputs, run_options, to_host), strict=True
-            ):
+            # An input whose OrtValue will get an output, as a shared KV buffer does, may be written in place.
+            replaced = {id(targets[name]) for name in iobinding._buffered if not targets[name]._on_host}
+            donated = frozenset(name for name, value in iobinding._inputs.items() if id(value) in replaced)
+            arrays = self._run([*targets], iobinding._inputs, run_options, to_host, donated)
+            for name, array in zip(targets, arrays, strict=True):
                 if isinstance(array, DeviceArray):
                     array._settle()  # As in ONNX Runtime, a run's error comes from that run.
                 if name in iobinding._buffered:
@@ -168,7 +170,14 @@ class InferenceSession:
                     where = targets[name].device_name()
                     targets[name] = OrtValue(np.asarray(array) if where == "cpu" else array, where)
 
-    def _run(self, names: Names, feeds: Mapping[str, Any], options: RunOptions | None, to_host: bool) -> list[Any]:
+    def _run(
+        self,
+        names: Names,
+        feeds: Mapping[str, Any],
+        options: RunOptions | None,
+        to_host: bool,
+        donated: frozenset[str] = frozenset(),
+    ) -> list[Any]:
         if isinstance(names, str) or not isinstance(feeds, Mapping):
             raise error(InvalidArgument, "run takes a list of output names or None, and a dict of inputs", TypeError)
         description = self._description
@@ -181,7 +190,7 @@ class InferenceSession:
                 raise error(InvalidArgument, f"Invalid output name: {name}. The model has {description.output_names}")
         if options is not None and options.terminate:
             raise error(Fail, "Exiting due to terminate flag being set to true.")
-        outputs = self._model.run(arrays, to_host=to_host)
+        outputs = self._model._run(arrays, to_host, donated)
         return [outputs[name] for name in names]
 
     def _input(self, name: str, value: Any) -> Any:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -24,10 +25,30 @@ Feeds = Mapping[str, Any]
 #: It ends the name of a stage's value that each run works out anew, such as a predicted length. That is an open size.
 VARYING = " (of this run)"
 
-#: A graph with Dims may assume what usually holds of its data, and check that with this message. If a run fails the
-#: check, the model layer builds the graph again with `may_assume` false, and repeats the run.
+#: The message of the check that a graph makes of an assumption. The model layer then repeats the run without any.
 WRONG_ASSUMPTION = "A general variant assumed something of its inputs that doesn't hold"
-may_assume = ContextVar("may_assume", default=True)
+
+
+class Liberties(NamedTuple):
+    """What a graph with Dims may do for the sake of speed."""
+
+    #: Assume what usually holds of its data, and check that.
+    assumes: bool = True
+    #: Write into these inputs, which the caller has no more use for.
+    donated: frozenset[str] = frozenset()
+
+
+#: Those of the graph that is being built.
+liberties = ContextVar("liberties", default=Liberties())  # noqa: B039
+
+
+@contextmanager
+def taking(wanted: Liberties) -> Iterator[None]:
+    token = liberties.set(wanted)
+    try:
+        yield
+    finally:
+        liberties.reset(token)
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,12 @@ def computed(
         if _REDUCTIONS.get(kind, kind) not in ("Max", "Min") or not all(_is_whole(x) for a in arrays for x in a.flat):
             return _in_floats(kind, arrays, target)
         arrays = [np.array(np.frompyfunc(_as_integer, 1, 1)(array), object) for array in arrays]
-    if kind in _REDUCTIONS and arrays[0].ndim == 1 and arrays[0].size <= MAX_RANK and not info.attributes.get("noop_with_empty_axes"):
+    if (
+        kind in _REDUCTIONS
+        and arrays[0].ndim == 1
+        and arrays[0].size <= MAX_RANK
+        and not info.attributes.get("noop_with_empty_axes")
+    ):
         shape = (1,) if info.attributes.get("keepdims", 1) else ()
         kind, arrays = _REDUCTIONS[kind], [np.full(shape, size, object) for size in arrays[0]]
     if (function := _ARITHMETIC.get(kind) or _COMPARISONS.get(kind)) is None or info.attributes.get("fmod"):

@@ -7,7 +7,7 @@ import numpy as np
 
 from tileweld.dtypes import INT32
 from tileweld.errors import GraphError
-from tileweld.frontends.common.source import WRONG_ASSUMPTION, may_assume
+from tileweld.frontends.common.source import WRONG_ASSUMPTION, liberties
 from tileweld.frontends.onnx.converters.indexing import overwritten
 from tileweld.frontends.onnx.converters.layers import gemm
 from tileweld.frontends.onnx.converters.recurrent import ACTIVATIONS
@@ -15,12 +15,13 @@ from tileweld.frontends.onnx.converters.windows import CONV_ATTRIBUTES, conv, co
 from tileweld.frontends.onnx.node import Node, NodeInfo, converts, one_of
 from tileweld.graph import ops
 from tileweld.graph.ops.attending import causally, scores_of, with_heads
-from tileweld.graph.ops.call import axis_of, constant, integer
+from tileweld.graph.ops.call import apply, axis_of, constant, integer
 from tileweld.graph.ops.checks import required
 from tileweld.graph.ops.elementwise import narrow, wide
 from tileweld.graph.ops.reductions import moments, scale_and_shift
 from tileweld.graph.ops.shapes import along, as_int32, positions
-from tileweld.graph.primitives.rules import require_rank
+from tileweld.graph.primitives import Append, Input
+from tileweld.graph.primitives.rules import common_type, require_rank
 from tileweld.graph.sizes import is_fixed, larger
 from tileweld.graph.tensor import Tensor
 
@@ -258,12 +259,15 @@ def _group_query(
         raise GraphError("a local_window_size of 0 leaves no key to attend to. -1 stands for no window")
     length, (total,) = q.shape[2], node.integers(6)
     held, ends = node[3].shape[2] if node.has(3) else 0, ops.reshape(node[5], q.shape[0]) + 1
-    # If no sequence is padded, the new keys go at the end. That is a concatenation, which grows in place.
-    grows = may_assume.get() and not is_fixed(held) and total == held + length
-    if grows:
-        capacity = total = held + length
+    # If no sequence is padded, all new keys go to one place: the cache's end, or within a buffer that may be written.
+    assumes, donated = liberties.get()
+    grows = assumes and not is_fixed(held) and total == held + length
+    is_donated = all(node.has(at) and isinstance(op := node[at].op, Input) and op.name in donated for at in (3, 4))
+    overwrites = assumes and not grows and is_donated and not is_fixed(total) and length <= total <= held
+    if is_unpadded := grows or overwrites:
+        capacity = total = held + length if grows else total
         q = required(q, ops.equal(ends, total), WRONG_ASSUMPTION)
-        starts, ends = (ops.broadcast_to(constant(size, INT32), ends.shape) for size in (held, total))
+        starts, ends = (ops.broadcast_to(constant(size, INT32), ends.shape) for size in (total - length, total))
     else:
         # A prompt starts at 0, and may be padded at its end.
         capacity, starts = larger(total, held), ends * 0 if length == total else ends - length
@@ -282,6 +286,11 @@ def _group_query(
         past = node.get(position, new[:, :, :0])
         if grows:
             return ops.concat([past, new], 2)
+        if overwrites:
+            common_type((past, new))
+            if (*past.shape[:2], past.shape[3]) != (*new.shape[:2], new.shape[3]):
+                raise GraphError(f"the cache {past} and its new part {new} may differ only in length")
+            return apply(Append(2, total - length, past.shape), past, new)
         return overwritten(ops.pad(past, [(0, 0), (0, 0), (0, capacity - past.shape[2]), (0, 0)]), new, starts, 2)
 
     k, v, keys = appended(k, 3), appended(v, 4), positions(total, 0, 1)
@@ -290,12 +299,16 @@ def _group_query(
     scores = scores + wide(node[10])[..., :total] if node.has(10) else scores
     ages = ops.minimum(steps, ends[:, None] - 1)[:, None, :, None] - keys
     seen = ages >= 0 if causal else written
-    if grows and local_window_size < 0:
-        scores = causally(scores, held) if causal else scores
+    if is_unpadded and local_window_size < 0:
+        scores = causally(scores, total - length) if causal else scores
     else:
         scores = ops.where(seen & (ages < local_window_size) if local_window_size > 0 else seen, scores, -np.inf)
     if node.has(11) or smooth_softmax == 1:
         sink = along(wide(node[11]), 1, 4) if node.has(11) else constant(0.0)
         scores = ops.concat([scores, ops.broadcast_to(sink, (*scores.shape[:3], 1))], 3)
-    values = wide(v) if grows else ops.where(ops.permute(written, (0, 1, 3, 2)), wide(v[:, :, :total]), 0)
+    values = (
+        wide(v[:, :, :total])
+        if is_unpadded
+        else ops.where(ops.permute(written, (0, 1, 3, 2)), wide(v[:, :, :total]), 0)
+    )
     return [narrow(_merged(ops.softmax(scores)[..., :total] @ with_heads(values, num_heads)), q.dtype), k, v]
