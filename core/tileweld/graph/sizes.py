@@ -238,6 +238,11 @@ class Size:
     def __floordiv__(self, other: Any) -> Any:
         if isinstance(other, Size) and (exact := exact_quotient(self, other)) is not None:
             return exact
+        if noting.get() is not None and len({*unknowns(other)}) > 1 and None not in (self._example(), other._example()):
+            # Of anchors / (height × width), the quotient is likelier to stay than the divisor.
+            quotient, rest = divmod(self._example(), other._example() or 1)
+            if not rest and other != 0 and self == quotient * other:
+                return quotient
         if not _is_whole(other):
             return NotImplemented
         if (divisor := operator.index(other)) < 0:
