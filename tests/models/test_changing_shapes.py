@@ -268,3 +268,15 @@ def test_a_buffer_that_is_bound_as_past_and_present_is_written_in_place(compiles
         cache = {name: wanted[f"new_{name}"] for name in cache}
         blocks.append(bound["keys"]._held()._block)
     assert len(set(blocks[:5])) == 1 and len(compiles) == 3
+
+
+def test_a_scale_that_only_the_device_needs_makes_no_further_stage(compiles):
+    nodes = [
+        *(node("Size", "x", "n"), node("Cast", "n", "real", to=1), node("Sqrt", "real", "root")),
+        *(node("Div", "x root", "scaled"), node("Round", "scaled", "whole")),
+        *(node("ReduceSum", "whole", "total", keepdims=0), node("Range", "f0 total f1", "steps")),
+        node("Mul", "steps total"),
+    ]
+    source = model(nodes, {"x": (np.float32, ("n",))}, CONSTANTS)
+    assert_shared(source, ({"x": np.full(n, 9, np.float32)} for n in (5, 8, 11)), compiles)
+    assert len(compiles) == 4

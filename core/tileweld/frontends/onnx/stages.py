@@ -40,12 +40,23 @@ def _is_light(info: TensorInfo) -> bool:
     return info.dtype.kind in "iub" and math.prod(sizes) <= _SMALL
 
 
+def _shape_arithmetic(network: Network) -> set[str]:
+    """The names that decide a shape with no device's work in between, which a predicted length has."""
+    names: set[str] = set()
+    for node, converter in reversed(network.nodes):
+        if not node.varies and names.intersection(node.outputs):
+            names.update(converter.read(node.inputs))
+        names.update(node.inputs[at] for at in converter.by_value if at < len(node.inputs))
+    return names - {""}
+
+
 def _beyond_dims(network: Network) -> set[NodeInfo]:
     """The nodes that follow from shapes alone, but not as a polynomial of them, up to where a float is rounded.
 
     An image that is scaled by 800 / min(height, width) has some.
     """
     constants, floats, fractions, found = set(network.initializers), set[str](), set[str](), set[NodeInfo]()
+    deciding = _shape_arithmetic(network)
     constants -= {*network.inputs, *network.captured}
     for node, converter in network.nodes:
         reads = [*filter(None, node.inputs)]
@@ -56,7 +67,7 @@ def _beyond_dims(network: Network) -> set[NodeInfo]:
             continue
         changing = [name for name in reads if name in floats]
         is_hard = {"Div": reads[-1] in floats, "Mul": len(changing) > 1}.get(node.op_type, node.op_type in _ROOTS)
-        if (is_hard or fractions.intersection(reads)) and network.deciding.intersection(node.outputs):
+        if (is_hard or fractions.intersection(reads)) and deciding.intersection(node.outputs):
             found.add(node)
         gives_floats = node.attributes["to"] in _FLOATS if node.op_type == "Cast" else bool(changing)
         if gives_floats:
