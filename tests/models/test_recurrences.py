@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from onnx import ValueInfoProto, helper
 
 import tileweld as tw
-from support.onnx_cases import model, node, relative_error
+from support.onnx_cases import model, node, onnxruntime_run, relative_error
 from tileweld.compiler import driver
 from tileweld.conformance.switches import switched
 
@@ -150,3 +151,45 @@ def test_a_large_step_is_unrolled_with_the_same_results(monkeypatch):
     layer = Layer("GRU", 6)
     with tw.load(layer.proto(), "vulkan-direct") as loaded:
         layer.check(loaded, layer.feeds(4, 3))
+
+
+#: From the states h and c and the item x, to the states h2 and c2 and the output out.
+STEPS = {
+    "gated": [
+        *(node("MatMul", "x w", "drive"), node("MatMul", "h r", "back"), node("Add", "drive back", "sums")),
+        *(node("Split", "sums", "a b", axis=1), node("Sigmoid", "a", "gate"), node("Mul", "gate c", "kept")),
+        *(node("Add", "kept b", "c2"), node("Tanh", "c2", "h2"), node("MatMul", "h r", "out")),
+    ],
+    "elementwise": [
+        *(node("Softmax", "x", "decay"), node("Mul", "decay h", "kept"), node("Add", "kept x", "h2")),
+        *(node("Less", "decay x", "is_less"), node("Where", "is_less h c", "c2")),
+        *(node("Mul", "c2 x", "terms"), node("ReduceMax", "terms", "out", axes=[1])),
+    ],
+    "normalized": [
+        *(node("Add", "h x", "sum"), node("Softmax", "sum", "h2")),
+        *(node("Identity", "h", "c2"), node("Neg", "c", "out")),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "switch", "count"),
+    [("gated", "native", 2), ("elementwise", "native", 2), ("elementwise", "gpu", 2), ("normalized", "native", 4)],
+)
+def test_a_scan_is_a_loop_where_its_step_allows(name, switch, count, compiles, poisoned):
+    random = np.random.default_rng(0)
+    inputs, outputs = ([ValueInfoProto(name=each) for each in names.split()] for names in ("h c x", "h2 c2 out"))
+    body = helper.make_graph(STEPS[name], "step", inputs, outputs)
+    ways = {"scan_input_axes": [1], "scan_input_directions": [1], "scan_output_axes": [-1]}
+    scan = node("Scan", "h0 c0 xs", "last_h last_c y", body=body, num_scan_inputs=1, **ways)
+    shapes = {"h0": ("rows", 5), "c0": ("rows", 5), "xs": ("rows", "steps", 5)}
+    weights = {each: random.standard_normal((5, 10), np.float32) / 3 for each in "wr"}
+    proto = model([scan], {each: (np.float32, shape) for each, shape in shapes.items()}, weights, "last_h last_c y")
+    with tw.load(proto, device=device_of("vulkan-direct", switch)) as loaded:
+        for rows, steps in ((3, 4), (2, 6), (7, 11), (1, 1))[: 4 if count == 2 else 3]:
+            sizes = {"h0": (rows, 5), "c0": (rows, 5), "xs": (rows, steps, 5)}
+            feeds = {each: random.standard_normal(shape, np.float32) for each, shape in sizes.items()}
+            got = loaded.run(feeds)
+            for output, want in onnxruntime_run(proto, feeds).items():
+                np.testing.assert_allclose(got[output], want, 1e-4, 1e-5, strict=True)
+    assert len(compiles) <= count

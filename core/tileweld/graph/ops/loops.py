@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tileweld.dtypes import FLOAT32
 from tileweld.graph.ops.call import apply
 from tileweld.graph.ops.elementwise import wide
-from tileweld.graph.ops.shapes import pad, permute, reshape, split, stack, take
+from tileweld.graph.ops.shapes import broadcast_to, pad, permute, reshape, split, stack, take
 from tileweld.graph.primitives import Constant, Elementwise, Input, Recurrence
 from tileweld.graph.primitives.recurrence import Formula, Leaf, Phase
 from tileweld.graph.sizes import is_exactly, is_fixed
@@ -98,6 +98,7 @@ def _unrolled(steps: int, initial: Named, updates: Sequence[Update]) -> tuple[Na
         for update, matrix in zip(updates, matrices, strict=True):
             sums = split(states[update.source] @ matrix, update.weights.shape[1], -1)
             operands = {name: x[0] if x.shape[0] == 1 else step_of(x, step) for name, x in update.operands.items()}
-            states |= update.function(sums, states | operands)
+            new = update.function(sums, states | operands)
+            states |= {name: broadcast_to(x, initial[name].shape) for name, x in new.items()}
         history.append(states)
     return {name: stack([states[name] for states in history[1:]]) for name in initial}, history[-1]

@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.dtypes import BOOL, INT64
+from tileweld.dtypes import BOOL, FLOAT32, INT64
 from tileweld.errors import GraphError, LimitError
 from tileweld.frontends.onnx.network import Network
 from tileweld.frontends.onnx.node import Node, OnnxValue, Result, Typed, converts
 from tileweld.frontends.onnx.types import numpy_type
 from tileweld.graph import ops
-from tileweld.graph.ops.call import axis_of, integer, integers
+from tileweld.graph.ops import stepping
+from tileweld.graph.ops.call import apply, axis_of, integer, integers
 from tileweld.graph.ops.loops import step_of
+from tileweld.graph.primitives import Input
+from tileweld.graph.sizes import bounds
 from tileweld.graph.tensor import Array, Tensor
 
 MAX_ITERATIONS = 100_000
@@ -96,6 +99,11 @@ def _scan(
     if len(lengths) != 1:
         raise GraphError(f"its inputs have different lengths: {sorted(lengths)}")
     lines = [(value.dtype, _leading(node, value, axis)[:: -1 if back else 1]) for value, axis, back in sources]
+    axes, backs = (integers(a or 0, "a list", len(names)) for a in (scan_output_axes, scan_output_directions))
+    if looped := _as_loop(node, body, carried, lines):
+        last, outputs = looped
+        placed = zip(outputs, axes, backs, strict=True)
+        return [*last, *(replace(y, tensor=_placed(y.tensor, axis, back)) for y, axis, back in placed)]
     scanned: list[list[OnnxValue]] = [[] for _ in names]
     for step in range(lengths.pop()):
         items = [
@@ -106,9 +114,43 @@ def _scan(
         carried = results[: len(carried)]
         for steps, value in zip(scanned, results[len(carried) :], strict=True):
             steps.append(value)
-    axes, backs = (integers(a or 0, "a list", len(names)) for a in (scan_output_axes, scan_output_directions))
     rows = zip(scanned, names, axes, backs, strict=True)
     return [*carried, *(_stacked(node, s[:: -1 if back else 1], body.declared[n], axis) for s, n, axis, back in rows)]
+
+
+def _as_loop(
+    node: Node, body: Network, carried: Sequence[OnnxValue], lines: Sequence[tuple[np.dtype, Array | Tensor]]
+) -> tuple[list[Typed], list[Typed]] | None:
+    """A Scan's last states and its outputs, unless its steps must be unrolled."""
+    tensors = [x for _, x in lines if isinstance(x, Tensor)]
+    if len(tensors) < len(lines) or body.needs_host or any(value.items is not None for value in carried):
+        return None
+    if bounds(steps := tensors[0].shape[0])[1] <= 1 or any(value.dtype != FLOAT32 for value in carried):
+        return None
+    initial, draws = [*map(node.graph.tensor_of, carried)], node.graph.draws.total()
+    states = [apply(Input("state", x.shape, x.dtype)) for x in initial]
+    items = {apply(Input("item", x.shape[1:], x.dtype)): x for x in tensors}
+    types = [FLOAT32] * len(states) + [dtype for dtype, _ in lines]
+    arguments = [OnnxValue(dtype, None, x) for dtype, x in zip(types, (*states, *items), strict=True)]
+    try:
+        results = _run(node, body, arguments, len(states))
+        made = [*map(node.graph.tensor_of, results)]
+        if node.graph.draws.total() > draws:
+            return None
+        last, outputs = stepping.scanned(
+            steps, [*map(stepping.State, states, initial, made)], items, made[len(states) :]
+        )
+    except (stepping.NoLoop, GraphError, RecursionError):  # If the model is at fault, unrolling says so.
+        return None
+    typed = [Typed(x, value.dtype) for x, value in zip(last + outputs, results, strict=True)]
+    return typed[: len(last)], typed[len(last) :]
+
+
+def _placed(steps: Tensor, axis: int, backwards: int) -> Tensor:
+    """Moves the first axis."""
+    order = [*range(1, steps.ndim)]
+    order.insert(axis_of(steps, axis), 0)
+    return ops.permute(steps[::-1] if backwards else steps, order)
 
 
 def _leading(node: Node, value: OnnxValue, axis: int) -> Array | Tensor:
