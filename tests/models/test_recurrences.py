@@ -5,6 +5,7 @@ import pytest
 from onnx import ValueInfoProto, helper
 
 import tileweld as tw
+from support.differential import specialize
 from support.onnx_cases import model, node, onnxruntime_run, relative_error
 from tileweld.compiler import driver
 from tileweld.conformance.switches import switched
@@ -193,3 +194,14 @@ def test_a_scan_is_a_loop_where_its_step_allows(name, switch, count, compiles, p
             for output, want in onnxruntime_run(proto, feeds).items():
                 np.testing.assert_allclose(got[output], want, 1e-4, 1e-5, strict=True)
     assert len(compiles) <= count
+
+
+@pytest.mark.parametrize("switch", ["native", "gpu"])
+def test_a_specialized_shape_keeps_its_bits(switch):
+    layer = Layer("LSTM", 12)
+    with tw.load(layer.proto(), device=device_of("vulkan-direct", switch)) as loaded:
+        loaded.run(layer.feeds(3, 2))
+        general = layer.check(loaded, feeds := layer.feeds(11, 5))
+        specialize(lambda: loaded.run(feeds))
+        for name, result in loaded.run(feeds).items():
+            assert result.tobytes() == general[name].tobytes()

@@ -55,7 +55,7 @@ def test_a_plain_export_in_other_types(dtype, tolerance):
 def test_torch_compile_takes_them_only_where_asked(compiles):
     module = MODULES["LSTM"]().eval()
     function = compiled(module)
-    with torch.no_grad(), tw.dynamic_steps():
+    with tw.dynamic_steps():
         for steps in (5, 7, 12, 4):
             x, states = torch.randn(3, steps, 6), tuple(torch.randn(2, 4, 3, 9).unbind())
             assert error(function(x, states), in_float64(module, x, states)) < 1e-5

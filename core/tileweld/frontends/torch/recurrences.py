@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo import config
 
+from tileweld.errors import TileweldError
+
 _NAMES = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _LIBRARY = torch.library.Library("tileweld", "FRAGMENT")
@@ -25,12 +27,17 @@ def _shapes(x: Tensor, initial: Any, *others: Any) -> tuple[Tensor, ...]:
     return y.transpose(0, 1) if batch_first else y, *(x.new_empty(state.shape) for state in states)
 
 
+def _no_gradient(*_: Any) -> None:
+    raise TileweldError("Within tw.dynamic_steps(), a recurrent layer has no derivative. Take it outside")
+
+
 def _twin(name: str) -> Callable[..., Any]:
     original = getattr(torch.ops.aten, name).input
     _, bracket, signature = str(original._schema).partition("(")
     _LIBRARY.define(name + bracket + signature)
     _LIBRARY.impl(name, original, "CompositeExplicitAutograd")
     torch.library.register_fake(f"tileweld::{name}", _shapes, lib=_LIBRARY)
+    torch.library.register_autograd(f"tileweld::{name}", _no_gradient, lib=_LIBRARY)
     return getattr(torch.ops.tileweld, name).default
 
 
