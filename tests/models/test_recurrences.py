@@ -111,9 +111,10 @@ def test_one_compile_serves_all_steps_and_rows(name, units, backend, switch, com
 
 
 @pytest.mark.parametrize(("dtype", "precision"), [(np.float16, None), (np.float32, "float16")])
-def test_float16_keeps_its_states_wide(dtype, precision):
+@pytest.mark.parametrize("switch", ["native", "gpu"])
+def test_float16_keeps_its_states_wide(dtype, precision, switch):
     layer = Layer("LSTM", 32, dtype)
-    with tw.load(layer.proto(), device=device_of("vulkan-direct", "gpu"), precision=precision) as loaded:
+    with tw.load(layer.proto(), device=device_of("vulkan-direct", switch), precision=precision) as loaded:
         layer.check(loaded, feeds := layer.feeds(60, 3), 2e-3)
         if precision:
             layer.check(loaded, feeds | {"c": feeds["c"] * 1e6}, 2e-3)

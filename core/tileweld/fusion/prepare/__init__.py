@@ -12,13 +12,14 @@
 
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.fusion.prepare.contractions import Contractions, shared_bytes
-from tileweld.fusion.prepare.recurrences import recurred
+from tileweld.fusion.prepare.recurrences import input_product, recurred
 from tileweld.fusion.prepare.reductions import reduced
 from tileweld.fusion.prepare.results import returned_concatenations, through_result, with_results
 from tileweld.fusion.prepare.scaling import measure_constants
 from tileweld.fusion.prepare.tables import Tables
 from tileweld.fusion.prepare.views import Materializer
 from tileweld.graph.primitives import Concat, Contraction, Gather, Pool, Recurrence, Reduce, Root
+from tileweld.graph.primitives.recurrence import InputProduct
 from tileweld.graph.tensor import Computation, Tensor, ancestors
 
 
@@ -44,6 +45,8 @@ def prepare(computation: Computation, capabilities: Capabilities, fuse: bool, ha
                 return reduced(views, op, inputs[0], origin)
             case Gather() if len(shards := tables.shards(inputs[0], 0)) > 1:
                 inputs[0] = views.apply(Concat(0), shards, origin)
+            case InputProduct():
+                return input_product(contractions, inputs, tensor)
             case Contraction():
                 return contractions.rebuilt(op, inputs[0], inputs[1], tensor)
             case Recurrence():

@@ -3,17 +3,37 @@
 import math
 from collections.abc import Sequence
 
+from tileweld.blueprint.capabilities import has_matrix_units
 from tileweld.dtypes import FLOAT32
+from tileweld.fusion.prepare.contractions import Contractions
 from tileweld.fusion.prepare.views import Materializer
-from tileweld.graph.primitives import Cast, Concat, Constant, Permute, Recurrence, Reshape, Slice
+from tileweld.graph.primitives import Cast, Concat, Constant, Matmul, Permute, Recurrence, Reshape, Slice
 from tileweld.graph.tensor import Origin, Tensor, derive
+
+
+def input_product(contractions: Contractions, inputs: Sequence[Tensor], result: Tensor) -> Tensor:
+    views, origin, (x, weights) = contractions.views, result.origin, inputs
+    if has_matrix_units(views.capabilities):
+        return contractions.rebuilt(Matmul(), x, weights, result)
+    x, weights = (_widened(views, each, origin) for each in inputs)
+    product = contractions.rebuilt(Matmul(), x, weights, result)
+    return views.apply(Cast(result.dtype, rounds=False), [product], origin)
+
+
+def _widened(views: Materializer, x: Tensor, origin: Origin) -> Tensor:
+    """Ordinary arithmetic would otherwise convert each element again for every few products."""
+    if x.dtype == FLOAT32:
+        return x
+    if isinstance(x.op, Constant):
+        return derive(Constant(x.op.value, widened=True), (), x.origin, x.name)
+    return views.apply(Cast(FLOAT32), [x], origin)
 
 
 def recurred(views: Materializer, op: Recurrence, inputs: Sequence[Tensor], origin: Origin) -> Tensor:
     inputs = views.operands(op, inputs)
     if views.capabilities.kind == "cpu":
         for phase in op.phases:
-            inputs[phase.weights] = _in_panels(views, inputs[phase.weights], origin)
+            inputs[phase.weights] = _in_panels(views, _widened(views, inputs[phase.weights], origin), origin)
     # The result takes one buffer, and the launch's number another.
     if len(views.reaches.sources(inputs)) + 2 > views.capabilities.max_buffers:
         inputs = _in_one_buffer(views, inputs, origin)
@@ -34,8 +54,7 @@ def _in_panels(views: Materializer, weights: Tensor, origin: Origin) -> Tensor:
 
 
 def _in_one_buffer(views: Materializer, inputs: Sequence[Tensor], origin: Origin) -> list[Tensor]:
-    wide = (x if x.dtype == FLOAT32 else views.apply(Cast(FLOAT32), [x], origin) for x in inputs)
-    flat = [views.apply(Reshape((x.size,)), [x], origin) for x in wide]
+    flat = [views.apply(Reshape((x.size,)), [_widened(views, x, origin)], origin) for x in inputs]
     whole, start, parts = views.materialized(views.concatenated(Concat(0), flat, origin)), 0, []
     for x in inputs:
         part = views.apply(Slice((start,), (1,), (x.size,)), [whole], origin)

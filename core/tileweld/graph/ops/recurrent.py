@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tileweld.dtypes import FLOAT32
+from tileweld.dtypes import FLOAT16, FLOAT32
 from tileweld.errors import GraphError
 from tileweld.graph import ops
-from tileweld.graph.ops.call import constant
+from tileweld.graph.ops.call import apply, constant
 from tileweld.graph.ops.elementwise import wide
 from tileweld.graph.ops.loops import Named, Update, recur
 from tileweld.graph.ops.shapes import positions
+from tileweld.graph.primitives.recurrence import InputProduct
 from tileweld.graph.sizes import is_exactly
 from tileweld.graph.tensor import Tensor
 
@@ -70,6 +71,13 @@ def _in_order(x: Tensor, backwards: bool) -> Tensor:
     return x[::-1] if backwards else x
 
 
+def _driven(x: Tensor, weights: Tensor) -> Tensor:
+    matrix = ops.permute(weights, (1, 0))
+    if x.dtype == matrix.dtype == FLOAT16:
+        return wide(apply(InputProduct(), x, matrix[None]))
+    return wide(x) @ wide(matrix)
+
+
 class _Cell:
     """Each kind gives the phases of a step, and the names of its states other than "h"."""
 
@@ -82,8 +90,7 @@ class _Cell:
         self.common: dict[str, Tensor] = {}
         self.operands: dict[str, Tensor] = {}
 
-        x, w = (x, w) if x.dtype == w.dtype else (wide(x), wide(w))
-        drives = [wide(x @ ops.permute(w[side], (1, 0))) for side in range(sides)]
+        drives = [_driven(x, w[side]) for side in range(sides)]
         if layer.biases is not None:
             own, recalled = map(wide, layer.biases)
             if layer.linear_before_reset:  # The reset gate scales this part.

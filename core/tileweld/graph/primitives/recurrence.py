@@ -10,10 +10,15 @@ import numpy as np
 
 from tileweld.dtypes import FLOAT32
 from tileweld.graph.primitives.elementwise import Elementwise
-from tileweld.graph.primitives.roots import Access, Root
+from tileweld.graph.primitives.roots import Access, Matmul, Root
 from tileweld.graph.tensor import Array, Shape, Tensor
 
 _Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True)
+class InputProduct(Matmul):
+    """A recurrent layer's product with its float16 input. Without matrix units, fusion widens both operands."""
 
 
 class Leaf(NamedTuple):
