@@ -11,7 +11,7 @@ from support.validation import Validation
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the exhaustive sweeps, which are marked `full`")
-    parser.addoption("--torch", action="store_true", help="also run tests/pytorch, which needs PyTorch")
+    parser.addoption("--torch", action="store_true", help="for tests/pytorch or tests/torch_device, which need PyTorch")
     parser.addoption("--validators", action="store_true", help="run under spirv-val and the Vulkan validation layer")
 
 
@@ -24,7 +24,7 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    return (collection_path.name == "pytorch" and not config.getoption("--torch")) or None
+    return (collection_path.name in ("pytorch", "torch_device") and not config.getoption("--torch")) or None
 
 
 def pytest_collection_modifyitems(config, items):

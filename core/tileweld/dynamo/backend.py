@@ -1,7 +1,7 @@
 """Compiles one graph of Dynamo's: AOTAutograd lowers it to ATen, and each part that converts gets a runner."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,16 +9,18 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves
 
 from tileweld import api
 from tileweld.dynamo.gradients import detach_results, takes_a_derivative, with_gradients
 from tileweld.dynamo.runner import Runner, warn_once
 from tileweld.errors import ModelError, TileweldError
 from tileweld.frontends.torch.decompositions import check_one_hots, decompositions
-from tileweld.frontends.torch.parts import Parts
+from tileweld.frontends.torch.parts import Part, Parts
 from tileweld.frontends.torch.recurrences import keep_whole
 from tileweld.frontends.torch.weights import Frozen, Watched
 
+_DEVICE = "tileweld"
 #: The options that each of torch.compile's modes stands for. A run is always one replay, as with CUDA graphs.
 _MODES = {"reduce-overhead": {}, "max-autotune": {"tune": "normal"}, "max-autotune-no-cudagraphs": {"tune": "normal"}}
 
@@ -35,20 +37,21 @@ def backend(
         known = ", ".join(map(repr, (*api.OPTIONS, "fallback", "freeze")))
         raise TileweldError(f"There is no option {', '.join(sorted(map(repr, unknown)))}. The options are: {known}")
     chosen = api.Options(given.pop("backend", None), given.pop("device", None), given)
-    api.warm_up(chosen.backend, chosen.device)
+    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    if any(isinstance(x, torch.Tensor) and x.device.type == _DEVICE for x in values):
+        home, runner = _DEVICE, _device_runner(chosen)
+    else:
+        home, runner = "cpu", functools.partial(Runner, options=chosen, watch=watch)
+        api.warm_up(chosen.backend, chosen.device)
 
     bare: list[Callable[..., Any]] = []
 
     def compile_aten(aten: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        parts = Parts(aten, _weights(), exact=given.get("precision") is None)
-        if parts.lacking and not fallback:
-            raise ModelError(
-                f"The model needs what Tileweld lacks: {'; '.join(parts.lacking)}. "
-                'Without "fallback": False, that runs in PyTorch'
-            )
-        for lacking in parts.lacking:
-            warn_once(f"Tileweld lacks {lacking}. That runs in PyTorch, on the CPU")
-        joined = parts.joined(lambda part: Runner(part, chosen, watch)).forward
+        parts = Parts(aten, _weights(), exact=given.get("precision") is None, home=home)
+        # The device runs the nodes between the parts itself, and tells of any that it lacks.
+        if home == "cpu":
+            _tell_of(parts.lacking, fallback)
+        joined = parts.joined(runner).forward
         if not parts.lacking and len(inputs) == len(examples) and _needs_no_wrapper():
             bare.append(joined)
         return make_boxed_func(joined)
@@ -78,6 +81,26 @@ def backend(
     return functools.partial(with_gradients, run, sources, inner, tracked, is_enabled)
 
 
+def _tell_of(lacking: Collection[str], fallback: bool) -> None:
+    if lacking and not fallback:
+        raise ModelError(
+            f"The model needs what Tileweld lacks: {'; '.join(lacking)}. "
+            'Without "fallback": False, that runs in PyTorch'
+        )
+    for each in lacking:
+        warn_once(f"Tileweld lacks {each}. That runs in PyTorch, on the CPU")
+
+
+def _device_runner(options: api.Options) -> Callable[[Part], Any]:
+    """Only a program that has registered the device gets here."""
+    from tileweld.torch.compiled import DeviceRunner
+    from tileweld.torch.settings import settings
+
+    if (options.backend, options.device) != (None, None) and str(options.select()) != str(settings.device):
+        raise TileweldError(f"The tensors are on {settings.device}. Choose that with tileweld.torch.configure alone")
+    return functools.partial(DeviceRunner, options=options.others)
+
+
 def _weights() -> set[int]:
     """The positions of the modules' own tensors among the graph's inputs, unless the graph writes them."""
     found = torch._guards.TracingContext.get().fw_metadata
@@ -91,4 +114,4 @@ def _needs_no_wrapper() -> bool:
     found = torch._guards.TracingContext.get().fw_metadata
     writes = any(each.mutates_data or each.mutates_metadata for each in found.input_info)
     plain = all(each.output_type.name == "non_alias" and not each.dynamic_dims for each in found.output_info)
-    return plain and not (writes or found.tokens or torch.is_autocast_enabled("cpu"))
+    return plain and not (writes or found.tokens or torch._C._is_any_autocast_enabled())

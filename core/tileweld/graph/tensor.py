@@ -195,6 +195,8 @@ class Computation:
     lengths: tuple[Unknown, ...] = ()
     #: Whether its int64 inputs take only values that fit an int32. Each run makes sure of that.
     narrow_inputs: bool = False
+    #: Whether its int64 outputs take two words even where one would do, so that all such arrays lie alike.
+    wide_outputs: bool = False
     #: Once it is legalized: the shapes of the int64 inputs and outputs whose tensors are their words, two by two.
     paired_inputs: dict[str, Shape] = field(default_factory=dict)
     paired_outputs: dict[str, Shape] = field(default_factory=dict)

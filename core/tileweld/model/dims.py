@@ -52,7 +52,9 @@ class History:
     def _with(self, keys: Collection[Any], shapes: Shapes, values: Values) -> Guess:
         lengths = self._lengths(shapes, values)
         names = self._names(lengths)
-        return self._at({key: _dim(names[key], n) if key in keys else n for key, n in lengths.items()}, shapes, values)
+        return self._at(
+            {key: dim_for(names[key], n) if key in keys else n for key, n in lengths.items()}, shapes, values
+        )
 
     def _lengths(self, shapes: Shapes, values: Values) -> dict[Any, int]:
         raise NotImplementedError
@@ -82,7 +84,7 @@ def history_of_stage(inputs: Mapping[str, TensorInfo]) -> History:
     return _OfAxes({name: unnamed(info) for name, info in inputs.items()})
 
 
-def _dim(name: str, length: int) -> Any:
+def dim_for(name: str, length: int) -> Any:
     """An integer may be negative, and is then minus a Dim. The graph is built as if 1 were 2, which asks less of it."""
     if not 1 <= abs(length) <= MAX_LENGTH:
         return length

@@ -80,10 +80,14 @@ class Device:
         # An int64 that fits takes one word, which also suits an input of int32.
         if stored == INT64 and fits_one_word(source):
             stored = INT32
+        return self._put(source, shown, stored)
+
+    def _put(self, source: Array, shown: np.dtype, stored: np.dtype) -> DeviceArray:
         size, limit = source.size * stored.itemsize, self.capabilities.max_buffer_bytes
         if size > limit:
             raise LimitError(f"The array takes {size:,} bytes, and a buffer on {self} holds {limit:,}. Split it")
-        source = cast(source, stored, "The array") if is_float(stored) else np.asarray(source, stored, order="C")
+        is_rounded = is_float(stored) and source.dtype != stored
+        source = cast(source, stored, "The array") if is_rounded else np.asarray(source, stored, order="C")
         session = self._session()
         with session.lock:
             result = DeviceArray(self, session, session.block(size), source.shape, shown, stored)
@@ -250,6 +254,14 @@ class DeviceArray:
                 del members[-2]
             members.append(ref(longer))
             return longer
+
+    def _as(self, dtype: np.dtype, shape: Shape) -> DeviceArray:
+        """The same bytes, which lie densely, as other elements."""
+        other = object.__new__(DeviceArray)
+        other._block, other._session, other._pending = self._block, self._session, self._pending
+        other.device, other.dtype, other._stored, other.shape, other._capacity = self.device, dtype, dtype, shape, shape
+        other._family, other._arriving, other._widened = (self, [ref(other)]), None, None
+        return other
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:

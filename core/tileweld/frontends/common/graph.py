@@ -23,7 +23,7 @@ class SourceGraph(Graph):
         super().__init__()
         self.host_types: dict[str, np.dtype] = {}
         self.input_types: dict[str, np.dtype] = {}
-        self.narrow_inputs = False
+        self.narrow_inputs = self.wide_outputs = False
         #: What a stage found out as it was built, such as the results that are constants. Each run gets it back,
         #: with the values of any symbolic sizes that it has in tuples.
         self.findings: Any = None
@@ -35,6 +35,7 @@ class SourceGraph(Graph):
             host_types=dict(self.host_types),
             input_types=dict(self.input_types),
             narrow_inputs=self.narrow_inputs,
+            wide_outputs=self.wide_outputs,
         )
 
     def run_state(self) -> Tensor:

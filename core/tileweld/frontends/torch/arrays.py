@@ -12,7 +12,7 @@ import torch
 from tileweld.dtypes import named
 from tileweld.graph.tensor import Array
 
-_TYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int8", "uint8", "bool")
+_TYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
 
 
 @functools.cache

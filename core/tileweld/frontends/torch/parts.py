@@ -48,8 +48,12 @@ def _has_fixed_layout(tensor: torch.Tensor) -> bool:
 
 
 class Parts:
-    def __init__(self, module: fx.GraphModule, weights: Collection[int], exact: bool) -> None:
-        """`weights` has the positions of the inputs that seldom change. Unless `exact`, float64 is narrowed."""
+    def __init__(self, module: fx.GraphModule, weights: Collection[int], exact: bool, home: str = "cpu") -> None:
+        """`weights` has the positions of the inputs that seldom change. Unless `exact`, float64 is narrowed.
+
+        Parts take only tensors on the device of PyTorch's that is `home`. Any that isn't the CPU holds its own weights.
+        """
+        self._home = home
         reader.prepare(module.graph, dense_inputs=False)
         self._float64, self._exact = float64_nodes(module.graph), exact
         self._module, self._nodes = module, list(module.graph.nodes)
@@ -71,16 +75,17 @@ class Parts:
             return "host"
         if node.target is operator.getitem:
             return self._places[reader.source_of(node)]
-        lacks = reader.lacks(node, self._tried)
+        lacks = reader.lacks(node, self._tried, self._home)
         if is_number(node) and not lacks:
             return "anywhere"
         if _is_pythons(node) or reader.strides_through_an_input(node):
             return "host"
-        if node in self._float64:
+        is_wide = any(x.dtype == torch.float64 for x in tensors_of(node, *node.all_input_nodes))
+        if node in self._float64 or (is_wide and self._home != "cpu"):
             # PyTorch passes a Python float that changes as a float64 scalar. Arithmetic on those is no fallback.
             if not any(x.ndim for x in tensors_of(node, *node.all_input_nodes)):
                 return "host"
-            if self._exact and not lacks:
+            if (self._exact or self._home != "cpu") and not lacks:
                 lacks = f"{node.target} with float64"
         if is_view(node) and (not self._on_device(base := base_of(node)) or self._shared[base] > 1):
             # A view costs PyTorch nothing, and what reads it is judged by itself.
@@ -128,7 +133,8 @@ class Parts:
     def _part(self, level: int, made: list[fx.Node]) -> tuple[Part, list[fx.Node]]:
         """Also gives the nodes that it is called with."""
         inside, given, sizes = self._behind(level, made)
-        weights = [node for node in given if node in self._weights and _has_fixed_layout(value_of(node))]
+        steady = self._weights if self._home == "cpu" else ()
+        weights = [node for node in given if node in steady and _has_fixed_layout(value_of(node))]
         tensors = [node for node in given if node not in weights]
         measures, arithmetic, numbers = self._origins(sizes, inside, given)
         steps = measures + [reader.step_of(node) for node in self._nodes if node in inside or node in arithmetic]

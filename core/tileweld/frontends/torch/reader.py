@@ -1,6 +1,7 @@
 """Turns the nodes of PyTorch's ATen graph into steps, and finds those that Tileweld can't convert."""
 
 import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,27 @@ _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
 _SETTLED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
 
 
+def name_of(op: OpOverload) -> str:
+    return op.__name__ if op.namespace == "aten" else op.__name__.replace(".default", f".{op.namespace}")
+
+
+def arguments_of(
+    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], plain: Callable[[Any, Any], Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """As converters take them: all, with their defaults. `plain` gets each after its part of the schema."""
+    positional, named = [], {}
+    for at, formal in enumerate(op._schema.arguments):
+        if formal.name not in _SETTLED:
+            given = plain(formal, args[at] if at < len(args) else kwargs.get(formal.name, formal.default_value))
+            named.update({formal.name: given}) if formal.kwarg_only else positional.append(given)
+    return tuple(positional), named
+
+
 def operator_of(node: fx.Node) -> str:
     """As `CONVERTERS` names it."""
     target: Any = node.target
     if isinstance(target, OpOverload):
-        name = target.__name__
-        return name if target.namespace == "aten" else name.replace(".default", f".{target.namespace}")
+        return name_of(target)
     is_pythons = getattr(target, "__module__", "") in ("_operator", "math", "builtins", "torch")
     return f"{target.__name__}.python" if is_pythons else str(target)
 
@@ -115,13 +131,9 @@ def step_of(node: fx.Node) -> Step:
             return [*map(plain, given)]
         return Ref(given.name) if isinstance(given, fx.Node) else given
 
-    args, kwargs = list(node.args), dict(node.kwargs)
+    args, kwargs = node.args, node.kwargs
     if isinstance(node.target, OpOverload):
-        args, kwargs = [], {}
-        for at, formal in enumerate(node.target._schema.arguments):
-            given = node.args[at] if at < len(node.args) else node.kwargs.get(formal.name, formal.default_value)
-            if formal.name not in _SETTLED:
-                kwargs.update({formal.name: given}) if formal.kwarg_only else args.append(given)
+        args, kwargs = arguments_of(node.target, args, kwargs, lambda _, given: given)
     results = value_of(node) if isinstance(value_of(node), list | tuple) else [value_of(node)]
     dtypes = [type_of(x.dtype) if isinstance(x, torch.Tensor) else None for x in results]
     dtype, name = dtypes[0] if dtypes else None, operator_of(node)
@@ -144,20 +156,20 @@ def tensors_of(*nodes: fx.Node) -> list[torch.Tensor]:
     return [x for x in tree_leaves([*map(value_of, nodes)]) if isinstance(x, torch.Tensor)]
 
 
-def unfit(tensor: torch.Tensor) -> str:
-    if tensor.device.type != "cpu":
+def unfit(tensor: torch.Tensor, home: str = "cpu") -> str:
+    if tensor.device.type != home:
         return f"tensors on {tensor.device.type}"
     if tensor.layout != torch.strided:
         return "sparse tensors"
     return "" if type_of(tensor.dtype) is not None else str(tensor.dtype).removeprefix("torch.")
 
 
-def lacks(node: fx.Node, tried: dict[str, str]) -> str:
+def lacks(node: fx.Node, tried: dict[str, str], home: str = "cpu") -> str:
     """What keeps a node from being converted, if anything. `tried` remembers the answers for nodes that are alike."""
     name = str(node.target) if isinstance(node.target, OpOverload) else getattr(node.target, "__name__", node.name)
     if operator_of(node) not in CONVERTERS:
         return name
-    if fault := next(filter(None, map(unfit, tensors_of(node, *node.all_input_nodes))), ""):
+    if fault := next(filter(None, (unfit(x, home) for x in tensors_of(node, *node.all_input_nodes))), ""):
         return f"{name} with {fault}"
     if node.target is operator.getitem or not tensors_of(node):
         return ""

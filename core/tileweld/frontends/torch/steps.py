@@ -12,7 +12,7 @@ import numpy as np
 
 from tileweld.dtypes import BYTES, FLOAT32, INT32, INT64, carrier, is_float
 from tileweld.errors import GraphError
-from tileweld.frontends.common.types import carried_constant
+from tileweld.frontends.common.types import carried_constant, wrapped
 from tileweld.graph import ops
 from tileweld.graph.ops.call import constant
 from tileweld.graph.ops.elementwise import accumulator, narrow
@@ -78,8 +78,8 @@ class Step:
         if isinstance(x, Tensor) or self.dtype.kind not in "iu":
             return self.typed(x)
         if isinstance(x, Size):
-            return ops.cast(constant(x, INT64), self.dtype)
-        return constant(np.array(x).astype(INT64).astype(self.dtype), self.dtype)
+            return self.cast(constant(x, INT64))
+        return constant(np.array(x).astype(INT64).astype(self.dtype), carrier(self.dtype))
 
     def wide(self, x: Any) -> Tensor:
         """The same in at least 32 bits, as PyTorch computes."""
@@ -95,17 +95,23 @@ class Step:
         """An explicit conversion, which rounds. A float becomes a byte by way of int32, and so wraps."""
         if is_float(x.dtype) and self.dtype in BYTES:
             x = ops.cast(x, INT32)
-        return ops.cast(x, carrier(self.dtype))
+        return _wrapped(ops.cast(x, carrier(self.dtype)), self.dtype)
 
     def run(self, values: Mapping[str, Any]) -> Any:
         def fitted(x: Any, dtype: np.dtype | None) -> Any:
-            return x if dtype is None or x.dtype == carrier(dtype) else narrow(x, carrier(dtype))
+            if dtype is None:
+                return x
+            return _wrapped(x if x.dtype == carrier(dtype) else narrow(x, carrier(dtype)), dtype)
 
         kwargs = {name: resolved(value, values) for name, value in self.kwargs.items()}
         made = CONVERTERS[self.operator](self, *resolved(self.args, values), **kwargs)
         if isinstance(made, list | tuple):
             return [fitted(*pair) for pair in zip(made, self.dtypes, strict=False)]
         return fitted(made, self.dtypes[0] if self.dtypes else None)
+
+
+def _wrapped(x: Tensor, dtype: np.dtype) -> Tensor:
+    return wrapped(x, dtype) if dtype.kind == "i" else x
 
 
 def filled(value: Any, dtype: np.dtype) -> Tensor:

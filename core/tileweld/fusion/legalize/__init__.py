@@ -38,10 +38,14 @@ def legalize(computation: Computation, half: bool) -> Computation:
             else:
                 new[x] = apply(x.op, *map(int64.low_word, operands), name=x.name)
 
+    def is_paired(x: Tensor) -> bool:
+        return isinstance(new[x], Words) or (x.dtype == INT64 and computation.wide_outputs)
+
     def written(x: Tensor) -> Tensor:
         with acting_as(origin(x.origin)):
-            if isinstance(result := new[x], Words):
-                return int64.interleaved(result)
+            if is_paired(x):
+                return int64.interleaved(int64.pair(new[x]))
+            result = int64.low_word(new[x])
             return apply(p.Cast(x.dtype), result) if x.dtype in _BFLOAT16 and result.dtype != x.dtype else result
 
     def read(x: Tensor) -> Tensor:
@@ -56,7 +60,7 @@ def legalize(computation: Computation, half: bool) -> Computation:
         host_types={name: INT64 for name, x in outputs.items() if x.dtype == INT64} | computation.host_types,
         input_types={name: INT64 for name, x in inputs.items() if x.dtype == INT64} | computation.input_types,
         paired_inputs={name: x.shape for name, x in inputs.items() if isinstance(new[x], Words)},
-        paired_outputs={name: x.shape for name, x in outputs.items() if isinstance(new[x], Words)},
+        paired_outputs={name: x.shape for name, x in outputs.items() if is_paired(x)},
     )
 
 

@@ -63,7 +63,7 @@ def low_word(x: Legal) -> Tensor:
     return x.low if isinstance(x, Words) else x
 
 
-def _pair(x: Legal) -> Words:
+def pair(x: Legal) -> Words:
     return x if isinstance(x, Words) else Words.extended(x)
 
 
@@ -101,7 +101,7 @@ def _cast(x: Tensor, source: Legal) -> Legal:
 def _in_pairs(x: Tensor, operands: list[Legal], intervals: Mapping[Tensor, Interval]) -> Legal:
     # A gather's indices are one word by now.
     is_data = [each.dtype == INT64 and not (at and isinstance(x.op, p.Gather)) for at, each in enumerate(x.inputs)]
-    pairs = [_pair(each) for each, data in zip(operands, is_data, strict=True) if data]
+    pairs = [pair(each) for each, data in zip(operands, is_data, strict=True) if data]
     bounds = [intervals[each] for each, data in zip(x.inputs, is_data, strict=True) if data]
     others = [low_word(each) for each, data in zip(operands, is_data, strict=True) if not data]
     match x.op:

@@ -12,17 +12,10 @@ from tileweld.frontends.onnx.types import numpy_type
 from tileweld.graph import ops
 from tileweld.graph.ops.call import sizes
 from tileweld.graph.ops.elementwise import wide
+from tileweld.graph.ops.hashing import mixed, random_words
 from tileweld.graph.ops.integers import unsigned_shift
-from tileweld.graph.ops.shapes import positions
 from tileweld.graph.primitives.rules import require_rank
 from tileweld.graph.tensor import Tensor, check_limits
-
-
-def _mixed(x: Tensor) -> Tensor:
-    """MurmurHash3's finalizer."""
-    x = (x ^ unsigned_shift(x, 16)) * (0x85EBCA6B - 2**32)
-    x = (x ^ unsigned_shift(x, 13)) * (0xC2B2AE35 - 2**32)
-    return x ^ unsigned_shift(x, 16)
 
 
 def _uniform(node: Node, shape: Sequence[int], seed: float | None, bits: int = 23) -> Tensor:
@@ -31,9 +24,8 @@ def _uniform(node: Node, shape: Sequence[int], seed: float | None, bits: int = 2
     state, draw = node.graph.run_state(), node.graph.draws[node.info]
     node.graph.draws[node.info] += 1
     stream = zlib.crc32(repr((node.info.outputs if seed is None else seed, draw)).encode()) >> 1
-    key = _mixed(_mixed(state[1] + stream) + (state[0] if seed is None else 1))
-    counter = ops.reshape(positions(math.prod(shape), 0, 1), shape)
-    word = _mixed(_mixed(counter ^ key) + (key ^ stream))
+    key = mixed(mixed(state[1] + stream) + (state[0] if seed is None else 1))
+    word = random_words(shape, key, key ^ stream)
     return (ops.cast(unsigned_shift(word, 32 - bits), FLOAT32) + 0.5) * 2.0**-bits
 
 

@@ -169,12 +169,16 @@ def _mirror(step: Step, x: Tensor, widths: Sizes) -> Tensor:
 @converts("as_strided")
 def _strided(step: Step, x: Tensor, shape: Sizes, strides: Sizes, offset: Any) -> Tensor:
     """The reader has made sure that x is the whole of its storage, in order."""
+    return strided(x, shape, strides, offset)
+
+
+def strided(x: Tensor, shape: Sizes, strides: Sizes, offset: Any) -> Tensor:
     moving = [axis for axis, n in enumerate(shape) if n != 1]
     order = sorted(moving, key=lambda axis: -strides[axis])
     dense = [math.prod(shape[later] for later in order[at + 1 :]) for at in range(len(order))]
     if not offset and same([x.size, *dense], [math.prod(shape), *(strides[axis] for axis in order)]):
         y = ops.reshape(x, [shape[axis] for axis in order])
-        return ops.reshape(_permute(step, y, np.argsort(order).tolist()), shape)
+        return ops.reshape(ops.permute(y, np.argsort(order).tolist()), shape)
     places = constant(offset or 0, INT32)
     for axis in moving:
         places = places + positions(shape[axis], axis, len(shape)) * strides[axis]

@@ -1,0 +1,53 @@
+"""Importing this gives PyTorch the device "tileweld". It becomes the process's accelerator, so nothing else does."""
+
+import sys
+from types import ModuleType
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from tileweld.api import PRECISIONS
+from tileweld.errors import TileweldError
+from tileweld.runtime import Device
+from tileweld.runtime.selection import select
+from tileweld.torch.settings import NAME, lock, settings
+
+__all__ = ["configure"]
+
+if (_taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+    raise ImportError(f"PyTorch has room for one device from outside, and {_taken!r} has taken it")
+# The other modules need the device's name as they are imported.
+_functions = sys.modules[f"torch.{NAME}"] = ModuleType(f"torch.{NAME}")
+_setup_privateuseone_for_python_backend(NAME, _functions)
+
+from tileweld.torch import compositions, gradients, module, patches, registration, storage  # noqa: E402, F401
+
+vars(_functions).update({name: x for name, x in vars(module).items() if not name.startswith("__")})
+registration.register()
+patches.apply()
+
+
+def configure(
+    backend: str | None = None,
+    device: Device | int | str | None = None,
+    precision: str | None = None,
+    fallback: bool = True,
+) -> None:
+    """Chooses the device, before the first tensor is on it. Only `fallback` may change afterwards.
+
+    Args:
+        backend, device, precision: As in `tileweld.compile`.
+        fallback: Whether an operator that Tileweld lacks runs on the CPU. If not, it raises.
+    """
+    if precision is not None and precision not in PRECISIONS:
+        raise TileweldError(
+            f"precision must be 'float16', or 'float32' or None for each tensor's own, not {precision!r}"
+        )
+    with lock:
+        if not storage.is_in_use():
+            settings.chosen, settings.precision = select(backend, device), precision
+        elif precision not in (None, settings.precision) or (
+            (backend, device) != (None, None) and str(select(backend, device)) != str(settings.device)
+        ):
+            raise TileweldError(f"Tensors have been made on {settings.device}. Call configure before the first one")
+        settings.fallback = bool(fallback)

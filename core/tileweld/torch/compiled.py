@@ -1,0 +1,127 @@
+"""Runs one part of a `torch.compile` graph on the device's own tensors. Nothing is recorded, and nothing moves."""
+
+import functools
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tileweld.frontends.common.graph import SourceGraph
+from tileweld.frontends.common.source import Shapes, Values
+from tileweld.frontends.torch.arrays import type_of
+from tileweld.frontends.torch.parts import Part
+from tileweld.frontends.torch.routine import Routine
+from tileweld.frontends.torch.steps import Ref, Step
+from tileweld.model.dims import history_of
+from tileweld.model.variants import Call, Variants
+from tileweld.torch import copies, failures
+from tileweld.torch.dispatch import kernel_of
+from tileweld.torch.packing import pack_filters
+from tileweld.torch.programs import new_variants, run_variants
+from tileweld.torch.recipes import Result
+from tileweld.torch.record import record
+from tileweld.torch.settings import lock
+from tileweld.torch.storage import Layout, Value, cell_of, layout_of, new_tensor
+from tileweld.torch.views import inverse, memory_order
+
+Order = tuple[int, ...]
+_dense_copy = kernel_of(torch.ops.aten._to_copy.default)
+
+
+class DeviceRunner:
+    __name__ = "part"
+
+    def __init__(self, part: Part, options: Mapping[str, Any]) -> None:
+        """Its weights are among the part's tensors. `options` has those of `tileweld.compile` that the user gave."""
+        self._part, self._options = part, options
+        self._names = [info.name for info in part.tensors]
+        self._numbers = [(info.name, at) for at, info in enumerate(part.numbers, len(part.tensors))]
+        filters = {step.args[1].name for step in part.steps if step.kind == "convolution" and not step.args[6]}
+        self._filters = [at for at, name in enumerate(self._names) if name in filters]
+        #: By the order in which each tensor's axes lie.
+        self._variants: dict[tuple[Order, ...], tuple[Routine, Variants]] = {}
+
+    def __call__(self, *args: Any) -> list[torch.Tensor]:
+        with lock:
+            while self._filters:
+                pack_filters(args[self._filters.pop()])
+            orders, values = zip(*map(_as_an_array, args[: len(self._names)]), strict=True) if self._names else ((), ())
+            record.flush()
+            if (found := self._variants.get(orders)) is None:
+                found = self._variants[orders] = self._new_variants(orders)
+            for value in values:
+                if value.error:
+                    failures.raise_if_failed(value)
+            arrays = {name: value.data for name, value in zip(self._names, values, strict=True)}
+            # As arrays, floats are told apart by their bits, which is right for NaN and for -0.0 too.
+            numbers = {name: args[at] if type(args[at]) is int else np.array(args[at]) for name, at in self._numbers}
+            shapes = {name: array.shape for name, array in arrays.items()}
+            made = run_variants(found[1], Call(functools.partial(_build, found[0]), shapes, numbers, arrays))
+            tensors, results = [], []
+            for info, order in zip(self._part.outputs, self._part.permutations, strict=True):
+                result = _result(info.dtype, (array := made[info.name]).shape, tuple(order or ()))
+                results.append(Value(result.layout, array))
+                tensors.append(new_tensor(results[-1], *result[1:]))
+            spread = functools.partial(_spread, range(len(values), len(values) + len(results)))
+            failures.note([*made.values()], dict(enumerate((*values, *results))), spread, {})
+            return tensors
+
+    def _new_variants(self, orders: Sequence[Order]) -> tuple[Routine, Variants]:
+        """A step takes the place of each tensor that lies in another order, under its name."""
+        part, dims, permutes = self._part, dict(self._part.dims), []
+        for name, order in zip(self._names, orders, strict=True):
+            if [*order] != sorted(order):
+                dims[name] = tuple(dims[name][axis] for axis in order)
+                permutes.append(Step(name, "permute.default", (Ref(name), inverse(order)), {}))
+        routine = Routine(
+            inputs={info.name: info for info in (*part.tensors, *part.numbers)},
+            by_value=[info.name for info in part.numbers],
+            dims=dims,
+            weights={},
+            steps=[*permutes, *part.steps],
+            outputs={info.name: info for info in part.outputs},
+        )
+        return routine, new_variants(history_of(routine), repr(routine), **self._options)
+
+
+def _build(routine: Routine, shapes: Shapes, values: Values) -> SourceGraph:
+    graph = routine.build(shapes, values)
+    graph.wide_outputs = True
+    return graph
+
+
+def _spread(outputs: Collection[int], errors: dict[int, Exception], failed: Sequence[tuple[int, Exception]]) -> None:
+    if error := next(iter((*errors.values(), *dict(failed).values())), None):
+        errors.update(dict.fromkeys(outputs, error))
+
+
+@functools.lru_cache(4096)
+def _result(dtype: np.dtype, shape: tuple[int, ...], order: Order) -> Result:
+    x = torch.empty(shape, dtype=getattr(torch, dtype.name), device="meta")
+    return Result.like(x.permute(order) if order else x)._replace(layout=layout_of(x.dtype, shape))
+
+
+@functools.lru_cache(4096)
+def _order(layout: Layout, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Order | None:
+    """The order in which the device holds a tensor's axes, if the tensor is all of its value."""
+    order = memory_order(shape, strides)
+    sizes = [shape[axis] for axis in order]
+    is_dense = all(sizes[at] == 1 or strides[axis] == math.prod(sizes[at + 1 :]) for at, axis in enumerate(order))
+    if not is_dense or layout.dtype != dtype or layout.shape != tuple(sizes):
+        return None
+    return order if layout.packing is None else tuple(order[at] for at in layout.packing)
+
+
+def _as_an_array(x: torch.Tensor) -> tuple[Order, Value]:
+    value, shape = cell_of(x).value, x.shape
+    if 0 in shape:
+        return tuple(range(x.ndim)), Value(value.layout, np.empty(shape, type_of(x.dtype)))
+    order = _order(value.layout, x.dtype, shape, x.stride())
+    if order is not None and (value.data is not None or value.slot is not None):
+        return order, value
+    copy = _dense_copy(x)
+    if copies.is_whole(x):  # It is another shape of the same bytes, as a loaded weight is. Once will do.
+        cell_of(x).value = cell_of(copy).value
+    return _as_an_array(copy)

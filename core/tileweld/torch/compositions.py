@@ -1,0 +1,174 @@
+"""Operators whose result's size depends on data, and others that only eager PyTorch has.
+
+The host reads such a size. The elements stay on the device.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileweld.dtypes import BOOL
+from tileweld.frontends.torch.steps import Step, converts
+from tileweld.graph import ops
+from tileweld.graph import tensor as graph
+from tileweld.graph.ops.checks import required
+from tileweld.torch.dispatch import composes
+
+aten = torch.ops.aten
+
+_library = torch.library.Library("tileweld", "FRAGMENT")
+_library.define("checked(Tensor x, Tensor holds, str message) -> Tensor")
+_library.impl("checked", lambda x, holds, message: torch.empty_like(x), "Meta")
+
+
+@converts("checked.tileweld")
+def _checked(step: Step, x: graph.Tensor, holds: graph.Tensor, message: str) -> graph.Tensor:
+    """x, which raises when it is read unless the condition holds everywhere. The host doesn't wait for that."""
+    return required(x, ops.cast(holds, BOOL), f"{step.label}: {message}")
+
+
+def _places(mask: Tensor) -> Tensor:
+    """The flat positions of its true elements."""
+    totals = mask.reshape(-1).cumsum(0, dtype=torch.int32)
+    count = int(totals[-1]) if len(totals) else 0
+    return torch.searchsorted(
+        totals, torch.arange(count, dtype=torch.int32, device=mask.device), right=True, out_int32=True
+    )
+
+
+def _coordinates(places: Tensor, shape: Sequence[int]) -> list[Tensor]:
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return [(places // max(stride, 1) % max(size, 1)).long() for size, stride in zip(shape, strides, strict=True)]
+
+
+@composes(aten.nonzero)
+def _nonzero(x: Tensor) -> Tensor:
+    places = _places(x != 0)
+    return (
+        torch.stack(_coordinates(places, x.shape), 1) if x.ndim else places.new_empty(len(places), 0, dtype=torch.int64)
+    )
+
+
+@composes(aten.masked_select)
+def _masked_select(x: Tensor, mask: Tensor) -> Any:
+    if mask.dtype != torch.bool:
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.reshape(-1)[_places(mask)]
+
+
+def _without_masks(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None] | None:
+    """None if there is no mask, or one doesn't fit."""
+    found: list[Tensor | None] = []
+    for index in indices:
+        if index is None or index.dtype not in (torch.bool, torch.uint8):
+            found.append(index)
+        elif index.ndim and index.shape == x.shape[len(found) : len(found) + index.ndim]:
+            found += _coordinates(_places(index != 0), index.shape)
+        else:
+            return None
+    return found if any(a is not b for a, b in zip(found, indices, strict=False)) else None
+
+
+@composes(aten.index.Tensor)
+def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
+    return NotImplemented if (plain := _without_masks(x, indices)) is None else aten.index.Tensor(x, plain)
+
+
+@composes(aten.index_put)
+def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
+    plain = _without_masks(x, indices)
+    return NotImplemented if plain is None else aten.index_put.default(x, plain, values, accumulate)
+
+
+@composes(aten._index_put_impl_)
+def _index_put_(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False) -> Tensor:
+    return x.copy_(aten.index_put.default(x, indices, values, accumulate))
+
+
+def _along(x: Tensor, dim: int, index: Tensor) -> list[Tensor | None]:
+    """PyTorch's decompositions of the next two wait for the device, to refuse a negative index."""
+    index = torch.ops.tileweld.checked(index, index >= 0, "an index is out of range").reshape(-1)
+    return [*[None] * (dim % x.ndim), index]
+
+
+@composes(aten.index_copy)
+def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    line = x.reshape(x.shape or 1)
+    return aten.index_put.default(line, _along(line, dim, index), source).reshape(x.shape)
+
+
+@composes(aten.index_add)
+def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1) -> Tensor:
+    line, source = x.reshape(x.shape or 1), source if alpha == 1 else (source * alpha).to(source.dtype)
+    return aten.index_put.default(line, _along(line, dim, index), source, True).reshape(x.shape)
+
+
+@composes(aten.repeat_interleave.Tensor)
+def _repeated_positions(repeats: Tensor, output_size: int | None = None) -> Any:
+    if repeats.ndim != 1 or repeats.dtype not in (torch.int32, torch.int64):
+        return NotImplemented
+    totals = torch.ops.tileweld.checked(repeats.cumsum(0), repeats >= 0, "repeats can not be negative")
+    if output_size is None or not len(repeats):
+        output_size = int(totals[-1]) if len(totals) else 0
+    elif totals.numel():
+        totals = torch.ops.tileweld.checked(totals, totals[-1] == output_size, "output_size isn't the sum of repeats")
+    return torch.searchsorted(totals, torch.arange(output_size, device=repeats.device), right=True).to(repeats.dtype)
+
+
+@composes(aten.bincount)
+def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+    if x.ndim != 1 or x.is_floating_point() or minlength < 0 or (weights is not None and weights.shape != x.shape):
+        return NotImplemented
+    size = max(minlength, int(x.max()) + 1 if len(x) else 0)
+    if weights is None or not len(x):
+        weights = torch.ones_like(x, dtype=torch.int64)
+    elif weights.dtype != torch.float32:
+        weights = weights.double()
+    return weights.new_zeros(size).index_add(0, x.long(), weights)
+
+
+def _runs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of equal neighbours along the first axis: the first of each run, each element's run, and their lengths."""
+    differs = (x[1:] != x[:-1]).reshape(max(len(x) - 1, 0), math.prod(x.shape[1:])).any(1)
+    is_first = torch.cat([differs.new_ones(min(len(x), 1)), differs])
+    starts = _places(is_first).long()
+    return x[starts], is_first.cumsum(0) - 1, torch.diff(starts, append=starts.new_full([1], len(x)))
+
+
+def _asked(
+    values: Tensor, inverse: Tensor, counts: Tensor, with_inverse: bool, with_counts: bool
+) -> tuple[Tensor, ...]:
+    return values, inverse if with_inverse else inverse.new_empty(0), counts if with_counts else counts.new_empty(0)
+
+
+@composes(aten.unique_consecutive)
+def _unique_consecutive(x: Tensor, with_inverse: bool = False, with_counts: bool = False, dim: Any = None) -> Any:
+    if dim is None:
+        values, inverse, counts = _runs(x.reshape(-1))
+        return _asked(values, inverse.reshape(x.shape), counts, with_inverse, with_counts)
+    if not x.numel():
+        return NotImplemented
+    values, inverse, counts = _runs(x.movedim(dim, 0))
+    return values.movedim(0, dim).contiguous(), inverse, counts
+
+
+@composes(aten._unique2)
+def _unique(x: Tensor, in_order: bool = True, with_inverse: bool = False, with_counts: bool = False) -> Any:
+    ordered, order = x.reshape(-1).sort()
+    values, runs, counts = _runs(ordered)
+    inverse = torch.empty_like(runs).scatter(0, order, runs) if with_inverse else runs
+    return _asked(values, inverse.reshape(x.shape), counts, with_inverse, with_counts)
+
+
+@composes(aten.equal)
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool((a == b).all())
+
+
+@composes(aten._assert_async, aten._assert_async.msg)
+def _assert(holds: Tensor, message: str = "Expected Tensor with single nonzero value, but got zero") -> Any:
+    return None if holds.numel() == 1 and holds.item() else NotImplemented

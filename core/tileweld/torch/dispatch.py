@@ -1,0 +1,252 @@
+"""Decides how an operator runs, once for each set of shapes, strides and numbers. The first of these that applies:
+
+1. Operands that are on the CPU, or whose storage holds another type, are brought in line.
+2. One that writes is its functional twin and a copy.
+3. In a type that kernels lack, PyTorch computes it on the host.
+4. With a converter, it is recorded.
+5. A composition of Tileweld's, or else a decomposition of PyTorch's, spells it out in other operators.
+6. PyTorch computes it on the CPU, as a fallback.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+
+from tileweld.errors import GraphError, TileweldError
+from tileweld.frontends.torch.arrays import type_of
+from tileweld.frontends.torch.converters import CONVERTERS
+from tileweld.frontends.torch.decompositions import decompositions
+from tileweld.frontends.torch.reader import name_of
+from tileweld.torch import copies, twins
+from tileweld.torch.fallback import on_cpu, tensors_in
+from tileweld.torch.recipes import Recipe, on_meta, recipe_of
+from tileweld.torch.record import record
+from tileweld.torch.settings import NAME, lock
+from tileweld.torch.storage import Value, cell_of, is_ours, new_tensor
+
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+#: It takes a call, and the values of its tensors that have elements.
+Route = Callable[[Args, Kwargs, list[Value]], Any]
+
+#: Tileweld's own ways to spell out an operator. One may return NotImplemented.
+COMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
+#: The same, for calls with complex operands or results.
+COMPLEX: dict[OpOverload, Callable[..., Any]] = {}
+#: PyTorch lets these take their indices from the CPU.
+_TAKE_CPU_INDICES = ("index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index", "_unsafe_index_put")
+_EXACT_ON_HOST = (torch.float64, torch.complex128)
+_MOST_ROUTES = 2048
+_default_dtype = torch.get_default_dtype
+
+
+def composes(*ops: Any, table: dict[OpOverload, Any] = COMPOSITIONS) -> Callable[[Any], Any]:
+    """A packet stands for its default overload."""
+
+    def register(function: Any) -> Any:
+        table.update({op if isinstance(op, OpOverload) else op.default: function for op in ops})
+        return function
+
+    return register
+
+
+def _describe(given: Iterable[Any], key: list[Any], values: list[Value]) -> None:
+    for x in given:
+        if isinstance(x, Tensor):
+            shape = x.shape
+            try:
+                value = x.untyped_storage().cell.value
+            except AttributeError:
+                key += shape, x.dtype, x.device
+                continue
+            key += shape, x.stride(), x.storage_offset(), x.dtype, value.layout
+            if 0 not in shape:
+                values.append(value)
+        elif (kind := type(x)) is list or kind is tuple:
+            key.append(len(x))
+            _describe(x, key, values)
+        else:
+            # Python takes 1, 1.0 and True for one key, and 0.0 and -0.0 too.
+            key += kind, x.hex() if kind is float else repr(x) if kind is complex else kind is torch._C.Generator or x
+
+
+@functools.cache
+def kernel_of(op: OpOverload) -> Callable[..., Any]:
+    routes: dict[Any, Route] = {}
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        key: list[Any] = [_default_dtype(), *kwargs]
+        values: list[Value] = []
+        with lock:
+            _describe(args, key, values)
+            if kwargs:
+                _describe(kwargs.values(), key, values)
+            if (route := routes.get(whole := tuple(key))) is None:
+                if len(routes) > _MOST_ROUTES:
+                    routes.clear()
+                route = routes[whole] = _route(op, args, kwargs)
+            return route(args, kwargs, values)
+
+    return kernel
+
+
+def has_converter(op: OpOverload) -> bool:
+    return name_of(op) in CONVERTERS
+
+
+def _spelling_of(op: OpOverload) -> Callable[..., Any] | None:
+    return COMPOSITIONS.get(op) or decompositions().get(op) or decomposition_table.get(op)
+
+
+def is_computed_here(op: OpOverload) -> bool:
+    """Otherwise PyTorch may compute it by way of its twin that writes."""
+    return has_converter(op) or op in COMPOSITIONS or op in COMPLEX or op in _registered
+
+
+#: Those whose functional form PyTorch hands over whole.
+_registered: set[OpOverload] = set()
+register = _registered.add
+
+
+def _route(op: OpOverload, args: Args, kwargs: Kwargs) -> Route:
+    tensors = [*tensors_in([*args, *kwargs.values()])]
+    if not all(map(is_ours, tensors)) or any(_is_narrowed(x, tensors) for x in tensors):
+        return functools.partial(_with_operands_here, op)
+    if any(cell_of(x).value.layout.dtype != x.dtype.to_real() for x in tensors if x.numel()):
+        return functools.partial(_with_storages_retyped, op)
+    if op not in COMPOSITIONS and (twin := twins.twin_of(op)) and _may_compute(twin.op):
+        functional = kernel_of(twin.op)
+        return lambda args, kwargs, _: twins.through(twin, functional, args, kwargs)
+
+    try:
+        made = on_meta(op, args, kwargs) if not op._schema.is_mutable else []
+    except Exception:  # Its results depend on data, or the call is wrong, which the CPU will say best.
+        made = None
+    dtypes = {x.dtype for x in (*tensors, *tensors_in(made))}
+    if lacking := {dtype for dtype in dtypes if type_of(dtype.to_real()) is None}:
+        is_exact = not lacking.isdisjoint(_EXACT_ON_HOST) or op is torch.ops.aten._to_copy.default
+        return functools.partial(_on_cpu, op, None if is_exact else f"it has {min(map(str, lacking))}")
+    why, spelling = "", COMPOSITIONS.get(op) if made is None or has_converter(op) else _spelling_of(op)
+    if any(dtype.is_complex for dtype in dtypes):
+        why, spelling = "it has complex numbers", COMPLEX.get(op) or spelling
+    elif has_converter(op) and made is not None:
+        try:
+            return _recorded(recipe_of(op, args, kwargs, made), isinstance(made, Tensor))
+        except GraphError as error:
+            why = str(error)
+    return functools.partial(_on_cpu, op, why) if spelling is None else _Spelled(op, spelling, why, made)
+
+
+def _may_compute(functional: OpOverload) -> bool:
+    return is_computed_here(functional) or _spelling_of(functional) is not None
+
+
+def _recorded(recipe: Recipe, is_single: bool) -> Route:
+    if not any(result.nbytes for result in recipe.results):
+
+        def nothing(*_: Any) -> Any:
+            made = [new_tensor(Value(result.layout), *result[1:]) for result in recipe.results]
+            return made[0] if is_single else tuple(made)
+
+        return nothing
+    if not is_single:
+        return lambda args, kwargs, values: tuple(record.call(recipe, values))
+    layout, nbytes, dtype, shape, strides = recipe.results[0]
+
+    def single(args: Args, kwargs: Kwargs, values: list[Value]) -> Tensor:
+        record.add(recipe, values, (value := Value(layout),))
+        return new_tensor(value, nbytes, dtype, shape, strides)
+
+    return single
+
+
+def _on_cpu(op: OpOverload, why: str | None, args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+    return on_cpu(op, args, kwargs, why)
+
+
+class _Spelled:
+    def __init__(self, op: OpOverload, spelling: Callable[..., Any], why: str, made: Any) -> None:
+        self._op, self._spelling, self._why = op, spelling, why
+        #: The strides that PyTorch's own kernel gives, which code after it may count on.
+        self._like = made if isinstance(made, Tensor) else None
+        self._is_running = False
+
+    def __call__(self, args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+        if self._is_running:  # The decomposition has come round to the same call.
+            return on_cpu(self._op, args, kwargs, self._why)
+        self._is_running = True
+        try:
+            result = self._spelling(*args, **kwargs)
+        except (TileweldError, MemoryError):
+            raise
+        except Exception:  # PyTorch's kernel takes more than its decomposition, or has the better message.
+            result = NotImplemented
+        finally:
+            self._is_running = False
+        if result is NotImplemented:
+            return on_cpu(self._op, args, kwargs, self._why)
+        return result if self._op._schema.is_mutable else self._owned(result, args, kwargs)
+
+    def _owned(self, result: Any, args: Args, kwargs: Kwargs) -> Any:
+        """A decomposition may give a view of an operand, or one tensor twice."""
+        if (like := self._like) is not None:
+            fresh = copies.empty_strided(like.shape, like.stride(), like.dtype)
+            return copies.copy_(fresh, result) if result.shape == like.shape else result.clone()
+        if isinstance(result, list | tuple):
+            return type(result)([self._owned(each, args, kwargs) for each in result])
+        return result.clone() if isinstance(result, Tensor) else result
+
+
+def _is_narrowed(x: Tensor, tensors: Sequence[Tensor]) -> bool:
+    """Whether it is a float64 scalar that PyTorch would compute with in a narrower type."""
+    others = [each for each in tensors if each.ndim]
+    narrow = [each for each in others if each.dtype.is_floating_point and each.dtype != torch.float64]
+    return x.dtype == torch.float64 and not x.ndim and bool(narrow) and all(y.dtype != x.dtype for y in others)
+
+
+def _with_operands_here(op: OpOverload, args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+    tensors, name = [*tensors_in([*args, *kwargs.values()])], op.__name__.partition(".")[0]
+    written = [*tensors_in([args[0] if name.endswith("_") else None, kwargs.get("out")])]
+
+    def here(x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return [*map(here, x)]
+        if not isinstance(x, Tensor) or (is_ours(x) and not _is_narrowed(x, tensors)):
+            return x
+        is_index = name in _TAKE_CPU_INDICES and x is not args[0]
+        if (x.ndim and not is_index) or not (x.is_cpu or is_ours(x)) or (x.is_cpu and any(x is y for y in written)):
+            found = f"at least two devices, {NAME}:0 and {x.device}"
+            raise RuntimeError(f"Expected all tensors to be on the same device, but found {found}!")
+        x = copies.to_host(x) if is_ours(x) else x
+        return copies.to_device(x) if x.ndim else copies.sent_along(x.float() if _is_narrowed(x, tensors) else x)
+
+    return kernel_of(op)(*here(args), **{key: here(x) for key, x in kwargs.items()})
+
+
+def _with_storages_retyped(op: OpOverload, args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+    """Two operands may show one storage as two types, so each that needs it gets a storage of its own."""
+
+    def retyped(x: Any, is_written: bool = False) -> Any:
+        if isinstance(x, list | tuple):
+            return [retyped(each, is_written) for each in x]
+        if not isinstance(x, Tensor) or not x.numel():
+            return x
+        value = copies.typed(x)
+        if is_written:
+            return x
+        return new_tensor(value, value.layout.nbytes, x.dtype, (0,), (1,)).as_strided(
+            x.shape, x.stride(), x.storage_offset()
+        )
+
+    formals = op._schema.arguments
+    written = {formal.name for formal in formals if formal.alias_info and formal.alias_info.is_write}
+    given = [retyped(x, formal.name in written) for formal, x in zip(formals, args, strict=False)]
+    named = {name: retyped(x, name in written) for name, x in kwargs.items()}
+    for x in tensors_in([*given, *named.values()]):
+        copies.typed(x)
+    return kernel_of(op)(*given, **named)

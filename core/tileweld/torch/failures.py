@@ -1,0 +1,102 @@
+"""What kernels found wrong, such as an index out of range. It is read along with the next result that the host needs.
+
+Only the values that depend on the operator at fault get the error. The others stay usable.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+from weakref import ref
+
+from tileweld.errors import InputError
+from tileweld.graph.tensor import Array
+from tileweld.runtime.device import DeviceArray, Pending
+from tileweld.torch.settings import RunFailure
+from tileweld.torch.storage import Value
+
+#: Each keeps a recording from being used again.
+_MOST_UNREAD = 8
+
+
+class _Run(NamedTuple):
+    checks: tuple[Pending, ...]
+    #: Its inputs and outputs, by number. A reference is the same object for as long as any is kept.
+    values: Mapping[int, ref[Value]]
+    #: As `Structure.spread`.
+    spread: Callable[..., None]
+    #: By a node's position, the user's line.
+    lines: Mapping[int, str]
+
+
+#: From the first run whose checks are unread.
+_runs: list[_Run] = []
+#: The errors that the user hasn't been told of.
+untold: list[Exception] = []
+
+
+def note(
+    arrays: Sequence[DeviceArray], values: Mapping[int, Value], spread: Callable[..., None], lines: Mapping[int, str]
+) -> None:
+    """Takes over the checks of the run that gave these arrays."""
+    checks = arrays[0]._pending
+    for array in arrays:
+        array._pending = ()
+    if checks or _runs:
+        _runs.append(_Run(checks, {number: ref(value) for number, value in values.items()}, spread, lines))
+    if len(_runs) > _MOST_UNREAD:
+        settle()
+
+
+def settle(array: DeviceArray | None = None) -> Array | Any:
+    """Waits for all checks. It reads an array in the same wait."""
+    checks = tuple(check for run in _runs for check in run.checks if check.report is not None)
+    carrier = array if array is not None or not checks else checks[0].report
+    try:
+        if carrier is not None:
+            carrier._pending = checks
+            result = carrier.numpy()
+    except InputError:
+        assert carrier is not None
+        carrier._pending = ()
+        _blame()
+        result = carrier.numpy()
+    finally:
+        if carrier is not None:
+            carrier._pending = ()
+    _runs.clear()
+    return None if array is None else result
+
+
+def _blame() -> None:
+    spoilt: dict[int, Exception] = {}
+    for run in _runs:
+        errors = {number: spoilt[id(value)] for number, value in run.values.items() if id(value) in spoilt}
+        failed = [_failure(message, run.lines) for check in run.checks if (message := _message(check))]
+        untold.extend(error for _, error in failed)
+        run.spread(errors, failed)
+        for number in errors.keys() & run.values.keys():
+            spoilt[id(run.values[number])] = errors[number]
+            if (value := run.values[number]()) is not None:
+                value.error = errors[number]
+
+
+def _message(check: Pending) -> str:
+    try:
+        if check.report is not None:
+            check.judge(check.report.numpy())
+    except InputError as error:
+        return str(error)
+    return ""
+
+
+def _failure(message: str, lines: Mapping[int, str]) -> tuple[int, Exception]:
+    """A check's message names its step, as `Step.label` does. Position -1 stands for any."""
+    found = re.search(r" node '(\d+)'", message)
+    at = int(found[1]) if found else -1
+    return at, RunFailure(message.replace(found[0], f" at {lines[at]}" if at in lines else "") if found else message)
+
+
+def raise_if_failed(value: Value) -> None:
+    if value.error is not None:
+        untold[:] = (error for error in untold if error is not value.error)
+        raise type(value.error)(*value.error.args)

@@ -1,0 +1,155 @@
+"""`torch.tileweld`, with the functions of `torch.cuda` that make sense for it."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from tileweld.errors import TileweldError
+from tileweld.torch import failures, structures
+from tileweld.torch.programs import held
+from tileweld.torch.randomness import default_generator
+from tileweld.torch.record import record
+from tileweld.torch.settings import counts, lock, settings
+
+default_generators = (default_generator,)
+
+
+def stats() -> dict[str, Any]:
+    """What the device has done so far. `fallbacks` counts the calls of each operator that PyTorch ran on the CPU."""
+    with lock:
+        record.flush()
+        return {field.name: getattr(counts, field.name) for field in dataclasses.fields(counts)} | {
+            "fallbacks": dict(counts.fallbacks)
+        }
+
+
+def is_available() -> bool:
+    try:
+        return settings.device is not None
+    except TileweldError:
+        return False
+
+
+def synchronize(device: Any = None) -> None:
+    """Runs all that is recorded, and waits for it. It raises any error that nothing has told of yet."""
+    with lock:
+        record.flush()
+        failures.settle()
+        settings.device.synchronize()
+        if failures.untold:
+            error = failures.untold[0]
+            failures.untold.clear()
+            raise type(error)(*error.args)
+
+
+def memory_allocated(device: Any = None) -> int:
+    """The bytes of the tensors on the device."""
+    with lock:
+        record.flush()
+        return sum(held.values())
+
+
+def max_memory_allocated(device: Any = None) -> int:
+    return max(memory_allocated(), record.peak)
+
+
+def reset_peak_memory_stats(device: Any = None) -> None:
+    record.peak = memory_allocated()
+
+
+def empty_cache() -> None:
+    """Frees the Programs' intermediates, and the buffers that only their recordings hold."""
+    with lock:
+        record.flush()
+        structures.forget_all()
+        for program in [*settings.device._session().programs]:
+            program.drop_recordings()
+
+
+def mem_get_info(device: Any = None) -> tuple[int, int]:
+    """Free and total bytes. It knows only of this process's tensors."""
+    return settings.device.memory - memory_allocated(), settings.device.memory
+
+
+def manual_seed(seed: int) -> None:
+    default_generator.manual_seed(int(seed))
+
+
+manual_seed_all, seed, seed_all = manual_seed, default_generator.seed, default_generator.seed
+initial_seed, memory_reserved = default_generator.initial_seed, memory_allocated
+
+
+def get_rng_state(device: Any = None) -> torch.Tensor:
+    return default_generator.get_state()
+
+
+def set_rng_state(state: torch.Tensor, device: Any = None) -> None:
+    default_generator.set_state(state.cpu())
+
+
+def get_device_name(device: Any = None) -> str:
+    return settings.device.name
+
+
+def get_device_properties(device: Any = None) -> Any:
+    units = settings.device.capabilities.compute_units
+    return SimpleNamespace(name=get_device_name(), total_memory=settings.device.memory, multi_processor_count=units)
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    return True
+
+
+def _is_in_bad_fork() -> bool:
+    return False
+
+
+def device_count() -> int:
+    return int(is_available())
+
+
+def current_device() -> int:
+    return 0
+
+
+def set_device(device: Any) -> None:
+    if (device if isinstance(device, int) else torch.device(device).index or 0) > 0:
+        raise RuntimeError(f"There is no device {device}: a process has one. Choose it with tileweld.torch.configure")
+
+
+@contextlib.contextmanager
+def device(device: Any) -> Iterator[None]:
+    yield
+
+
+class Event:
+    """It waits for the device as it is recorded."""
+
+    def __init__(self, enable_timing: bool = False, **_: Any) -> None:
+        self._time = 0.0
+
+    def record(self, stream: Any = None) -> None:
+        synchronize()
+        self._time = time.perf_counter()
+
+    def synchronize(self) -> None:
+        pass
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end: "Event") -> float:
+        return 1000 * (end._time - self._time)

@@ -1,0 +1,63 @@
+"""Compiles and runs graphs with the device's settings, and counts what that takes."""
+
+import functools
+from typing import Any
+from weakref import ref
+
+import numpy as np
+
+from tileweld import api
+from tileweld.compiler.fingerprint import digest, readers
+from tileweld.graph.tensor import Computation
+from tileweld.model.dims import History
+from tileweld.model.store import Store
+from tileweld.model.variants import Call, Variants
+from tileweld.runtime import DeviceArray, Program
+from tileweld.torch.settings import counts, settings
+
+#: The bytes of each array that is alive. An entry's own callback removes it, with no Python code to swallow Ctrl-C.
+held: dict[ref[DeviceArray], int] = {}
+
+
+def hold(array: DeviceArray) -> DeviceArray:
+    held[ref(array, held.pop)] = array.size * array._stored.itemsize
+    return array
+
+
+class _CountingStore(Store):
+    def compile(self, identity: Any, computation: Computation | None, notes: Any) -> Program | None:
+        counts.compiles += 1
+        return super().compile(identity, computation, notes)
+
+
+def _compiled(options: api.Options, computation: Computation) -> Program:
+    counts.compiles += 1
+    return options.compile(computation)
+
+
+def new_variants(
+    history: History,
+    identity: str,
+    precision: str | None = None,
+    fuse: bool = True,
+    tune: str = "off",
+    cache: bool = True,
+) -> Variants:
+    """Weights are inputs, so the program cache holds none of them, and all models of one shape share a Program."""
+    precision = precision or settings.precision
+    options = api.Options(None, settings.device, {"precision": precision, "fuse": fuse, "tune": tune, "cache": cache})
+    model = digest(identity, readers("torch"))
+    store = _CountingStore(model, lambda: settings.device, precision, fuse, tune) if cache else None
+    return Variants(functools.partial(_compiled, options), lambda: settings.device, history, store)
+
+
+def run_variants(variants: Variants, call: Call) -> dict[str, DeviceArray]:
+    results, found = variants.run(call, to_host=False)
+    assert found.program is not None
+    launcher = found.program._widening.launcher
+    # Nobody could repeat a run that turns out later to have left float16's range, so each one waits for its report.
+    launcher.proven = not launcher.executable.watches
+    counts.bytes_to_device += sum([array.nbytes for array in call.arrays.values() if type(array) is np.ndarray])
+    for array in results.values():
+        hold(array)
+    return results

@@ -1,0 +1,113 @@
+"""Gives PyTorch's dispatcher the device's kernels."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _dispatch_has_kernel_for_dispatch_key as has_kernel
+from torch._ops import OpOverload
+
+from tileweld.frontends.torch.converters import CONVERTERS
+from tileweld.torch import autocast, copies, dispatch, layers
+from tileweld.torch.dispatch import COMPLEX, COMPOSITIONS, kernel_of
+from tileweld.torch.settings import lock
+from tileweld.torch.storage import CPU
+
+aten = torch.ops.aten
+KEY = "PrivateUse1"
+
+#: The other views follow from these.
+_VIEWS = (
+    "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to "
+    "set_.source_Storage set_.source_Storage_storage_offset set_.source_Tensor"
+)
+#: They have converters, but PyTorch spells them out with no need to read their operand.
+_LEFT_TO_PYTORCH = ("_unsafe_view", "copy", "fill", "full_like", "empty_permuted", "sym_size", "sym_numel")
+_libraries: dict[str, torch.library.Library] = {}
+
+
+def overload(name: str) -> OpOverload:
+    """As `CONVERTERS` names it."""
+    kind, _, which = name.partition(".")
+    space, which = (which, "") if which in ("prims", "tileweld") else ("aten", which)
+    return getattr(getattr(getattr(torch.ops, space), kind), which or "default")
+
+
+def library_of(namespace: str) -> torch.library.Library:
+    if namespace not in _libraries:
+        _libraries[namespace] = torch.library.Library(namespace, "IMPL")
+    return _libraries[namespace]
+
+
+def _locked(function: Callable[..., Any]) -> Callable[..., Any]:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with lock:
+            return function(*args, **kwargs)
+
+    return kernel
+
+
+_converted = kernel_of(aten._to_copy.default)
+
+
+def _to_copy(x: Tensor, **options: Any) -> Tensor:
+    if (result := copies.moved(x, **options)) is not None:
+        return result
+    return _converted(x, **{name: options[name] for name in ("dtype", "memory_format") if name in options})
+
+
+def _fill(x: Tensor, value: Any) -> Tensor:
+    if isinstance(value, Tensor) and value.ndim:
+        raise RuntimeError(f"fill_ only supports 0-dimension value tensor but got tensor with {value.ndim} dimensions.")
+    shape = [size if stride else min(size, 1) for size, stride in zip(x.shape, x.stride(), strict=True)]
+    source = value if isinstance(value, Tensor) else aten.full.default(shape, value, dtype=x.dtype, device=x.device)
+    copies.copy_(x if shape == [*x.shape] else x.as_strided(shape, x.stride()), source)
+    return x
+
+
+_OWN: dict[str, Callable[..., Any]] = {
+    "empty.memory_format": copies.empty,
+    "empty_strided": copies.empty_strided,
+    "copy_": copies.copy_,
+    "_to_copy": _to_copy,
+    "clone": _to_copy,
+    "fill_.Scalar": _fill,
+    "fill_.Tensor": _fill,
+    "zero_": functools.partial(_fill, value=0),
+    "_local_scalar_dense": copies.item,
+    "resize_": copies.resize_,
+    "set_": lambda x: x.set_(copies.empty_storage(0), 0, [0], [1]),
+    "record_stream": lambda x, stream: None,
+}
+
+
+def _taken_whole() -> set[OpOverload]:
+    """Left alone, PyTorch would turn many into `empty` and a call of their twin that writes."""
+    names = [name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    structured = {
+        name
+        for name in names
+        if has_kernel(f"aten::{name}", "CompositeExplicitAutogradNonFunctional") and has_kernel(f"aten::{name}", "CPU")
+    }
+    converted = (name for name in CONVERTERS if not name.endswith(".python") and not name.startswith(_LEFT_TO_PYTORCH))
+    ops = {*map(overload, (*structured, *converted)), *COMPOSITIONS, *COMPLEX}
+    return {op for op in ops if not op.is_view and not has_kernel(op.name(), "CompositeImplicitAutograd")}
+
+
+def register() -> None:
+    own = {overload(name): _locked(function) for name, function in _OWN.items()}
+    own |= {op: functools.partial(op._handle.redispatch_boxed, CPU) for op in map(overload, _VIEWS.split())}
+    whole = _taken_whole() - own.keys()
+    for op in whole:
+        dispatch.register(op)
+    for op, kernel in (own | {op: kernel_of(op) for op in whole}).items():
+        library_of(op.namespace).impl(op, kernel, KEY)
+    for op, kernel in layers.KERNELS.items():
+        for key in (KEY, f"Autograd{KEY}"):
+            library_of("aten").impl(op, kernel, key, with_keyset=True)
+    library_of("_").fallback(lambda op, *args, **kwargs: kernel_of(op)(*args, **kwargs), KEY)
+    library_of("_").fallback(torch.library.fallthrough_kernel, f"Autocast{KEY}")
+    for op, kernel in autocast.kernels():
+        library_of("aten").impl(op, kernel, f"Autocast{KEY}")

@@ -1,0 +1,115 @@
+"""A tensor on the device is a plain `torch.Tensor`. PyTorch keeps its sizes, strides and aliases, and its storage has
+a `Cell`. A write puts another `Value` in that, so values never change, and storages may share them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from tileweld.frontends.torch.arrays import type_of
+from tileweld.graph.tensor import MAX_RANK, Shape
+from tileweld.torch.settings import NAME, OutOfMemory, settings
+
+DEVICE = torch.device(NAME, 0)
+#: PyTorch's kernels for views only do arithmetic on strides, so those for the CPU serve.
+CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """What a value's bytes are: a dense array of real numbers. Equal layouts are one object."""
+
+    dtype: torch.dtype
+    shape: Shape
+    #: If the device holds its axes in another order, that order.
+    packing: tuple[int, ...] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def packed_shape(self) -> Shape:
+        return self.shape if self.packing is None else tuple(self.shape[axis] for axis in self.packing)
+
+    @property
+    def is_on_host(self) -> bool:
+        """Kernels lack its type, as they do float64."""
+        return type_of(self.dtype) is None
+
+
+_layouts: WeakValueDictionary[Any, Layout] = WeakValueDictionary()
+
+
+def layout_of(dtype: torch.dtype, shape: Sequence[int], packing: tuple[int, ...] | None = None) -> Layout:
+    """A complex number's parts are one more axis."""
+    if dtype.is_complex:
+        dtype, shape = dtype.to_real(), (*shape, 2)
+    fields = dtype, tuple(shape) if len(shape) <= MAX_RANK else (math.prod(shape),), packing
+    return _layouts.get(fields) or _layouts.setdefault(fields, Layout(*fields))
+
+
+class Value:
+    __slots__ = ("__weakref__", "data", "error", "layout", "role", "slot")
+
+    def __init__(self, layout: Layout, data: Any = None) -> None:
+        self.layout = layout
+        #: A DeviceArray; a NumPy array, which goes with each run that reads it; or a CPU tensor, for a type that
+        #: kernels lack. None while it is only recorded, or if nothing has written it.
+        self.data = data
+        #: Its number in the record, while that reads or makes it.
+        self.slot: int | None = None
+        #: Why it couldn't be computed.
+        self.error: Exception | None = None
+        #: For a weight: "last" once a long stretch of products has ended with it.
+        self.role = ""
+
+
+class Cell:
+    __slots__ = ("value",)
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+
+def cell_of(x: torch.Tensor) -> Cell:
+    return x.untyped_storage().cell
+
+
+def is_ours(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.device.type == NAME
+
+
+#: Libraries find tied weights by comparing addresses, so each storage has its own. No memory lies at them.
+_address = _FIRST_ADDRESS = 2**56
+_bare = torch._C._acc.create_empty_tensor
+_at_address = torch._C._construct_storage_from_data_pointer
+_set = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
+
+
+def is_in_use() -> bool:
+    return _address != _FIRST_ADDRESS
+
+
+def new_storage(cell: Cell, nbytes: int) -> torch.UntypedStorage:
+    """Hold the lock."""
+    global _address
+    storage: Any = _at_address(_address, DEVICE, nbytes)
+    _address += (nbytes | 511) + 1
+    storage.cell = cell
+    return storage
+
+
+def new_tensor(value: Value, nbytes: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    return _set(CPU, _bare((0,), dtype), new_storage(Cell(value), nbytes), 0, shape, strides)
+
+
+def check_fits(nbytes: int) -> None:
+    device = settings.device
+    if device.memory and nbytes > device.memory:
+        raise OutOfMemory(f"Out of memory: a tensor takes {nbytes:,} bytes, and {device} has {device.memory:,}")

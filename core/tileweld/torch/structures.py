@@ -1,0 +1,138 @@
+"""A stretch of the record, without its numbers: its graph, and the variants that are compiled from that."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tileweld.dtypes import FLOAT32, INT64
+from tileweld.frontends.common.graph import SourceGraph
+from tileweld.frontends.common.source import Shapes, Values
+from tileweld.graph.ops.call import acting_as
+from tileweld.graph.tensor import Origin, Tensor
+from tileweld.model.variants import Call, Variants
+from tileweld.runtime import DeviceArray
+from tileweld.torch.fitting import SIZES, Fitting
+from tileweld.torch.programs import new_variants, run_variants
+from tileweld.torch.recipes import Form, scalar_of
+
+#: Each holds Programs, and those hold memory for their intermediates.
+_MOST_STRUCTURES = 512
+_SCALARS = "scalars"
+
+
+class Node(NamedTuple):
+    form: Form
+    #: Its values, which are numbered as they first appear.
+    reads: tuple[int, ...]
+    makes: tuple[int, ...]
+    sizes: slice
+    scalars: slice
+
+
+def _nodes(forms: Sequence[Form], wires: Sequence[int]) -> Iterator[Node]:
+    numbers, size, scalar = iter(wires), 0, 0
+    for form in forms:
+        (values, sizes, scalars), made = form.counts, sum(order is not None for order in form.orders)
+        reads, makes = (tuple(itertools.islice(numbers, count)) for count in (values, made))
+        yield Node(form, reads, makes, slice(size, size := size + sizes), slice(scalar, scalar := scalar + scalars))
+
+
+class Structure:
+    def __init__(self, forms: tuple[Form, ...], wires: tuple[int, ...], outputs: tuple[int, ...]) -> None:
+        self.outputs, self._needed = outputs, set(outputs)
+        #: By position in the stretch: those that an output needs.
+        self.nodes: dict[int, Node] = {}
+        for at, node in reversed([*enumerate(_nodes(forms, wires))]):
+            if not self._needed.isdisjoint(node.makes):
+                self._needed.update(node.reads)
+                self.nodes[at] = node
+        self.nodes = dict(reversed(self.nodes.items()))
+        self.inputs = sorted(self._needed.difference(*(node.makes for node in self.nodes.values())))
+        self._names = [f"x{number}" for number in self.inputs]
+        self._digest = hashlib.sha256(repr((forms, wires, outputs)).encode()).hexdigest()
+        #: Whether it failed to compile as a whole.
+        self.is_refused = False
+        self._scalars: Sequence[int | str] | None = None
+        #: The positions of the scalars that have changed, and so are inputs.
+        self._restless: list[int] = []
+        self._variants: Variants | None = None
+
+    def run(self, arrays: Sequence[Any], sizes: Sequence[int], scalars: Sequence[int | str]) -> list[DeviceArray]:
+        feeds, built_in = dict(zip(self._names, arrays, strict=True)), self._built_in(scalars)
+        for kind, dtype in ((str, FLOAT32), (int, INT64)):
+            if restless := [scalar_of(scalars[at]) for at in self._restless if type(scalars[at]) is kind]:
+                with np.errstate(over="ignore"):
+                    feeds[dtype.name] = np.array(restless, dtype)
+        if self._variants is None:
+            self._variants = new_variants(Fitting(), f"{self._digest} {self._restless}")
+        shapes = {name: array.shape for name, array in feeds.items()}
+        call = Call(self._build, shapes, {SIZES: np.array(sizes, INT64), _SCALARS: built_in}, feeds)
+        results = run_variants(self._variants, call)
+        return [results[f"y{number}"] for number in self.outputs]
+
+    def _built_in(self, scalars: Sequence[int | str]) -> tuple[Any, ...]:
+        """In place of a scalar that is an input, the name of that."""
+        built_in: list[Any] = [*scalars]
+        for at in self._restless:
+            built_in[at] = (FLOAT32.name if type(scalars[at]) is str else INT64.name,)
+        if self._scalars is not None and built_in != self._scalars:
+            changed = (at for at, pair in enumerate(zip(built_in, self._scalars, strict=True)) if pair[0] != pair[1])
+            self._restless, self._scalars, self._variants = sorted({*self._restless, *changed}), None, None
+            return self._built_in(scalars)
+        self._scalars = built_in
+        return tuple(built_in)
+
+    def _build(self, shapes: Shapes, given: Values) -> SourceGraph:
+        graph, sizes, values = SourceGraph(), given[SIZES].tolist(), dict[int, Any]()
+        graph.wide_outputs = True
+        with acting_as(Origin("scalar", graph._scope)):
+            lists = {name: graph.input(name, shapes[name], name) for name in shapes.keys() - self._names}
+            taken = {name: map(x.__getitem__, itertools.count()) for name, x in sorted(lists.items())}
+            scalars = [next(taken[x[0]]) if type(x) is tuple else scalar_of(x) for x in given[_SCALARS]]
+        for at, (form, reads, makes, own_sizes, own_scalars) in self.nodes.items():
+            operands = [operand for operand in form.operands if operand.view is not None]
+            for number, operand in zip(reads, operands, strict=True):
+                if number not in values:
+                    values[number] = graph.typed_input(f"x{number}", shapes[f"x{number}"], operand.dtype)
+            used, inputs = [number in self._needed for number in makes], [values[number] for number in reads]
+            with acting_as(Origin(form.step.kind, graph._scope, str(at)), form.step.kind):
+                made = form.apply(str(at), inputs, sizes[own_sizes], scalars[own_scalars], used)
+            values.update(zip(makes, made, strict=True))
+        for number, dtype in self._output_types():
+            result: Tensor = values[number]
+            graph.typed_output(f"y{number}", result, dtype)
+        return graph
+
+    def _output_types(self) -> Iterator[tuple[int, Any]]:
+        for form, _, makes, *_ in self.nodes.values():
+            dtypes = (dtype for dtype, order in zip(form.step.dtypes, form.orders, strict=True) if order is not None)
+            yield from (pair for pair in zip(makes, dtypes, strict=True) if pair[0] in self.outputs)
+
+    def spread(self, errors: dict[int, Exception], failed: Collection[tuple[int, Exception]] = ()) -> None:
+        """Adds what depends on the values with errors, or on the nodes that failed. Position -1 stands for all."""
+        own = dict(failed)
+        for at, node in self.nodes.items():
+            inherited = (errors[number] for number in node.reads if number in errors)
+            if error := own.get(at) or own.get(-1) or next(inherited, None):
+                errors.update(dict.fromkeys(node.makes, error))
+
+
+_known: OrderedDict[Any, Structure] = OrderedDict()
+forget_all = _known.clear
+
+
+def structure_of(forms: tuple[Form, ...], wires: tuple[int, ...], outputs: tuple[int, ...]) -> Structure:
+    """`wires` has, for each form in turn, the numbers of the values that it reads, and then of those that it makes."""
+    key = forms, wires, outputs
+    if (structure := _known.get(key)) is None:
+        structure = _known[key] = Structure(forms, wires, outputs)
+        if len(_known) > _MOST_STRUCTURES:
+            _known.popitem(last=False)
+    _known.move_to_end(key)
+    return structure

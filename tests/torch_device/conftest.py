@@ -1,0 +1,22 @@
+"""These tests run in the environment that has PyTorch, and in processes of their own: the device changes PyTorch."""
+
+import os
+
+import pytest
+import torch
+
+import tileweld.torch
+from tileweld.torch import failures
+
+#: A process has one device. By default it is the quickest to compile.
+BACKEND = os.environ.get("TILEWELD_BACKEND", "vulkan-direct")
+tileweld.torch.configure(BACKEND)
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    tileweld.torch.configure(fallback=False)
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    yield
+    failures.untold.clear()
