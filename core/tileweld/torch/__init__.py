@@ -36,18 +36,17 @@ def configure(
     """Chooses the device, before the first tensor is on it. Only `fallback` may change afterwards.
 
     Args:
-        backend, device, precision: As in `tileweld.compile`.
+        backend, device, precision: As in `tileweld.compile`. None keeps an earlier choice.
         fallback: Whether an operator that Tileweld lacks runs on the CPU. If not, it raises.
     """
     if precision is not None and precision not in PRECISIONS:
         raise TileweldError(
             f"precision must be 'float16', or 'float32' or None for each tensor's own, not {precision!r}"
         )
+    chosen = None if backend is None and device is None else select(backend, device)
     with lock:
         if not storage.is_in_use():
-            settings.chosen, settings.precision = select(backend, device), precision
-        elif precision not in (None, settings.precision) or (
-            (backend, device) != (None, None) and str(select(backend, device)) != str(settings.device)
-        ):
+            settings.chosen, settings.precision = chosen or settings.chosen, precision or settings.precision
+        elif precision not in (None, settings.precision) or (chosen and str(chosen) != str(settings.device)):
             raise TileweldError(f"Tensors have been made on {settings.device}. Call configure before the first one")
         settings.fallback = bool(fallback)
