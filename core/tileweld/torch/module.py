@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +14,7 @@ from tileweld.torch import failures, structures
 from tileweld.torch.programs import held
 from tileweld.torch.randomness import default_generator
 from tileweld.torch.record import record
-from tileweld.torch.settings import counts, lock, settings
+from tileweld.torch.settings import NAME, counts, lock, settings
 
 default_generators = (default_generator,)
 
@@ -62,6 +62,16 @@ def reset_peak_memory_stats(device: Any = None) -> None:
     record.peak = memory_allocated()
 
 
+def memory_stats(device: Any = None) -> dict[str, int]:
+    sizes = {"current": memory_allocated(), "peak": max_memory_allocated()}
+    kinds = ("allocated", "active", "reserved")
+    return {f"{kind}_bytes.all.{when}": size for kind in kinds for when, size in sizes.items()}
+
+
+def reset_accumulated_memory_stats(device: Any = None) -> None:
+    """It keeps no totals."""
+
+
 def empty_cache() -> None:
     """Frees the Programs' intermediates, and the buffers that only their recordings hold."""
     with lock:
@@ -81,7 +91,9 @@ def manual_seed(seed: int) -> None:
 
 
 manual_seed_all, seed, seed_all = manual_seed, default_generator.seed, default_generator.seed
-initial_seed, memory_reserved = default_generator.initial_seed, memory_allocated
+initial_seed = default_generator.initial_seed
+memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
+reset_max_memory_allocated = reset_peak_memory_stats
 
 
 def get_rng_state(device: Any = None) -> torch.Tensor:
@@ -90,6 +102,15 @@ def get_rng_state(device: Any = None) -> torch.Tensor:
 
 def set_rng_state(state: torch.Tensor, device: Any = None) -> None:
     default_generator.set_state(state.cpu())
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state()]
+
+
+def set_rng_state_all(states: Iterable[torch.Tensor]) -> None:
+    (state,) = states
+    set_rng_state(state)
 
 
 def get_device_name(device: Any = None) -> str:
@@ -117,6 +138,10 @@ def _is_in_bad_fork() -> bool:
     return False
 
 
+def is_current_stream_capturing() -> bool:
+    return False
+
+
 def device_count() -> int:
     return int(is_available())
 
@@ -135,15 +160,48 @@ def device(device: Any) -> Iterator[None]:
     yield
 
 
-class Event:
+class Stream(torch.Stream):
+    """All work goes to one queue, in the program's order, so no stream need wait for another."""
+
+    def __new__(cls, device: Any = None, priority: int = 0, **_: Any) -> Any:
+        return super().__new__(cls, NAME)
+
+    def synchronize(self) -> None:
+        synchronize()
+
+    def wait_event(self, event: Any) -> None:
+        pass
+
+    def record_event(self, event: "Event | None" = None) -> "Event":
+        (event := event or Event()).record()
+        return event
+
+
+def current_stream(device: Any = None) -> Stream:
+    return Stream()
+
+
+def set_stream(stream: Any) -> None:
+    pass
+
+
+default_stream, stream = current_stream, device
+
+
+class Event(torch.Event):
     """It waits for the device as it is recorded."""
 
-    def __init__(self, enable_timing: bool = False, **_: Any) -> None:
-        self._time = 0.0
+    _time: float | None = None
+
+    def __new__(cls, enable_timing: bool = False, **_: Any) -> Any:
+        return super().__new__(cls, NAME)
 
     def record(self, stream: Any = None) -> None:
         synchronize()
         self._time = time.perf_counter()
+
+    def wait(self, stream: Any = None) -> None:
+        pass
 
     def synchronize(self) -> None:
         pass
@@ -152,4 +210,6 @@ class Event:
         return True
 
     def elapsed_time(self, end: "Event") -> float:
+        if self._time is None or end._time is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
         return 1000 * (end._time - self._time)

@@ -1,22 +1,37 @@
 """What PyTorch lets a device do only in C++. Each function here replaces one of PyTorch's own, for this device alone.
 
-Without them it would call an allocator that doesn't exist, and crash.
+Without them it would call an allocator that doesn't exist, or read a storage's made-up address, and crash.
 """
 
 import functools
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import safetensors
+import safetensors.torch
 import torch
-from torch import _tensor_str
+from torch import Tensor, _tensor_str
+from torch.multiprocessing.reductions import reduce_storage
 
 from tileweld.torch import copies, module
+from tileweld.torch.fallback import on_cpu, tensors_in
+from tileweld.torch.registration import KEY, library_of, overload
 from tileweld.torch.settings import NAME, lock
 from tileweld.torch.storage import DEVICE, is_ours
 
+#: PyTorch has one kernel of these for all devices, which takes its operands to be in the host's memory.
+_READ_ADDRESSES = """
+    choose_qparams_optimized _saturate_weight_to_fp16 fbgemm_linear_quantize_weight fbgemm_linear_int8_weight
+    fbgemm_linear_int8_weight_fp32_activation fbgemm_linear_fp16_weight fbgemm_linear_fp16_weight_fp32_activation
+    fbgemm_pack_gemm_matrix_fp16 fbgemm_pack_quantized_matrix fbgemm_pack_quantized_matrix.KN
+"""
+_Event, _safe_open = torch.Event, safetensors.safe_open
+
 
 def _names_ours(device: Any) -> bool:
-    return isinstance(device, str | torch.device) and torch.device(device).type == NAME
+    """A number stands for one of the accelerator's devices."""
+    return isinstance(device, str | int | torch.device) and torch.device(device).type == NAME
 
 
 def _replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -29,6 +44,60 @@ def _replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     return replace
 
 
+class _StandIn(type):
+    """For a class that takes the place of `_original`, whose instances and subclasses then count as its own."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return issubclass(type(instance), cls)
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return issubclass(other, vars(cls).get("_original", ())) or super().__subclasscheck__(other)
+
+
+class _GeneratorMeta(_StandIn, type(torch._C.Generator)):  # type: ignore[misc]
+    """Newer PyTorch's generators have a metaclass."""
+
+
+class Generator(torch._C.Generator, metaclass=_GeneratorMeta):
+    """One for this device is one for the CPU, which gives each call its key."""
+
+    _original = torch._C.Generator
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        if cls is Generator and not _names_ours(device):
+            return torch._C.Generator(device)
+        return super().__new__(cls, "cpu" if _names_ours(device) else device)
+
+    @property
+    def device(self) -> torch.device:
+        return DEVICE if type(self) is Generator else super().device
+
+    def clone_state(self) -> Any:
+        return type(self)(self.device).set_state(self.get_state())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.device,), super().__reduce__()[2]
+
+
+class Event(_Event, metaclass=_StandIn):  # type: ignore[misc, valid-type]
+    _original = _Event
+
+    def __new__(cls, device: Any = None, **options: Any) -> Any:
+        if cls is not Event:
+            return super().__new__(cls, device, **options)
+        return module.Event(**options) if device is None or _names_ours(device) else _Event(device, **options)
+
+
+class SafeOpen(metaclass=_StandIn):
+    """safetensors has a closed list of devices' names, but hands a number on to PyTorch."""
+
+    _original = _safe_open
+
+    def __new__(cls, filename: Any, framework: str, device: Any = "cpu", *args: Any, **kwargs: Any) -> Any:
+        is_named = str(device) in (NAME, str(DEVICE))
+        return _safe_open(filename, framework, 0 if is_named else device, *args, **kwargs)
+
+
 def _new_storage(kind: type, *args: Any, **kwargs: Any) -> Any:
     if not _names_ours(kwargs.get("device")):
         return torch._C.StorageBase.__new__(kind, *args, **kwargs)
@@ -38,58 +107,131 @@ def _new_storage(kind: type, *args: Any, **kwargs: Any) -> Any:
         return copies.empty_storage(args[0] if args else 0)
 
 
-class _OfAnyGenerator(type):
-    def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, torch._C.Generator)
+def _on_device(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    return storage.to(device=DEVICE)
 
 
-class _Generator(torch._C.Generator, metaclass=_OfAnyGenerator):
-    """`torch.Generator`. One for this device is one for the CPU, which gives each call its key."""
+def _of_storages(name: str) -> Callable[[Callable[..., Any]], None]:
+    """The function serves this device's storages, and takes the original first."""
 
-    def __new__(cls, device: Any = "cpu") -> Any:
-        if cls is _Generator and not _names_ours(device):
-            return torch._C.Generator(device)
-        return super().__new__(cls, "cpu" if _names_ours(device) else device)
+    def replace(function: Callable[..., Any]) -> None:
+        @_replace(torch.UntypedStorage, name)
+        def method(original: Any, storage: Any, *args: Any) -> Any:
+            return function(original, storage, *args) if storage.device.type == NAME else original(storage, *args)
 
-    @property
-    def device(self) -> torch.device:
-        return DEVICE if type(self) is _Generator else super().device
+    return replace
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.device,), super().__reduce__()[2]
+
+def _patch_storages() -> None:
+    torch.UntypedStorage.__new__ = staticmethod(_new_storage)
+    _of_storages("new")(lambda _, storage: torch.UntypedStorage(device=DEVICE))
+    _of_storages("_write_file")(lambda original, storage, *args: original(storage.cpu(), *args))
+
+    @_of_storages("_set_from_file")
+    def set_from_file(original: Any, storage: Any, *args: Any) -> Any:
+        return storage.copy_(original(torch.UntypedStorage(storage.nbytes()), *args))
+
+    @_of_storages("_byteswap")
+    def byteswap(original: Any, storage: Any, *args: Any) -> None:
+        original(swapped := storage.cpu(), *args)
+        storage.copy_(swapped)
+
+    @_of_storages("__getitem__")
+    def get(original: Any, storage: Any, index: Any) -> Any:
+        if isinstance(index, slice):
+            raise NotImplementedError(f"A storage on {NAME} can't be sliced. Slice a tensor")
+        return original(storage, index)
+
+    @_of_storages("resize_")
+    def resize_(original: Any, storage: Any, nbytes: int) -> Any:
+        if nbytes != storage.nbytes():
+            raise NotImplementedError(f"A storage on {NAME} can't be resized. Resize a tensor, or delete it")
+        return storage
+
+    # Processes can't share the device's memory, so another one gets a copy.
+    ForkingPickler.register(
+        torch.UntypedStorage, lambda x: (_on_device, (x.cpu(),)) if x.device.type == NAME else reduce_storage(x)
+    )
+
+
+def _patch_accelerator() -> None:
+    """`torch.accelerator` is Python round these."""
+    functions = {
+        "synchronizeDevice": module.synchronize,
+        "isAllocatorInitialized": module.is_initialized,
+        "emptyCache": module.empty_cache,
+        "emptyHostCache": lambda: None,
+        "getDeviceStats": module.memory_stats,
+        "getMemoryInfo": module.mem_get_info,
+        "resetPeakStats": module.reset_peak_memory_stats,
+        "resetAccumulatedStats": module.reset_accumulated_memory_stats,
+        "getDefaultGenerator": lambda index: module.default_generator,
+    }
+    for name, function in functions.items():
+        setattr(torch._C, f"_accelerator_{name}", function)
+
+
+def _can_take_the_data(x: Tensor, other: Tensor) -> bool:
+    """`x.data = other`. `Module.to` then keeps each parameter's identity, which ties and optimizers depend on."""
+    return all(
+        each.device.type in ("cpu", "cuda", NAME)
+        and each.layout == torch.strided
+        and not (each.is_quantized or each.is_nested or torch._C._dispatch_keys(each).has(torch._C.DispatchKey.Python))
+        for each in (x, other)
+    ) or torch._C._dispatch_keys(x) == torch._C._dispatch_keys(other)
+
+
+def _no_nested_tensors(*_: Any) -> None:
+    raise NotImplementedError(f"{NAME} has no nested tensors. Give TransformerEncoder enable_nested_tensor=False")
+
+
+def _patch_operators() -> None:
+    library = library_of("aten")
+    composites: dict[str, Callable[..., Any]] = {"_has_compatible_shallow_copy_type": _can_take_the_data}
+    for name in _READ_ADDRESSES.split():
+        if hasattr(torch.ops.aten, name.partition(".")[0]):
+            composites[name] = functools.partial(_on_the_cpu, overload(name))
+    for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        composites[f"{kind}.data"] = functools.partial(_packed, overload(f"{kind}.data"))
+    for name, kernel in composites.items():
+        for key in (KEY, f"Autograd{KEY}"):
+            library.impl(name, kernel, key)
+    library.impl("_lazy_clone", torch.clone, KEY)
+    # `TransformerEncoder` asks this before it makes a nested tensor. Refused, it uses the mask.
+    library.impl("_nested_tensor_from_mask_left_aligned", lambda x, mask: False, KEY)
+    library.impl("_nested_tensor_from_mask", _no_nested_tensors, KEY)
+
+
+def _on_the_cpu(op: Any, *args: Any, **kwargs: Any) -> Any:
+    with lock:
+        return on_cpu(op, args, kwargs, "")
+
+
+def _packed(op: Any, data: Tensor, batch_sizes: Tensor, *others: Any) -> Any:
+    return op.decompose(data, batch_sizes.cpu(), *others)
 
 
 def apply() -> None:
-    torch.UntypedStorage.__new__ = staticmethod(_new_storage)
-    torch.Generator = _Generator
-
-    @_replace(torch.UntypedStorage, "new")
-    def new(original: Any, storage: Any) -> Any:
-        return torch.UntypedStorage(device=DEVICE) if storage.device.type == NAME else original(storage)
-
-    @_replace(torch.UntypedStorage, "_write_file")
-    def write_file(original: Any, storage: Any, *args: Any) -> None:
-        original(storage.cpu() if storage.device.type == NAME else storage, *args)
-
-    @_replace(torch.UntypedStorage, "_set_from_file")
-    def set_from_file(original: Any, storage: Any, *args: Any) -> Any:
-        if storage.device.type != NAME:
-            return original(storage, *args)
-        return storage.copy_(original(torch.UntypedStorage(storage.nbytes()), *args))
+    _patch_storages()
+    _patch_accelerator()
+    _patch_operators()
+    torch.Generator, torch.Event = Generator, Event
+    safetensors.safe_open = safetensors.torch.safe_open = SafeOpen  # type: ignore
 
     @_replace(_tensor_str, "_tensor_str")
-    def printed(original: Any, x: torch.Tensor, indent: int) -> str:
+    def printed(original: Any, x: Tensor, indent: int) -> str:
         """PyTorch would run dozens of small operators."""
-        is_plain = is_ours(x) and type(x) in (torch.Tensor, torch.nn.Parameter)
+        is_plain = is_ours(x) and type(x) in (Tensor, torch.nn.Parameter)
         return original(x.cpu() if is_plain else x, indent)
 
-    @_replace(torch.Tensor, "pin_memory")
-    def pin_memory(original: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    @_replace(Tensor, "pin_memory")
+    def pin_memory(original: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """An upload is as quick from any memory."""
         return x.clone() if x.is_cpu else original(x, *args, **kwargs)
 
-    names = "synchronize empty_cache memory_allocated max_memory_allocated memory_reserved reset_peak_memory_stats"
-    for name in names.split():
-        for owner in (torch.accelerator, torch.accelerator.memory):
-            if hasattr(owner, name):
-                setattr(owner, name, getattr(module, name))
+    @_replace(torch._TorchCompileInductorWrapper, "__call__")
+    def compiled(original: Any, self: Any, graph: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
+        """Inductor has no code for this device, so `torch.compile` with no backend means Tileweld there."""
+        if any(map(is_ours, tensors_in([node.meta.get("example_value") for node in graph.graph.nodes]))):
+            return torch._dynamo.lookup_backend(NAME)(graph, inputs)
+        return original(self, graph, inputs, **options)

@@ -1,5 +1,6 @@
 """What `configure` chose, what `stats` counts, and the device's errors."""
 
+import os
 import threading
 from collections import Counter
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from tileweld.runtime.selection import select
 NAME = "tileweld"
 #: Held round every use of a storage's value, and of the record.
 lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # The thread that holds it may not be among a child's.
+    os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Lacking(ModelError, NotImplementedError):
