@@ -33,7 +33,11 @@ TRANSFORMERS = architectures.TRANSFORMERS | {
     "gpt_oss": ("GptOssForCausalLM", "text", {**_HEADS, **_EXPERTS, "num_local_experts": 4, "sliding_window": 5}),
     "deepseek": ("DeepseekV3ForCausalLM", "text", {**_DECODER, **_EXPERTS, **_LATENT, **_ROUTED}),
     "mamba": ("MambaForCausalLM", "text", _STATES),
-    "mamba2": ("Mamba2ForCausalLM", "text", {**_STATES, "num_heads": 8, "head_dim": 12, "n_groups": 2, "chunk_size": 4}),
+    "mamba2": (
+        "Mamba2ForCausalLM",
+        "text",
+        {**_STATES, "num_heads": 8, "head_dim": 12, "n_groups": 2, "chunk_size": 4},
+    ),
     "marian": ("MarianMTModel", "pair", {**_PAIR, **_HALVES, "decoder_start_token_id": 0}),
     "hubert": ("HubertModel", "sound", {**_TEXT, "conv_dim": [16] * 7, "num_conv_pos_embeddings": 16}),
     "dinov2": ("Dinov2Model", "image", {**_VISION, "image_size": 48}),
@@ -46,11 +50,43 @@ _BLOCKS = {"block_out_channels": (8, 16), "layers_per_block": 1, "norm_num_group
 _ATTENTION = {"num_attention_heads": 2, "attention_head_dim": 12, "num_layers": 1}
 #: A class, its configuration, and its inputs. A tuple stands for random numbers of that shape.
 DIFFUSERS = {
-    "unet": ("UNet2DModel", {**_BLOCKS, "down_block_types": ["DownBlock2D", "AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}, {"sample": (2, 3, 12, 8), "timestep": 7}),
-    "dit": ("DiTTransformer2DModel", {**_ATTENTION, "sample_size": 8}, {"hidden_states": (2, 4, 8, 8), "timestep": [3, 9], "class_labels": [1, 5]}),
-    "sd3": ("SD3Transformer2DModel", {**_ATTENTION, "sample_size": 8, "in_channels": 4, "joint_attention_dim": 10, "caption_projection_dim": 24, "pooled_projection_dim": 6}, {"hidden_states": (2, 4, 8, 8), "encoder_hidden_states": (2, 5, 10), "pooled_projections": (2, 6), "timestep": [3, 9]}),
-    "wan": ("WanTransformer3DModel", {**_ATTENTION, "in_channels": 4, "text_dim": 10, "ffn_dim": 32, "rope_max_seq_len": 32}, {"hidden_states": (1, 4, 3, 8, 6), "encoder_hidden_states": (1, 5, 10), "timestep": [3]}),
-}  # fmt: skip
+    "unet": (
+        "UNet2DModel",
+        {
+            **_BLOCKS,
+            "down_block_types": ["DownBlock2D", "AttnDownBlock2D"],
+            "up_block_types": ["AttnUpBlock2D", "UpBlock2D"],
+        },
+        {"sample": (2, 3, 12, 8), "timestep": 7},
+    ),
+    "dit": (
+        "DiTTransformer2DModel",
+        {**_ATTENTION, "sample_size": 8},
+        {"hidden_states": (2, 4, 8, 8), "timestep": [3, 9], "class_labels": [1, 5]},
+    ),
+    "sd3": (
+        "SD3Transformer2DModel",
+        {
+            **_ATTENTION,
+            "sample_size": 8,
+            "in_channels": 4,
+            "joint_attention_dim": 10,
+            "caption_projection_dim": 24,
+            "pooled_projection_dim": 6,
+        },
+        {
+            "hidden_states": (2, 4, 8, 8),
+            "encoder_hidden_states": (2, 5, 10),
+            "pooled_projections": (2, 6),
+            "timestep": [3, 9],
+        },
+    ),
+    "wan": (
+        "WanTransformer3DModel",
+        {**_ATTENTION, "in_channels": 4, "text_dim": 10, "ffn_dim": 32, "rope_max_seq_len": 32},
+        {"hidden_states": (1, 4, 3, 8, 6), "encoder_hidden_states": (1, 5, 10), "timestep": [3]},
+    ),
+}
 TORCHVISION = (*architectures.TORCHVISION, "r3d_18", "lraspp_mobilenet_v3_large")
 NAMES = (*TRANSFORMERS, *TIMM, *TORCHVISION, *DIFFUSERS)
 IN_CI = ("deberta", "convnextv2_atto")
