@@ -6,6 +6,7 @@ would write three tensors in place of one.
 
 from collections.abc import Hashable, Iterable, Mapping
 
+from tileweld.dtypes import HALVES
 from tileweld.fusion.reach import Reaches
 from tileweld.graph.primitives import Cast, Elementwise, Reduce, Root
 from tileweld.graph.sizes import typical
@@ -40,7 +41,8 @@ def cheaper_in_readers(
 
     for last in reversed(list(homes)):
         own, others = home[last], read_in(last)
-        if own not in rooted or len(others) != 1 or own in others or any(map(_reads_many, readers[last])):
+        may_move = own in rooted or (isinstance(last.op, Cast) and last.inputs[0].dtype in HALVES)
+        if not may_move or len(others) != 1 or own in others or any(map(_reads_many, readers[last])):
             continue
         moved, sources = set[Tensor](), {last}
         while movable := [

@@ -15,12 +15,11 @@ from dataclasses import dataclass, field
 from tileweld.blueprint.capabilities import Capabilities, has_matrix_units, most_sweeps
 from tileweld.dtypes import is_float
 from tileweld.fusion.deferral import CHEAP, cheaper_in_readers, cost
-from tileweld.fusion.reach import SOURCES, VIEWS, Reaches
+from tileweld.fusion.reach import SOURCES, VIEWS, Reaches, is_stored_matrix
 from tileweld.graph.primitives import (
     Append,
     Cast,
     Concat,
-    Constant,
     Contraction,
     Materialize,
     Matmul,
@@ -99,7 +98,7 @@ def _weighted(root: Tensor | None) -> Tensor | None:
         return None
     while isinstance(weights.op, Concat | Permute | Reshape):
         weights = weights.inputs[0]
-    return rows if isinstance(weights.op, Constant | Unpack) else None
+    return rows if isinstance(weights.op, Unpack) or is_stored_matrix(weights) else None
 
 
 def _streams(root: Tensor | None) -> Tensor | None:
@@ -339,7 +338,7 @@ class _Grouper:
                 continue
             other = self.home[latest[rows]] if rows in latest else each
             if _streams(root) is None:
-                if not has_matrix_units(self.capabilities) or not isinstance(root.inputs[1].op, Constant):
+                if not has_matrix_units(self.capabilities) or not is_stored_matrix(root.inputs[1]):
                     continue
                 other = each if sum(isinstance(x.op, Root) for x in other.members) >= _MAX_PRODUCTS else other
             if other is not each and _are_independent(other, each) and not self.excess(other, each):

@@ -25,6 +25,13 @@ VIEWS = (*AFFINE_VIEWS, Pad, Concat, Gather, Unpack)
 SOURCES = (Input, Constant, Iota)
 
 
+def is_stored_matrix(x: Tensor) -> bool:
+    """Whether it is weights that lie in memory as they are."""
+    while isinstance(x.op, Permute | Reshape):
+        x = x.inputs[0]
+    return isinstance(x.op, Constant) or (isinstance(x.op, Input) and x.op.resident)
+
+
 def is_literal(tensor: Tensor) -> bool:
     if not isinstance(tensor.op, Constant):
         return False

@@ -22,6 +22,8 @@ from tileweld.graph.tensor import RUN_STATE, Array, Check, Computation, Origin, 
 class Graph:
     """Typed inputs, constants and named outputs. The operators between them are functions, such as `tw.relu`."""
 
+    _resident = False
+
     def __init__(self) -> None:
         self._scope = Scope()
         self._inputs: dict[str, Tensor] = {}
@@ -49,7 +51,7 @@ class Graph:
         """Adds a tensor whose value each run is given. A size may be a `Dim`, or arithmetic on those."""
         with call.acting_as(Origin("input", self._scope), f"input {name!r}"):
             _check_name(name, self._inputs)
-            op = Input(name, call.sizes(shape, least=0), as_dtype(dtype))
+            op = Input(name, call.sizes(shape, least=0), as_dtype(dtype), self._resident)
             self._inputs[name] = call.apply(op, name=name)
         return self._inputs[name]
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tileweld.errors import GraphError, InputError
-from tileweld.graph.sizes import Size, Unknown, substituted, unknowns, value_of
+from tileweld.graph.sizes import Size, Unknown, unknowns, value_of
 from tileweld.graph.tensor import RUN_STATE, Computation, Shape, ancestors
 
 
@@ -30,6 +30,10 @@ def _elements(number: Any) -> Iterator[Any]:
         yield number
 
 
+def _flat(value: Any) -> list[Any]:
+    return value.ravel().tolist() if isinstance(value, np.ndarray) else [*_elements(value)]
+
+
 class Measure:
     def __init__(self, computation: Computation, numbers: Mapping[str, Any] = MappingProxyType({})) -> None:
         """`numbers` has the integers that a run is given beside its arrays, in Dims. Each is one size, or `nested`."""
@@ -48,7 +52,13 @@ class Measure:
                     self._sources.setdefault(size.name, (name, axis))
         #: For a Dim that is no axis: the number that gives it its length, which of its elements, and that one's sign.
         self._counted: dict[str, tuple[str, int, int]] = {}
+        #: For each number: its shape, its distinct sizes, and which of those each element is. It may have thousands.
+        self._number_sizes: dict[str, tuple[Shape, list[Any], list[int]]] = {}
         for name, number in numbers.items():
+            sizes = {repr(size): size for size in _elements(number)}
+            places = dict(zip(sizes, range(len(sizes)), strict=True))
+            layout = np.shape(np.array(number, object))
+            self._number_sizes[name] = layout, [*sizes.values()], [places[repr(size)] for size in _elements(number)]
             for at, size in enumerate(_elements(number)):
                 self.dims.update((dim.name, dim) for dim in unknowns(size))
                 for sign in (1, -1) * isinstance(size, Size):
@@ -75,15 +85,16 @@ class Measure:
                     f"Input {name!r} has shape {shapes[name]}, which makes {dim} = {length}, but the max of {dim} is "
                     f"{limits.high}. Pass a shorter input, or compile with a larger max"
                 )
-        given = {name: nested(values.get(name)) for name in self.numbers}
+        given = {name: _flat(values.get(name)) for name in self.numbers}
         for dim, (name, at, sign) in self._counted.items():
-            elements, limits = [*_elements(given[name])], self.dims[dim]
+            elements, limits = given[name], self.dims[dim]
             if at >= len(elements) or elements[at] is None or not limits.low <= sign * elements[at] <= limits.high:
-                raise InputError(f"Input {name!r} is {given[name]}, but must be {self.numbers[name]}")
+                raise InputError(f"Input {name!r} is {nested(values.get(name))}, but must be {self.numbers[name]}")
             lengths[dim] = sign * elements[at]
-        for name, number in self.numbers.items():
-            if substituted(number, lengths) != given[name]:
-                raise InputError(f"Input {name!r} is {given[name]}, but must be {number}")
+        for name, (layout, sizes, places) in self._number_sizes.items():
+            found = [value_of(size, lengths) for size in sizes]
+            if [*map(found.__getitem__, places)] != given[name] or np.shape(values[name]) != layout:
+                raise InputError(f"Input {name!r} is {nested(values[name])}, but must be {self.numbers[name]}")
         wanted: dict[int, Shape] = {}
         for name, shape in self._shapes.items():
             if id(shape) not in wanted:

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from tileweld.frontends.common.graph import SourceGraph
-from tileweld.frontends.common.source import Shapes, Values
 from tileweld.frontends.torch.arrays import type_of
 from tileweld.frontends.torch.parts import Part
 from tileweld.frontends.torch.routine import Routine
@@ -58,7 +56,7 @@ class DeviceRunner:
             # As arrays, floats are told apart by their bits, which is right for NaN and for -0.0 too.
             numbers = {name: args[at] if type(args[at]) is int else np.array(args[at]) for name, at in self._numbers}
             shapes = {name: array.shape for name, array in arrays.items()}
-            made = run_variants(found[1], Call(functools.partial(_build, found[0]), shapes, numbers, arrays))
+            made = run_variants(found[1], Call(found[0].build, shapes, numbers, arrays))
             tensors, results = [], []
             for info, order in zip(self._part.outputs, self._part.permutations, strict=True):
                 result = _result(info.dtype, (array := made[info.name]).shape, tuple(order or ()))
@@ -82,14 +80,9 @@ class DeviceRunner:
             weights={},
             steps=[*permutes, *part.steps],
             outputs={info.name: info for info in part.outputs},
+            resident=True,
         )
         return routine, new_variants(history_of(routine), repr(routine), **self._options)
-
-
-def _build(routine: Routine, shapes: Shapes, values: Values) -> SourceGraph:
-    graph = routine.build(shapes, values)
-    graph.wide_outputs = True
-    return graph
 
 
 def _spread(outputs: Collection[int], errors: dict[int, Exception], failed: Sequence[tuple[int, Exception]]) -> None:

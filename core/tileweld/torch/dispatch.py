@@ -157,6 +157,7 @@ def _recorded(recipe: Recipe, is_single: bool) -> Route:
     if not is_single:
         return lambda args, kwargs, values: tuple(record.call(recipe, values))
     layout, nbytes, dtype, shape, strides = recipe.results[0]
+    strides = () if strides == torch.empty(shape, device="meta").stride() else strides
 
     def single(args: Args, kwargs: Kwargs, values: list[Value]) -> Tensor:
         record.add(recipe, values, (value := Value(layout),))

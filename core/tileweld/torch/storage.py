@@ -106,6 +106,7 @@ def new_storage(cell: Cell, nbytes: int) -> torch.UntypedStorage:
 
 
 def new_tensor(value: Value, nbytes: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    """With no strides it is contiguous, and quicker to make."""
     return _set(CPU, _bare((0,), dtype), new_storage(Cell(value), nbytes), 0, shape, strides)
 
 

@@ -89,8 +89,7 @@ class Structure:
         return tuple(built_in)
 
     def _build(self, shapes: Shapes, given: Values) -> SourceGraph:
-        graph, sizes, values = SourceGraph(), given[SIZES].tolist(), dict[int, Any]()
-        graph.wide_outputs = True
+        graph, sizes, values = SourceGraph(resident=True), given[SIZES].tolist(), dict[int, Any]()
         with acting_as(Origin("scalar", graph._scope)):
             lists = {name: graph.input(name, shapes[name], name) for name in shapes.keys() - self._names}
             taken = {name: map(x.__getitem__, itertools.count()) for name, x in sorted(lists.items())}

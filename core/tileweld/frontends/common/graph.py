@@ -19,11 +19,13 @@ from tileweld.graph.tensor import RUN_STATE, Computation, Shape, Tensor
 class SourceGraph(Graph):
     """A graph whose inputs and outputs may have types that tensors lack."""
 
-    def __init__(self) -> None:
+    def __init__(self, resident: bool = False) -> None:
+        """`resident` is for PyTorch's device, where weights are inputs, and any output may become one."""
         super().__init__()
+        self._resident = resident
         self.host_types: dict[str, np.dtype] = {}
         self.input_types: dict[str, np.dtype] = {}
-        self.narrow_inputs = self.wide_outputs = False
+        self.narrow_inputs = False
         #: What a stage found out as it was built, such as the results that are constants. Each run gets it back,
         #: with the values of any symbolic sizes that it has in tuples.
         self.findings: Any = None
@@ -35,7 +37,7 @@ class SourceGraph(Graph):
             host_types=dict(self.host_types),
             input_types=dict(self.input_types),
             narrow_inputs=self.narrow_inputs,
-            wide_outputs=self.wide_outputs,
+            wide_outputs=self._resident,
         )
 
     def run_state(self) -> Tensor:

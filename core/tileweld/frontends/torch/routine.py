@@ -29,12 +29,14 @@ class Routine:
     aliases: Mapping[str, str] = field(default_factory=dict)
     #: As a stage, why the run stops before it.
     breaks: Sequence[str] = ()
+    #: Whether its tensors are on PyTorch's device.
+    resident: bool = False
 
     optional = ()
     has_breaks = in_float64 = False
 
     def build(self, shapes: Shapes, values: Values) -> SourceGraph:
-        graph = SourceGraph()
+        graph = SourceGraph(self.resident)
         scope = {name: x.item() if isinstance(x, np.ndarray) else x for name, x in values.items()}
         for name, info in self.inputs.items():
             if name not in values:

@@ -6,7 +6,8 @@ waiting two thirds of the time.
 
 from tileweld.blueprint.capabilities import Capabilities, fragment_shape
 from tileweld.dtypes import FLOAT16, FLOAT32
-from tileweld.graph.primitives import Constant, Contraction, Conv2d, Matmul
+from tileweld.fusion.reach import is_stored_matrix
+from tileweld.graph.primitives import Contraction, Conv2d, Matmul
 from tileweld.graph.sizes import at_most, is_fixed, typical
 from tileweld.graph.tensor import Tensor
 
@@ -41,16 +42,21 @@ def joins_pixels(op: Contraction, x: Tensor, weights: Tensor, capabilities: Capa
     (outputs, _, taps, channels), sides = weights.shape, op.padding[1::2]
     abut = (op.stride[1], op.dilation[1], x.shape[2] % taps, sides) == (taps, 1, 0, (0, 0))
     pays = outputs >= _MIN_REUSE and not at_most(outputs * x.size, _MIN_PRODUCTS - 1)
-    return abut and pays and channels < 8 and channels * taps % 8 == 0 and isinstance(weights.op, Constant)
+    return abut and pays and channels < 8 and channels * taps % 8 == 0 and is_stored_matrix(weights)
 
 
 def split_k_count(op: Contraction, x: Tensor, weights: Tensor, capabilities: Capabilities, half: bool) -> int:
     """Split-K: how many workgroups share each sum, where tiles that suit matrix units would leave the device idle."""
-    if not _on_matrix_units(x, capabilities, half) or op != Matmul() or not isinstance(weights.op, Constant):
+    if not _on_matrix_units(x, capabilities, half) or op != Matmul() or not is_stored_matrix(weights):
         return 1
     depth, columns = weights.shape[-2:]
     rows, splits = x.size // depth, 1
-    if weights.size == depth * columns and is_fixed(rows) and rows >= _TILE // 8 and depth >= 2 * columns:
+    if (
+        weights.size == depth * columns
+        and is_fixed(rows, depth, columns)
+        and rows >= _TILE // 8
+        and depth >= 2 * columns
+    ):
         most = min(capabilities.compute_units // (-(-rows // _TILE) * -(-columns // _TILE)), depth // _MIN_SPLIT, 8)
         while 2 * splits <= most and depth % (2 * splits * _TILE) == 0:
             splits *= 2

@@ -101,11 +101,13 @@ class Contractions:
 
     def _with_joined_pixels(self, op: Conv2d, x: Tensor, weights: Tensor) -> tuple[Conv2d, Tensor, Tensor]:
         """The same convolution, with a window one pixel wide."""
-        assert isinstance(weights.op, Constant)
-        values = weights.op.value.reshape(*weights.shape[:2], 1, -1)
-        shape = (*x.shape[:2], x.shape[2] // op.stride[1], values.shape[3])
-        x = self.views.apply(Reshape(shape), [x], Origin("patches"))
-        weights = derive(replace(weights.op, value=values), [], weights.origin, weights.name)
+        filters = (*weights.shape[:2], 1, weights.shape[2] * weights.shape[3])
+        x = self.views.apply(Reshape((*x.shape[:2], x.shape[2] // op.stride[1], filters[3])), [x], Origin("patches"))
+        if isinstance(weights.op, Constant):
+            values = weights.op.value.reshape(filters)
+            weights = derive(replace(weights.op, value=values), [], weights.origin, weights.name)
+        else:
+            weights = self.views.apply(Reshape(filters), [weights], Origin("patches"))
         if self.views.reaches[x].same is None:
             x = self.views.materialized(x)
         return replace(op, stride=(op.stride[0], 1)), x, weights

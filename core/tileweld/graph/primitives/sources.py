@@ -18,6 +18,8 @@ class Input:
     name: str
     shape: Shape
     dtype: np.dtype
+    #: Whether it may be weights, as any tensor on PyTorch's device may. It only steers how products are fused.
+    resident: bool = False
 
     KEY = "Input(name={name!r})"
 
