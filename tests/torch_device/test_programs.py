@@ -1,7 +1,7 @@
 """People's whole programs, with only the device's name changed, against the CPU. Nothing may fall back."""
 
+import contextlib
 import copy
-import itertools
 
 import diffusers
 import numpy as np
@@ -45,11 +45,12 @@ def small_or(name):
     return pytest.mark.parametrize("name", [None, pytest.param(name, marks=full)])
 
 
-def cost_of(function):
-    """What a call adds to each count."""
-    before = torch.tileweld.stats()
-    function()
-    return {name: count - before[name] for name, count in torch.tileweld.stats().items() if name != "fallbacks"}
+@contextlib.contextmanager
+def counting():
+    """Gives what the block adds to each count."""
+    before, cost = torch.tileweld.stats(), {}
+    yield cost
+    cost |= {name: count - before[name] for name, count in torch.tileweld.stats().items() if name != "fallbacks"}
 
 
 @small_or("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
@@ -96,7 +97,9 @@ def test_translating_with_beam_search(name, tmp_path):
     sizes = {"d_kv": 12, "d_ff": 72, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
     name = name or saved(tmp_path, hf.T5ForConditionalGeneration(hf.T5Config(**_PAIR, **sizes)))
     texts = [f"translate English to German: {each}" for each in SENTENCES[:2]]
-    tokens = hf.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_token_type_ids=False, return_tensors="pt")
+    tokens = hf.AutoTokenizer.from_pretrained(name)(
+        texts, padding=True, return_token_type_ids=False, return_tensors="pt"
+    )
     options = {"num_beams": 3, "max_new_tokens": 10, "return_dict_in_generate": True, "output_scores": True}
     got, want = (
         hf.AutoModelForSeq2SeqLM.from_pretrained(name, device_map=device).generate(**tokens.to(device), **options)
@@ -142,7 +145,12 @@ def test_chatting_in_padded_batches(name, tmp_path):
 @full
 @pytest.mark.parametrize(
     "options",
-    [{}, {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2}, {"num_beams": 3}, {"cache_implementation": "static"}],
+    [
+        {},
+        {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2},
+        {"num_beams": 3},
+        {"cache_implementation": "static"},
+    ],
     ids=["greedy", "sampling", "beams", "static"],
 )
 def test_steady_generation_compiles_nothing_and_moves_only_tokens(options):
@@ -153,8 +161,9 @@ def test_steady_generation_compiles_nothing_and_moves_only_tokens(options):
         return model.generate(prompt, **GREEDY | options | {"max_new_tokens": count, "min_new_tokens": count}).cpu()
 
     for length, count in ((9, 12), (12, 9), (14, 11), (10, 13)):
-        print(cost_of(lambda: generate(length, count)))
-    cost = cost_of(lambda: generate(11, 14))
+        generate(length, count)
+    with counting() as cost:
+        generate(11, 14)
     assert cost["compiles"] == 0, cost
     assert cost["bytes_to_device"] + cost["bytes_to_host"] < 14 * 211
 
@@ -191,13 +200,16 @@ def check_pictures(pipeline, **options):
     want = paint(5)
     pipeline.to("tileweld")
     assert error(paint(5), want) < 1e-4
-    print(cost_of(lambda: paint(6)))
-    cost = cost_of(lambda: paint(8))
+    paint(6)
+    with counting() as cost:
+        paint(8)
     assert cost["compiles"] == 0, cost
 
 
 @full
-@pytest.mark.parametrize("scheduler", ["PNDM", "DDIM", "EulerAncestralDiscrete", "DPMSolverMultistep", "UniPCMultistep"])
+@pytest.mark.parametrize(
+    "scheduler", ["PNDM", "DDIM", "EulerAncestralDiscrete", "DPMSolverMultistep", "UniPCMultistep"]
+)
 def test_stable_diffusion(scheduler):
     options = {"PNDM": {"skip_prk_steps": True}, "DDIM": {"clip_sample": False}}.get(scheduler, {})
     pipeline = diffusers.StableDiffusionPipeline(
@@ -235,11 +247,9 @@ def test_a_compiled_decoder_serves_many_calls(cache):
     for length in (9, 12, 14, 10, 13, 11):
         prompt, options = torch.randint(3, 211, (1, length)), GREEDY | {"cache_implementation": cache}
         want = model.generate(prompt, **options).tolist()
-
-        def check():
+        with counting() as cost:
             assert fast.generate(prompt.to("tileweld"), **options).tolist() == want
-
-        costs.append(cost_of(check))
+        costs.append(cost)
     assert costs[-1]["compiles"] == 0, costs
     assert costs[-1]["bytes_to_device"] + costs[-1]["bytes_to_host"] < 6 * 211, costs
 
@@ -254,7 +264,8 @@ def test_a_compiled_model_moves_nothing(kind):
             inputs = torch.randn(2, 4, 8, 8), torch.tensor(900 - step), torch.randn(2, 5, 48)
         else:
             inputs = torch.randint(211, (2, 9)), (torch.arange(9) < torch.tensor([[9], [4 + step]])).long()
-        there, results = [x.to("tileweld") for x in inputs], []
-        cost = cost_of(lambda: results.append(fast(*there)[0]))
-        assert error(results[0].cpu(), model(*inputs)[0]) < 1e-4
+        there = [x.to("tileweld") for x in inputs]
+        with counting() as cost:
+            got = fast(*there)[0]
+        assert error(got.cpu(), model(*inputs)[0]) < 1e-4
     assert cost == {"compiles": 0, "bytes_to_device": 0, "bytes_to_host": 0}

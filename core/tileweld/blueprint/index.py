@@ -91,7 +91,8 @@ class Atom:
             parts: tuple = (_rank(inner.offset), *((atom.key, _rank(factor)) for atom, factor in inner.terms))
             if self.size > _MAX_SPELLED:
                 parts = (math.inf, hashlib.sha256(repr(parts).encode()).digest())
-            self.key = (inner.terms[-1][0].key[0], kind, _rank(divisor), parts)
+            # It has no terms if it is only a length that is known at run time.
+            self.key = (inner.terms[-1][0].key[0] if inner.terms else -1, kind, _rank(divisor), parts)
         self._hash = hash(self.key)
         self._at_lane: dict[int, Index] = {}
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tileweld.dtypes import BOOL
+from tileweld.frontends.torch.decompositions import decompositions
 from tileweld.frontends.torch.steps import Step, converts
 from tileweld.graph import ops
 from tileweld.graph import tensor as graph
@@ -172,3 +173,8 @@ def _equal(a: Tensor, b: Tensor) -> bool:
 @composes(aten._assert_async, aten._assert_async.msg)
 def _assert(holds: Tensor, message: str = "Expected Tensor with single nonzero value, but got zero") -> Any:
     return None if holds.numel() == 1 and holds.item() else NotImplemented
+
+
+for _op in (aten._native_multi_head_attention.default, aten._transformer_encoder_layer_fwd.default):
+    # Not every PyTorch has a meta kernel for these, and with none a decomposition isn't tried.
+    composes(_op)(lambda *args, op=_op, **kwargs: decompositions()[op](*args, **kwargs))

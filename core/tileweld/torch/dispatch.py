@@ -199,7 +199,7 @@ class _Spelled:
             fresh = copies.empty_strided(like.shape, like.stride(), like.dtype)
             return copies.copy_(fresh, result) if result.shape == like.shape else result.clone()
         if isinstance(result, list | tuple):
-            return type(result)([self._owned(each, args, kwargs) for each in result])
+            return (list if isinstance(result, list) else tuple)(self._owned(each, args, kwargs) for each in result)
         return result.clone() if isinstance(result, Tensor) else result
 
 

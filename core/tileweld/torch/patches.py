@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, _tensor_str
 from torch.multiprocessing.reductions import reduce_storage
 
-from tileweld.torch import copies, module
+from tileweld.torch import cells, copies, module
 from tileweld.torch.fallback import on_cpu, tensors_in
 from tileweld.torch.registration import KEY, library_of, overload
 from tileweld.torch.settings import NAME, lock
@@ -187,7 +187,10 @@ def _no_nested_tensors(*_: Any) -> None:
 
 def _patch_operators() -> None:
     library = library_of("aten")
-    composites: dict[str, Callable[..., Any]] = {"_has_compatible_shallow_copy_type": _can_take_the_data}
+    composites: dict[str, Callable[..., Any]] = {
+        "_has_compatible_shallow_copy_type": _can_take_the_data,
+        **cells.KERNELS,
+    }
     for name in _READ_ADDRESSES.split():
         if hasattr(torch.ops.aten, name.partition(".")[0]):
             composites[name] = functools.partial(_on_the_cpu, overload(name))

@@ -1,0 +1,68 @@
+"""An error spoils only what depends on it, and the process goes on."""
+
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from support.spy import raising
+from tileweld.torch.structures import Structure
+
+
+def test_wrong_shapes_raise_at_once():
+    x = torch.ones(2, 3, device="tileweld")
+    for wrong in (lambda: x @ x, lambda: x + x.t(), lambda: x.view(4), lambda: x.sum(2), lambda: x.long().add_(0.5)):
+        with pytest.raises((RuntimeError, IndexError)):
+            wrong()
+    assert (x + 1).sum().item() == 12
+
+
+def test_a_wrong_index_names_its_line_and_spoils_only_what_follows():
+    x, index = torch.arange(4.0).to("tileweld"), torch.tensor([1, 7]).to("tileweld")
+    before = x * 2
+    picked, line = x[index], sys._getframe().f_lineno
+    follows, apart = picked + 1, before + 1
+    assert apart.tolist() == [1, 3, 5, 7]
+    for spoilt in (follows.cpu, picked.tolist, lambda: (follows * 2).sum().item()):
+        with pytest.raises(IndexError, match=rf"test_errors\.py:{line}"):
+            spoilt()
+    assert picked.copy_(before[:2]).tolist() == [0, 2]
+    torch.tileweld.synchronize()
+
+
+def test_synchronizing_tells_of_an_error_once():
+    kept = torch.nn.Embedding(3, 2, device="tileweld")(torch.tensor([3], device="tileweld"))
+    with pytest.raises(IndexError):
+        torch.tileweld.synchronize()
+    torch.tileweld.synchronize()
+    with pytest.raises(IndexError):
+        kept.cpu()
+
+
+@pytest.mark.parametrize("runs", range(3))
+@torch.no_grad()
+def test_an_interrupt_loses_nothing(runs, monkeypatch):
+    """The stretch of products is cut out, so one flush is three runs."""
+    layers, x = [torch.nn.Linear(4, 4) for _ in range(50)], torch.randn(3, 4)
+
+    def program(y):
+        early = y = y.sin()
+        for layer in layers:
+            y = y + layer.to(y.device)(y) / 8
+        return early, y.cos_()
+
+    want, got = program(x), program(x.to("tileweld"))
+    fault, run = raising(KeyboardInterrupt, runs), Structure.run
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Structure, "run", lambda *args: fault() or run(*args))
+        got[1].cpu()
+    assert_close(got, want, check_device=False)
+
+
+def test_a_tensor_that_can_never_fit():
+    x = torch.ones(1 << 10, device="tileweld")
+    for large in (lambda: torch.empty(1 << 46, device="tileweld"), lambda: x.expand(1 << 36, -1) + 1):
+        with pytest.raises(torch.OutOfMemoryError):
+            large()
+    assert x.sum().item() == 1 << 10
