@@ -24,7 +24,7 @@ from tileweld.frontends.torch.decompositions import decompositions
 from tileweld.frontends.torch.reader import name_of
 from tileweld.torch import copies, twins
 from tileweld.torch.fallback import on_cpu, tensors_in
-from tileweld.torch.recipes import Recipe, on_meta, recipe_of
+from tileweld.torch.recipes import Recipe, mapped, on_meta, recipe_of
 from tileweld.torch.record import record
 from tileweld.torch.settings import NAME, lock
 from tileweld.torch.storage import Value, cell_of, is_ours, new_tensor
@@ -215,8 +215,6 @@ def _with_operands_here(op: OpOverload, args: Args, kwargs: Kwargs, values: list
     written = [*tensors_in([args[0] if name.endswith("_") else None, kwargs.get("out")])]
 
     def here(x: Any) -> Any:
-        if isinstance(x, list | tuple):
-            return [*map(here, x)]
         if not isinstance(x, Tensor) or (is_ours(x) and not _is_narrowed(x, tensors)):
             return x
         is_index = name in _TAKE_CPU_INDICES and x is not args[0]
@@ -226,7 +224,7 @@ def _with_operands_here(op: OpOverload, args: Args, kwargs: Kwargs, values: list
         x = copies.to_host(x) if is_ours(x) else x
         return copies.to_device(x) if x.ndim else copies.sent_along(x.float() if _is_narrowed(x, tensors) else x)
 
-    return kernel_of(op)(*here(args), **{key: here(x) for key, x in kwargs.items()})
+    return kernel_of(op)(*mapped(here, args), **{key: mapped(here, x) for key, x in kwargs.items()})
 
 
 def _with_storages_retyped(op: OpOverload, args: Args, kwargs: Kwargs, values: list[Value]) -> Any:

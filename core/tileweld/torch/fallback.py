@@ -8,6 +8,7 @@ import torch
 from torch._ops import OpOverload
 
 from tileweld.torch import copies, host
+from tileweld.torch.recipes import mapped
 from tileweld.torch.settings import NAME
 from tileweld.torch.storage import is_ours
 
@@ -32,8 +33,6 @@ def on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], why: 
     originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def down(x: Any, is_written: bool) -> Any:
-        if isinstance(x, list | tuple):
-            return [down(each, is_written) for each in x]
         if not is_ours(x):
             return torch.device("cpu") if isinstance(x, torch.device) and x.type == NAME else x
         if not is_written:
@@ -43,8 +42,6 @@ def on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], why: 
         return own
 
     def up(x: Any) -> Any:
-        if isinstance(x, list | tuple):
-            return type(x)([*map(up, x)])
         if isinstance(x, torch.Tensor) and x.layout != torch.strided:
             raise NotImplementedError(f"Tileweld's device has no {x.layout} tensors. Keep them on the CPU")
         return (
@@ -53,11 +50,11 @@ def on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], why: 
 
     names, written = [formal.name for formal in op._schema.arguments], _written(op)
     made = op(
-        *[down(x, name in written) for name, x in zip(names, args, strict=False)],
-        **{name: down(x, name in written) for name, x in kwargs.items()},
+        *[mapped(functools.partial(down, is_written=name in written), x) for name, x in zip(names, args, strict=False)],
+        **{name: mapped(functools.partial(down, is_written=name in written), x) for name, x in kwargs.items()},
     )
     if why is not None:
         host.count_fallback(op, why)
     for own, x in originals.values():
         copies.copy_(copies.resize_(x, own.shape), own)
-    return up(made)
+    return tuple(mapped(up, made)) if isinstance(made, tuple) else mapped(up, made)

@@ -14,7 +14,7 @@ from tileweld.errors import DeviceError, LimitError
 from tileweld.frontends.torch.arrays import to_array, type_of
 from tileweld.torch import failures, structures
 from tileweld.torch.programs import hold
-from tileweld.torch.recipes import Recipe, Strided
+from tileweld.torch.recipes import Recipe, Strided, mapped
 from tileweld.torch.settings import Lacking, OutOfMemory, counts, settings
 from tileweld.torch.storage import Layout, Value, layout_of
 from tileweld.torch.views import inverse, memory_order
@@ -94,9 +94,9 @@ def repeat(recipe: Recipe, inputs: Sequence[Value], results: Sequence[Value | No
     def down(x: Any) -> Any:
         if isinstance(x, Strided):
             return strided(next(given) if math.prod(x.shape) else flats[0], x)
-        return [*map(down, x)] if isinstance(x, list) else torch.device("cpu") if isinstance(x, torch.device) else x
+        return torch.device("cpu") if isinstance(x, torch.device) else x
 
-    made = op(*down(args), **{name: down(x) for name, x in kwargs.items()})
+    made = op(*mapped(down, args), **{name: mapped(down, x) for name, x in kwargs.items()})
     count_fallback(op, why)
     made = flats[:1] if recipe.form.writes else made if isinstance(made, list | tuple) else [made]
     pairs = [pair for pair in zip(made, recipe.results, strict=True) if pair[1].nbytes]

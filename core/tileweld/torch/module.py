@@ -11,7 +11,7 @@ import torch
 
 from tileweld.errors import TileweldError
 from tileweld.torch import failures, structures
-from tileweld.torch.programs import held
+from tileweld.torch.programs import drop_recordings, held
 from tileweld.torch.randomness import default_generator
 from tileweld.torch.record import record
 from tileweld.torch.settings import NAME, counts, lock, settings
@@ -77,8 +77,7 @@ def empty_cache() -> None:
     with lock:
         record.flush()
         structures.forget_all()
-        for program in [*settings.device._session().programs]:
-            program.drop_recordings()
+        drop_recordings()
 
 
 def mem_get_info(device: Any = None) -> tuple[int, int]:

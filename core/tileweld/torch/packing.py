@@ -4,6 +4,7 @@ import torch
 from torch.nn import Parameter
 
 from tileweld.torch.copies import computed, is_whole
+from tileweld.torch.programs import drop_recordings
 from tileweld.torch.recipes import on_meta, recipe_of
 from tileweld.torch.record import Record
 from tileweld.torch.settings import lock
@@ -28,5 +29,6 @@ def pack_filters(weights: torch.Tensor) -> None:
         recipe, own = recipe_of(*call, on_meta(*call)), Record()
         own.add(recipe, [value], [packed := Value(recipe.results[0].layout)])
         own.flush()
+        drop_recordings()
         if packed.error is None:
             value.layout, value.data = layout_of(layout.dtype, layout.shape, _CHANNELS_LAST), packed.data

@@ -24,6 +24,14 @@ def hold(array: DeviceArray) -> DeviceArray:
     return array
 
 
+def drop_recordings() -> None:
+    """A recording keeps the buffers that it binds, though their arrays have died."""
+    session = settings.device._session()
+    with session.lock:
+        for program in [*session.programs]:
+            program.drop_recordings()
+
+
 class _CountingStore(Store):
     def compile(self, identity: Any, computation: Computation | None, notes: Any) -> Program | None:
         counts.compiles += 1

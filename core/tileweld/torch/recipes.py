@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -166,6 +167,12 @@ def scalar_of(spelled: int | str) -> int | float:
     return float.fromhex(spelled) if isinstance(spelled, str) else spelled
 
 
+def mapped(function: Callable[[Any], Any], x: Any) -> Any:
+    """For an argument, or each in a list. A closure that called itself would be a cycle, and keep its tensors until the
+    collector ran. They would be results meanwhile, so that no record was like the last."""
+    return [mapped(function, each) for each in x] if isinstance(x, list | tuple) else function(x)
+
+
 def on_meta(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """PyTorch's own account of the results' shapes, strides and types."""
 
@@ -199,8 +206,6 @@ def recipe_of(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], ma
     kind = name.partition(".")[0]
 
     def template(formal: Any, x: Any) -> Any:
-        if isinstance(x, list | tuple):
-            return [template(formal, each) for each in x]
         if isinstance(x, torch.Tensor):
             tensors.append(x)
             return Ref(f"x{len(tensors) - 1}")
@@ -213,9 +218,10 @@ def recipe_of(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], ma
         return x
 
     made = made if isinstance(made, list | tuple) else [made]
+    templates = arguments_of(op, args, kwargs, lambda formal, x: mapped(functools.partial(template, formal), x))
     dtypes = tuple(type_of(x.dtype) for x in made)
     dtype = type_of(torch.result_type(*args[:2])) if kind in COMPARISONS else dtypes[0]
-    step = Step("", name, *arguments_of(op, args, kwargs, template), dtypes, INT64 if dtype is None else dtype)
+    step = Step("", name, *templates, dtypes, INT64 if dtype is None else dtype)
     described = [*map(_operand, tensors)]
     operands = tuple(operand for operand, _ in described)
     sizes[:0] = (size for _, own in described for size in own)
