@@ -92,14 +92,14 @@ def test_narrow_modules(dtype, bound):
 
 def test_an_operator_that_is_lacking_runs_in_pytorch_with_one_warning(caplog):
     def function(x):
-        return torch.lgamma(torch.lgamma(x.exp() + 3) * 2) + x
+        return torch.special.airy_ai(torch.special.airy_ai(x.exp() + 3) * 2) + x
 
     x = torch.randn(5, 7)
     with caplog.at_level(logging.WARNING, "tileweld"):
         fast = compiled(function, fallback=True)
         assert max(error(fast(x), in_float64(function, x)) for _ in range(2)) < 1e-5
-    assert ["lgamma" in record.getMessage() for record in caplog.records if record.name == "tileweld"] == [True]
-    with pytest.raises(Exception, match=r"lacks: aten\.lgamma"):
+    assert ["airy_ai" in record.getMessage() for record in caplog.records if record.name == "tileweld"] == [True]
+    with pytest.raises(Exception, match=r"lacks: aten\.special_airy_ai"):
         compiled(function)(x)
 
 

@@ -110,9 +110,9 @@ def test_what_cannot_be_loaded_says_what_to_do(tmp_path):
 
     class Gamma(nn.Module):
         def forward(self, x):
-            return x.lgamma()
+            return torch.special.airy_ai(x)
 
-    with pytest.raises(tw.ModelError, match=r"lacks: aten\.lgamma"):
+    with pytest.raises(tw.ModelError, match=r"lacks: aten\.special_airy_ai"):
         tw.load(torch.export.export(Gamma(), (torch.ones(3),)))
 
 

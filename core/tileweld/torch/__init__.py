@@ -20,7 +20,19 @@ if (_taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
 _functions = sys.modules[f"torch.{NAME}"] = ModuleType(f"torch.{NAME}")
 _setup_privateuseone_for_python_backend(NAME, _functions)
 
-from tileweld.torch import compositions, experts, gradients, module, patches, registration, storage  # noqa: E402, F401
+from tileweld.torch import (  # noqa: E402, F401
+    complexes,
+    compositions,
+    experts,
+    fourier,
+    gradients,
+    module,
+    patches,
+    registration,
+    sequences,
+    solvers,
+    storage,
+)
 
 vars(_functions).update({name: x for name, x in vars(module).items() if not name.startswith("__")})
 registration.register()

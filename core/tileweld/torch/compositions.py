@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 
 from tileweld.dtypes import BOOL
-from tileweld.frontends.torch.decompositions import decompositions
 from tileweld.frontends.torch.steps import Step, converts
 from tileweld.graph import ops
 from tileweld.graph import tensor as graph
@@ -51,6 +51,17 @@ def _nonzero(x: Tensor) -> Tensor:
     return (
         torch.stack(_coordinates(places, x.shape), 1) if x.ndim else places.new_empty(len(places), 0, dtype=torch.int64)
     )
+
+
+@composes(aten.nonzero_static)
+def _first_nonzero(x: Tensor, size: int, fill_value: int = -1) -> Any:
+    if size < 0:
+        return NotImplemented
+    if not (x.ndim and x.numel()):
+        return x.new_full((size, x.ndim), fill_value, dtype=torch.int64)
+    totals = (x != 0).reshape(-1).cumsum(0, dtype=torch.int32)
+    places = torch.searchsorted(totals, torch.arange(size, dtype=torch.int32, device=x.device), right=True)
+    return torch.where(places[:, None] < len(totals), torch.stack(_coordinates(places, x.shape), 1), fill_value)
 
 
 @composes(aten.masked_select)
@@ -132,6 +143,22 @@ def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> A
     return weights.new_zeros(size).index_add(0, x.long(), weights)
 
 
+@composes(aten.embedding_renorm_)
+def _renormalize_(table: Tensor, indices: Tensor, most: float, order: float) -> Tensor:
+    rows = table[indices := indices.reshape(-1)]
+    norms = torch.linalg.vector_norm(rows, order, 1, keepdim=True)
+    return table.index_put_((indices,), torch.where(norms > most, rows * (most / (norms + 1e-7)), rows))
+
+
+@composes(aten.native_batch_norm, aten._native_batch_norm_legit)
+def _batch_norm(x: Tensor, scale: Any, bias: Any, mean: Any, variance: Any, training: bool, *others: Any) -> Any:
+    """As on the CPU, only training gives statistics."""
+    if training:
+        return decomposition_table[aten.native_batch_norm.default](x, scale, bias, mean, variance, True, *others)
+    y = aten._native_batch_norm_legit_no_training.default(x, scale, bias, mean, variance, *others)[0]
+    return y, *[(x if scale is None else scale).new_empty(0)] * 2
+
+
 def _runs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Of equal neighbours along the first axis: the first of each run, each element's run, and their lengths."""
     differs = (x[1:] != x[:-1]).reshape(max(len(x) - 1, 0), math.prod(x.shape[1:])).any(1)
@@ -173,8 +200,3 @@ def _equal(a: Tensor, b: Tensor) -> bool:
 @composes(aten._assert_async, aten._assert_async.msg)
 def _assert(holds: Tensor, message: str = "Expected Tensor with single nonzero value, but got zero") -> Any:
     return None if holds.numel() == 1 and holds.item() else NotImplemented
-
-
-for _op in (aten._native_multi_head_attention.default, aten._transformer_encoder_layer_fwd.default):
-    # Not every PyTorch has a meta kernel for these, and with none a decomposition isn't tried.
-    composes(_op)(lambda *args, op=_op, **kwargs: decompositions()[op](*args, **kwargs))

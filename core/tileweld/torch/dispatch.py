@@ -19,6 +19,7 @@ from torch._ops import OpOverload
 
 from tileweld.errors import GraphError, TileweldError
 from tileweld.frontends.torch.arrays import type_of
+from tileweld.frontends.torch.composed.table import decomposes
 from tileweld.frontends.torch.converters import CONVERTERS
 from tileweld.frontends.torch.decompositions import decompositions
 from tileweld.frontends.torch.reader import name_of
@@ -36,6 +37,8 @@ Route = Callable[[Args, Kwargs, list[Value]], Any]
 
 #: Tileweld's own ways to spell out an operator. One may return NotImplemented.
 COMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
+#: The same, for calls whose shapes and types PyTorch has accepted.
+SPELLINGS: dict[OpOverload, Callable[..., Any]] = {}
 #: The same, for calls with complex operands or results.
 COMPLEX: dict[OpOverload, Callable[..., Any]] = {}
 #: PyTorch lets these take their indices from the CPU.
@@ -45,14 +48,8 @@ _MOST_ROUTES = 2048
 _default_dtype = torch.get_default_dtype
 
 
-def composes(*ops: Any, table: dict[OpOverload, Any] = COMPOSITIONS) -> Callable[[Any], Any]:
-    """A packet stands for its default overload."""
-
-    def register(function: Any) -> Any:
-        table.update({op if isinstance(op, OpOverload) else op.default: function for op in ops})
-        return function
-
-    return register
+composes = functools.partial(decomposes, table=COMPOSITIONS)
+spells = functools.partial(decomposes, table=SPELLINGS)
 
 
 def _describe(given: Iterable[Any], key: list[Any], values: list[Value]) -> None:
@@ -100,7 +97,7 @@ def has_converter(op: OpOverload) -> bool:
 
 
 def _spelling_of(op: OpOverload) -> Callable[..., Any] | None:
-    return COMPOSITIONS.get(op) or decompositions().get(op) or decomposition_table.get(op)
+    return COMPOSITIONS.get(op) or SPELLINGS.get(op) or decompositions().get(op) or decomposition_table.get(op)
 
 
 def is_computed_here(op: OpOverload) -> bool:
@@ -125,15 +122,15 @@ def _route(op: OpOverload, args: Args, kwargs: Kwargs) -> Route:
 
     try:
         made = on_meta(op, args, kwargs) if not op._schema.is_mutable else []
-    except Exception:  # Its results depend on data, or the call is wrong, which the CPU will say best.
-        made = None
+    except Exception as error:  # Its results depend on data, or the call is wrong, which the CPU will say best.
+        made = [] if isinstance(error, NotImplementedError) and op in _registered and not has_converter(op) else None
     dtypes = {x.dtype for x in (*tensors, *tensors_in(made))}
     if lacking := {dtype for dtype in dtypes if type_of(dtype.to_real()) is None}:
         is_exact = not lacking.isdisjoint(_EXACT_ON_HOST) or op is torch.ops.aten._to_copy.default
         return functools.partial(_on_cpu, op, None if is_exact else f"it has {min(map(str, lacking))}")
     why, spelling = "", COMPOSITIONS.get(op) if made is None or has_converter(op) else _spelling_of(op)
     if any(dtype.is_complex for dtype in dtypes):
-        why, spelling = "it has complex numbers", COMPLEX.get(op) or spelling
+        why, spelling = "it has complex numbers", spelling if made is None else COMPLEX.get(op, spelling)
     elif has_converter(op) and made is not None:
         try:
             return _recorded(recipe_of(op, args, kwargs, made), isinstance(made, Tensor))

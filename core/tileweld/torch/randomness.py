@@ -100,6 +100,20 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     return x * kept * (1 / (1 - p) if p < 1 else 0), kept
 
 
+@composes(aten.rrelu_with_noise)
+def _random_relu(
+    x: Tensor, noise: Tensor, low: float = 1 / 8, high: float = 1 / 3, training: bool = False, generator: Any = None
+) -> Tensor:
+    if not training:
+        return aten.leaky_relu.default(x, (low + high) / 2)
+    return x * noise.copy_(torch.where(x > 0, 1, uniform(x.shape, generator) * (high - low) + low))
+
+
+@composes(aten.rrelu_with_noise_)
+def _random_relu_(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return x.copy_(_random_relu(x, *args, **kwargs))
+
+
 @composes(aten.random_, aten.random_.to, getattr(aten.random_, "from"))
 def _random_(x: Tensor, *bounds: int | None, generator: Any = None) -> Any:
     if x.is_floating_point():

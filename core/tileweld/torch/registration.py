@@ -9,9 +9,10 @@ from torch import Tensor
 from torch._C import _dispatch_has_kernel_for_dispatch_key as has_kernel
 from torch._ops import OpOverload
 
+from tileweld.frontends.torch.composed import DECOMPOSED
 from tileweld.frontends.torch.converters import CONVERTERS
 from tileweld.torch import autocast, copies, dispatch, layers
-from tileweld.torch.dispatch import COMPLEX, COMPOSITIONS, kernel_of
+from tileweld.torch.dispatch import COMPLEX, COMPOSITIONS, SPELLINGS, kernel_of
 from tileweld.torch.settings import lock
 from tileweld.torch.storage import CPU
 
@@ -92,7 +93,8 @@ def _taken_whole() -> set[OpOverload]:
         if has_kernel(f"aten::{name}", "CompositeExplicitAutogradNonFunctional") and has_kernel(f"aten::{name}", "CPU")
     }
     converted = (name for name in CONVERTERS if not name.endswith(".python") and not name.startswith(_LEFT_TO_PYTORCH))
-    ops = {*map(overload, (*structured, *converted)), *COMPOSITIONS, *COMPLEX}
+    ops = {*map(overload, (*structured, *converted)), *COMPOSITIONS, *SPELLINGS, *COMPLEX, *DECOMPOSED}
+    ops |= {aten.mode.values, aten.cummax.out, aten.cummin.out}  # PyTorch's own don't come by way of their twins.
     return {op for op in ops if not op.is_view and not has_kernel(op.name(), "CompositeImplicitAutograd")}
 
 

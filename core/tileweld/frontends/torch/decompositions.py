@@ -10,6 +10,8 @@ from torch import Tensor, fx
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.nn import functional
 
+from tileweld.frontends.torch.composed import DECOMPOSED
+from tileweld.frontends.torch.composed.table import decomposes
 from tileweld.frontends.torch.converters import CONVERTERS
 from tileweld.frontends.torch.recurrences import TWINS
 
@@ -25,6 +27,7 @@ _FURTHER = (
 )
 
 
+@decomposes(aten._native_multi_head_attention)
 def _multi_head(
     q: Tensor,
     k: Tensor,
@@ -51,13 +54,14 @@ def _multi_head(
     return y, (weights.mean(1) if average else weights) if need_weights else y.new_empty(0)
 
 
+@decomposes(aten._transformer_encoder_layer_fwd)
 def _encoder_layer(x: Tensor, width: int, heads: int, *others: Any) -> Tensor:
     """The same for nn.TransformerEncoderLayer."""
     attention, (gelu, norm_first, epsilon), norms, dense = others[:4], others[4:7], others[7:11], others[11:15]
     mask, mask_type = (*others[15:], None, None)[:2]
 
     def attend(y: Tensor) -> Tensor:
-        return _multi_head(y, y, y, width, heads, *attention, mask, False, False, mask_type)[0]  # type: ignore
+        return _multi_head(y, y, y, width, heads, *attention, mask, False, False, mask_type)[0]
 
     def feed(y: Tensor) -> Tensor:
         return functional.linear(
@@ -79,6 +83,12 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     return aten.copy.default(
         x, torch.where(mask, value.to(x.dtype) if torch.is_tensor(value) else x.new_full((), value), x)
     )
+
+
+@decomposes(aten.addbmm)
+def _summed_products(bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """The batch is one more stretch of the axis that is summed."""
+    return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
 
 
 def _within(indices: Tensor, sizes: list[int]) -> Tensor:
@@ -122,8 +132,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         **get_decompositions([getattr(aten, name) for name in _FURTHER.split()]),
         **core_aten_decompositions(),
         **TWINS,
-        aten._native_multi_head_attention.default: _multi_head,
-        aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+        **DECOMPOSED,
         aten.index_fill.int_Scalar: _index_fill,
         aten.index_fill.int_Tensor: _index_fill,
     }

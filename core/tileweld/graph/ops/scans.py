@@ -68,7 +68,7 @@ def _in_two_levels(kind: str, x: Tensor) -> Tensor:
     return apply(Slice((0, 0, 0), (1, 1, 1), x.shape), result)
 
 
-def _running(kind: str, x: Tensor, axis: int, exclusive: bool, reverse: bool) -> Tensor:
+def running(kind: str, x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
     require_type(x, NUMBERS)
     axis = axis_of(x, axis)
     shape = (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
@@ -81,13 +81,13 @@ def _running(kind: str, x: Tensor, axis: int, exclusive: bool, reverse: bool) ->
 @operator
 def cumsum(x: Tensor, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Tensor:
     """The running sum along an axis. `exclusive` leaves out each element itself, and `reverse` starts at the end."""
-    return _running("sum", x, axis, exclusive, reverse)
+    return running("sum", x, axis, exclusive, reverse)
 
 
 @operator
 def cumprod(x: Tensor, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Tensor:
     """The running product along an axis."""
-    return _running("product", x, axis, exclusive, reverse)
+    return running("product", x, axis, exclusive, reverse)
 
 
 @operator

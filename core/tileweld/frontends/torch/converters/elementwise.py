@@ -19,7 +19,7 @@ def _truncated(x: Tensor) -> Tensor:
     return ops.where(x < 0, ops.ceil(x), ops.floor(x))
 
 
-def _is_negative(x: Tensor) -> Tensor:
+def is_negative(x: Tensor) -> Tensor:
     """True of -0 too."""
     return apply(Bitcast(INT32), x) < 0
 
@@ -27,8 +27,8 @@ def _is_negative(x: Tensor) -> Tensor:
 def _angle(y: Tensor, x: Tensor) -> Tensor:
     # Two zeros, or two infinities, have no quotient.
     slope = ops.where(ops.equal(abs(y), abs(x)), ops.cast(ops.not_equal(y, 0), y.dtype), abs(y / x))
-    angle = ops.where(_is_negative(x), math.pi - ops.atan(slope), ops.atan(slope))
-    return ops.where(_is_negative(y), -angle, angle)
+    angle = ops.where(is_negative(x), math.pi - ops.atan(slope), ops.atan(slope))
+    return ops.where(is_negative(y), -angle, angle)
 
 
 _ELEMENTARY = "acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log1p reciprocal rsqrt sigmoid sin sinh sqrt"
@@ -36,7 +36,7 @@ _ELEMENTARY = "acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log1p
 _PLAIN: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(ops, name) for name in (*_ELEMENTARY.split(), "tan", "tanh", "relu", "minimum", "maximum")},
     "atan2": _angle,
-    "copysign.Tensor copysign.Scalar": lambda a, b: ops.where(_is_negative(b), -abs(a), abs(a)),
+    "copysign.Tensor copysign.Scalar": lambda a, b: ops.where(is_negative(b), -abs(a), abs(a)),
     "fmax": lambda a, b: ops.where((a > b) | ops.not_equal(b, b), a, b),
     "fmin": lambda a, b: ops.where((a < b) | ops.not_equal(b, b), a, b),
     "exp2": lambda x: ops.pow(2, x),
@@ -51,12 +51,12 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _plainly(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def plainly(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda step, *operands: function(*map(step.wide, operands))
 
 
 for _names, _function in _PLAIN.items():
-    converts(_names)(_plainly(_function))
+    converts(_names)(plainly(_function))
 
 
 @converts("abs neg mul.Tensor mul.Scalar")

@@ -176,6 +176,17 @@ def _adaptive_average(step: Step, x: Tensor, sizes: Sizes) -> Tensor:
     return x
 
 
+def _peaks_and_places(x: Tensor, sizes: Sizes) -> list[Tensor]:
+    """From the last axis, so that the first of equal elements counts."""
+    plane = x.shape[-len(sizes) :]
+    places = ops.broadcast_to(ops.reshape(positions(math.prod(plane), 0, 1), plane), x.shape)
+    for axis, count in reversed([*enumerate(sizes, x.ndim - len(sizes))]):
+        taps = _adapted(x, axis, int(count), -math.inf)[0]
+        x, best = ops.max(taps, axis + 1), ops.argmax(taps, axis + 1, keepdims=True)
+        places = ops.reshape(ops.take_along_axis(_adapted(places, axis, int(count), 0)[0], best, axis + 1), x.shape)
+    return [x, places]
+
+
 @converts("adaptive_max_pool2d adaptive_max_pool3d")
 def _adaptive_max(step: Step, x: Tensor, sizes: Sizes) -> list[Tensor]:
     if step.dtypes[1] is None and all(count == 1 for count in sizes):
@@ -185,7 +196,7 @@ def _adaptive_max(step: Step, x: Tensor, sizes: Sizes) -> list[Tensor]:
     if window := _even_window(x, sizes):
         return _max_pool(step, x, window, window, [0], [1], False)
     if step.dtypes[1] is not None:
-        raise GraphError("windows of several sizes must tell where their maxima are")
+        return _peaks_and_places(x, sizes)
     for axis, count in enumerate(sizes, x.ndim - len(sizes)):
         x = ops.max(_adapted(x, axis, int(count), -math.inf)[0], axis + 1)
     return [x]

@@ -8,7 +8,8 @@ from tileweld.frontends.torch.steps import Step, converts
 from tileweld.graph import ops
 from tileweld.graph.ops.call import constant
 from tileweld.graph.ops.elementwise import wide
-from tileweld.graph.ops.shapes import with_rank
+from tileweld.graph.ops.scans import running
+from tileweld.graph.ops.shapes import positions, with_rank
 from tileweld.graph.tensor import Tensor
 
 
@@ -55,6 +56,16 @@ def _variance(step: Step, x: Tensor, dim: Any, correction: float | None, keepdim
 @converts("cumsum cumprod")
 def _running(step: Step, x: Tensor, dim: int) -> Tensor:
     return ops.reshape(getattr(ops, step.kind)(with_rank(step.wide(x), 1), dim), x.shape)
+
+
+@converts("cummax cummin")
+def _running_extreme(step: Step, x: Tensor, dim: int) -> list[Tensor]:
+    """Of equal elements, the last one counts."""
+    line = with_rank(step.wide(x), 1)
+    extremes = running(step.kind[3:], line, dim)
+    is_record = ops.equal(line, extremes) | ops.not_equal(line, line)
+    places = running("max", ops.where(is_record, positions(line.shape[dim], dim % line.ndim, line.ndim), 0), dim)
+    return [ops.reshape(each, x.shape) for each in (extremes, places)]
 
 
 @converts("_softmax _log_softmax")

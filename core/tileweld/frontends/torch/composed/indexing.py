@@ -1,0 +1,44 @@
+"""Operators that come to a gather or a scatter."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileweld.frontends.torch.composed.table import decomposes
+
+aten = torch.ops.aten
+
+
+@decomposes(aten.index_reduce)
+def _index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Any:
+    line, rows = x.reshape(x.shape or 1), source.reshape(source.shape or 1)
+    shape = [index.numel() if axis == dim % line.ndim else size for axis, size in enumerate(line.shape)]
+    if reduce not in ("prod", "mean", "amax", "amin") or [*rows.shape] != shape or index.is_floating_point():
+        return NotImplemented
+    places = index.long().reshape(-1, *[1] * (line.ndim - 1 - dim % line.ndim)).expand(shape)
+    return line.scatter_reduce(dim, places, rows, reduce, include_self=include_self).reshape(x.shape)
+
+
+@decomposes(aten.put)
+def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Any:
+    if index.dtype != torch.int64 or index.numel() != source.numel() or source.dtype != x.dtype:
+        return NotImplemented
+    return x.reshape(-1).index_put((index.reshape(-1),), source.reshape(-1), accumulate).reshape(x.shape)
+
+
+@decomposes(aten._pdist_forward)
+def _pairwise_distances(x: Tensor, order: float = 2) -> Tensor:
+    firsts, seconds = torch.triu_indices(x.shape[0], x.shape[0], 1, device=x.device)
+    return torch.linalg.vector_norm(x[firsts] - x[seconds], order, 1)
+
+
+@decomposes(aten.max_pool2d_with_indices_backward, aten.adaptive_max_pool2d_backward)
+def _to_peaks(grad: Tensor, x: Tensor, *options: Any, rank: int = 2) -> Tensor:
+    zeros = grad.new_zeros(x.shape).flatten(-rank)
+    return zeros.scatter_add(-1, options[-1].flatten(-rank), grad.flatten(-rank)).reshape(x.shape)
+
+
+@decomposes(aten.max_pool3d_with_indices_backward, aten.adaptive_max_pool3d_backward)
+def _to_peaks_in_3d(*args: Any) -> Tensor:
+    return _to_peaks(*args, rank=3)

@@ -1,0 +1,198 @@
+"""Runs PyTorch's own samples (OpInfo) on the device, against the CPU. Import `tileweld.torch` first.
+
+As a program it takes operators' names, and prints a line before each sample, so that a crash shows which one did it.
+"""
+
+import contextlib
+import faulthandler
+import json
+import os
+import sys
+import warnings
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+DEVICE = "tileweld"
+#: How many of an operator's samples are taken, evenly spread, and the tolerance.
+TYPES = {
+    torch.float32: (3, 1e-4),
+    torch.complex64: (1, 1e-4),
+    torch.float16: (1, 1e-2),
+    torch.bfloat16: (1, 4e-2),
+    torch.int64: (1, 1e-4),
+    torch.int16: (1, 1e-4),
+    torch.bool: (1, 1e-4),
+}
+#: Those that the CPU has. One that takes only integers, say, is counted in its first type.
+OPS = {op.formatted_name: op for op in op_db if TYPES.keys() & op.supported_dtypes("cpu")}
+#: Their results are whatever the memory held.
+_UNDEFINED = ("empty", "new_empty", "resize")
+_WIDER = {torch.float32: torch.float64, torch.float16: torch.float64, torch.bfloat16: torch.float64}
+_WIDER[torch.complex64] = torch.complex128
+
+
+def samples(op, dtype, count):
+    torch.manual_seed(0)
+    everything = [*op.sample_inputs("cpu", dtype)]
+    chosen = sorted({(2 * n + 1) * len(everything) // (2 * count) for n in range(count)} if everything else ())
+    for sample in map(everything.__getitem__, chosen):
+        if op.name in ("topk", "sort", "argsort", "msort", "kthvalue", "median", "nanmedian", "mode"):
+            # PyTorch leaves the order of ties open.
+            distinct = torch.randperm(sample.input.numel()).view(sample.input.shape)
+            sample.input = distinct.to(dtype) if dtype != torch.bool and distinct.numel() < 256 else sample.input
+        yield sample
+
+
+def placed(sample, device, types=None):
+    """A copy of its arguments, with the same strides and aliases."""
+    storages, types = {}, types or {}
+
+    def place(x):
+        if isinstance(x, str | torch.device) and str(x) == "cpu":
+            return device
+        if not torch.is_tensor(x):
+            return x
+        if x.layout != torch.strided:
+            return x.to(device, copy=True)
+        if (key := (x.untyped_storage()._cdata, x.dtype)) not in storages:
+            whole = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage())
+            storages[key] = whole.to(device, types.get(x.dtype, x.dtype), copy=True)
+        y = storages[key].as_strided(x.shape, x.stride(), x.storage_offset())
+        return y.conj() if x.is_conj() else y
+
+    leaves, spec = tree_flatten((sample.input, sample.args, sample.kwargs))
+    x, args, kwargs = tree_unflatten([*map(place, leaves)], spec)
+    if sample.name == "indices on the host":
+        args = sample.args
+    return x, args, kwargs
+
+
+def _tensors(given):
+    return [x for x in tree_leaves(given) if torch.is_tensor(x)]
+
+
+def _results(made):
+    leaves = tree_leaves([*made] if isinstance(made, tuple) else made)
+    return [torch.tensor(x) if isinstance(x, bool | int | float | complex) else x for x in leaves if x is not None]
+
+
+class _Draws(TorchDispatchMode):
+    seen = False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        before = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in op.tags else None
+        made = op(*args, **(kwargs or {}))
+        self.seen |= before is not None and not torch.equal(before, torch.get_rng_state())
+        return made
+
+
+def _aliases(results, inputs):
+    """For each result, the input that it is a view of, and how."""
+    addresses = [x.untyped_storage()._cdata if x.layout == torch.strided else None for x in inputs]
+    return [
+        (addresses.index(x.untyped_storage()._cdata), x.stride(), x.storage_offset())
+        if x.layout == torch.strided and x.untyped_storage()._cdata in addresses and x.numel() > 1
+        else None
+        for x in results
+    ]
+
+
+def _assert_close(got, plain, wide, bound):
+    """At a step or an overflow, the type's own answer may lie far from float64's."""
+    got, plain, wide = (x.to_dense().resolve_conj().resolve_neg() for x in (got, plain, wide))
+    if not (got.is_floating_point() or got.is_complex()):
+        right = (got == plain) | (got == wide)
+    else:
+        got, plain, wide = (x.to(torch.complex128 if x.is_complex() else torch.float64) for x in (got, plain, wide))
+        close = [torch.isclose(got, y.to(got.dtype), bound, bound, equal_nan=True) for y in (plain, wide)]
+        # Where a problem is ill-conditioned, the CPU's own rounding shows by how much.
+        slack = 4 * (plain - wide).abs().nan_to_num(0, 0, 0).max() if got.numel() else 0
+        right = close[0] | close[1] | ((got - wide).abs() <= torch.minimum(slack + 0 * wide.abs(), wide.abs() / 20))
+    assert right.all(), f"got {got[~right][:4].tolist()}, not {wide[~right][:4].tolist()}, in {[*got.shape]}"
+
+
+def _variants(op, sample, is_first):
+    """Each takes the arguments, and gives the results. The CPU may refuse one."""
+    yield "function", lambda x, args, kwargs: op(x, *args, **kwargs)
+    if is_first and op.inplace_variant and not sample.broadcasts_input:
+        yield "in place", lambda x, args, kwargs: op.inplace_variant(x, *args, **kwargs)
+    if is_first and op.supports_out:
+
+        def with_out(x, args, kwargs):
+            first, others, named = placed(sample, "cpu")
+            like = op(first, *others, **named)
+            device = next((each.device for each in _tensors([x, args])), kwargs.get("device", "cpu"))
+            outs = [torch.empty(0, dtype=each.dtype, device=device) for each in _results(like)]
+            op(x, *args, **kwargs, out=outs[0] if torch.is_tensor(like) else tuple(outs))
+            return outs
+
+        yield "out", with_out
+
+
+def _compare(op, sample, call, bound):
+    def on_cpu(types=None):
+        given = placed(sample, "cpu", types)
+        return _results(call(*given)), _tensors(given)
+
+    try:
+        plain, inputs = on_cpu()
+    except Exception:
+        return
+    wide = plain + inputs
+    with contextlib.suppress(Exception):  # Where an argument names a type, float64 may be refused.
+        exact = _tensors(on_cpu(_WIDER))
+        wide = exact if [x.shape for x in exact] == [x.shape for x in wide] else wide
+    with _Draws() as draws, contextlib.suppress(Exception):
+        on_cpu()
+
+    given = placed(sample, DEVICE)
+    got, ours = _results(call(*given)), _tensors(given)
+    assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in plain], "shapes or types differ"
+    assert _aliases(got, ours) == _aliases(plain, inputs), "aliases differ"
+    read = [x.cpu() for x in got + ours]
+    if not (draws.seen or op.name.startswith(_UNDEFINED)):
+        for each in zip(read, plain + inputs, wide, strict=True):
+            _assert_close(*each, max(bound, TYPES.get(each[0].dtype, (0, 0))[1]))
+
+
+def check(name, types=TYPES, announce=lambda case: None):
+    """What went wrong, and the fallbacks in the operator's first type. Fallbacks must be allowed."""
+    op, faults, fallbacks = OPS[name], [], set()
+    supported = [dtype for dtype in TYPES if dtype in op.supported_dtypes("cpu")]
+    for dtype in (dtype for dtype in supported if dtype in types or dtype == supported[0]):
+        count, bound = TYPES[dtype]
+        chosen, before = [*samples(op, dtype, count)], dict(torch.tileweld.stats()["fallbacks"])
+        for at, sample in enumerate(chosen):
+            if op.name == "tensor_split":
+                sample.name = "indices on the host"
+            for variant, call in _variants(op, sample, dtype == supported[0] and at == len(chosen) // 2):
+                announce(case := f"{name}, {dtype}, sample {at}, {variant}")
+                try:
+                    with warnings.catch_warnings(action="ignore"):
+                        _compare(op, sample, call, bound)
+                except Exception as error:
+                    if isinstance(error, NotImplementedError) and "sparse" in name:  # The device has no such tensors.
+                        fallbacks.add("sparse")
+                    else:
+                        faults.append(f"{case}: {type(error).__name__}: {error}"[:400])
+        if dtype == supported[0]:
+            fallbacks |= {key for key, n in torch.tileweld.stats()["fallbacks"].items() if n != before.get(key)}
+    return faults, sorted(fallbacks)
+
+
+def main(names):
+    import tileweld.torch
+
+    faulthandler.enable()
+    torch.set_num_threads(1)
+    tileweld.torch.configure(os.environ.get("TILEWELD_BACKEND", "vulkan-direct"))
+    for name in names:
+        faults, fallbacks = check(name, announce=lambda case: print(case, flush=True))
+        print(json.dumps({"name": name, "faults": faults, "fallbacks": fallbacks}), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
