@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,14 +21,17 @@ _KEPT_CALLS = 8
 class Fitting(History):
     """A number that has changed is a Dim, unless it has always followed from smaller ones. Each run checks that."""
 
-    def __init__(self) -> None:
+    def __init__(self, names: Sequence[str]) -> None:
+        """`names` has the inputs whose shapes may change."""
+        self._names = names
         self._calls: deque[list[int]] = deque(maxlen=_KEPT_CALLS)
 
     def guesses(self, shapes: Shapes, values: Values) -> tuple[list[Guess], set[str]]:
-        self._calls.append([*itertools.chain(*shapes.values()), *values[SIZES].tolist()])
+        own = {name: shapes[name] for name in self._names}
+        self._calls.append([*itertools.chain(*own.values()), *values[SIZES].tolist()])
         numbers = [*zip(*self._calls, strict=True)]
         # An input's axis comes first, since a cache grows in place only if its own length is a Dim.
-        axes = set(numbers[: sum(map(len, shapes.values()))])
+        axes = set(numbers[: sum(map(len, own.values()))])
         sizes: dict[Series, Any] = {}
         for series in sorted(set(numbers), key=lambda each: (each not in axes, abs(each[-1]), each)):
             if len(set(series)) > 1 and series[-1]:
@@ -37,8 +40,8 @@ class Fitting(History):
         if not (changed := {dim.name for dim in unknowns(*sizes.values())}):
             return [], set()
         fitted = (sizes.get(series, series[-1]) for series in numbers)
-        general = {name: tuple(itertools.islice(fitted, len(shape))) for name, shape in shapes.items()}
-        return [(general, {**values, SIZES: np.array([*fitted], object)})], changed
+        general = {name: tuple(itertools.islice(fitted, len(shape))) for name, shape in own.items()}
+        return [({**shapes, **general}, {**values, SIZES: np.array([*fitted], object)})], changed
 
 
 def _relations(series: Series, known: dict[Series, Any]) -> Iterator[Any]:

@@ -20,7 +20,7 @@ import torch
 from tileweld.errors import DeviceError, GraphError, LimitError
 from tileweld.torch import failures, host, structures
 from tileweld.torch.programs import held
-from tileweld.torch.recipes import Form, Recipe, on_meta, recipe_of
+from tileweld.torch.recipes import Recipe, on_meta, recipe_of
 from tileweld.torch.settings import Lacking, OutOfMemory, settings
 from tileweld.torch.storage import DEVICE, Value, new_tensor
 from tileweld.torch.structures import Structure, structure_of
@@ -48,8 +48,8 @@ class Record:
         self._made: list[ref[Value]] = []
         #: By slot, from -1 down.
         self._given: list[Value] = []
-        #: Where each matrix of weights was used.
-        self._weights: dict[tuple[Form, Value], int] = {}
+        #: Where each matrix of weights was used, and by which kind of operator.
+        self._weights: dict[tuple[str, Value], int] = {}
         self._lines: dict[int, str] = {}
         self._limit = _MOST_WITHOUT_WEIGHTS
 
@@ -62,7 +62,7 @@ class Record:
         if len(self._recipes) >= self._limit:
             self._cut_for_length(recipe)
         if recipe.weights is not None:
-            self._meet(recipe.form, values[recipe.weights])
+            self._meet(recipe.form.step.kind, values[recipe.weights])
         slots = [self._admit(value) if value.slot is None else value.slot for value in values]
         if recipe.checks:
             self._lines[len(self._recipes)] = _users_line()
@@ -92,14 +92,14 @@ class Record:
         if recipe.form is self._recipes[0].form or len(self._recipes) >= self._limit + _MOST_WITHOUT_WEIGHTS:
             self.flush()
 
-    def _meet(self, form: Form, weights: Value) -> None:
+    def _meet(self, kind: str, weights: Value) -> None:
         if weights.data is None:
             return
-        if (earlier := self._weights.get((form, weights))) is not None:
+        if (earlier := self._weights.get((kind, weights))) is not None:
             self.flush(earlier)
         elif self._weights and next(reversed(self._weights))[1].role == "last":
             self.flush()
-        self._weights[form, weights] = len(self._recipes)
+        self._weights[kind, weights] = len(self._recipes)
         self._limit = min(len(self._recipes) + _MOST_WITHOUT_WEIGHTS, _MOST)
 
     def flush(self, turn: int = 0) -> None:

@@ -62,6 +62,8 @@ class Structure:
         #: The positions of the scalars that have changed, and so are inputs.
         self._restless: list[int] = []
         self._variants: Variants | None = None
+        #: It outlasts the variants, since a size and a scalar often change at once.
+        self._fitting = Fitting(self._names)
 
     def run(self, arrays: Sequence[Any], sizes: Sequence[int], scalars: Sequence[int | str]) -> list[DeviceArray]:
         feeds, built_in = dict(zip(self._names, arrays, strict=True)), self._built_in(scalars)
@@ -70,7 +72,7 @@ class Structure:
                 with np.errstate(over="ignore"):
                     feeds[dtype.name] = np.array(restless, dtype)
         if is_new := self._variants is None:
-            self._variants = new_variants(Fitting(), f"{self._digest} {self._restless}")
+            self._variants = new_variants(self._fitting, f"{self._digest} {self._restless}")
         shapes = {name: array.shape for name, array in feeds.items()}
         call = Call(self._build, shapes, {SIZES: np.array(sizes, INT64), _SCALARS: built_in}, feeds)
         results = run_variants(self._variants, call)
