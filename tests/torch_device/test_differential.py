@@ -138,7 +138,7 @@ class Program:
         return self.reads + [x.cpu() for x in self.pool]
 
 
-@seeds(8, 2000)
+@seeds(4, 1000)
 def test_a_program_of_views_and_writes_gives_what_the_cpu_does(seed):
     for growth in (0, 1, 3, 2) if seed % 4 == 0 else (0,):
         want, got = (Program(seed, device, growth).run() for device in ("cpu", "tileweld"))

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 
 from tileweld.dtypes import BOOL
+from tileweld.frontends.torch.composed.indexing import fits_along
 from tileweld.frontends.torch.steps import Step, converts
 from tileweld.graph import ops
 from tileweld.graph import tensor as graph
@@ -108,13 +109,17 @@ def _along(x: Tensor, dim: int, index: Tensor) -> list[Tensor | None]:
 
 
 @composes(aten.index_copy)
-def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
+    if not fits_along(x, dim, index, source):
+        return NotImplemented
     line = x.reshape(x.shape or 1)
     return aten.index_put.default(line, _along(line, dim, index), source).reshape(x.shape)
 
 
 @composes(aten.index_add)
-def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1) -> Tensor:
+def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1) -> Any:
+    if not fits_along(x, dim, index, source):
+        return NotImplemented
     line, source = x.reshape(x.shape or 1), source if alpha == 1 else (source * alpha).to(source.dtype)
     return aten.index_put.default(line, _along(line, dim, index), source, True).reshape(x.shape)
 

@@ -112,6 +112,8 @@ register = _registered.add
 
 def _route(op: OpOverload, args: Args, kwargs: Kwargs) -> Route:
     tensors = [*tensors_in([*args, *kwargs.values()])]
+    if numbers := _numbers_for_tensors(op, args):
+        return functools.partial(_with_numbers_as_tensors, op, numbers)
     if not all(map(is_ours, tensors)) or any(_is_narrowed(x, tensors) for x in tensors):
         return functools.partial(_with_operands_here, op)
     if any(cell_of(x).value.layout.dtype != x.dtype.to_real() for x in tensors if x.numel()):
@@ -198,6 +200,21 @@ class _Spelled:
         if isinstance(result, list | tuple):
             return (list if isinstance(result, list) else tuple)(self._owned(each, args, kwargs) for each in result)
         return result.clone() if isinstance(result, Tensor) else result
+
+
+def _numbers_for_tensors(op: OpOverload, args: Args) -> list[int]:
+    """PyTorch wraps a number for an operator on tensors, and unwraps it for Python. Few take it back like that."""
+    if torch._C._should_allow_numbers_as_tensors(op.__name__.partition(".")[0]):
+        return []
+    pairs = enumerate(zip(op._schema.arguments, args, strict=False))
+    return [at for at, (formal, x) in pairs if isinstance(x, int | float | complex) and str(formal.type) == "Tensor"]
+
+
+def _with_numbers_as_tensors(op: OpOverload, numbers: list[int], args: Args, kwargs: Kwargs, _: list[Value]) -> Any:
+    given, other = [*args], next(tensors_in([*args, *kwargs.values()]))
+    for at in numbers:
+        given[at] = torch.scalar_tensor(args[at], dtype=torch.result_type(other, args[at]), device=NAME)
+    return kernel_of(op)(*given, **kwargs)
 
 
 def _is_narrowed(x: Tensor, tensors: Sequence[Tensor]) -> bool:

@@ -10,13 +10,21 @@ from tileweld.frontends.torch.composed.table import decomposes
 aten = torch.ops.aten
 
 
+def fits_along(x: Tensor, dim: int, index: Tensor, source: Tensor) -> bool:
+    """Whether the source has one slice of x for each index. PyTorch broadcasts nothing there."""
+    sizes = x.shape or [1]
+    if not -len(sizes) <= dim < len(sizes) or index.ndim > 1 or index.dtype not in (torch.int32, torch.int64):
+        return False
+    shape = [index.numel() if axis == dim % len(sizes) else size for axis, size in enumerate(sizes)]
+    return [*(source.shape or [1])] == shape and source.dtype == x.dtype
+
+
 @decomposes(aten.index_reduce)
 def _index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Any:
-    line, rows = x.reshape(x.shape or 1), source.reshape(source.shape or 1)
-    shape = [index.numel() if axis == dim % line.ndim else size for axis, size in enumerate(line.shape)]
-    if reduce not in ("prod", "mean", "amax", "amin") or [*rows.shape] != shape or index.is_floating_point():
+    if reduce not in ("prod", "mean", "amax", "amin") or not fits_along(x, dim, index, source):
         return NotImplemented
-    places = index.long().reshape(-1, *[1] * (line.ndim - 1 - dim % line.ndim)).expand(shape)
+    line, rows = x.reshape(x.shape or 1), source.reshape(source.shape or 1)
+    places = index.long().reshape(-1, *[1] * (line.ndim - 1 - dim % line.ndim)).expand(rows.shape)
     return line.scatter_reduce(dim, places, rows, reduce, include_self=include_self).reshape(x.shape)
 
 

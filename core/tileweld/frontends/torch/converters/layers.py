@@ -135,6 +135,8 @@ def _max_pool(step: Step, x: Tensor, *options: Any) -> list[Tensor]:
 def _average_pool(step: Step, x: Tensor, *options: Any) -> Tensor:
     size, stride, padding, ceil_mode, count_padding, divisor = options
     window, batch = _window(step, size, stride, padding, [1]), with_rank(wide(x), _rank(step) + 2)
+    if divisor == 0:
+        raise GraphError("its divisor is 0")
     if divisor is None:
         y = layouts.average_pool(batch, ceil_mode, count_padding, **window)
     else:
