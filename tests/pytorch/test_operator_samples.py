@@ -53,7 +53,7 @@ def samples(name, dtype):
     made = []
     for at in sorted({(2 * n + 1) * len(everything) // (2 * count) for n in range(count)} if everything else ()):
         leaves, spec = tree_flatten((everything[at].input, everything[at].args, everything[at].kwargs))
-        if name == "topk":  # PyTorch leaves the order of ties open.
+        if name in ("topk", "kthvalue", "median", "nanmedian", "mode"):  # PyTorch leaves the order of ties open.
             leaves[0] = torch.randperm(leaves[0].numel()).view(leaves[0].shape).to(dtype)
 
         def call(*given, leaves=leaves, spec=spec):

@@ -30,6 +30,8 @@ TYPES = {
 OPS = {op.formatted_name: op for op in op_db if TYPES.keys() & op.supported_dtypes("cpu")}
 #: Their results are whatever the memory held.
 _UNDEFINED = ("empty", "new_empty", "resize")
+#: As on CUDA, their statistics have 32 bits. The CPU gives them the input's type.
+_NORMS = ("native_layer_norm", "native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update")
 _WIDER = {torch.float32: torch.float64, torch.float16: torch.float64, torch.bfloat16: torch.float64}
 _WIDER[torch.complex64] = torch.complex128
 
@@ -38,12 +40,15 @@ def samples(op, dtype, count):
     torch.manual_seed(0)
     everything = [*op.sample_inputs("cpu", dtype)]
     chosen = sorted({(2 * n + 1) * len(everything) // (2 * count) for n in range(count)} if everything else ())
-    for sample in map(everything.__getitem__, chosen):
+    for at, sample in enumerate(map(everything.__getitem__, chosen)):
+        if "polygamma" in op.name and not dtype.is_floating_point and dtype != torch.bool:
+            sample.input = sample.input.abs()  # At a pole, the CPU divides by whatever sin(πn) rounds to.
         if op.name in ("topk", "sort", "argsort", "msort", "kthvalue", "median", "nanmedian", "mode"):
             # PyTorch leaves the order of ties open.
             distinct = torch.randperm(sample.input.numel()).view(sample.input.shape)
             sample.input = distinct.to(dtype) if dtype != torch.bool and distinct.numel() < 256 else sample.input
-        yield sample
+        # Every other element of these storages is NaN, or some such.
+        yield sample.noncontiguous() if at % 3 == 2 and "sparse" not in op.name else sample
 
 
 def placed(sample, device, types=None):
@@ -150,6 +155,8 @@ def _compare(op, sample, call, bound):
 
     given = placed(sample, DEVICE)
     got, ours = _results(call(*given)), _tensors(given)
+    if op.name in _NORMS and plain[0].itemsize == 2:
+        got[1:] = (x.to(y.dtype) for x, y in zip(got[1:], plain[1:], strict=True))
     assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in plain], "shapes or types differ"
     assert _aliases(got, ours) == _aliases(plain, inputs), "aliases differ"
     read = [x.cpu() for x in got + ours]

@@ -196,3 +196,14 @@ def test_random_numbers_have_the_cpus_distribution(name):
     points = torch.cat([got, want]) + 1e-6
     ours, theirs = (torch.searchsorted(x.sort().values, points, right=True) / len(x) for x in (got, want))
     assert (ours - theirs).abs().max() < 2.5 * math.sqrt(2 / len(got))
+
+
+def test_a_changing_float_fills_integers_exactly():
+    for value in (1.0, 2.0**24 + 1, 2.0**40 + 3):
+        assert torch.full([2], value, dtype=torch.int64, device=DEVICE).tolist() == [int(value)] * 2
+
+
+def test_adding_by_index_broadcasts_nothing():
+    x, index = torch.zeros(3, 2, device=DEVICE), torch.tensor([0, 2], device=DEVICE)
+    with pytest.raises(RuntimeError, match="shape must match"):
+        x.index_add(0, index, x[:2, :1])

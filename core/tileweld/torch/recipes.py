@@ -212,16 +212,19 @@ def recipe_of(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], ma
         if type(x) is int and (kind == "arange" or _is_a_size(formal.real_type)):
             sizes.append(x)
             return Ref(f"n{len(sizes) - 1}")
-        if type(x) in (int, float) and kind in _TAKE_ANY_SCALAR and abs(x if type(x) is int else 0) < 2**63:
+        # As an input, a float has 32 bits, which are too few where it is cast to an integer.
+        fits = abs(x) < 2**63 if type(x) is int else type(x) is float and step_type.kind not in "iub"
+        if fits and kind in _TAKE_ANY_SCALAR:
             scalars.append(x.hex() if type(x) is float else x)
             return Ref(f"c{len(scalars) - 1}")
         return x
 
     made = made if isinstance(made, list | tuple) else [made]
-    templates = arguments_of(op, args, kwargs, lambda formal, x: mapped(functools.partial(template, formal), x))
     dtypes = tuple(type_of(x.dtype) for x in made)
     dtype = type_of(torch.result_type(*args[:2])) if kind in COMPARISONS else dtypes[0]
-    step = Step("", name, *templates, dtypes, INT64 if dtype is None else dtype)
+    step_type = INT64 if dtype is None else dtype
+    templates = arguments_of(op, args, kwargs, lambda formal, x: mapped(functools.partial(template, formal), x))
+    step = Step("", name, *templates, dtypes, step_type)
     described = [*map(_operand, tensors)]
     operands = tuple(operand for operand, _ in described)
     sizes[:0] = (size for _, own in described for size in own)
