@@ -49,7 +49,7 @@ def _cholesky(a: Tensor, upper: bool = False, check_errors: bool = False) -> Any
     return lower.mH.resolve_conj() if upper else lower, info
 
 
-@spells(aten.cholesky)
+@spells(*[aten.cholesky] if hasattr(aten, "cholesky") else [])  # Newer PyTorch has dropped it.
 def _checked_cholesky(a: Tensor, upper: bool = False) -> Tensor:
     return torch.linalg.cholesky(a, upper=upper)
 
