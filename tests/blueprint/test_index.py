@@ -89,6 +89,14 @@ def test_a_chain_of_views_with_symbolic_sizes_is_right_at_every_length(seed):
     assert checked > 50
 
 
+@pytest.mark.parametrize("number", [0, 1, 7])
+def test_a_constant_is_divided_by_a_size_that_may_be_zero(number):
+    size = unknown("n", 1, 999, 50, 0) // 4
+    for n in (4, 9, 40):
+        got = [evaluate(index, {}, {"n": n}) for index in (Index(number) // size, Index(number) % size)]
+        assert got == [*divmod(number, n // 4)]
+
+
 @pytest.mark.parametrize("shape", [*itertools.permutations((4, 3, 5)), (2, 1, 6, 1, 5), (60,), (1, 30, 2)])
 def test_a_reshape_and_back_leaves_a_vector_load(shape):
     number = symbol(1, 15)

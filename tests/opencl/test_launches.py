@@ -30,7 +30,7 @@ def rig(request, monkeypatch):
     runtime.write(buffer, y.view(np.uint8))
 
     def call(digit, workgroup=4):
-        (kernel,) = program.all_kernels()
+        (kernel,) = program.program.all_kernels()
         kernel.set_arg(0, buffer.memory)
         kernel.set_arg(1, np.uint32(digit))
         return Call(kernel, (12, 3), (workgroup, 1))

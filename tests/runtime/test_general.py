@@ -7,16 +7,17 @@ import signal
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tileweld as tw
 from support.differential import settle, specialize
-from support.samples import seeded
+from support.samples import layers, layers_reference, seeded
 from support.spy import spied
 from support.sweeps import always_on
-from tileweld.compiler import background, drafts
+from tileweld.compiler import background, builds, drafts, pool
 from tileweld.conformance.switches import switched
 
 WEIGHTS = np.random.default_rng(0).standard_normal((24, 20), np.float32) / 5
@@ -158,12 +159,28 @@ def test_kernels_that_other_processes_lower_are_the_same(monkeypatch):
             return program.run({"x": seeded(7, 5)})["y"].tobytes(), [kernel.source for kernel in program.kernels]
 
     alone, answers = compiled(), []
+    monkeypatch.setattr(pool, "cores", lambda: 4)
 
     def from_a_worker(waiting, done):
         answers.append(done.get(timeout=120))
         return answers[-1]
 
-    for name, value in {"cores": lambda: 4, "_TRIAL_SECONDS": -1, "_WORTH_SECONDS": 0, "_next": from_a_worker}.items():
+    for name, value in {"_TRIAL_SECONDS": -1, "_WORTH_SECONDS": 0, "_next": from_a_worker}.items():
         monkeypatch.setattr(drafts, name, value)
     assert compiled() == alone
     assert len(answers) == 4 and all(draft.code for _, draft in answers)
+
+
+def test_other_processes_build_for_a_driver_that_compiles_in_turn(monkeypatch):
+    device, binaries, weights = tw.devices("vulkan-direct")[0], [], [seeded(5, 6), seeded(6, 7), seeded(7, 3)]
+    runtime = device._session().open()
+    build = runtime.build
+    monkeypatch.setattr(runtime, "build", lambda *args: binaries.append(args[2]) or build(*args))
+    monkeypatch.setattr(runtime, "compiles_in_turn", True)
+    monkeypatch.setattr(pool, "cores", lambda: 4)
+    monkeypatch.setattr(builds, "_LEAST_MEMORY", 0)
+    monkeypatch.setattr(builds, "_BACKLOG", 3)
+    monkeypatch.setattr(builds, "ThreadPoolExecutor", mock.Mock())  # This process builds none.
+    with tw.compile(layers(weights, rows=11), device=with_switch("gpu+no-fragments"), cache=False) as program:
+        np.testing.assert_array_equal(program.run({"x": (x := seeded(11, 5))})["y"], layers_reference(x, weights))
+    assert len(binaries) == 3 and all(binaries)

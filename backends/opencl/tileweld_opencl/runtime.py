@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import cast
+from typing import NamedTuple, cast
 
 import pyopencl as cl
 from pyopencl import _cl
@@ -22,6 +22,8 @@ from tileweld_opencl.loader import create_context, function
 from tileweld_opencl.timing import Timer
 
 _RUNS_IN_FLIGHT = 8
+#: pyopencl takes as long to make a kernel object as to set its arguments a hundred times.
+_RUNS_BEFORE_BINDING = 16
 _SPILL_MEM_SIZE_INTEL = 0x4109
 _OUT_OF_MEMORY = {
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
@@ -54,10 +56,17 @@ def _kernel_of(program: _cl._Program) -> cl.Kernel:
     return kernel
 
 
+class Program(NamedTuple):
+    program: _cl._Program
+    #: For launches that set its arguments first.
+    shared: cl.Kernel
+
+
 class OpenCLRuntime(Runtime):
     def __init__(self, device: cl.Device) -> None:
         self.device, self.dialect = device, dialect_of(device)
         self.parallel_builds = self.dialect.parallel_builds
+        self.compiles_in_turn = bool(self.dialect.ptx)
         with _reporting("opening the device"):
             self.context = create_context(device)
             self.queue = cl.CommandQueue(self.context)
@@ -86,25 +95,26 @@ class OpenCLRuntime(Runtime):
         with _reporting("copying from the device"):
             _cl._enqueue_read_buffer(self.queue, buffer.memory, out, is_blocking=True)
 
-    def build(self, code: bytes, signature: Signature, binary: bytes | None) -> _cl._Program:
+    def build(self, code: bytes, signature: Signature, binary: bytes | None) -> Program:
         program = self._build(code, binary)
+        with _reporting("loading a kernel"):
+            kernel = _kernel_of(program)
         if self.dialect.subgroup_size and not self.dialect.pins_subgroups and signature.subgroup_size:
             with _reporting("asking for a kernel's subgroups"):
-                kernel, query = _kernel_of(program), cl.kernel_sub_group_info.MAX_SUB_GROUP_SIZE_FOR_NDRANGE
+                query = cl.kernel_sub_group_info.MAX_SUB_GROUP_SIZE_FOR_NDRANGE
                 size = cast(int, kernel.get_sub_group_info(self.device, query, (signature.workgroup, 1)))
             if size % signature.subgroup_size:
                 raise DeviceError(
                     f"the OpenCL driver gave a kernel subgroups of {size}, where it needs {signature.subgroup_size}. "
                     "Try another backend."
                 )
-        return program
+        return Program(program, kernel)
 
-    def spills(self, kernel: _cl._Program) -> int:
+    def spills(self, kernel: Program) -> int:
         """Only Intel's driver tells."""
         size = ctypes.c_uint64()
         if self.dialect.pins_subgroups and (query := function("clGetKernelWorkGroupInfo")):
-            only = _kernel_of(kernel)
-            handles = map(ctypes.c_void_p, (only.int_ptr, self.device.int_ptr))
+            handles = map(ctypes.c_void_p, (kernel.shared.int_ptr, self.device.int_ptr))
             query(*handles, _SPILL_MEM_SIZE_INTEL, ctypes.c_size_t(8), ctypes.byref(size), None)
         return size.value
 
@@ -138,18 +148,17 @@ class OpenCLRuntime(Runtime):
         program._build(b"", [self.device])
         return program
 
-    def binary(self, kernel: _cl._Program) -> bytes | None:
+    def binary(self, kernel: Program) -> bytes | None:
         if not self.dialect.stores_binaries:
             return None
         with _reporting("reading a compiled kernel"):
-            binary = _binary_of(kernel)
+            binary = _binary_of(kernel.program)
         return self._assembler.finish(binary) if self._assembler else binary
 
     def record(
         self, launches: Sequence[Launch], uploads: Sequence[Transfer], downloads: Sequence[Transfer]
     ) -> Recording:
-        with _reporting("binding buffers"):
-            return _OpenCLRecording(self, launches, uploads, downloads)
+        return _OpenCLRecording(self, launches, uploads, downloads)
 
     def synchronize(self) -> None:
         with _reporting("waiting for the device"):
@@ -162,8 +171,15 @@ class OpenCLRuntime(Runtime):
         self.synchronize()
 
 
+def _bound(kernel: cl.Kernel, launch: Launch) -> Call:
+    for slot, buffer in enumerate(launch.buffers):
+        kernel.set_arg(slot, buffer.memory)
+    workgroup, (columns, rows) = launch.signature.workgroup, launch.signature.grid
+    return Call(kernel, (columns * workgroup, rows), (workgroup, 1))
+
+
 class _OpenCLRecording(Recording):
-    """Each launch has a kernel object of its own, whose arguments are set once."""
+    """Once it has run often, each launch gets a kernel object of its own, whose arguments are set once."""
 
     runtime: OpenCLRuntime
 
@@ -175,14 +191,24 @@ class _OpenCLRecording(Recording):
         downloads: Sequence[Transfer],
     ) -> None:
         super().__init__(runtime, launches, uploads, downloads)
-        self.calls = []
-        for launch in launches:
-            kernel = _kernel_of(launch.kernel)
-            for slot, buffer in enumerate(launch.buffers):
-                kernel.set_arg(slot, buffer.memory)
-            workgroup, (columns, rows) = launch.signature.workgroup, launch.signature.grid
-            self.calls.append(Call(kernel, (columns * workgroup, rows), (workgroup, 1)))
-        self._launch = Enqueuer(runtime.queue, self.calls, runtime.dialect.command_buffers)
+        self._runs = 0
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        return [_bound(_kernel_of(launch.kernel.program), launch) for launch in self.launches]
+
+    @cached_property
+    def _enqueuer(self) -> Enqueuer:
+        return Enqueuer(self.runtime.queue, self.calls, self.runtime.dialect.command_buffers)
+
+    def _launch(self) -> cl.Event | None:
+        self._runs += 1
+        if self._runs > _RUNS_BEFORE_BINDING:
+            return self._enqueuer()
+        last = None
+        for launch in self.launches:
+            last = cl.enqueue_nd_range_kernel(self.runtime.queue, *_bound(launch.kernel.shared, launch))
+        return last
 
     def run(self, sources: Sequence[Bytes], targets: Sequence[Bytes]) -> None:
         runtime, queue = self.runtime, self.runtime.queue
@@ -205,7 +231,7 @@ class _OpenCLRecording(Recording):
             raise _device_error(error, "running a program") from error
 
     def time(self) -> Timing:
-        if not self.calls:
+        if not self.launches:
             return Timing(0.0, ())
         self.runtime.synchronize()
         with _reporting("timing a program"):

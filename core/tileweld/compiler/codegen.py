@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -15,8 +14,10 @@ from tileweld.blueprint.dataflow import iterations
 from tileweld.blueprint.ir import Blueprint
 from tileweld.blueprint.passes import legalize
 from tileweld.blueprint.verify import verify
+from tileweld.compiler.builds import SharedBuilds, can_share
 from tileweld.compiler.cache import Entry, KernelCache
 from tileweld.compiler.fingerprint import digest, toolchain
+from tileweld.compiler.pool import cores
 from tileweld.errors import DeviceError, TileweldError
 from tileweld.executable import Code
 from tileweld.fusion import Group
@@ -48,10 +49,6 @@ def device_blueprint(group: Group, schedule: kernels.Schedule, device: Device) -
     return blueprint_of(group, schedule, device.capabilities)
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class KernelCompiler:
     """Lowers on the calling thread, since that is Python, while other threads wait on the driver and the disk."""
 
@@ -64,6 +61,7 @@ class KernelCompiler:
         # A GPU's driver may compile all the sources that are waiting at once, and each waits on a thread.
         threads = self.workers * (4 if device.capabilities.kind == "gpu" else 1)
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="tileweld")
+        self._builds = SharedBuilds(device)
 
     def __enter__(self) -> KernelCompiler:
         return self
@@ -71,6 +69,7 @@ class KernelCompiler:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # A driver's compiler can't be interrupted, so Ctrl-C doesn't wait for it.
         self._pool.shutdown(wait=kind is None or issubclass(kind, Exception), cancel_futures=True)
+        self._builds.close()
 
     def submit(self, work: Callable[..., Any], *args: Any) -> Future[Any]:
         return self._pool.submit(work, *args)
@@ -118,7 +117,7 @@ class KernelCompiler:
     def _compile(self, code: Code, name: str) -> tuple[Built, bool]:
         self.session.open()
         try:
-            built = self.session.kernel(code)
+            built = self._builds.build(code) if can_share(self.device) else self.session.kernel(code)
         except DeviceError as error:
             raise DeviceError(f"{self.device} couldn't build kernel {name}: {error}") from error
         return self._adopt(built, False)

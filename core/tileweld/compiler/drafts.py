@@ -3,22 +3,19 @@
 The caller starts alone, and calls in other processes only if much is left. A draft is the same wherever it is made.
 """
 
-import atexit
 import contextlib
 import functools
-import os
 import queue
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
-from weakref import WeakSet
 
 from tileweld import kernels
 from tileweld.compiler import spills
-from tileweld.compiler.codegen import KernelCompiler, cores
+from tileweld.compiler.codegen import KernelCompiler
+from tileweld.compiler.pool import is_installed, pool
 from tileweld.compiler.processes import Worker
 from tileweld.executable import Code
 from tileweld.fusion import Group
@@ -29,10 +26,6 @@ from tileweld.runtime.selection import registry
 
 #: Workers take half a second to start. They are called once the caller has worked so long, and has so long to go.
 _TRIAL_SECONDS, _WORTH_SECONDS = 0.15, 1.0
-#: The caller and the driver need cores too.
-_MAX_WORKERS, _SPARE_CORES = 8, 3
-#: A model's next compile, or the next model's, often follows soon.
-_IDLE_SECONDS = 20
 
 #: A kernel, and the schedule that a scheduler wants for it.
 Recipe = tuple[Group, Schedule | None]
@@ -55,21 +48,16 @@ def drafts(recipes: Sequence[Recipe], compiler: KernelCompiler) -> Iterator[tupl
             spent = time.monotonic() - start
             if (
                 is_alone
-                and _is_installed(compiler.device)
+                and is_installed(compiler.device)
                 and spent > _TRIAL_SECONDS
                 and spent * len(waiting) > _WORTH_SECONDS * made
             ):
                 is_alone = False
-                _pool.lend(functools.partial(_work, waiting, done, compiler))
+                pool.lend(functools.partial(_work, waiting, done, compiler))
             number, draft = _next(waiting, done)
             yield number, draft or _chosen(*recipes[number], compiler)
     finally:
         waiting.clear()
-
-
-def _is_installed(device: Device) -> bool:
-    """Another process knows only the backends that plugins offer."""
-    return registry().backends.get(device.backend) is device._backend
 
 
 def _next(waiting: deque[tuple[int, Recipe]], done: queue.SimpleQueue) -> tuple[int, Draft | None]:
@@ -125,43 +113,3 @@ def _draft(
     compiler = _compiler(backend, index, info, cache)
     draft = _chosen(group, wanted, compiler)
     return draft._replace(code=compiler.lowered(group, draft.schedule))
-
-
-class _Pool:
-    """Threads that each have a worker, until they have been idle for a while."""
-
-    def __init__(self) -> None:
-        self._tasks: queue.SimpleQueue = queue.SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        self._workers: WeakSet[Worker] = WeakSet()
-        self._lock = threading.Lock()
-
-    def lend(self, task: functools.partial) -> None:
-        """Has each worker take part in a task."""
-        with self._lock:
-            self._threads = [thread for thread in self._threads if thread.is_alive()]
-            for number in range(min(_MAX_WORKERS, cores() - _SPARE_CORES)):
-                if number >= len(self._threads):
-                    try:
-                        worker = Worker()
-                    except OSError:
-                        return
-                    self._workers.add(worker)
-                    self._threads.append(threading.Thread(target=self._serve, args=[worker], daemon=True))
-                    self._threads[-1].start()
-                self._tasks.put(task)
-
-    def _serve(self, worker: Worker) -> None:
-        with contextlib.suppress(OSError, queue.Empty), contextlib.closing(worker):
-            while True:
-                self._tasks.get(timeout=_IDLE_SECONDS)(worker)
-
-    def kill(self) -> None:
-        for worker in [*self._workers]:
-            worker.kill()
-
-
-_pool = _Pool()
-atexit.register(_pool.kill)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]

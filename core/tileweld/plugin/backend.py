@@ -95,6 +95,9 @@ class Runtime(ABC):
     """
 
     parallel_builds: bool = False
+    #: Whether the driver's compiler takes one program at a time in a process all the same, though `build` is quick
+    #: with a `binary`. The core may then compile in other processes too.
+    compiles_in_turn: bool = False
 
     @abstractmethod
     def allocate(self, size: int) -> Any:
