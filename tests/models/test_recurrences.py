@@ -1,5 +1,7 @@
 """RNN, GRU and LSTM are loops: against their definitions in float64, on each kind of kernel, at changing lengths."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from onnx import ValueInfoProto, helper
@@ -7,6 +9,7 @@ from onnx import ValueInfoProto, helper
 import tileweld as tw
 from support.differential import specialize
 from support.onnx_cases import model, node, onnxruntime_run, relative_error
+from support.spy import spied
 from tileweld.compiler import driver
 from tileweld.conformance.switches import switched
 
@@ -133,6 +136,17 @@ def test_matrix_units_take_states_of_any_size(name, units, poisoned):
             layer.check(loaded, feeds | {"x": feeds["x"] * (scale == 1)}, 2e-3)
         (kernel,) = (each for each in loaded.specialize(feeds).kernels if len(each.schedule.tile) == 2)
         assert kernel.schedule.kind == "fragments"
+
+
+def test_recordings_stay_within_the_launches_that_a_driver_takes():
+    layer, (spy, device) = Layer("LSTM", 37), spied()
+    limited = replace(switched(device.capabilities, "gpu"), max_launches=200)
+    with tw.load(layer.proto(), device=device.with_capabilities(limited)) as loaded:
+        with pytest.raises(tw.LimitError, match="launches"):
+            loaded.run(layer.feeds(300, 2))
+        for steps in range(20, 90, 9):
+            layer.check(loaded, layer.feeds(steps, 2))
+            assert sum(len(recording.launches) for recording in spy.recordings) <= 200
 
 
 def test_float64_is_exact():

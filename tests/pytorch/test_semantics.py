@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 import tileweld as tw
 from support.modules import compiled, error
+from tileweld.compiler import driver
 from tileweld.model import programs
 
 TIMES = 1.7e9 + torch.tensor([0, 1, 2.25], dtype=torch.float64)
@@ -33,6 +34,27 @@ def test_padding_up_to_a_multiple_leaves_zeros(poisoned):
         for length in (5, 21, 30, 17, 9):
             x = torch.randn(length, 8)
             torch.testing.assert_close(fast(x), padded(x))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_linear_resizing_copies_an_axis_whose_size_stays(dynamic):
+    class Resize(nn.Module):
+        def forward(self, x):
+            return functional.interpolate(x, scale_factor=1.1, mode="bilinear")
+
+    fast = compiled(Resize(), dynamic)
+    for x in (torch.randn(1, 2, 9, 17), torch.randn(1, 2, 20, 7)):
+        torch.testing.assert_close(fast(x), want := Resize()(x))
+    (got,) = tw.load(torch.export.export(Resize(), (x,))).run({"x": x}).values()
+    torch.testing.assert_close(torch.from_numpy(got), want)
+
+
+def test_a_roll_compiles_once_for_all_longer_lengths(monkeypatch):
+    calls, compile = [], driver.compile
+    monkeypatch.setattr(driver, "compile", lambda *args, **options: calls.append(1) or compile(*args, **options))
+    agrees(lambda x: x.roll(3, 1) - x.roll(-2, 1), *((torch.randn(2, n),) for n in (9, 12, 5, 40, 7)), dynamic=True)
+    assert len(calls) == 2
+    agrees(lambda x: x.roll(3, 1), *((torch.randn(2, n),) for n in (9, 12, 3, 2, 4)), dynamic=True)
 
 
 def test_arithmetic_on_sizes_never_wraps():

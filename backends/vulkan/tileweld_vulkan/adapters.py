@@ -263,6 +263,8 @@ class Adapter:
             max_buffers=min(self.max_bindings, _MAX_BUFFERS),
             max_buffer_bytes=min(limits.maxStorageBufferRange, self.max_allocation, 2**31 - 1) // 16 * 16,
             max_iterations=_LLVMPIPE_ITERATIONS if self._cuts_loops else 0,
+            # llvmpipe maps memory for each descriptor set, and crashes once Linux's 65,530 maps are used up.
+            max_launches=2**15 if self.driver_id == vk.VK_DRIVER_ID_MESA_LLVMPIPE else Capabilities.max_launches,
             live_sizes=True,
             reassociates=self._is_metal,
             vector_width=4,

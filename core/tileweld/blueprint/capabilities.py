@@ -56,6 +56,8 @@ class Capabilities:
     max_buffer_bytes: int = 2**31 - 1
     #: Passes through loops, with each one's exit, that an invocation may make before the driver cuts it short; or 0.
     max_iterations: int = 0
+    #: Launches that all live recordings may hold together.
+    max_launches: int = 2**22
 
     #: `For.stop`, and launches with a smaller grid than their kernel's own. One compile then serves every length.
     #: Without it, kernels are compiled for ranges of lengths, and idle through the rest of their grids and loops.

@@ -22,6 +22,7 @@ def _minimal(c: Capabilities) -> Capabilities:
         max_buffers=c.max_buffers,
         max_buffer_bytes=c.max_buffer_bytes,
         max_iterations=c.max_iterations,
+        max_launches=c.max_launches,
         reassociates=c.reassociates,
     )
 

@@ -15,7 +15,7 @@ from tileweld import api
 from tileweld.dynamo.gradients import detach_results, takes_a_derivative, with_gradients
 from tileweld.dynamo.runner import Runner, warn_once
 from tileweld.errors import ModelError, TileweldError
-from tileweld.frontends.torch.decompositions import check_one_hots, decompositions
+from tileweld.frontends.torch.decompositions import check_one_hots, decompositions, settle_scales
 from tileweld.frontends.torch.parts import Part, Parts
 from tileweld.frontends.torch.recurrences import keep_whole
 from tileweld.frontends.torch.weights import Frozen, Watched
@@ -70,6 +70,7 @@ def backend(
             module.graph.erase_node(node)
         keep_whole(module.graph)
     check_one_hots(module.graph)
+    settle_scales(module.graph)
     module.recompile()
     with torch.set_grad_enabled(was_enabled and differentiates):
         run = aot_autograd(fw_compiler=compile_aten, decompositions=decompositions())(module, examples)

@@ -245,6 +245,8 @@ class Size:
                 return quotient
         if not _is_whole(other):
             return NotImplemented
+        if (small := _small_quotient(self, other)) is not None:
+            return small
         if (divisor := operator.index(other)) < 0:
             return -self // -divisor
         uneven = [coefficient for monomial, coefficient in self.terms if monomial and coefficient % divisor]
@@ -263,7 +265,9 @@ class Size:
         return whole + _size((((Quotient(rest.terms, divisor),), 1),))
 
     def __rfloordiv__(self, other: Any) -> Any:
-        return other // int(self) if other else 0
+        if (small := _small_quotient(other, self) if other else 0) is not None:
+            return small
+        return other // int(self)
 
     def __mod__(self, other: Any) -> Any:
         return self - self // other * other if _is_whole(other) else NotImplemented
@@ -332,6 +336,13 @@ class Size:
     def _likely(self) -> int:
         """Its value at the example, or else at the greatest lengths."""
         return self.at({x.name: x.high if x.example is None else x.example for x in unknowns(self)})
+
+
+def _small_quotient(a: Any, b: Any) -> int | None:
+    """An index that wraps round a size once, as in a roll, needs only guards on their order."""
+    if type(b) not in (Size, Dim) or noting.get() is None or b._example() is None or not _is_whole(a) or not b > 0:
+        return None
+    return next((count for count in (0, -1, 1) if count * b <= a < (count + 1) * b), None)
 
 
 def _remembered(step: Callable[[Any, Any], Any]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tileweld.errors import LimitError
 from tileweld.executable import Port, Slot
 from tileweld.plugin.backend import Recording, Transfer
 from tileweld.runtime.loading import Loaded
@@ -14,9 +15,11 @@ from tileweld.runtime.session import Block, FreeBlocks, Session
 
 #: Whether results go to the host, then each input's block: None if it comes from the host or isn't read.
 Key = tuple[Any, ...]
+#: Launches in all of a device's recordings. Each takes the host some kilobytes.
+_USUAL_RECORDED = 2**17
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Binding:
     recording: Recording
     #: The results' blocks, where they stay on the device.
@@ -28,9 +31,16 @@ class Binding:
 class Bindings:
     """Hold the session's lock round every call."""
 
-    def __init__(self, session: Session, loaded: Loaded) -> None:
+    def __init__(self, session: Session, loaded: Loaded, max_launches: int) -> None:
         self.session, self.loaded = session, loaded
-        self.capacity = max(8, min(256, 16384 // max(1, sum(x.launches for x in loaded.executable.dispatches))))
+        self._launches = sum(each.launches for each in loaded.executable.dispatches)
+        if self._launches > max_launches:
+            raise LimitError(
+                f"A run needs {self._launches:,} launches, and {session.label} takes {max_launches:,}. "
+                "Use shorter inputs, or another backend"
+            )
+        self._most_recorded = min(max_launches, _USUAL_RECORDED)
+        self.capacity = max(8, min(256, 16384 // max(1, self._launches)))
         self.by_key: dict[Key, list[Binding]] = {}
         self._runs = 0
         loaded.workspace.recorders.add(self)
@@ -61,6 +71,7 @@ class Bindings:
 
     def _record(self, key: Key) -> Binding:
         (to_host, *blocks), executable = key, self.loaded.executable
+        self.session.make_room_to_record(self._launches, self._most_recorded)
         bound: dict[Slot, Any] = {}
         uploads, downloads, results, appends = [], [], [], dict(executable.appends)
         for number, (port, block) in enumerate(zip(executable.inputs, blocks, strict=True)):
@@ -79,12 +90,14 @@ class Bindings:
                 if port in executable.report:
                     results.append(Block(self._cleared(self.session.allocate(port.size), port), FreeBlocks()))
                 else:
-                    results.append(self.session.block(port.size))
+                    results.append(self.loaded.workspace.result(number, port.size))
                 bound[slot] = results[-1].buffer
         recording = self.session.open().record(self.loaded.launches(bound), uploads, downloads)
         for block in results:
             block.release()  # A run claims them before it lets go of the lock, and a profile never does.
-        return Binding(recording, tuple(results), self._runs)
+        binding = Binding(recording, tuple(results), self._runs)
+        self.session.recorded[binding] = self._launches
+        return binding
 
     def _staged(self, slot: Slot, port: Port) -> Any:
         """The buffer for an input that comes from the host, or a result that goes there."""

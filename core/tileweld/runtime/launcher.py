@@ -48,7 +48,7 @@ class Launcher:
         self.proven = not self._report
         with self._session.lock:
             self._session.open()
-            self._bindings: Bindings | None = Bindings(self._session, loaded)
+            self._bindings: Bindings | None = Bindings(self._session, loaded, device.capabilities.max_launches)
             self._session.programs.add(self)
 
     def to_host(self, arguments: Arguments) -> tuple[dict[str, Any], Faults]:

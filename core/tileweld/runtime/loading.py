@@ -8,17 +8,18 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, Protocol
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import numpy as np
 
 from tileweld.executable import Bucket, Executable, Memory, PackedWeight, Slot
 from tileweld.plugin.backend import Launch
 from tileweld.runtime.feeds import as_bytes
-from tileweld.runtime.session import Built, Keeper, Session, Weight
+from tileweld.runtime.session import Block, Built, FreeBlocks, Keeper, Session, Weight
 
 #: Each thread holds one packed weight on the host.
 _MOST_THREADS = 8
+_SMALL_RESULT = 1 << 16
 
 
 def thread_count() -> int:
@@ -45,11 +46,25 @@ class Workspace:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._buffers: dict[Slot, tuple[Any, int]] = {}
+        self._results: dict[tuple[int, int], list[ref[Block]]] = {}
         #: Their recordings would keep a buffer that has been outgrown.
         self.recorders: WeakSet[Recorder] = WeakSet()
 
     def __contains__(self, slot: Slot) -> bool:
         return slot in self._buffers
+
+    def result(self, number: int, size: int) -> Block:
+        """A free block for an output, and one that it has had if it can be.
+
+        Where runs feed each other, their recordings then come round soon. Small blocks serve no other output.
+        """
+        own = self._results[number, size] = [x for x in self._results.get((number, size), ()) if x() is not None]
+        for block in (each() for each in own):
+            if block is not None and block.owner() is None:
+                return block.reserved()
+        block = self._session.block(size) if size > _SMALL_RESULT else Block(self._session.allocate(size), FreeBlocks())
+        own.append(ref(block))
+        return block
 
     def buffer(self, slot: Slot, size: int) -> Any:
         if slot in self._buffers and self._buffers[slot][1] < size:

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
-from weakref import WeakSet, WeakValueDictionary, ref
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary, ref
 
 from tileweld.errors import TileweldError
 from tileweld.executable import Code, WeightLayout, padded
@@ -65,6 +65,10 @@ class Block:
         #: swallow Ctrl-C.
         self.offer = functools.partial(pool.__setitem__, ref(self))
 
+    def reserved(self) -> Block:
+        self.owner = _reserved
+        return self
+
     def release(self) -> None:
         self.owner = lambda: None
         self.offer(None)
@@ -97,6 +101,8 @@ class Session:
         #: When, by `time.monotonic`, it was last put under load for the sake of a timing.
         self.clock_raised = float("-inf")
         self.programs: WeakSet[Tenant] = WeakSet()
+        #: The launches in each recording that a Program keeps.
+        self.recorded: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self.kernels: WeakValueDictionary[str, Built] = WeakValueDictionary()
         self.weights: WeakValueDictionary[bytes, Weight] = WeakValueDictionary()
         #: What the compiler has found out about its matrix units, and the schedules that it has stepped down to.
@@ -171,10 +177,19 @@ class Session:
                 return runtime.allocate(padded(size))
             except (TileweldError, MemoryError):
                 # Cached recordings may be all that keeps pooled blocks alive.
-                for program in list(self.programs):
-                    program.drop_recordings()
-                runtime.synchronize()
+                self.drop_recordings()
             return runtime.allocate(padded(size))
+
+    def make_room_to_record(self, launches: int, most: int) -> None:
+        if launches + sum(self.recorded.values()) > most:
+            self.drop_recordings()
+
+    def drop_recordings(self) -> None:
+        """It waits for their runs, since a runtime may keep them until then."""
+        with self.lock:
+            for program in list(self.programs):
+                program.drop_recordings()
+            self.synchronize()
 
     def block(self, size: int) -> Block:
         """Takes a free block, or makes one. The queue's order keeps it safe from runs that are still in flight."""
@@ -183,8 +198,7 @@ class Session:
                 pool = self._pools[padded(size)] = FreeBlocks()
             while pool:
                 if (block := pool.popitem()[0]()) is not None and block.owner() is None:
-                    block.owner = _reserved
-                    return block
+                    return block.reserved()
             return Block(self.allocate(size), pool)
 
     def synchronize(self) -> None:

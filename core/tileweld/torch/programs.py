@@ -26,10 +26,7 @@ def hold(array: DeviceArray) -> DeviceArray:
 
 def drop_recordings() -> None:
     """A recording keeps the buffers that it binds, though their arrays have died."""
-    session = settings.device._session()
-    with session.lock:
-        for program in [*session.programs]:
-            program.drop_recordings()
+    settings.device._session().drop_recordings()
 
 
 class _CountingStore(Store):
@@ -59,12 +56,16 @@ def new_variants(
     return Variants(functools.partial(_compiled, options), lambda: settings.device, history, store)
 
 
-def run_variants(variants: Variants, call: Call) -> dict[str, DeviceArray]:
+def run_variants(variants: Variants, call: Call, is_first: bool = False) -> dict[str, DeviceArray]:
+    """A first run keeps no recording, nor the buffers that that binds. It may be the only one, as a model's cast is."""
     results, found = variants.run(call, to_host=False)
     assert found.program is not None
     launcher = found.program._widening.launcher
     # Nobody could repeat a run that turns out later to have left float16's range, so each one waits for its report.
     launcher.proven = not launcher.executable.watches
+    if is_first:
+        with found.program._session.lock:
+            launcher.drop_recordings()
     counts.bytes_to_device += sum([array.nbytes for array in call.arrays.values() if type(array) is np.ndarray])
     for array in results.values():
         hold(array)

@@ -18,7 +18,7 @@ from tileweld.graph.tensor import Origin, Tensor
 from tileweld.model.variants import Call, Variants
 from tileweld.runtime import DeviceArray
 from tileweld.torch.fitting import SIZES, Fitting
-from tileweld.torch.programs import drop_recordings, new_variants, run_variants
+from tileweld.torch.programs import new_variants, run_variants
 from tileweld.torch.recipes import Form, scalar_of
 
 #: Each holds Programs, and those hold memory for their intermediates.
@@ -75,9 +75,7 @@ class Structure:
             self._variants = new_variants(self._fitting, f"{self._digest} {self._restless}")
         shapes = {name: array.shape for name, array in feeds.items()}
         call = Call(self._build, shapes, {SIZES: np.array(sizes, INT64), _SCALARS: built_in}, feeds)
-        results = run_variants(self._variants, call)
-        if is_new:  # It may never run again, as when it casts a model's weights.
-            drop_recordings()
+        results = run_variants(self._variants, call, is_new)
         return [results[f"y{number}"] for number in self.outputs]
 
     def _built_in(self, scalars: Sequence[int | str]) -> tuple[Any, ...]:

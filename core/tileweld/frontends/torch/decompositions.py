@@ -1,6 +1,7 @@
 """Which operators PyTorch spells out in others before Tileweld sees them."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,7 @@ _FURTHER = (
     "upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d "
     "_upsample_nearest_exact3d"
 )
+_LINEAR = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
 
 
 @decomposes(aten._native_multi_head_attention)
@@ -126,6 +128,41 @@ def check_one_hots(graph: fx.Graph) -> None:
                 graph.call_function(_check_classes, node.args, node.kwargs)
 
 
+def _linear_scales(x: Tensor, scales: Any) -> Any:
+    """PyTorch's kernels for linear resizing copy an axis whose size stays the same, and its decompositions don't."""
+    if scales is None:
+        return None
+    each = scales if isinstance(scales, list | tuple) else [scales] * (x.ndim - 2)
+    pairs = zip(x.shape[2:], each, strict=True)
+    return [1.0 if s is not None and 1 < s < 2 and torch.sym_int(n * s) == n else s for n, s in pairs]
+
+
+def _resized(decomposition: Callable[..., Tensor], x: Tensor, sizes: Any, align_corners: bool, *scales: Any) -> Tensor:
+    if sizes is None:
+        return decomposition(x, sizes, align_corners, _linear_scales(x, *scales))
+    kept = (None if a == b else scale for a, b, scale in zip(x.shape[2:], sizes, scales, strict=False))
+    return decomposition(x, sizes, align_corners, *kept)
+
+
+def settle_scales(graph: fx.Graph) -> None:
+    """For Dynamo's graph, as `check_one_hots` is."""
+    for node in graph.nodes:
+        name = getattr(node.target, "__name__", "")
+        if node.target is functional.interpolate:
+            given = inspect.signature(functional.interpolate).bind(*node.args, **node.kwargs).arguments
+            x, scales, is_linear = given["input"], given.get("scale_factor"), "linear" in given.get("mode", "")
+        else:
+            x, scales = (*node.args, None, None, None, None)[:4:3]
+            is_linear = name in _LINEAR and len(node.args) == 4 and node.args[1] is None
+        if is_linear and scales is not None:
+            with graph.inserting_before(node):
+                settled = graph.call_function(_linear_scales, (x, scales))
+            if node.target is functional.interpolate:
+                node.args, node.kwargs = (), {**given, "scale_factor": settled}
+            else:
+                node.update_arg(3, settled)
+
+
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table = {
@@ -136,6 +173,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.index_fill.int_Scalar: _index_fill,
         aten.index_fill.int_Tensor: _index_fill,
     }
+    for op in (getattr(getattr(aten, name), overload) for name in _LINEAR for overload in ("default", "vec")):
+        table[op] = functools.partial(_resized, table[op])
     for name in _PRECONDITIONS:
         table[getattr(aten, name).default] = functools.partial(_checked, name, table[getattr(aten, name).default])
     return {op: function for op, function in table.items() if op.namespace != "aten" or op.__name__ not in CONVERTERS}
