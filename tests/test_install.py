@@ -43,6 +43,9 @@ results = [
     *tileweld.onnx_backend.run_model(onnx.load("model.onnx"), [x.numpy()]),
 ]
 assert [y.tolist() for y in results] == [square(x).tolist()] * 3
+import tileweld.torch
+tileweld.torch.configure(fallback=False)
+assert square(x.to("tileweld")).tolist() == square(x).tolist()
 print(tileweld.__file__)
 """
 

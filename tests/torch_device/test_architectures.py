@@ -30,6 +30,8 @@ TRANSFORMERS = architectures.TRANSFORMERS | {
     "gemma3": ("Gemma3ForCausalLM", "text", {**_HEADS, "sliding_window": 5}),
     "mixtral": ("MixtralForCausalLM", "text", {**_DECODER, "num_local_experts": 4}),
     "qwen3_moe": ("Qwen3MoeForCausalLM", "text", {**_HEADS, **_EXPERTS, "num_experts": 4}),
+    # Each token takes every expert, so that rounding to 16 bits can't change its choice.
+    "olmoe": ("OlmoeForCausalLM", "text", {**_DECODER, "num_experts": 3, "num_experts_per_tok": 3}),
     "gpt_oss": ("GptOssForCausalLM", "text", {**_HEADS, **_EXPERTS, "num_local_experts": 4, "sliding_window": 5}),
     "deepseek": ("DeepseekV3ForCausalLM", "text", {**_DECODER, **_EXPERTS, **_LATENT, **_ROUTED}),
     "mamba": ("MambaForCausalLM", "text", _STATES),
@@ -146,10 +148,46 @@ def test_it_matches_the_cpu(name):
 
 @pytest.mark.full
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", ["bert", "t5", "whisper", "vit_tiny_patch16_224", "unet", "qwen3", "mixtral", "mamba"])
+@pytest.mark.parametrize("name", ["bert", "t5", "whisper", "vit_tiny_patch16_224", "unet", "qwen3", "olmoe", "mamba"])
 @torch.no_grad()
 def test_in_16_bits_it_is_as_close_as_the_cpu(name, dtype):
     model, args, kwargs = built(name)
     exact = outputs(copy.deepcopy(model).to(dtype), args, kwargs, "cpu", torch.float32)
     got, peer = (outputs(model, args, kwargs, device, dtype) for device in ("tileweld", "cpu"))
     assert error(got, exact) < 2 * error(peer, exact)
+
+
+@pytest.mark.full
+@torch.no_grad()
+def test_mask_rcnn():
+    backbone = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 8, 8), torch.nn.ReLU())
+    backbone.out_channels = 8
+    anchors = torchvision.models.detection.rpn.AnchorGenerator(((16, 32),), ((1.0,),))
+    limits = {"min_size": 64, "max_size": 64, "rpn_post_nms_top_n_test": 10, "box_detections_per_img": 3}
+    model = torchvision.models.detection.MaskRCNN(backbone, 3, rpn_anchor_generator=anchors, **limits).eval()
+    image = torch.rand(3, 50, 60)
+    want, got = model([image]), model.to("tileweld")([image.to("tileweld")])
+    assert len(want[0]["boxes"]) == 3
+    torch.testing.assert_close(got, want, check_device=False, atol=1e-4, rtol=1e-4)
+
+
+def random_boxes(count):
+    corners = torch.rand(count, 2) * 30 - 5
+    return torch.cat([corners, corners + torch.rand(count, 2) * 20], 1)
+
+
+@pytest.mark.parametrize("count", [0, 157])
+def test_suppressing_boxes(count):
+    boxes, scores = random_boxes(count), torch.rand(count)
+    got, want = (torchvision.ops.nms(boxes.to(device), scores.to(device), 0.3) for device in ("tileweld", "cpu"))
+    assert got.tolist() == want.tolist()
+
+
+@pytest.mark.parametrize(("samples", "aligned"), [(-1, True), pytest.param(2, False, marks=pytest.mark.full)])
+def test_aligning_regions(samples, aligned):
+    x, regions = torch.randn(2, 3, 11, 14), torch.cat([torch.randint(2, (9, 1)), random_boxes(9)], 1)
+    got, want = (
+        torchvision.ops.roi_align(x.to(device), regions.to(device), (3, 2), 0.5, samples, aligned)
+        for device in ("tileweld", "cpu")
+    )
+    torch.testing.assert_close(got.cpu(), want)

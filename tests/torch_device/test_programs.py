@@ -190,6 +190,18 @@ def small_parts(**options):
     }
 
 
+def small_stable_diffusion(scheduler):
+    options = {"PNDM": {"skip_prk_steps": True}, "DDIM": {"clip_sample": False}}.get(scheduler, {})
+    return diffusers.StableDiffusionPipeline(
+        **small_parts(),
+        unet=small_unet(),
+        scheduler=getattr(diffusers, f"{scheduler}Scheduler")(steps_offset=1, **options),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    )
+
+
 def check_pictures(pipeline, **options):
     def paint(steps):
         generator = torch.Generator().manual_seed(steps)
@@ -211,16 +223,13 @@ def check_pictures(pipeline, **options):
     "scheduler", ["PNDM", "DDIM", "EulerAncestralDiscrete", "DPMSolverMultistep", "UniPCMultistep"]
 )
 def test_stable_diffusion(scheduler):
-    options = {"PNDM": {"skip_prk_steps": True}, "DDIM": {"clip_sample": False}}.get(scheduler, {})
-    pipeline = diffusers.StableDiffusionPipeline(
-        **small_parts(),
-        unet=small_unet(),
-        scheduler=getattr(diffusers, f"{scheduler}Scheduler")(steps_offset=1, **options),
-        safety_checker=None,
-        feature_extractor=None,
-        requires_safety_checker=False,
-    )
-    check_pictures(pipeline)
+    check_pictures(small_stable_diffusion(scheduler))
+
+
+def test_a_diffusion_pipeline_loads_onto_the_device(tmp_path):
+    small_stable_diffusion("DDIM").save_pretrained(tmp_path)
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(tmp_path, device_map="tileweld")
+    assert {part.device.type for part in (pipeline.unet, pipeline.vae, pipeline.text_encoder)} == {"tileweld"}
 
 
 @full

@@ -26,6 +26,7 @@ from tileweld.torch import (  # noqa: E402, F401
     experts,
     fourier,
     gradients,
+    libraries,
     module,
     patches,
     registration,
@@ -37,6 +38,7 @@ from tileweld.torch import (  # noqa: E402, F401
 vars(_functions).update({name: x for name, x in vars(module).items() if not name.startswith("__")})
 registration.register()
 patches.apply()
+libraries.teach()
 
 
 def configure(

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor, _tensor_str
 from torch.multiprocessing.reductions import reduce_storage
@@ -26,7 +24,7 @@ _READ_ADDRESSES = """
     fbgemm_linear_int8_weight_fp32_activation fbgemm_linear_fp16_weight fbgemm_linear_fp16_weight_fp32_activation
     fbgemm_pack_gemm_matrix_fp16 fbgemm_pack_quantized_matrix fbgemm_pack_quantized_matrix.KN
 """
-_Event, _safe_open = torch.Event, safetensors.safe_open
+_Event = torch.Event
 
 
 def _names_ours(device: Any) -> bool:
@@ -34,7 +32,7 @@ def _names_ours(device: Any) -> bool:
     return isinstance(device, str | int | torch.device) and torch.device(device).type == NAME
 
 
-def _replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+def replaces(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     """The function takes the original first."""
 
     def replace(function: Callable[..., Any]) -> None:
@@ -44,7 +42,7 @@ def _replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     return replace
 
 
-class _StandIn(type):
+class StandIn(type):
     """For a class that takes the place of `_original`, whose instances and subclasses then count as its own."""
 
     def __instancecheck__(cls, instance: Any) -> bool:
@@ -54,7 +52,7 @@ class _StandIn(type):
         return issubclass(other, vars(cls).get("_original", ())) or super().__subclasscheck__(other)
 
 
-class _GeneratorMeta(_StandIn, type(torch._C.Generator)):  # type: ignore[misc]
+class _GeneratorMeta(StandIn, type(torch._C.Generator)):  # type: ignore[misc]
     """Newer PyTorch's generators have a metaclass."""
 
 
@@ -79,23 +77,13 @@ class Generator(torch._C.Generator, metaclass=_GeneratorMeta):
         return type(self), (self.device,), super().__reduce__()[2]
 
 
-class Event(_Event, metaclass=_StandIn):  # type: ignore[misc, valid-type]
+class Event(_Event, metaclass=StandIn):  # type: ignore[misc, valid-type]
     _original = _Event
 
     def __new__(cls, device: Any = None, **options: Any) -> Any:
         if cls is not Event:
             return super().__new__(cls, device, **options)
         return module.Event(**options) if device is None or _names_ours(device) else _Event(device, **options)
-
-
-class SafeOpen(metaclass=_StandIn):
-    """safetensors has a closed list of devices' names, but hands a number on to PyTorch."""
-
-    _original = _safe_open
-
-    def __new__(cls, filename: Any, framework: str, device: Any = "cpu", *args: Any, **kwargs: Any) -> Any:
-        is_named = str(device) in (NAME, str(DEVICE))
-        return _safe_open(filename, framework, 0 if is_named else device, *args, **kwargs)
 
 
 def _new_storage(kind: type, *args: Any, **kwargs: Any) -> Any:
@@ -115,7 +103,7 @@ def _of_storages(name: str) -> Callable[[Callable[..., Any]], None]:
     """The function serves this device's storages, and takes the original first."""
 
     def replace(function: Callable[..., Any]) -> None:
-        @_replace(torch.UntypedStorage, name)
+        @replaces(torch.UntypedStorage, name)
         def method(original: Any, storage: Any, *args: Any) -> Any:
             return function(original, storage, *args) if storage.device.type == NAME else original(storage, *args)
 
@@ -219,20 +207,19 @@ def apply() -> None:
     _patch_accelerator()
     _patch_operators()
     torch.Generator, torch.Event = Generator, Event
-    safetensors.safe_open = safetensors.torch.safe_open = SafeOpen  # type: ignore
 
-    @_replace(_tensor_str, "_tensor_str")
+    @replaces(_tensor_str, "_tensor_str")
     def printed(original: Any, x: Tensor, indent: int) -> str:
         """PyTorch would run dozens of small operators."""
         is_plain = is_ours(x) and type(x) in (Tensor, torch.nn.Parameter)
         return original(x.cpu() if is_plain else x, indent)
 
-    @_replace(Tensor, "pin_memory")
+    @replaces(Tensor, "pin_memory")
     def pin_memory(original: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """An upload is as quick from any memory."""
         return x.clone() if x.is_cpu else original(x, *args, **kwargs)
 
-    @_replace(torch._TorchCompileInductorWrapper, "__call__")
+    @replaces(torch._TorchCompileInductorWrapper, "__call__")
     def compiled(original: Any, self: Any, graph: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
         """Inductor has no code for this device, so `torch.compile` with no backend means Tileweld there."""
         if any(map(is_ours, tensors_in([node.meta.get("example_value") for node in graph.graph.nodes]))):
