@@ -25,7 +25,7 @@ from tileweld.frontends.torch.decompositions import decompositions
 from tileweld.frontends.torch.reader import name_of
 from tileweld.torch import copies, twins
 from tileweld.torch.fallback import on_cpu, tensors_in
-from tileweld.torch.recipes import Recipe, mapped, on_meta, recipe_of
+from tileweld.torch.recipes import Recipe, Result, mapped, on_meta, recipe_of
 from tileweld.torch.record import record
 from tileweld.torch.settings import NAME, lock
 from tileweld.torch.storage import Value, cell_of, is_ours, new_tensor
@@ -120,7 +120,8 @@ def _route(op: OpOverload, args: Args, kwargs: Kwargs) -> Route:
         return functools.partial(_with_storages_retyped, op)
     if op not in COMPOSITIONS and (twin := twins.twin_of(op)) and _may_compute(twin.op):
         functional = kernel_of(twin.op)
-        return lambda args, kwargs, _: twins.through(twin, functional, args, kwargs)
+        direct = None if twin.outs else _in_place(_route(twin.op, args, kwargs), args[0])
+        return direct or (lambda args, kwargs, _: twins.through(twin, functional, args, kwargs))
 
     try:
         made = on_meta(op, args, kwargs) if not op._schema.is_mutable else []
@@ -162,7 +163,23 @@ def _recorded(recipe: Recipe, is_single: bool) -> Route:
         record.add(recipe, values, (value := Value(layout),))
         return new_tensor(value, nbytes, dtype, shape, strides)
 
+    single.recipe = recipe  # type: ignore[attr-defined]
     return single
+
+
+def _in_place(functional: Route, target: Tensor) -> Route | None:
+    """Where its result is the target's whole new value, that needs no tensor of its own."""
+    recipe: Recipe | None = getattr(functional, "recipe", None)
+    if recipe is None or recipe.results[0] != Result.like(target) or not copies.is_whole(target):
+        return None
+    layout = recipe.results[0].layout
+
+    def in_place(args: Args, kwargs: Kwargs, values: list[Value]) -> Tensor:
+        record.add(recipe, values, (value := Value(layout),))
+        cell_of(args[0]).value = value
+        return args[0]
+
+    return in_place
 
 
 def _on_cpu(op: OpOverload, why: str | None, args: Args, kwargs: Kwargs, values: list[Value]) -> Any:

@@ -23,11 +23,11 @@ class Fitting(History):
 
     def __init__(self, names: Sequence[str]) -> None:
         """`names` has the inputs whose shapes may change."""
-        self._names = names
+        self._inputs = names
         self._calls: deque[list[int]] = deque(maxlen=_KEPT_CALLS)
 
     def guesses(self, shapes: Shapes, values: Values) -> tuple[list[Guess], set[str]]:
-        own = {name: shapes[name] for name in self._names}
+        own = {name: shapes[name] for name in self._inputs}
         self._calls.append([*itertools.chain(*own.values()), *values[SIZES].tolist()])
         numbers = [*zip(*self._calls, strict=True)]
         # An input's axis comes first, since a cache grows in place only if its own length is a Dim.

@@ -12,15 +12,16 @@ from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 from tileweld.frontends.torch.recurrences import TWINS
-from tileweld.frontends.torch.steps import Step, converts
+from tileweld.frontends.torch.steps import CONVERTERS, Step
 from tileweld.graph import ops
 from tileweld.graph import tensor as graph
 from tileweld.graph.ops.shapes import with_rank
 from tileweld.torch import packing
-from tileweld.torch.copies import computed
-from tileweld.torch.dispatch import kernel_of
+from tileweld.torch.dispatch import COMPOSITIONS, kernel_of
 from tileweld.torch.fallback import tensors_in
+from tileweld.torch.record import record
 from tileweld.torch.settings import lock
+from tileweld.torch.storage import cell_of
 
 aten = torch.ops.aten
 KERNELS: dict[OpOverload, Callable[..., Any]] = {}
@@ -50,50 +51,69 @@ def _whole(op: OpOverload, traces: bool = False) -> Callable[[Callable[..., Any]
     return register
 
 
-def _ready(weights: Tensor) -> None:
-    if type(weights) is Parameter and not weights.is_cpu:
-        with lock:
-            computed(weights)
+def _recorded_whole(op: OpOverload) -> Callable[[Callable[..., graph.Tensor]], Callable[..., Any]]:
+    """Takes its converter, and gives its kernel. What the converter refuses is spelled out after all."""
+
+    def register(converter: Callable[..., graph.Tensor]) -> Callable[..., Any]:
+        CONVERTERS[op.__name__], COMPOSITIONS[op] = converter, op.decompose
+        return kernel_of(op)
+
+    return register
 
 
-@converts("linear")
+@_recorded_whole(aten.linear.default)
 def _dense(step: Step, x: graph.Tensor, weights: graph.Tensor, bias: graph.Tensor | None) -> graph.Tensor:
     y = ops.reshape(with_rank(x, 2) @ ops.permute(weights, (1, 0)), (*x.shape[:-1], weights.shape[0]))
     return y if bias is None else step.wide(y) + step.wide(bias)
 
 
-_linear_kernel = kernel_of(aten.linear.default)
+@_recorded_whole(aten.conv2d.default)
+def _convolved(step: Step, x: graph.Tensor, filters: graph.Tensor, bias: Any, *options: Any) -> graph.Tensor:
+    *window, groups = options
+    y = CONVERTERS["convolution.default"](step, with_rank(x, 4), filters, bias, *window, False, [0], groups)
+    return ops.reshape(y, y.shape[-x.ndim :])
+
+
+@_recorded_whole(aten.batch_norm.default)
+def _normalized(step: Step, x: graph.Tensor, *others: Any) -> graph.Tensor:
+    *parameters, _, momentum, epsilon, _ = others
+    return CONVERTERS["_native_batch_norm_legit_no_training.default"](step, x, *parameters, momentum, epsilon)[0]
+
+
+@_recorded_whole(aten.layer_norm.default)
+def _layer_norm(step: Step, x: graph.Tensor, *others: Any) -> graph.Tensor:
+    return CONVERTERS["native_layer_norm.default"](step, x, *others[:4])[0]
+
+
+_whole(aten.layer_norm.default)(_layer_norm)
+
+
+def _is_yet_to_come(weights: Tensor) -> bool:
+    return type(weights) is Parameter and not weights.is_cpu and cell_of(weights).value.data is None
 
 
 @_whole(aten.linear.default)
-def _linear(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Any:
-    if (
-        weights.ndim != 2
-        or weights.dtype != x.dtype
-        or (bias is not None and (bias.ndim != 1 or bias.dtype != x.dtype))
-    ):
-        return NotImplemented
-    _ready(weights)
-    return _linear_kernel(x, weights, bias)
+def _linear(x: Tensor, weights: Tensor, *bias: Tensor | None) -> Any:
+    if _is_yet_to_come(weights):
+        with lock:
+            record.flush()
+    return _dense(x, weights, *bias)
 
 
 @_whole(aten.conv2d.default)
-def _conv2d(x: Tensor, weights: Tensor, *others: Any) -> Any:
-    _ready(weights)
-    packing.pack_filters(weights)
-    return NotImplemented
+def _conv2d(x: Tensor, filters: Tensor, *others: Any) -> Any:
+    if _is_yet_to_come(filters):
+        with lock:
+            record.flush()
+    packing.pack_filters(filters)
+    return _convolved(x, filters, *others)
 
 
 @_whole(aten.batch_norm.default)
 def _batch_norm(x: Tensor, scale: Any, bias: Any, mean: Any, variance: Any, training: bool, *others: Any) -> Any:
-    if training or mean is None or variance is None or x.ndim < 2:
+    if training or mean is None or variance is None:
         return NotImplemented
-    if any(each.shape != x.shape[1:2] for each in tensors_in([scale, bias, mean, variance])):
-        return NotImplemented
-    return _normalized(x, scale, bias, mean, variance, *others[:2])[0]
-
-
-_normalized = kernel_of(aten._native_batch_norm_legit_no_training.default)
+    return _normalized(x, scale, bias, mean, variance, training, *others)
 
 
 @_whole(aten.scaled_dot_product_attention.default, traces=True)

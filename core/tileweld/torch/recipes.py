@@ -46,7 +46,7 @@ _TAKE_ANY_SCALAR = {
     *COMPARISONS,
 }
 #: Which of its tensors holds an operator's weights.
-_WEIGHTS = {"embedding": 0, "linear": 1, "convolution": 1, "mm": 1, "addmm": 2, "lstm": 3, "gru": 2}
+_WEIGHTS = {"embedding": 0, "linear": 1, "convolution": 1, "conv2d": 1, "mm": 1, "addmm": 2, "lstm": 3, "gru": 2}
 
 
 class Strided(NamedTuple):

@@ -3,6 +3,7 @@ a `Cell`. A write puts another `Value` in that, so values never change, and stor
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,7 +30,7 @@ class Layout:
     #: If the device holds its axes in another order, that order.
     packing: tuple[int, ...] | None = None
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 

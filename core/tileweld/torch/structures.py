@@ -93,8 +93,8 @@ class Structure:
     def _build(self, shapes: Shapes, given: Values) -> SourceGraph:
         graph, sizes, values = SourceGraph(resident=True), given[SIZES].tolist(), dict[int, Any]()
         with acting_as(Origin("scalar", graph._scope)):
-            lists = {name: graph.input(name, shapes[name], name) for name in shapes.keys() - self._names}
-            taken = {name: map(x.__getitem__, itertools.count()) for name, x in sorted(lists.items())}
+            lists = {name: graph.input(name, shapes[name], name) for name in sorted(shapes.keys() - self._names)}
+            taken = {name: map(x.__getitem__, itertools.count()) for name, x in lists.items()}
             scalars = [next(taken[x[0]]) if type(x) is tuple else scalar_of(x) for x in given[_SCALARS]]
         for at, (form, reads, makes, own_sizes, own_scalars) in self.nodes.items():
             operands = [operand for operand in form.operands if operand.view is not None]

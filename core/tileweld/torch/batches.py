@@ -1,0 +1,130 @@
+"""Runs what was recorded, a stretch at a time. One that the device refuses is halved, down to a single operator."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+from weakref import ref
+
+from tileweld.errors import DeviceError, GraphError, LimitError
+from tileweld.torch import failures, host, structures
+from tileweld.torch.recipes import Recipe
+from tileweld.torch.settings import Lacking, OutOfMemory, settings
+from tileweld.torch.storage import Value
+from tileweld.torch.structures import Structure, structure_of
+
+#: A recipe, with the slots that it reads and then those that it makes.
+Entry = tuple[Recipe, list[int]]
+_forms, _sizes, _scalars = (attrgetter(name) for name in ("form", "sizes", "scalars"))
+
+
+class Batch:
+    def __init__(self, entries: list[Entry], made: list[ref[Value]], given: list[Value], lines: dict[int, str]) -> None:
+        self._recipes, slots = zip(*entries, strict=True)
+        self._wires = [*itertools.chain.from_iterable(slots)]
+        self._starts = [*itertools.accumulate(map(len, slots), initial=0)]
+        self._lines = lines
+        #: By slot: the inputs, and the results that are alive or that a later stretch reads.
+        self._values = {slot: value for slot, weak in enumerate(made) if (value := weak()) is not None}
+        self._alive = {*self._values}
+        self._values.update(zip(itertools.count(-1, -1), given))
+        self._done = 0
+
+    def free_slots(self) -> None:
+        for value in self._values.values():
+            value.slot = None
+
+    def run(self, first: int, end: int) -> None:
+        recipes, wires = self._recipes[first:end], self._wires[self._starts[first] : self._starts[end]]
+        slots = [*dict.fromkeys(wires)]
+        numbers = dict(zip(slots, itertools.count()))
+        wanted = self._alive.union(self._wires[self._starts[end] :]).intersection(slots)
+        outputs = [slot for slot in sorted(wanted) if self._is_to_come(slot)]
+        shape = tuple(map(_forms, recipes)), tuple(map(numbers.__getitem__, wires))
+        structure = structure_of(*shape, tuple(map(numbers.__getitem__, outputs)))
+        errors = {number: error for number in structure.inputs if (error := self._values[slots[number]].error)}
+        if errors:
+            structure.spread(errors)
+            for number in errors.keys() & structure.outputs:
+                self._result(structure, recipes, number, slots).error = errors[number]
+            structure = structure_of(*shape, tuple(number for number in structure.outputs if number not in errors))
+        if structure.outputs and not self._ran(structure, recipes, slots, first):
+            middle = (first + end) // 2
+            self.run(first, middle)
+            self.run(middle, end)
+        self._done = end
+        # What no later stretch reads can go.
+        later = {*self._wires[self._starts[end] :]}
+        self._values = {slot: value for slot, value in self._values.items() if slot in later}
+
+    def _is_to_come(self, slot: int) -> bool:
+        value = self._values.get(slot)
+        return slot >= 0 and (value is None or (value.data is None and value.error is None))
+
+    def _result(self, structure: Structure, recipes: Sequence[Recipe], number: int, slots: Sequence[int]) -> Value:
+        if (slot := slots[number]) not in self._values:
+            at, node = next((at, node) for at, node in reversed(structure.nodes.items()) if number in node.makes)
+            layouts = [result.layout for result in recipes[at].results if result.nbytes]
+            self._values[slot] = Value(layouts[node.makes.index(number)])
+        return self._values[slot]
+
+    def _ran(self, structure: Structure, recipes: Sequence[Recipe], slots: Sequence[int], first: int) -> bool:
+        """False if its halves must run apart: it doesn't compile whole, or there is no memory for it."""
+        inputs = {number: self._values[slots[number]] for number in structure.inputs}
+        results = {number: self._result(structure, recipes, number, slots) for number in structure.outputs}
+        sizes, scalars = ([*itertools.chain.from_iterable(map(each, recipes))] for each in (_sizes, _scalars))
+        if structure.is_refused and len(recipes) > 1:
+            return False
+        try:
+            arrays = _with_room(structure, [value.data for value in inputs.values()], sizes, scalars)
+        except (GraphError, LimitError, DeviceError) as error:
+            structure.is_refused = isinstance(error, GraphError)
+            if len(structure.nodes) > 1:
+                return False
+            ((at, node),) = structure.nodes.items()
+            _run_alone(recipes[at], [inputs[number] for number in node.reads], [*map(results.get, node.makes)], error)
+            return True
+        for value, array in zip(results.values(), arrays, strict=True):
+            value.data = array
+        lines = {at - first: line for at, line in self._lines.items()}
+        failures.note(arrays, inputs | results, structure.spread, lines)
+        return True
+
+    def hand_back(self, add: Callable[[Recipe, list[Value], list[Value]], None]) -> None:
+        """Has all that hasn't run recorded again."""
+        self.free_slots()
+        for at in range(self._done, len(self._recipes)):
+            recipe, slots = self._recipes[at], self._wires[self._starts[at] : self._starts[at + 1]]
+            reads, made = slots[: recipe.form.counts[0]], iter(slots[recipe.form.counts[0] :])
+            results = [
+                self._values.setdefault(next(made), Value(each.layout)) if each.nbytes else Value(each.layout)
+                for each in recipe.results
+            ]
+            if all(value.data is None and value.error is None for value in results):
+                inputs = [self._values[slot] for slot in reads]
+                if error := next((value.error for value in inputs if value.error), None):
+                    for value in results:
+                        value.error = error
+                else:
+                    add(recipe, inputs, results)
+
+
+def _with_room(structure: Structure, *given: Any) -> list[Any]:
+    """Other Programs' memory goes first, if the device has none left."""
+    try:
+        return structure.run(*given)
+    except DeviceError:
+        structures.forget_all()
+    return structure.run(*given)
+
+
+def _run_alone(recipe: Recipe, inputs: Sequence[Value], results: Sequence[Value | None], cause: Exception) -> None:
+    """For an operator that the device has failed on. What goes wrong is raised when a result is used."""
+    try:
+        if isinstance(cause, DeviceError) or "bytes" in str(cause):
+            raise OutOfMemory(f"{recipe.form.step.kind} failed on {settings.device}: {cause}")
+        host.repeat(recipe, inputs, results, str(cause))
+    except (RuntimeError, IndexError, ValueError, Lacking) as error:
+        failures.untold.append(error)
+        for value in filter(None, results):
+            value.error = error.with_traceback(None)
