@@ -162,7 +162,7 @@ def test_each_switch_that_makes_a_difference_runs(conform):
     status, out, _ = conform("--backend", "c", "--switch", "each", *choose("store/u8"), "--json")
     assert status == 0
     switches = [target["switch"] for target in json.loads(out)["targets"]]
-    assert switches == ["native", "gpu", "minimal", "no-narrow-storage", "no-functions", "few-buffers"]
+    assert switches == ["native", "gpu", "minimal", "no-narrow-storage", "no-functions", "no-live-sizes", "few-buffers"]
 
 
 def test_listing(conform):

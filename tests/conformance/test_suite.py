@@ -65,6 +65,7 @@ def test_every_optional_capability_has_a_switch():
         fragment_layout=FragmentLayout(((0, 1),), ((0, 0),)),
         async_copy=True,
         squad_memory=4096,
+        live_sizes=True,
         functions=frozenset({"exp"}),
     )
     steering_and_limits = {

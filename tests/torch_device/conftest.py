@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+import torch.utils._device
 
 import tileweld.torch
 from tileweld.torch import failures
@@ -11,6 +12,8 @@ from tileweld.torch import failures
 #: A process has one device. By default it is the quickest to compile.
 BACKEND = os.environ.get("TILEWELD_BACKEND", "vulkan-direct")
 tileweld.torch.configure(BACKEND)
+# PyTorch lists its factories once. That mustn't happen while `transformers` has replaced `linspace`.
+torch.utils._device._device_constructors()
 
 
 @pytest.fixture(autouse=True)

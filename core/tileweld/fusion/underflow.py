@@ -60,6 +60,8 @@ _MOST_ELEMENTS, _MOST_SOURCES = 2**14, 8
 _GATES = frozenset({"exp", "sigmoid", "softplus", "swish", "gelu", "gelu_tanh"})
 #: How far an ordinary operand may lie above its bias, and how many steps before a gate that bias is looked for.
 _SPREAD, _MOST_BIAS_STEPS = 2.0, 8
+#: A bias so far below 0 is a mask. It gives 0 in float32 too, so float16 loses nothing.
+_MASKED = 1000
 _AFFINE = frozenset({"add", "subtract", "multiply", "negative", "affine"})
 _PLAIN_VIEWS = Parameter | Reshape | Permute | Broadcast | Slice | Pad
 _OPAQUE = Custom | Recurrence
@@ -191,6 +193,7 @@ class _Analysis:
         if kind(step) not in _GATES:
             return _scenarios(1.0, len(step.shape))
         depth = -np.minimum(self._bias(step.inputs[0], _MOST_BIAS_STEPS) + _SPREAD, 0)
+        depth = np.where(depth < _MASKED, depth, 0)
         shrunk = np.exp(-np.maximum(depth, depth**2 / 2) if kind(step).startswith("gelu") else -depth)
         ordinary = np.maximum(shrunk[:1], _VANISHING)
         return np.concatenate([np.full_like(ordinary, _VANISHING), ordinary, np.ones_like(ordinary)])
