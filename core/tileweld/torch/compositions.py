@@ -18,6 +18,7 @@ from tileweld.graph import ops
 from tileweld.graph import tensor as graph
 from tileweld.graph.ops.checks import required
 from tileweld.torch.dispatch import composes
+from tileweld.torch.stepping import repeated
 
 aten = torch.ops.aten
 
@@ -195,6 +196,22 @@ def _unique(x: Tensor, in_order: bool = True, with_inverse: bool = False, with_c
     values, runs, counts = _runs(ordered)
     inverse = torch.empty_like(runs).scatter(0, order, runs) if with_inverse else runs
     return _asked(values, inverse.reshape(x.shape), counts, with_inverse, with_counts)
+
+
+@composes(aten.unique_dim)
+def _unique_slices(x: Tensor, dim: int, in_order: bool = True, *asked: bool) -> Any:
+    """A radix sort, from the slices' last elements. As on the CPU, it gives all three results."""
+    if not x.numel() or not x.ndim:
+        return NotImplemented
+    slices = x.movedim(dim, 0)
+    keys = slices.reshape(len(slices), -1).flip(1)
+
+    def step(column: Tensor, order: Tensor) -> tuple[Tensor]:
+        return (order[keys.index_select(1, column)[order, 0].argsort(stable=True)],)
+
+    (order,) = repeated(keys.shape[1], step, torch.arange(len(keys), device=x.device))
+    values, runs, counts = _runs(slices[order])
+    return values.movedim(0, dim).contiguous(), torch.empty_like(runs).scatter(0, order, runs), counts
 
 
 @composes(aten.equal)
