@@ -20,6 +20,7 @@ DEVICE = "tileweld"
 TYPES = {
     torch.float32: (3, 1e-4),
     torch.complex64: (1, 1e-4),
+    torch.float64: (1, 1e-11),
     torch.float16: (1, 1e-2),
     torch.bfloat16: (1, 4e-2),
     torch.int64: (1, 1e-4),

@@ -14,7 +14,7 @@ from tileweld.graph.tensor import Origin, Scope
 from tileweld.torch import views
 
 FIRST = int(os.environ.get("TILEWELD_FIRST_SEED", 0))
-TYPES = (torch.float32, torch.float32, torch.int32, torch.int64, torch.float16, torch.int16, torch.complex64)
+TYPES = (torch.float32, torch.float64, torch.int32, torch.int64, torch.float16, torch.int16, torch.complex64)
 
 
 def seeds(quick, full):

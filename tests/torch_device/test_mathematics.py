@@ -131,6 +131,11 @@ def test_fourier_transforms_of_any_length(length):
         assert error(function(x.to(DEVICE)), function(widened(x))) < 2e-6
 
 
+def test_the_real_bins_of_a_spectrum_have_the_cpus_angles():
+    x = torch.randn(40, 20)
+    assert error(torch.fft.rfft(x.to(DEVICE)).angle(), torch.fft.rfft(x.double()).angle()) < 1e-5
+
+
 RESAMPLINGS = {
     "average": lambda x: functional.avg_pool2d(x, (3, 2), 2, 1, True, False),
     "divided": lambda x: functional.avg_pool3d(x, 2, 1, divisor_override=3),
@@ -207,3 +212,33 @@ def test_adding_by_index_broadcasts_nothing():
     x, index = torch.zeros(3, 2, device=DEVICE), torch.tensor([0, 2], device=DEVICE)
     with pytest.raises(RuntimeError, match="shape must match"):
         x.index_add(0, index, x[:2, :1])
+
+
+def test_float64_keeps_all_its_bits():
+    def function(x):
+        y = torch.arange(6, dtype=x.dtype, device=x.device).view(2, 3) * 1e-13 + x
+        y[:, 1] += x.float()[:, 0]
+        y.view(torch.int64)[0] += 1
+        return y, (y @ y.T).cos(), torch.polar(x, y), y.float() * y[0, 0], y > x
+
+    x = torch.randn(2, 3, dtype=torch.float64)
+    torch.testing.assert_close(function(x.to(DEVICE)), function(x), rtol=0, atol=0, check_device=False)
+
+
+def test_float64_draws_from_the_devices_generator():
+    def drawn():
+        torch.tileweld.manual_seed(3)
+        return torch.empty(99, dtype=torch.float64, device=DEVICE).uniform_(1e9, 1e9 + 1).tolist()
+
+    assert drawn() == drawn() and len({*drawn()}) > 90
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_gradients_of_solving_and_of_determinants(is_transposed):
+    x = torch.randn(2, 4, 4) + 2 * torch.eye(4).flip(0)
+    got, want = (y.requires_grad_() for y in (x.to(DEVICE), x.double()))
+    for y in (got, want):
+        a = y.mT if is_transposed else y
+        (torch.linalg.solve(a, y[..., :2].cos()).sum() + a.det().sum() / 9 + a.slogdet()[1].sum()).backward()
+    assert error(got.grad, want.grad) < 1e-5

@@ -18,7 +18,6 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
 from tileweld.errors import GraphError, TileweldError
-from tileweld.frontends.torch.arrays import type_of
 from tileweld.frontends.torch.composed.table import decomposes
 from tileweld.frontends.torch.converters import CONVERTERS
 from tileweld.frontends.torch.decompositions import decompositions
@@ -28,7 +27,7 @@ from tileweld.torch.fallback import on_cpu, tensors_in
 from tileweld.torch.recipes import Recipe, Result, mapped, on_meta, recipe_of
 from tileweld.torch.record import record
 from tileweld.torch.settings import NAME, lock
-from tileweld.torch.storage import Value, cell_of, is_ours, new_tensor
+from tileweld.torch.storage import Value, cell_of, is_ours, kernels_lack, new_tensor
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -128,7 +127,8 @@ def _route(op: OpOverload, args: Args, kwargs: Kwargs) -> Route:
     except Exception as error:  # Its results depend on data, or the call is wrong, which the CPU will say best.
         made = [] if isinstance(error, NotImplementedError) and op in _registered and not has_converter(op) else None
     dtypes = {x.dtype for x in (*tensors, *tensors_in(made))}
-    if lacking := {dtype for dtype in dtypes if type_of(dtype.to_real()) is None}:
+    draws = op in COMPOSITIONS and torch.Tag.nondeterministic_seeded in op.tags  # Every type has the same generator.
+    if (lacking := {*filter(kernels_lack, dtypes)}) and not draws:
         is_exact = not lacking.isdisjoint(_EXACT_ON_HOST) or op is torch.ops.aten._to_copy.default
         return functools.partial(_on_cpu, op, None if is_exact else f"it has {min(map(str, lacking))}")
     why, spelling = "", COMPOSITIONS.get(op) if made is None or has_converter(op) else _spelling_of(op)

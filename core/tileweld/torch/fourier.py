@@ -35,6 +35,10 @@ def _along(x: Tensor, dim: int, length: int, inverse: bool, onesided: bool = Fal
     x = x.movedim(dim, -1)
     pairs = torch.view_as_real(x) if x.is_complex() else x[..., None]
     y = torch.ops.tileweld.fourier(pairs.reshape(-1, *pairs.shape[-2:]), length, inverse, onesided)
+    if not x.is_complex():
+        # Two bins are real. A trace of rounding there would turn an angle from π to -π.
+        places = torch.arange(2 * y.shape[1], dtype=torch.int32, device=y.device).view(-1, 2)
+        y = y.masked_fill((places == 1) | (places == (-1 if length % 2 else length + 1)), 0)
     y = y[..., 0] if onesided and inverse else torch.view_as_complex(y)
     return y.view(*x.shape[:-1], y.shape[-1]).movedim(-1, dim)
 

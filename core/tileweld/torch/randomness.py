@@ -44,6 +44,11 @@ def _normal(shape: Sequence[int], generator: Any) -> Tensor:
     return (-2 * uniform(shape, generator).log()).sqrt() * (2 * math.pi * uniform(shape, generator)).cos()
 
 
+def _for(x: Tensor, draws: Tensor) -> Tensor:
+    """In the type to scale and shift them in."""
+    return draws.double() if x.dtype == torch.float64 else draws
+
+
 def _below(bound: int, shape: Sequence[int], generator: Any) -> Tensor:
     """int64 from 0 up to a bound of at most 2⁶⁴, beyond 2⁶³ as it wraps."""
     high, low = (_words(shape, generator).long() & (2**32 - 1) for _ in range(2))
@@ -63,7 +68,7 @@ def _uniform_(x: Tensor, low: float = 0, high: float = 1, generator: Any = None)
         return _parts(_uniform_, x, low, high, generator) if x.is_complex() else NotImplemented
     # No more bits than the type has, or rounding could give `high` itself.
     shares = uniform(x.shape, generator, min(23, round(-math.log2(torch.finfo(x.dtype).eps))))
-    y = (shares * (high - low) + low).to(x.dtype)
+    y = (_for(x, shares) * (high - low) + low).to(x.dtype)
     return x.copy_(torch.where(y == high, low, y))
 
 
@@ -76,7 +81,9 @@ def _parts(fill: Any, x: Tensor, *args: Any) -> Tensor:
 def _normal_(x: Tensor, mean: float = 0, std: float = 1, generator: Any = None) -> Any:
     if x.is_complex():
         return _parts(_normal_, x, mean, std / math.sqrt(2), generator)
-    return x.copy_(_normal(x.shape, generator) * std + mean) if x.is_floating_point() and std >= 0 else NotImplemented
+    if not (x.is_floating_point() and std >= 0):
+        return NotImplemented
+    return x.copy_(_for(x, _normal(x.shape, generator)) * std + mean)
 
 
 @composes(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor)

@@ -1,5 +1,6 @@
 """Linear systems, inverses and determinants, from the factorizations. Also the exponential of a matrix."""
 
+import functools
 import math
 from typing import Any
 
@@ -66,13 +67,27 @@ def _from_lu(both: Tensor, pivots: Tensor, b: Tensor, left: bool = True, adjoint
     return solve(both, solve(both, b.gather(-2, order), upper=False, unitriangular=True), upper=True)
 
 
+@functools.cache
+def _transposes(op: Any, dtype: torch.dtype) -> bool:
+    """Whether PyTorch's own kernel factors the transpose of a contiguous matrix. That differs between its releases."""
+    a = torch.tensor([[1, 1], [0, 1]], dtype=dtype, device="cpu")
+    made = op(a, a)[1] if op is aten._linalg_solve_ex else op(a)[-2]
+    return bool(made[1, 0])
+
+
+def _factors(op: Any, a: Tensor) -> tuple[Tensor, Tensor, Tensor, bool]:
+    """Those that the operator's gradient expects, and whether they are of the transpose."""
+    is_transposed = a.is_contiguous() and _transposes(op, a.dtype)
+    return *torch.linalg.lu_factor_ex(a.mT if is_transposed else a), is_transposed
+
+
 @spells(aten._linalg_solve_ex)
 def _solve(a: Tensor, b: Tensor, left: bool = True, check_errors: bool = False) -> Any:
-    both, pivots, info = torch.linalg.lu_factor_ex(a)
+    both, pivots, info, is_transposed = _factors(aten._linalg_solve_ex, a)
     if check_errors:
         aten._linalg_check_errors(info, "torch.linalg.solve_ex", is_matrix=a.ndim == 2)
     is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
-    x = torch.linalg.lu_solve(both, pivots, b[..., None] if is_vector else b, left=left)
+    x = torch.linalg.lu_solve(both, pivots, b[..., None] if is_vector else b, left=left, adjoint=is_transposed)
     return x[..., 0] if is_vector else x, both, pivots, info
 
 
@@ -92,13 +107,13 @@ def _signed_diagonal(both: Tensor, pivots: Tensor) -> Tensor:
 
 @spells(aten._linalg_det)
 def _determinant(a: Tensor) -> Any:
-    both, pivots, _ = torch.linalg.lu_factor_ex(a)
+    both, pivots, *_ = _factors(aten._linalg_det, a)
     return _signed_diagonal(both, pivots).prod(-1), both, pivots
 
 
 @spells(aten._linalg_slogdet)
 def _sign_and_logarithm(a: Tensor) -> Any:
-    both, pivots, _ = torch.linalg.lu_factor_ex(a)
+    both, pivots, *_ = _factors(aten._linalg_slogdet, a)
     diagonal = _signed_diagonal(both, pivots)
     return diagonal.sgn().prod(-1), diagonal.abs().log().sum(-1), both, pivots
 

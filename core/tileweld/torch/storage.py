@@ -40,8 +40,12 @@ class Layout:
 
     @property
     def is_on_host(self) -> bool:
-        """Kernels lack its type, as they do float64."""
-        return type_of(self.dtype) is None
+        return kernels_lack(self.dtype)
+
+
+def kernels_lack(dtype: torch.dtype) -> bool:
+    """They would compute float64 in 32 bits."""
+    return dtype.to_real() == torch.float64 or type_of(dtype.to_real()) is None
 
 
 _layouts: WeakValueDictionary[Any, Layout] = WeakValueDictionary()
