@@ -1,9 +1,11 @@
 """The device behaves as "cuda" does."""
 
 import copy
+import gc
 import io
 import logging
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import accelerate
@@ -316,3 +318,15 @@ def test_grouped_products(ends):
 def test_counting_the_tokens_of_each_expert(dtype):
     x = torch.randint(-2, 12, (70,))
     same(x.to(DEVICE, dtype).histc(7, 0, 6), x.float().histc(7, 0, 6).to(dtype))
+
+
+def test_an_operand_dies_with_no_collection():
+    """Otherwise it would be a result of some steps and not of others, and each kind would compile."""
+    gc.disable()
+    try:
+        x = torch.empty(3, 17, 2, device=DEVICE)
+        weak, _ = weakref.ref(x), (x * 5, x + torch.tensor(2.0), x.double())
+        del x
+        assert weak() is None
+    finally:
+        gc.enable()
