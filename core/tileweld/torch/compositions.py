@@ -13,7 +13,7 @@ from torch._decomp import decomposition_table
 
 from tileweld.dtypes import BOOL
 from tileweld.frontends.torch.composed.indexing import fits_along
-from tileweld.frontends.torch.steps import Step, converts
+from tileweld.frontends.torch.steps import CONVERTERS, Step, converts
 from tileweld.graph import ops
 from tileweld.graph import tensor as graph
 from tileweld.graph.ops.checks import required
@@ -31,6 +31,12 @@ _library.impl("checked", lambda x, holds, message: torch.empty_like(x), "Meta")
 def _checked(step: Step, x: graph.Tensor, holds: graph.Tensor, message: str) -> graph.Tensor:
     """x, which raises when it is read unless the condition holds everywhere. The host doesn't wait for that."""
     return required(x, ops.cast(holds, BOOL), f"{step.label}: {message}")
+
+
+@converts("arange arange.start")
+def _range(step: Step, *ends: Any) -> graph.Tensor:
+    """PyTorch would make an empty tensor, and have it resized and written."""
+    return CONVERTERS["arange.start_step"](step, *(0, *ends)[-2:], 1)
 
 
 def _places(mask: Tensor) -> Tensor:
@@ -104,17 +110,9 @@ def _index_put_(x: Tensor, indices: Any, values: Tensor, accumulate: bool = Fals
 
 
 def _along(x: Tensor, dim: int, index: Tensor) -> list[Tensor | None]:
-    """PyTorch's decompositions of the next two wait for the device, to refuse a negative index."""
+    """PyTorch's decomposition of index_add waits for the device, to refuse a negative index."""
     index = torch.ops.tileweld.checked(index, index >= 0, "an index is out of range").reshape(-1)
     return [*[None] * (dim % x.ndim), index]
-
-
-@composes(aten.index_copy)
-def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
-    if not fits_along(x, dim, index, source):
-        return NotImplemented
-    line = x.reshape(x.shape or 1)
-    return aten.index_put.default(line, _along(line, dim, index), source).reshape(x.shape)
 
 
 @composes(aten.index_add)

@@ -78,7 +78,8 @@ def _transposes(op: Any, dtype: torch.dtype) -> bool:
 def _factors(op: Any, a: Tensor) -> tuple[Tensor, Tensor, Tensor, bool]:
     """Those that the operator's gradient expects, and whether they are of the transpose."""
     is_transposed = a.is_contiguous() and _transposes(op, a.dtype)
-    return *torch.linalg.lu_factor_ex(a.mT if is_transposed else a), is_transposed
+    lu, pivots, info = torch.linalg.lu_factor_ex(a.mT if is_transposed else a)
+    return lu, pivots, info, is_transposed
 
 
 @spells(aten._linalg_solve_ex)

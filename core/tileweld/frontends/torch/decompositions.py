@@ -100,7 +100,6 @@ def _within(indices: Tensor, sizes: list[int]) -> Tensor:
 #: What PyTorch's own kernels make sure of, and its decompositions don't.
 _PRECONDITIONS: dict[str, tuple[Callable[..., Tensor], str]] = {
     "index_add": (lambda x, dim, index, *_: index >= 0, "an index is out of range"),
-    "index_copy": (lambda x, dim, index, *_: index >= 0, "an index is out of range"),
     "max_unpool2d": (lambda x, indices, sizes, *_: _within(indices, sizes), "an index is out of range"),
     "max_unpool3d": (lambda x, indices, sizes, *_: _within(indices, sizes), "an index is out of range"),
     "binary_cross_entropy": (

@@ -15,7 +15,7 @@ from tileweld.graph.ops.call import Operand, apply, axis_of, choice, constant, i
 from tileweld.graph.ops.checks import required
 from tileweld.graph.ops.elementwise import accumulator, cast, elementwise, equal, narrow, not_equal, where
 from tileweld.graph.ops.scans import COMBINATIONS, scanned
-from tileweld.graph.ops.shapes import as_int32, broadcast_to, pad, positions, reshape, stack, take
+from tileweld.graph.ops.shapes import along, as_int32, broadcast_to, pad, positions, reshape, stack, take
 from tileweld.graph.ops.sorting import first_in_order
 from tileweld.graph.primitives import Locate
 from tileweld.graph.primitives.rules import broadcasts, common_type, require_type
@@ -62,22 +62,36 @@ def _flat_tuples(x: Tensor, indices: Tensor, batch: int) -> tuple[Tensor, Tensor
     return reshape(x, (math.prod(x.shape[:end]), math.prod(x.shape[end:]))), flat
 
 
+def _located(flat: Tensor, extent: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The order that sorts the indices, those in that order, and where each position is last among them, or -1."""
+    order = first_in_order(flat[None], flat.size)[0]
+    targets = take(flat, order)
+    return order, targets, apply(Locate(extent), targets)
+
+
+def replaced(x: Tensor, flat: Tensor, updates: Tensor, axis: int) -> Tensor:
+    """x with the slices of `updates` at a vector of indices along one axis. The last wins. Nothing checks them."""
+    extent, pairs = x.shape[axis], x.shape[axis] * flat.size
+    if is_exactly(flat.size, 1):
+        return where(along(equal(flat, positions(extent, 0, 1)), axis, x.ndim), updates, x)
+    if not is_fixed(pairs) and likely(pairs) <= _FEW_PAIRS and is_within(pairs, 0, _MOST_PAIRS):
+        hits = equal(flat, positions(extent, 0, 2))
+        last = latest = reductions.max(where(hits, positions(flat.size, 1, 2), -1), 1)
+    else:
+        order, _, last = _located(flat, extent)
+        latest = take(order, last)
+    return where(along(last >= 0, axis, x.ndim), take(updates, latest, axis), x)
+
+
 def _scattered(rows: Tensor, flat: Tensor, updates: Tensor, reduction: str | None) -> Tensor:
     common_type((rows, updates))
     kind = None if reduction is None else choice(reduction, "the reduction", list(COMBINATIONS))
     if is_empty(updates.shape):
         return rows
     flat, updates = reshape(flat, flat.size), reshape(updates, (flat.size, rows.shape[1]))
-    pairs = rows.shape[0] * flat.size
-    if kind is None and not is_fixed(pairs) and likely(pairs) <= _FEW_PAIRS and is_within(pairs, 0, _MOST_PAIRS):
-        hits = equal(flat, positions(rows.shape[0], 0, 2))
-        latest = reductions.max(where(hits, positions(flat.size, 1, 2), -1), 1)
-        return where(latest[:, None] >= 0, take(updates, latest), rows)
-    order = first_in_order(flat[None], flat.size)[0]
-    targets = take(flat, order)
-    last = apply(Locate(rows.shape[0]), targets)
     if kind is None:
-        return where(last[:, None] >= 0, take(updates, take(order, last)), rows)
+        return replaced(rows, flat, updates, 0)
+    order, targets, last = _located(flat, rows.shape[0])
     old, new = (cast(y, accumulator(y.dtype)) for y in (rows, updates))
     starts = not_equal(targets, pad(targets, [(1, -1)], value=-1))
     totals = scanned(kind, take(new, order)[None], starts[None, :, None])[0]

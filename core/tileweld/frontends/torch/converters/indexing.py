@@ -9,8 +9,9 @@ from tileweld.frontends.torch.steps import Step, converts
 from tileweld.graph import ops
 from tileweld.graph.ops.call import constant
 from tileweld.graph.ops.checks import required
+from tileweld.graph.ops.indexing import replaced
 from tileweld.graph.ops.shapes import as_int32, positions, take, with_rank
-from tileweld.graph.sizes import MAX_LENGTH, bounds, same
+from tileweld.graph.sizes import MAX_LENGTH, bounds, is_empty, same
 from tileweld.graph.tensor import Tensor
 
 Indices = list[Tensor | None]
@@ -92,16 +93,32 @@ def _index_put(step: Step, x: Tensor, indices: Indices, values: Tensor, accumula
         mask, value = ops.reshape(mask, mask.shape + (1,) * (x.ndim - first - mask.ndim)), ops.reshape(values, ())
         return ops.where(mask, step.wide(x) + step.wide(value) if accumulate else step.wide(value), step.wide(x))
     rows, flat, order = _merged(step, x, indices)
-    at, reduction = order.index(first), "sum" if accumulate else None
+    at = order.index(first)
     shape = (*rows.shape[:at], *flat.shape, *rows.shape[at + 1 :])
     values = ops.broadcast_to(ops.reshape(values, values.shape[max(values.ndim - len(shape), 0) :]), shape)
     values, front = ops.reshape(values, (*shape[:at], flat.size, *rows.shape[at + 1 :])), _to_front(at, rows.ndim)
+    if accumulate or is_empty(values.shape):
+        old, new = (ops.permute(step.wide(each), front) for each in (rows, values))
+        y = ops.permute(ops.scatter_nd(old, ops.reshape(flat, (flat.size, 1)), new, "sum"), _inverse(front))
+    else:
+        y = replaced(rows, ops.reshape(flat, flat.size), step.typed(values), at)
+    return ops.permute(ops.reshape(y, [x.shape[axis] for axis in order]), _inverse(order))
 
-    def scattered(old: Tensor, new: Tensor) -> Tensor:
-        return ops.scatter_nd(old, ops.reshape(flat, (flat.size, 1)), new, reduction)
 
-    y = _combined(step, scattered, ops.permute(rows, front), ops.permute(values, front), reduction)
-    return ops.permute(ops.reshape(ops.permute(y, _inverse(front)), [x.shape[a] for a in order]), _inverse(order))
+@converts("index_copy")
+def _index_copy(step: Step, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    line, source = with_rank(x, 1), with_rank(source, 1)
+    dim %= line.ndim
+    if (
+        index.ndim > 1
+        or source.dtype != x.dtype
+        or source.shape != (*line.shape[:dim], index.size, *line.shape[dim + 1 :])
+    ):
+        raise GraphError(f"{source} isn't one slice of {x} for each of {index}")
+    if is_empty(source.shape):
+        return x
+    flat = _checked(step, with_rank(index, 1), line.shape[dim])
+    return ops.reshape(replaced(line, flat, source, dim), x.shape)
 
 
 def _to_front(axis: int, rank: int) -> list[int]:
