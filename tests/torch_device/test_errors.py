@@ -1,5 +1,6 @@
 """An error spoils only what depends on it, and the process goes on."""
 
+import itertools
 import sys
 
 import pytest
@@ -58,6 +59,32 @@ def test_an_interrupt_loses_nothing(runs, monkeypatch):
         patch.setattr(Structure, "run", lambda *args: fault() or run(*args))
         got[1].cpu()
     assert_close(got, want, check_device=False)
+
+
+def test_an_interrupt_at_any_call_loses_nothing():
+    def program(x, weights, index):
+        return (early := x.sin()), (early @ weights)[index]
+
+    def interrupt(frame, event, _):
+        is_ours = frame.f_globals.get("__name__", "").startswith("tileweld.") and frame.f_code.co_name != "<genexpr>"
+        if is_ours and event in ("call", "c_return"):
+            fault()
+
+    inputs = torch.randn(3, 4), torch.randn(4, 4), torch.tensor([2, 0])
+    want, there = program(*inputs), [x.to("tileweld") for x in inputs]
+    got = program(*there)
+    (got[1] * 2).cpu()
+    for calls in itertools.count():
+        got, fault = program(*there), raising(KeyboardInterrupt, calls)
+        try:
+            sys.setprofile(interrupt)
+            (got[1] * 2).cpu()
+            break
+        except KeyboardInterrupt:
+            assert_close([(x + 1).cpu() for x in got], [x + 1 for x in want])
+        finally:
+            sys.setprofile(None)
+    assert calls > 50
 
 
 def test_a_tensor_that_can_never_fit():
