@@ -61,13 +61,10 @@ def test_classifying_text(name, tmp_path):
 
 
 @full
-@pytest.mark.parametrize(
-    ("task", "name"),
-    [("image-classification", "google/vit-base-patch16-224"), ("image-classification", "timm/resnet18.a1_in1k")],
-)
-def test_classifying_an_image(task, name):
+@pytest.mark.parametrize("name", ["google/vit-base-patch16-224", "timm/resnet18.a1_in1k"])
+def test_classifying_an_image(name):
     image = Image.radial_gradient("L").convert("RGB")
-    got, want = (hf.pipeline(task, name, device=device)(image) for device in DEVICES)
+    got, want = (hf.pipeline("image-classification", name, device=device)(image) for device in DEVICES)
     assert got == [{**each, "score": pytest.approx(each["score"], 1e-3)} for each in want]
 
 
