@@ -208,6 +208,12 @@ def test_a_changing_float_fills_integers_exactly():
         assert torch.full([2], value, dtype=torch.int64, device=DEVICE).tolist() == [int(value)] * 2
 
 
+def test_searching_promotes_its_operands():
+    edges = torch.tensor([1, 3, 5], device=DEVICE)
+    assert torch.searchsorted(edges, edges + 0.5).tolist() == [1, 2, 3]
+    assert [torch.searchsorted(edges, 3, right=right).item() for right in (False, True)] == [1, 2]
+
+
 def test_adding_by_index_broadcasts_nothing():
     x, index = torch.zeros(3, 2, device=DEVICE), torch.tensor([0, 2], device=DEVICE)
     with pytest.raises(RuntimeError, match="shape must match"):

@@ -135,6 +135,15 @@ def _repeated_positions(repeats: Tensor, output_size: int | None = None) -> Any:
     return torch.searchsorted(totals, torch.arange(output_size, device=repeats.device), right=True).to(repeats.dtype)
 
 
+@composes(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
+def _search(edges: Tensor, x: Any, **options: Any) -> Any:
+    """The converter takes tensors of one type."""
+    if isinstance(x, Tensor) and x.dtype == edges.dtype:
+        return NotImplemented
+    dtype = torch.result_type(edges, x)
+    return torch.searchsorted(edges.to(dtype), torch.as_tensor(x, dtype=dtype, device=edges.device), **options)
+
+
 @composes(aten.bincount)
 def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
     if x.ndim != 1 or x.is_floating_point() or minlength < 0 or (weights is not None and weights.shape != x.shape):
