@@ -145,6 +145,14 @@ def test_a_program_of_views_and_writes_gives_what_the_cpu_does(seed):
         torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
+def test_one_view_of_storages_that_differ_in_rank():
+    for shape in ((1,), (1, 1), (), (12,), (3, 4), (2, 3, 3)):
+        x = torch.randn(shape)
+        size = min(x.numel(), 3)
+        got, want = (y.as_strided((size, size), (1, 1)) * 2 for y in (x.to("tileweld"), x))
+        assert torch.equal(got.cpu(), want)
+
+
 def strides_within(random, base):
     """Those of slices and permutes of some reshape, or else any."""
     total = math.prod(base)

@@ -71,6 +71,7 @@ class Operand(NamedTuple):
     dtype: np.dtype
     #: None for a tensor with no elements, which reads no value. Its numbers are its shape.
     view: View | None
+    #: That of its value, or else its own. One view may fit values of several ranks, but one compiled graph doesn't.
     rank: int
     packing: tuple[int, ...] | None = None
 
@@ -193,7 +194,7 @@ def _operand(x: torch.Tensor) -> tuple[Operand, list[int]]:
         return Operand(dtype, None, x.ndim), [*x.shape]
     (strided := Strided.of(x)).check_within(layout)
     view, sizes = view_of(layout.shape, *strided[1:])
-    return Operand(dtype, view, x.ndim, layout.packing), sizes
+    return Operand(dtype, view, len(layout.shape), layout.packing), sizes
 
 
 def _is_a_size(kind: Any) -> bool:
