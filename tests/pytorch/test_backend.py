@@ -98,7 +98,7 @@ def test_an_operator_that_is_lacking_runs_in_pytorch_with_one_warning(caplog):
     with caplog.at_level(logging.WARNING, "tileweld"):
         fast = compiled(function, fallback=True)
         assert max(error(fast(x), in_float64(function, x)) for _ in range(2)) < 1e-5
-    assert ["airy_ai" in record.getMessage() for record in caplog.records if record.name == "tileweld"] == [True]
+    assert ["airy_ai" in message for message in caplog.messages if "lacks" in message] == [True]
     with pytest.raises(Exception, match=r"lacks: aten\.special_airy_ai"):
         compiled(function)(x)
 

@@ -93,3 +93,19 @@ def test_a_tensor_that_can_never_fit():
         with pytest.raises(torch.OutOfMemoryError):
             large()
     assert x.sum().item() == 1 << 10
+
+
+def test_a_fault_of_the_compiler_spoils_one_operator(monkeypatch):
+    run = Structure.run
+
+    def broken(self, *args):
+        if any(node.form.step.kind == "sinh" for node in self.nodes.values()):
+            raise KeyError("a bug")
+        return run(self, *args)
+
+    monkeypatch.setattr(Structure, "run", broken)
+    x = torch.arange(3.0).to("tileweld")
+    spoilt, apart = x.sinh() + 1, x * 2
+    assert apart.tolist() == [0, 2, 4]
+    with pytest.raises(NotImplementedError, match=r"sinh.*a bug"):
+        spoilt.cpu()

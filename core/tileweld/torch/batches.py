@@ -6,10 +6,10 @@ from operator import attrgetter
 from typing import Any
 from weakref import ref
 
-from tileweld.errors import DeviceError, GraphError, LimitError
+from tileweld.errors import DeviceError, LimitError
 from tileweld.torch import failures, host, structures
 from tileweld.torch.recipes import Recipe
-from tileweld.torch.settings import Lacking, OutOfMemory, settings
+from tileweld.torch.settings import OutOfMemory, settings
 from tileweld.torch.storage import Value
 from tileweld.torch.structures import Structure, structure_of
 
@@ -77,8 +77,8 @@ class Batch:
             return False
         try:
             arrays = _with_room(structure, [value.data for value in inputs.values()], sizes, scalars)
-        except (GraphError, LimitError, DeviceError) as error:
-            structure.is_refused = isinstance(error, GraphError)
+        except Exception as error:  # Whatever it is, it must end up with one operator, or no later one could run.
+            structure.is_refused = not isinstance(error, LimitError | DeviceError | MemoryError)
             if len(structure.nodes) > 1:
                 return False
             ((at, node),) = structure.nodes.items()
@@ -121,10 +121,10 @@ def _with_room(structure: Structure, *given: Any) -> list[Any]:
 def _run_alone(recipe: Recipe, inputs: Sequence[Value], results: Sequence[Value | None], cause: Exception) -> None:
     """For an operator that the device has failed on. What goes wrong is raised when a result is used."""
     try:
-        if isinstance(cause, DeviceError) or "bytes" in str(cause):
+        if isinstance(cause, DeviceError | MemoryError) or "bytes" in str(cause):
             raise OutOfMemory(f"{recipe.form.step.kind} failed on {settings.device}: {cause}")
         host.repeat(recipe, inputs, results, str(cause))
-    except (RuntimeError, IndexError, ValueError, Lacking) as error:
+    except Exception as error:
         failures.untold.append(error)
         for value in filter(None, results):
             value.error = error.with_traceback(None)
