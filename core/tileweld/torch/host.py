@@ -93,7 +93,7 @@ def repeat(recipe: Recipe, inputs: Sequence[Value], results: Sequence[Value | No
 
     def down(x: Any) -> Any:
         if isinstance(x, Strided):
-            return strided(next(given) if math.prod(x.shape) else flats[0], x)
+            return strided(next(given) if math.prod(x.shape) else torch.empty(0, device="cpu"), x)
         return torch.device("cpu") if isinstance(x, torch.device) else x
 
     made = op(*mapped(down, args), **{name: mapped(down, x) for name, x in kwargs.items()})

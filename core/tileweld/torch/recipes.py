@@ -171,7 +171,8 @@ def scalar_of(spelled: int | str) -> int | float:
 def mapped(function: Callable[[Any], Any], x: Any) -> Any:
     """For an argument, or each in a list. A closure that called itself would be a cycle, and keep its tensors until the
     collector ran. They would be results meanwhile, so that no record was like the last."""
-    return [mapped(function, each) for each in x] if isinstance(x, list | tuple) else function(x)
+    is_list = isinstance(x, list | tuple) and type(x) is not Strided
+    return [mapped(function, each) for each in x] if is_list else function(x)
 
 
 def on_meta(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
