@@ -21,6 +21,8 @@ import pyopencl as cl
 from pyopencl import _cl
 
 _PCI_BUS_ID, _INPUT_PTX, _TARGET, _ACCELERATED = 33, 1, 9, 0x10000
+#: Making a context takes longer than a small compile, and those come in runs.
+_LINGER_SECONDS = 5
 
 _PROBE = """
 kernel __attribute__((reqd_work_group_size(32, 1, 1))) void probe(global const uint *x, global uint *y) {
@@ -43,7 +45,7 @@ def _check(status: int) -> None:
 
 
 class _Context:
-    """The CUDA context that the assembler needs. It takes device memory, so it lasts only as long as its thread."""
+    """The CUDA context that the assembler needs. It takes device memory, so it ends soon after its threads do."""
 
     def __init__(self, cuda: Any, bus: int) -> None:
         count, device, found, self.handle = c_int(), c_int(), c_int(), c_void_p()
@@ -84,6 +86,9 @@ class Assembler:
         cuda, state, code, size = self._cuda, c_void_p(), c_void_p(), c_size_t()
         if not hasattr(self._thread, "context"):
             self._thread.context = _Context(cuda, self._device.pci_bus_id_nv)
+            holder = threading.Timer(_LINGER_SECONDS, id, [self._thread.context])
+            holder.daemon = True
+            holder.start()
         # Unless it is told, the linker takes the plain architecture, and refuses more than 48 KiB of workgroup memory.
         targets = [_ACCELERATED + int(each) for each in re.findall(rb"^\.target sm_(\d+)a", ptx, re.MULTILINE)]
         options, values = (c_int * 1)(_TARGET), (c_void_p * 1)(*targets)
