@@ -44,36 +44,53 @@ def backend(
         home, runner = "cpu", functools.partial(Runner, options=chosen, watch=watch)
         api.warm_up(chosen.backend, chosen.device)
 
-    bare: list[Callable[..., Any]] = []
-
-    def compile_aten(aten: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        parts = Parts(aten, _weights(), exact=given.get("precision") is None, home=home)
+    def joined(aten: fx.GraphModule) -> tuple[Callable[..., Any], bool]:
+        """Also tells whether all of it converts."""
+        parts = Parts(aten, _weights() if home == "cpu" else (), exact=given.get("precision") is None, home=home)
         # The device runs the nodes between the parts itself, and tells of any that it lacks.
         if home == "cpu":
             _tell_of(parts.lacking, fallback)
-        joined = parts.joined(runner).forward
-        if not parts.lacking and len(inputs) == len(examples) and _needs_no_wrapper():
-            bare.append(joined)
-        return make_boxed_func(joined)
+        return parts.joined(runner).forward, not parts.lacking
+
+    check_one_hots(module.graph)
+    settle_scales(module.graph)
+    results = [getattr(node, "meta", {}).get("example_value") for node in module.graph.output_node().args[0]]
+    if home == _DEVICE and any(getattr(x, "requires_grad", False) for x in results):
+        return _lowered(module, examples, lambda aten, _: make_boxed_func(joined(aten)[0]))
+    return _for_inference(module, examples, results, joined)
+
+
+def _lowered(module: fx.GraphModule, examples: Sequence[Any], compile_aten: Callable[..., Any]) -> Callable[..., Any]:
+    """`compile_aten` gets the forward graph, and any backward one."""
+    module.recompile()
+    return aot_autograd(fw_compiler=compile_aten, decompositions=decompositions())(module, examples)
+
+
+def _for_inference(
+    module: fx.GraphModule, examples: Sequence[Any], results: Sequence[Any], joined: Callable[..., Any]
+) -> Callable[..., Any]:
+    """PyTorch traces no backward graph, and keeps nothing for one."""
+    bare: list[Callable[..., Any]] = []
+
+    def compile_aten(aten: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        forward, converts = joined(aten)
+        if converts and len(inputs) == len(examples) and _needs_no_wrapper():
+            bare.append(forward)
+        return make_boxed_func(forward)
 
     switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
     was_enabled = torch.is_grad_enabled()
     is_enabled = switches[-1].args[0] if switches else was_enabled
-    results = [getattr(node, "meta", {}).get("example_value") for node in module.graph.output_node().args[0]]
     tracked = [at for at, x in enumerate(results) if getattr(x, "requires_grad", False)]
     sources = [at for at, x in enumerate(examples) if getattr(x, "requires_grad", False)]
-    # PyTorch must trace no backward graph, and keep nothing for one.
     if differentiates := takes_a_derivative(module):
         detach_results(module.graph, tracked)
     else:
         for node in switches:
             module.graph.erase_node(node)
         keep_whole(module.graph)
-    check_one_hots(module.graph)
-    settle_scales(module.graph)
-    module.recompile()
     with torch.set_grad_enabled(was_enabled and differentiates):
-        run = aot_autograd(fw_compiler=compile_aten, decompositions=decompositions())(module, examples)
+        run = _lowered(module, examples, compile_aten)
     if bare and not any(map(is_traceable_wrapper_subclass, (*examples, *results))):
         run = bare[0]
     if not sources or not (was_enabled or switches):

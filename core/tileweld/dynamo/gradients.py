@@ -1,4 +1,4 @@
-"""A compiled call needs no `torch.no_grad()`, and computes no backward pass."""
+"""On CPU tensors, a compiled call needs no `torch.no_grad()`, and computes no backward pass."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,6 +49,6 @@ class _NoBackward(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> Any:
         raise TileweldError(
-            'The "tileweld" backend of torch.compile is for inference, and computes no gradients. '
-            "Train with the module itself, or with another backend"
+            'On CPU tensors, the "tileweld" backend of torch.compile computes no gradients. '
+            'To train, import tileweld.torch and move the model to the device "tileweld"'
         )
