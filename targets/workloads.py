@@ -1,13 +1,14 @@
 """What is compiled: the quick suite, and real models' shapes. Only the shapes matter, so the weights are cheap."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from examples.generate import decoder
 
 import tileweld as tw
 from tileweld.conformance import Case, cases
@@ -87,6 +88,10 @@ def _model(make: Callable[[], tw.Graph], precision: str, device: tw.Device) -> N
 
 
 def _decoder_steps(packed: bool, device: tw.Device) -> None:
+    # The examples import the modules beside them.
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    from llama import decoder
+
     def weights(name: str) -> Any:
         *_, part, kind = name.split(".")
         shape = _DECODER_SHAPES.get(part, (2048,))
