@@ -61,17 +61,17 @@ def example() -> Any:
     return importlib.import_module("generate")
 
 
-def save_decoder(folder: Path) -> None:
+def save_decoder(folder: Path, config: dict[str, Any]) -> None:
     from safetensors.numpy import save_file
 
-    width, inner, words = (DECODER[name] for name in ("hidden_size", "intermediate_size", "vocab_size"))
-    narrow = width // DECODER["num_attention_heads"] * DECODER["num_key_value_heads"]
+    width, inner, words = (config[name] for name in ("hidden_size", "intermediate_size", "vocab_size"))
+    narrow = width // config["num_attention_heads"] * config["num_key_value_heads"]
     layer = {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
     layer |= {f"self_attn.{part}_proj": (narrow if part in "kv" else width, width) for part in "qkvo"}
     layer |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
     shapes = {"model.embed_tokens": (words, width), "lm_head": (words, width), "model.norm": (width,)}
     shapes |= {
-        f"model.layers.{n}.{name}": each for n in range(DECODER["num_hidden_layers"]) for name, each in layer.items()
+        f"model.layers.{n}.{name}": each for n in range(config["num_hidden_layers"]) for name, each in layer.items()
     }
     # Equal weights would share their memory, so each starts elsewhere in one pool.
     pool = (np.random.default_rng(0).standard_normal(words * width + len(shapes), np.float32) / 50).astype(np.float16)
@@ -95,7 +95,7 @@ def decode(folder: Path, backend: str, bits: int, started: float) -> None:
 
 def decoder(backends: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        save_decoder(Path(folder))
+        save_decoder(Path(folder), DECODER)
         for backend, bits in product(backends, (16, 16, 4, 4)):  # The second of each has a warm cache.
             task = json.dumps([folder, backend, bits, time.time()])
             subprocess.run([sys.executable, "-m", "benchmarks.language", "--decode", task], check=True)

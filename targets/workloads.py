@@ -1,14 +1,14 @@
 """What is compiled: the quick suite, and real models' shapes. Only the shapes matter, so the weights are cheap."""
 
 import math
-import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from benchmarks.language import DECODER, example, save_decoder
 
 import tileweld as tw
 from tileweld.conformance import Case, cases
@@ -20,22 +20,7 @@ Workload = Callable[[tw.Device], None]
 
 _NOISE = np.random.default_rng(0).standard_normal(100_003, np.float32)
 #: One layer of a Llama-shaped model of a billion weights.
-_DECODER = {
-    "model_type": "llama",
-    "num_hidden_layers": 1,
-    "hidden_size": 2048,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "rms_norm_eps": 1e-5,
-    "tie_word_embeddings": True,
-}
-_DECODER_SHAPES = {
-    "embed_tokens": (8000, 2048),
-    **dict.fromkeys(("q_proj", "o_proj"), (2048, 2048)),
-    **dict.fromkeys(("k_proj", "v_proj"), (512, 2048)),
-    **dict.fromkeys(("gate_proj", "up_proj"), (8192, 2048)),
-    "down_proj": (2048, 8192),
-}
+_DECODER = DECODER | {"num_hidden_layers": 1, "vocab_size": 8000}
 
 
 def _weights(*shape: int, terms: int = 1) -> np.ndarray:
@@ -88,20 +73,14 @@ def _model(make: Callable[[], tw.Graph], precision: str, device: tw.Device) -> N
 
 
 def _decoder_steps(packed: bool, device: tw.Device) -> None:
-    # The examples import the modules beside them.
-    sys.path.append(str(Path(__file__).parents[1] / "examples"))
-    from llama import decoder
-
-    def weights(name: str) -> Any:
-        *_, part, kind = name.split(".")
-        shape = _DECODER_SHAPES.get(part, (2048,))
-        return _weights(*shape, terms=shape[-1]).astype(np.float16) if kind == "weight" else None
-
-    graph = decoder(_DECODER, weights, 1024, half=True, packed=packed)
-    program = tw.compile(graph, device=device, precision="float16", cache=False)
-    for new, past in ((1, 512), (128, 0)):
-        cache = np.zeros((2, 8, past, 64), np.float16)
-        program.run({"tokens": np.zeros((1, new), np.int32), "model.layers.0.cache": cache})
+    generate = example()
+    with tempfile.TemporaryDirectory() as folder:
+        save_decoder(Path(folder), _DECODER)
+        weights, bits = generate.weights_in(Path(folder)), 4 if packed else 16
+        program = generate.Generator(_DECODER, weights, 1024, "float16", bits, device=device, cache=False).program
+        for new, past in ((1, 512), (128, 0)):
+            cache = np.zeros((2, 8, past, 64), np.float16)
+            program.run({"tokens": np.zeros((1, new), np.int32), "model.layers.0.cache": cache})
 
 
 def _case(case: Case, device: tw.Device) -> None:
