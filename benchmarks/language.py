@@ -74,7 +74,8 @@ def save_decoder(folder: Path, config: dict[str, Any]) -> None:
         f"model.layers.{n}.{name}": each for n in range(config["num_hidden_layers"]) for name, each in layer.items()
     }
     # Equal weights would share their memory, so each starts elsewhere in one pool.
-    pool = (np.random.default_rng(0).standard_normal(words * width + len(shapes), np.float32) / 50).astype(np.float16)
+    most = max(words, inner) * width
+    pool = (np.random.default_rng(0).standard_normal(most + len(shapes), np.float32) / 50).astype(np.float16)
     weights = {
         f"{name}.weight": pool[at : at + np.prod(shape)].reshape(shape) + (len(shape) == 1)
         for at, (name, shape) in enumerate(shapes.items())

@@ -52,6 +52,7 @@ class Merge(Root):
     """One pass of a stable merge sort, which keeps the first `keep` of each merged run.
 
     It takes int32 keys (rows, length), and positions in their rows (rows, 2 × runs, run), each run in their order.
+    A position beyond the keys stands for the last.
     """
 
     keep: int
@@ -70,7 +71,8 @@ class Merge(Root):
     def reference(self, *inputs: Array) -> Array:
         keys, order = inputs
         pairs = order.reshape(len(order), -1, 2 * order.shape[2])
-        ranked = np.argsort(np.take_along_axis(keys[:, None], pairs, 2), 2, kind="stable")
+        within = np.minimum(pairs, keys.shape[1] - 1)
+        ranked = np.argsort(np.take_along_axis(keys[:, None], within, 2), 2, kind="stable")
         return np.take_along_axis(pairs, ranked[..., : self.keep], 2)
 
 
