@@ -240,3 +240,9 @@ def test_padding_on_the_left_up_to_a_fixed_length(poisoned):
         x = np.random.default_rng(length).normal(size=(length, 3))
         want = np.pad(np.exp(x), ((64 - length, length // 4), (0, 0)), constant_values=1.5)
         np.testing.assert_allclose(program.run({"x": x})["y"], want, 1e-6)
+
+
+def test_the_reference_sorts_a_symbolic_axis():
+    graph, x = tw.Graph(), np.random.default_rng(0).standard_normal((2, 77), np.float32)
+    graph.output("y", tw.argsort(graph.input("x", (2, tw.Dim("n", 500)))))
+    np.testing.assert_array_equal(tw.reference(graph, {"x": x})["y"], np.argsort(x))
