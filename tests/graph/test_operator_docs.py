@@ -46,6 +46,9 @@ def accepts(name, dtype):
     given |= {"indices": [[0]] * 4} if name == "scatter_nd" else {}
     given |= {"k": x} if name == "attention" else {}
     given |= {"words": x[0, 0], "scales": np.ones((4, 1)), "zero_points": 8} if name == "dequantize_blocks" else {}
+    if name == "decode_blocks":
+        given |= {"blocks": tw.Graph().constant(np.ones(20 if dtype == "uint8" else 5), dtype), "format": "Q4_1"}
+        given |= {"shape": (32,)}
     parameters = inspect.signature(getattr(tw, name)).parameters.values()
     arguments = {p.name: given.get(p.name, x) for p in parameters if p.default is p.empty}
     try:

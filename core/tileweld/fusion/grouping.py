@@ -23,12 +23,12 @@ from tileweld.graph.primitives import (
     Contraction,
     Materialize,
     Matmul,
+    Packed,
     Permute,
     Recurrence,
     Reduce,
     Reshape,
     Root,
-    Unpack,
 )
 from tileweld.graph.sizes import at_most, is_fixed, typical
 from tileweld.graph.tensor import Shape, Tensor, ancestors
@@ -98,7 +98,7 @@ def _weighted(root: Tensor | None) -> Tensor | None:
         return None
     while isinstance(weights.op, Concat | Permute | Reshape):
         weights = weights.inputs[0]
-    return rows if isinstance(weights.op, Unpack) or is_stored_matrix(weights) else None
+    return rows if isinstance(weights.op, Packed) or is_stored_matrix(weights) else None
 
 
 def _streams(root: Tensor | None) -> Tensor | None:

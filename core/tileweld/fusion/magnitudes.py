@@ -17,6 +17,7 @@ from tileweld.graph.primitives import (
     Concat,
     Contraction,
     Custom,
+    Decode,
     Elementwise,
     Gather,
     Permute,
@@ -40,6 +41,9 @@ _MONOTONIC = frozenset(
     "add subtract multiply minimum maximum negative abs floor ceil round sqrt rsqrt exp expm1 log log1p "  # noqa: SIM905
     "atan tanh erf sigmoid relu clip affine leaky_relu elu softplus hard_sigmoid".split()
 )
+
+#: Nothing is known of their results' sizes.
+OPAQUE = Custom | Recurrence | Decode
 
 Interval = tuple[float, float]
 _ANYTHING = (-math.inf, math.inf)
@@ -104,7 +108,7 @@ class Flow:
             elif operands:
                 low, high = _bound(step, [found[each] for each in operands])
             else:  # An input, or a cast from another type.
-                is_cast = step.inputs and not isinstance(step.op, Bitcast | Custom)
+                is_cast = step.inputs and not isinstance(step.op, Bitcast | Custom | Decode)
                 low, high = extremes(step.inputs[0].dtype) if is_cast else _ANYTHING
             found[step] = (low, high) if low <= high else _ANYTHING
         return found
@@ -116,7 +120,7 @@ class Flow:
         for step, operands in self.operands.items():
             if step in self.constants:
                 found[step] = self.constants[step].typical
-            elif step in self.inputs or kind(step) in ("exp", "sigmoid") or isinstance(step.op, Custom | Recurrence):
+            elif step in self.inputs or kind(step) in ("exp", "sigmoid") or isinstance(step.op, OPAQUE):
                 found[step] = 0.0
             else:
                 size = self._estimate(step, [found[each] for each in operands])

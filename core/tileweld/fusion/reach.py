@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tileweld.graph.primitives import (
     Broadcast,
     Concat,
     Constant,
+    Decode,
     Gather,
     Input,
     Iota,
@@ -21,7 +22,7 @@ from tileweld.graph.tensor import Tensor
 
 #: Views whose every element comes from one place, found by arithmetic alone.
 AFFINE_VIEWS = (Reshape, Permute, Broadcast, Slice)
-VIEWS = (*AFFINE_VIEWS, Pad, Concat, Gather, Unpack)
+VIEWS = (*AFFINE_VIEWS, Pad, Concat, Gather, Unpack, Decode)
 SOURCES = (Input, Constant, Iota)
 
 
@@ -30,6 +31,11 @@ def is_stored_matrix(x: Tensor) -> bool:
     while isinstance(x.op, Permute | Reshape):
         x = x.inputs[0]
     return isinstance(x.op, Constant) or (isinstance(x.op, Input) and x.op.resident)
+
+
+def chooses_experts(x: Any) -> bool:
+    """Whether a tensor, or a kernel's step, takes whole matrices from a stack of them."""
+    return x.op == Gather(0) and len(x.inputs[0].shape) == 3
 
 
 def is_literal(tensor: Tensor) -> bool:

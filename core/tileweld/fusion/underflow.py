@@ -21,7 +21,7 @@ import numpy as np
 from tileweld.dtypes import FLOAT32, is_float
 from tileweld.fusion.body import BodyStep, Literal, Parameter
 from tileweld.fusion.dataflow import Edge, Plan
-from tileweld.fusion.magnitudes import ORDINARY, Flow, is_sum, kind
+from tileweld.fusion.magnitudes import OPAQUE, ORDINARY, Flow, is_sum, kind
 from tileweld.fusion.reach import AFFINE_VIEWS
 from tileweld.graph.primitives import (
     Attention,
@@ -29,12 +29,10 @@ from tileweld.graph.primitives import (
     Concat,
     Contraction,
     Conv2d,
-    Custom,
     Elementwise,
     Gather,
     Pad,
     Permute,
-    Recurrence,
     Reduce,
     Reshape,
     Slice,
@@ -64,7 +62,6 @@ _SPREAD, _MOST_BIAS_STEPS = 2.0, 8
 _MASKED = 1000
 _AFFINE = frozenset({"add", "subtract", "multiply", "negative", "affine"})
 _PLAIN_VIEWS = Parameter | Reshape | Permute | Broadcast | Slice | Pad
-_OPAQUE = Custom | Recurrence
 _POWERS = frozenset({"divide", "sqrt", "rsqrt"})
 
 
@@ -117,7 +114,7 @@ class _Analysis:
         ends = [flow.writers[edge] for edge in results if edge in flow.writers]
         # No error can be followed through a comparison, an integer, a loop or a user's kernel.
         ends += [
-            x for step in flow.steps if not is_float(step.dtype) or isinstance(step.op, _OPAQUE) for x in step.inputs
+            x for step in flow.steps if not is_float(step.dtype) or isinstance(step.op, OPAQUE) for x in step.inputs
         ]
         for size, errors in (self.estimates[step] for step in ends if step in self.estimates):
             for source, error in errors.items():
@@ -156,7 +153,7 @@ class _Analysis:
         operands = [self.estimates[each] for each in flow.operands[step]]
         if step in flow.constants:
             return self._constant(step)
-        if step in flow.inputs or isinstance(step.op, _OPAQUE):
+        if step in flow.inputs or isinstance(step.op, OPAQUE):
             return _Estimate(_scenarios(_INPUT_SIZES, rank), {})
         if not operands:  # Whole numbers.
             return _Estimate(_scenarios(1.0, rank), {})

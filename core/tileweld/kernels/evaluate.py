@@ -15,6 +15,7 @@ from tileweld.graph.primitives import (
     Bitcast,
     Cast,
     Concat,
+    Decode,
     Elementwise,
     Gather,
     Iota,
@@ -26,6 +27,7 @@ from tileweld.graph.primitives import (
 )
 from tileweld.graph.sizes import at_most
 from tileweld.kernels.casts import cast, wrap
+from tileweld.kernels.packed import Factors, decoded, level_of
 from tileweld.kernels.place import Place, loads
 from tileweld.kernels.range_checks import RangeChecker, with_underflow_marked
 
@@ -118,9 +120,8 @@ class Evaluator:
                 return self._gather(step, place, axis)
             case Reduce():
                 return self.tensors.statistics[step]
-            case Unpack():
-                code, scale = self.unpacked(step, place)
-                return code * scale
+            case Unpack() | Decode():
+                return self.factors(step, place).weights
         operands = [self.at(operand, place.within(operand)) for operand in step.inputs]
         match step.op:
             case Elementwise() as op:
@@ -162,36 +163,36 @@ class Evaluator:
                 result.set(self.at(source, Place(source.shape, coordinates)))
         return result.get()
 
-    def unpacked(self, step: BodyStep, place: Place) -> tuple[Expr, Expr]:
-        """The two factors of packed weights: their codes less their zeros, and their scales."""
-        op = step.op
+    def factors(self, step: BodyStep, place: Place) -> Factors:
+        """Of packed weights."""
+        k, op, words = self.k, step.op, step.inputs[0]
+        reader = Evaluator(self.tensors, self.lanes, 4)
+        if isinstance(op, Decode):
+            positions = [place.position.at_lane(lane) for lane in range(self.lanes if place.position.varies else 1)]
+            return decoded(k, op, lambda number: reader.at(words, Place(words.shape, number)), positions)
         assert isinstance(op, Unpack)
-        k, (row, column), (words, scales, zeros) = self.k, place.coordinates, step.inputs
-        word = Evaluator(self.tensors, self.lanes, 4).at(words, Place(words.shape, (row, column // (32 // op.bits))))
-        shift, mask = by_lane(k, column % (32 // op.bits) * op.bits, self.lanes), (1 << op.bits) - 1
-        scale, zero = (self.at(each, Place(each.shape, (row, column // op.block))) for each in (scales, zeros))
-        if zeros.dtype not in BYTES:
-            return k.convert(word >> shift & mask, "f32") - k.convert(zero, "f32"), scale
-        # GPUs are slow to convert integers, and to shift them. In the float 2^(23 - n), bit n of the mantissa is worth
-        # 1. So a code that starts at bit n is masked where it lies and or-ed into that float, which gives 2^(23 - n) +
-        # code. Subtracting the power and the zero point leaves the weight.
-        low = shift & 15
-        power, zero = ((127 + 23 - low) << 23).bitcast("f32"), k.convert(zero, "f32")
-        # This is `power`, computed so that the compiler can't see a constant. From a register, it is or-ed in by the
-        # same instruction that applies the mask.
-        bits = (zero + power - zero).bitcast("i32")
-        return (word >> (shift & 16) & mask << low | bits).bitcast("f32") - (zero + power), scale
+        (row, column), per_word = place.coordinates, 32 // op.bits
+        word = reader.at(words, Place(words.shape, (row, column // per_word)))
+        shift = by_lane(k, column % per_word * op.bits, self.lanes)
+        scale, zero = (self.at(each, Place(each.shape, (row, column // op.block))) for each in step.inputs[1:])
+        if step.inputs[2].dtype in BYTES:
+            return Factors(level_of(k, word, shift, op.bits, zero), scale)
+        return Factors(k.convert(word >> shift & (1 << op.bits) - 1, "f32") - k.convert(zero, "f32"), scale)
 
     def _gather(self, step: BodyStep, place: Place, axis: int) -> Expr:
-        k, (source, indices) = self.k, step.inputs
+        source, indices = step.inputs
         end, extent = axis + len(indices.shape), source.shape[axis]
         which = Place(indices.shape, place.coordinates[axis:end])
         if any(at.varies for at in which.coordinates):
             return self._lane_by_lane(step, place)
-        index = self.at(indices, which)
-        index = k.minimum(k.maximum(k.select(index < 0, index + k.size(extent), index), 0), k.size(extent - 1))
-        coordinates = [*place.coordinates[:axis], k.index(index, 0, extent - 1), *place.coordinates[end:]]
+        coordinates = [*place.coordinates[:axis], self.index(indices, which, extent), *place.coordinates[end:]]
         return self.at(source, Place(source.shape, coordinates))
+
+    def index(self, indices: BodyStep, place: Place, extent: int) -> Index:
+        """One of a gather's indices. A negative one counts from the end, and one out of range is clamped."""
+        k, index = self.k, self.at(indices, place)
+        index = k.minimum(k.maximum(k.select(index < 0, index + k.size(extent), index), 0), k.size(extent - 1))
+        return k.index(index, 0, extent - 1)
 
 
 class Point(Evaluator):

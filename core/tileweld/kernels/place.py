@@ -8,7 +8,7 @@ from functools import cached_property
 from tileweld.blueprint.index import Atom, Index, ravel, unravel
 from tileweld.blueprint.ir import I32, Value
 from tileweld.fusion.body import BodyStep, Parameter
-from tileweld.graph.primitives import Broadcast, Cast, Elementwise, Materialize, Permute, Reshape, Slice, Unpack
+from tileweld.graph.primitives import Broadcast, Cast, Elementwise, Materialize, Packed, Permute, Reshape, Slice
 from tileweld.graph.tensor import Shape
 
 
@@ -77,7 +77,7 @@ def locate(step: BodyStep, place: Place) -> tuple[Parameter, Index] | None:
 def loads(step: BodyStep, place: Place) -> Iterator[tuple[BodyStep, Index]]:
     """The reads that computing a step makes through affine views and elementwise operators, other members apart.
 
-    Each is a parameter, or an `Unpack`.
+    Each is a parameter, or packed weights.
     """
     pending, seen = [(step, place)], set()
     while pending:
@@ -89,7 +89,7 @@ def loads(step: BodyStep, place: Place) -> Iterator[tuple[BodyStep, Index]]:
             yield each, place.position
         elif inner := place.through(each):
             pending.append((each.inputs[0], inner))
-        elif isinstance(each.op, Unpack):
+        elif isinstance(each.op, Packed):
             yield each, place.position  # Its codes lie in this order.
         elif isinstance(each.op, Elementwise | Cast | Materialize):
             pending += [(operand, place.within(operand)) for operand in each.inputs]

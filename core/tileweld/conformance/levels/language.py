@@ -1,6 +1,8 @@
-"""What language models need: lengths that change, a cache, attention and packed weights. Each against NumPy."""
+"""What language models need: lengths that change, a cache, attention, packed weights and experts."""
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,10 +10,15 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tileweld.api import compile
+from tileweld.block_formats import FORMATS
 from tileweld.conformance.bounds import exact
 from tileweld.conformance.case import Case
 from tileweld.conformance.trial import Trial
+from tileweld.dtypes import FLOAT32
 from tileweld.graph import Graph, ops
+from tileweld.graph.ops.experts import grouped_matmul
+from tileweld.graph.ops.quantized import as_words
+from tileweld.graph.primitives import Decode
 from tileweld.graph.sizes import Dim
 from tileweld.graph.tensor import Array, Tensor
 from tileweld.runtime import Program
@@ -189,10 +196,57 @@ def _packed(trial: Trial, bits: int, rows: int, precision: str, depth: int = 192
     _check(trial, "The third product", got["z"], want_other, precision)
 
 
+def _in_format(trial: Trial, graph: Graph, format: str, shape: tuple[int, ...]) -> tuple[Tensor, Array]:
+    """Random blocks, of those whose weights are neither vast nor tiny. Some have subnormal float16 scales."""
+    kind = FORMATS[format]
+    count = -(-math.prod(shape) // kind.weights)
+    blocks = trial.random.randint(0, 256, (16 * count + 256, kind.nbytes), np.uint8)
+    with np.errstate(all="ignore"):
+        weights = Decode(format, len(blocks), kind.weights, FLOAT32).reference(as_words(blocks))
+        peaks = np.abs(weights).max(1)
+    chosen = np.resize(np.flatnonzero((peaks > 2.0**-20) & (peaks < 4)), count)
+    matrix = ops.decode_blocks(graph.constant(blocks[chosen]), format, shape)
+    return matrix, np.resize(weights[chosen], shape).astype(np.float64)
+
+
+def _decoded(trial: Trial, format: str) -> None:
+    matrix, want = _in_format(trial, graph := Graph(), format, (23, 300))
+    graph.output("y", matrix + graph.input("zero", ()))
+    with _compiled(trial, graph) as program:
+        trial.check("The matrix", program.run({"zero": np.float32(0)})["y"], exact(want))
+
+
+def _block_product(trial: Trial, format: str, rows: int, precision: str, depth: int = 1280) -> None:
+    graph, values = Graph(), _values(trial, (rows, depth))
+    matrix, want = _in_format(trial, graph, format, (37, depth))
+    graph.output("y", graph.input("x", values.shape) @ ops.permute(matrix, (1, 0)))
+    with _compiled(trial, graph, precision) as program:
+        _check(trial, "The product", program.run({"x": values})["y"], values @ want.T, precision)
+
+
+def _experts(trial: Trial, format: str, rows: int, precision: str) -> None:
+    """One expert has no rows, and the last row has no expert."""
+    graph, values, shape = Graph(), _values(trial, (rows, 96)), (5, 40, 96)
+    if format:
+        experts, want = _in_format(trial, graph, format, shape)
+    else:
+        experts = graph.constant(want := _values(trial, shape))
+    choices = np.sort(trial.random.choice([0, 1, 3, 4], rows - 1))
+    x, ends = graph.input("x", values.shape), graph.input("ends", (5,), "int32")
+    graph.output("y", grouped_matmul(x, ops.permute(experts, (0, 2, 1)), ends))
+    with _compiled(trial, graph, precision) as program:
+        got = program.run({"x": values, "ends": np.bincount(choices, minlength=5).cumsum(dtype=np.int32)})["y"]
+    products = np.einsum("rk,rnk->rn", values[:-1].astype(np.float64), want[choices])
+    _check(trial, "The products", got, np.pad(products, [(0, 1), (0, 0)]), precision)
+
+
 def cases() -> Iterator[Case]:
     bind = functools.partial
     for bits in (2, 4, 8):
         yield Case(f"operator/dequantize_blocks/{bits}_bits", bind(_unpacked, bits=bits))
+    for format in FORMATS:
+        yield Case(f"operator/decode_blocks/{format}", bind(_decoded, format=format))
+        yield Case(f"fused/blocks/{format}/1_row", bind(_block_product, format=format, rows=1, precision="float32"))
     for dtype in _SHARE:
         yield Case(f"operator/attention/{dtype}", bind(_attention, sizes=(2, 2, 9, 13, 8, 5), dtype=dtype))
     bodies: dict[str, Callable[[Trial], None]] = {
@@ -225,5 +279,11 @@ def cases() -> Iterator[Case]:
             bodies[f"packed/{bits}_bits/deep/{dtype}"] = bind(
                 _packed, bits=bits, rows=rows, precision=dtype, depth=1216
             )
+        for format, rows, depth in (("Q4_K", 35, 512), ("Q6_K", 35, 256), ("Q8_0", 3, 96), ("Q4_K", 2, 100)):
+            product = bind(_block_product, format=format, rows=rows, precision=dtype, depth=depth)
+            bodies[f"blocks/{format}/{rows}_rows/{dtype}"] = product
+        for format, rows in itertools.product(("", "Q4_K"), (4, 45, 300)):
+            experts = bind(_experts, format=format, rows=rows, precision=dtype)
+            bodies[f"experts/{format or 'plain'}/{rows}_rows/{dtype}"] = experts
     for name, body in bodies.items():
         yield Case(f"fused/{name}", body)

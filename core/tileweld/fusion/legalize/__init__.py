@@ -33,6 +33,8 @@ def legalize(computation: Computation, half: bool) -> Computation:
                 operands = [_as_needed(x, *pair) for pair in zip(x.inputs, operands, strict=True)]
             if any(each.dtype == INT64 for each in (x, *x.inputs)):
                 new[x] = int64.legal(x, operands, bounds)
+            elif widens and x.dtype in _BFLOAT16 and isinstance(x.op, p.Decode):
+                new[x] = apply(replace(x.op, dtype=FLOAT32), *map(int64.low_word, operands))
             elif widens and x.dtype in _BFLOAT16 and isinstance(x.op, p.Cast) and not x.op.rounds:
                 new[x] = operands[0]
             else:

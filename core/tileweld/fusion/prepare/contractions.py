@@ -13,6 +13,7 @@ from tileweld.fusion.prepare.alignment import depth_padding, joins_pixels, split
 from tileweld.fusion.prepare.scaling import with_scaled_weights
 from tileweld.fusion.prepare.tables import Tables
 from tileweld.fusion.prepare.views import Materializer
+from tileweld.fusion.reach import chooses_experts
 from tileweld.graph.primitives import (
     Cast,
     Concat,
@@ -20,6 +21,7 @@ from tileweld.graph.primitives import (
     Contraction,
     Conv2d,
     Elementwise,
+    Matmul,
     Pad,
     Permute,
     Reshape,
@@ -42,6 +44,11 @@ def shared_bytes(order: Sequence[Tensor]) -> set[Tensor]:
     origins = {x.origin for x in products}
     dequantized = {x.inputs[0] for x in order if isinstance(x.op, Cast) and x.origin not in origins}
     return {x.inputs[0] for x in products if isinstance(x.inputs[0].op, Cast)} & dequantized
+
+
+def _swap(x: Tensor) -> Permute:
+    """Of its last two axes."""
+    return Permute((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
 class Contractions:
@@ -75,6 +82,8 @@ class Contractions:
 
     def _product(self, op: Any, x: Tensor, weights: Tensor, result: Tensor) -> Tensor:
         origin = result.origin
+        if self.fuse and op == Matmul() and (product := self._with_experts(x, weights, origin)) is not None:
+            return product
         if self.fuse:
             x, weights = self._aligned(op, x, weights, result.size)
         x, weights = self.views.operands(op, [x, weights])
@@ -87,6 +96,35 @@ class Contractions:
         if alone and (splits := split_k_count(op, x, weights, self.capabilities, self.half)) > 1:
             return self._split_k(x, weights, splits, origin)
         return self.views.apply(op, [x, weights], origin)
+
+    def _with_experts(self, a: Tensor, b: Tensor, origin: Origin) -> Tensor | None:
+        """A product that reads its experts through their index. On the left, they change sides: a b = (bᵀ aᵀ)ᵀ."""
+        if (chosen := self._chosen_experts(b)) is not None:
+            return self.views.apply(Matmul(), [self.views.operand(a, "matrix"), chosen], origin)
+        if self._chosen_experts(a) is None:
+            return None
+        product = self._with_experts(self._transposed(b, origin), self._transposed(a, origin), origin)
+        assert product is not None
+        return self._transposed(product, origin)
+
+    def _transposed(self, x: Tensor, origin: Origin) -> Tensor:
+        if 1 in x.shape[-2:] and self._chosen_experts(x) is None:  # An epilogue can follow a reshape.
+            return self.views.apply(Reshape((*x.shape[:-2], x.shape[-1], x.shape[-2])), [x], origin)
+        return self.views.apply(_swap(x), [x], origin)
+
+    def _chosen_experts(self, weights: Tensor) -> Tensor | None:
+        """Weights that are gathered whole, with that gather as their last view. Kernels read through its index."""
+        gather, is_transposed = weights, False
+        while not chooses_experts(gather):
+            if gather.op == _swap(gather):
+                is_transposed = not is_transposed
+            elif not isinstance(gather.op, Reshape) or gather.shape[-2:] != gather.inputs[0].shape[-2:]:
+                return None
+            gather = gather.inputs[0]
+        (experts, choices), apply, origin = gather.inputs, self.views.apply, gather.origin
+        experts = apply(_swap(experts), [experts], origin) if is_transposed else experts
+        choices = apply(Reshape(weights.shape[:-2]), [choices], origin)
+        return apply(gather.op, [self.views.operand(experts, "matrix"), choices], origin)
 
     def _split_k(self, x: Tensor, weights: Tensor, splits: int, origin: Origin) -> Tensor:
         """The partial sums are added in order, by the kernel that reads the result."""
@@ -131,6 +169,6 @@ class Contractions:
             return rhs
         if at_most(lhs.shape[-2], _TRANSPOSE_ROWS - 1) or at_most(rhs.size, _TRANSPOSE_ELEMENTS - 1):
             return rhs
-        swap, origin = Permute((*range(rhs.ndim - 2), rhs.ndim - 1, rhs.ndim - 2)), Origin("pack_rhs")
+        swap, origin = _swap(rhs), Origin("pack_rhs")
         transposed = self.views.materialized(self.views.apply(swap, [rhs], origin))
         return self.views.apply(swap, [transposed], origin)

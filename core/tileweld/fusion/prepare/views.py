@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.fusion.reach import AFFINE_VIEWS, VIEWS, Reaches
-from tileweld.graph.primitives import Broadcast, Concat, Contraction, Materialize, Permute, Root, Unpack
+from tileweld.graph.primitives import Broadcast, Concat, Contraction, Materialize, Packed, Permute, Root
 from tileweld.graph.primitives.roots import Access
 from tileweld.graph.sizes import typical
 from tileweld.graph.tensor import Op, Origin, Tensor, derive
@@ -65,9 +65,9 @@ class Materializer:
 
     def operands(self, op: Root, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Contractions and windows read each element many times, so a view that is slow to read is copied once."""
-        return [self._operand(tensor, access) for tensor, access in zip(inputs, op.accesses, strict=True)]
+        return [self.operand(tensor, access) for tensor, access in zip(inputs, op.accesses, strict=True)]
 
-    def _operand(self, tensor: Tensor, access: Access) -> Tensor:
+    def operand(self, tensor: Tensor, access: Access) -> Tensor:
         if access in ("any", "once"):
             return tensor
         view, chain = tensor, list[Tensor]()
@@ -77,7 +77,7 @@ class Materializer:
                 return self.materialized(tensor)
             chain.append(view)
             view = view.inputs[0]
-        if not isinstance(view.op, VIEWS) or isinstance(view.op, Unpack):
+        if not isinstance(view.op, VIEWS) or isinstance(view.op, Packed):
             return tensor
         # The copy is made before any broadcast, so that what is repeated is written once, as with the heads of keys
         # in grouped-query attention.

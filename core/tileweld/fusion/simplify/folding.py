@@ -15,12 +15,12 @@ from tileweld.graph.primitives import (
     Elementwise,
     Gather,
     Materialize,
+    Packed,
     Pad,
     Permute,
     Reduce,
     Reshape,
     Slice,
-    Unpack,
 )
 from tileweld.graph.tensor import Array, Op, Shape
 
@@ -40,7 +40,7 @@ def fold(op: Op, values: Sequence[Array], shape: Shape) -> Array | None:
     if op == Cast(FLOAT32) and values[0].dtype in HALVES:
         return values[0]
     # An outer product of two vectors is cheaper to compute where it is used than to store.
-    if isinstance(op, Attention | Broadcast | Custom | Unpack) or math.prod(shape) > SMALL + 4 * sum(
+    if isinstance(op, Attention | Broadcast | Custom | Packed) or math.prod(shape) > SMALL + 4 * sum(
         value.size for value in values
     ):
         return None

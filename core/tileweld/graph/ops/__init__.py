@@ -68,6 +68,7 @@ from tileweld.graph.ops.packing import GemmConfig, pack_lhs, pack_rhs
 from tileweld.graph.ops.products import conv2d, conv2d_transpose, matmul
 from tileweld.graph.ops.quantized import (
     conv2d_integer,
+    decode_blocks,
     dequantize,
     dequantize_blocks,
     matmul_integer,
@@ -138,6 +139,7 @@ __all__ = [
     "cosh",
     "cumprod",
     "cumsum",
+    "decode_blocks",
     "depth_to_space",
     "dequantize",
     "dequantize_blocks",

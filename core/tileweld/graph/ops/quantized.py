@@ -2,24 +2,26 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tileweld.block_formats import FORMATS
 from tileweld.dtypes import BYTES, FLOAT32, FLOATS, INT32, INTEGERS, NUMBERS, UINT8, Types, as_dtype, named, spell
 from tileweld.errors import GraphError
 from tileweld.graph.ops import reductions
 from tileweld.graph.ops.activations import clip
-from tileweld.graph.ops.call import Operand, apply, axis_of, constant, integer, is_zero, operator, tensor
+from tileweld.graph.ops.call import Operand, apply, axis_of, choice, constant, integer, is_zero, operator, tensor
 from tileweld.graph.ops.elementwise import cast, elementwise, round, wide
 from tileweld.graph.ops.packing import GemmConfig
 from tileweld.graph.ops.products import as_matrices, convolution, product, with_bias
 from tileweld.graph.ops.shapes import along, broadcast_to, pad, reshape
 from tileweld.graph.ops.windows import Padding, Sizes
-from tileweld.graph.primitives import Broadcast, Constant, Unpack
+from tileweld.graph.primitives import Broadcast, Constant, Decode, Unpack
 from tileweld.graph.primitives.rules import require_fixed, require_rank, require_type
 from tileweld.graph.sizes import is_exactly
-from tileweld.graph.tensor import Tensor
+from tileweld.graph.tensor import Array, Tensor
 
 
 def per_axis(parameter: Tensor, x: Tensor, axis: int, what: str) -> Tensor:
@@ -203,3 +205,22 @@ def dequantize_blocks(words: Operand, scales: Operand, zero_points: Operand, bit
     return apply(
         Unpack(int(bits), columns // scales.shape[1], columns), words, scales, broadcast_to(zeros, scales.shape)
     )
+
+
+def as_words(blocks: Array) -> Array:
+    """Bytes as one line of int32, with the last filled up."""
+    flat = np.ascontiguousarray(blocks).reshape(-1)
+    return (np.pad(flat, (0, -flat.size % 4)) if flat.size % 4 else flat).view(INT32)
+
+
+@operator
+def decode_blocks(blocks: Operand, format: str, shape: Sequence[int], dtype: DTypeLike = "float32") -> Tensor:
+    """Weights in a block format of GGUF, such as "Q4_K", from constant bytes or a line of int32. They stay packed."""
+    format, shape = choice(format, "the format", list(FORMATS)), [integer(n, "a size", least=1) for n in shape]
+    words = tensor(blocks)
+    if isinstance(words.op, Constant) and words.dtype == UINT8:
+        words = apply(Constant(as_words(words.op.value)), name=words.name)
+    require_type(words, (INT32,))
+    if (dtype := as_dtype(dtype)) not in FLOATS:
+        raise GraphError(f"the weights must be {spell(FLOATS)}, not {dtype}")
+    return reshape(apply(Decode(format, math.prod(shape[:-1]), math.prod(shape[-1:]), dtype), words), shape)

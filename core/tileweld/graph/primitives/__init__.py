@@ -6,6 +6,7 @@ from tileweld.graph.primitives.custom import Custom
 from tileweld.graph.primitives.elementwise import Bitcast, Cast, Elementwise
 from tileweld.graph.primitives.lengths import Append, Iota, WideIota
 from tileweld.graph.primitives.orders import Locate, Merge, Scan
+from tileweld.graph.primitives.packed import Decode, Packed, Unpack
 from tileweld.graph.primitives.recurrence import Recurrence
 from tileweld.graph.primitives.roots import (
     Contraction,
@@ -27,7 +28,6 @@ from tileweld.graph.primitives.views import (
     Require,
     Reshape,
     Slice,
-    Unpack,
 )
 
 __all__ = [
@@ -42,6 +42,7 @@ __all__ = [
     "Contraction",
     "Conv2d",
     "Custom",
+    "Decode",
     "Elementwise",
     "Gather",
     "Input",
@@ -50,6 +51,7 @@ __all__ = [
     "Materialize",
     "Matmul",
     "Merge",
+    "Packed",
     "Pad",
     "Permute",
     "Pool",

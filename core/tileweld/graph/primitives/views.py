@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tileweld.dtypes import INDICES, INT32
+from tileweld.dtypes import INDICES
 from tileweld.errors import GraphError, InputError
 from tileweld.graph.primitives.rules import broadcasts, common_type, require_type
 from tileweld.graph.sizes import is_at_most, is_exactly, is_fixed
@@ -174,38 +174,6 @@ class Materialize:
 
     def reference(self, *inputs: Array) -> Array:
         return inputs[0]
-
-
-@dataclass(frozen=True)
-class Unpack:
-    """Block-quantized weights as a float matrix: (code - zero) · scale. Folding leaves it alone, so they stay packed.
-
-    It takes int32 words, whose unsigned codes run along each row from the lowest bits up, and then the scales and the
-    zeros, each with a column for every `block` codes.
-    """
-
-    bits: int
-    block: int
-    columns: int
-
-    KEY = "Unpack({bits}, {block}, {columns})"
-
-    def infer(self, *inputs: Tensor) -> tuple[Shape, np.dtype]:
-        words, scales, zeros = inputs
-        blocks = (words.shape[0], -(-self.columns // self.block))
-        if words.shape[1] * 32 < self.columns * self.bits or not scales.shape == zeros.shape == blocks:
-            raise GraphError(
-                f"{words}, {scales} and {zeros} don't hold rows of {self.columns} in blocks of {self.block}"
-            )
-        return (words.shape[0], self.columns), scales.dtype
-
-    def reference(self, *inputs: Array) -> Array:
-        words, scales, zeros = inputs
-        codes = (words[..., None] >> np.arange(0, 32, self.bits, dtype=INT32) & (1 << self.bits) - 1).reshape(
-            len(words), -1
-        )
-        blocks = np.arange(self.columns) // self.block
-        return (codes[:, : self.columns] - zeros[:, blocks]).astype(scales.dtype) * scales[:, blocks]
 
 
 @dataclass(frozen=True)

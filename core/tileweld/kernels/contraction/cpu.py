@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from tileweld.blueprint.capabilities import Capabilities
 from tileweld.dtypes import HALVES
+from tileweld.graph.primitives import Decode
 from tileweld.kernels.contraction.problem import GemmProblem
 from tileweld.kernels.schedule import ceil_div, ceil_power, dividing_power
 
@@ -16,6 +17,8 @@ def blocks(problem: GemmProblem, capabilities: Capabilities) -> Iterator[tuple[i
     """Rows, columns and the depth of a step: two vectors of columns by as many rows as the registers hold."""
     width = max(4, capabilities.vector_width)
     columns, heights = min(2 * width, ceil_power(problem.n)), (8, 4, 6, 2) if width == 16 else (4, 6, 2, 8)
+    if isinstance(packing := problem.rhs.packing, Decode) and problem.k % packing.block == 0:
+        yield min(4, problem.m), min(8, columns), packing.block  # A step then decodes its scale once.
     halves = any(dtype in HALVES for dtype in (problem.element, *problem.body.write_types))
     if halves:
         # Float16 that is converted element by element is a lot of code, and would take seconds to compile.

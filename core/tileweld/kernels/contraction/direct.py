@@ -67,6 +67,19 @@ def _taps(lhs: Matrix, stride: int) -> Iterator[borders.DepthRun]:
         yield borders.DepthRun(lhs, tap * inner, inner)
 
 
+def _add_block(k: Writer, totals: Tile, left: Tile, factors: Tile) -> Tile:
+    """`factors` has packed weights' levels by depth, then their scales and any offsets. Those multiply whole sums."""
+    count = len(left[0])
+    levels, (scales, *offsets) = factors[:count], factors[count:]
+    sums: Tile = [[k.constant(0, "f32", scale.lanes) for scale in scales] for _ in left]
+    for a, b in zip(zip(*left, strict=True), levels, strict=True):
+        sums = add_outer_product(sums, a, b, k.fma)
+    totals = [[*map(k.fma, new, scales, old)] for new, old in zip(sums, totals, strict=True)]
+    if offsets:
+        totals = add_outer_product(totals, [sum(line[1:], line[0]) for line in left], offsets[0], k.fma)
+    return totals
+
+
 def _write_section(
     tensors: Tensors,
     problems: Sequence[GemmProblem],
@@ -90,6 +103,7 @@ def _write_section(
         batch, row, column = unravel(number, (problem.batch, down, across))
     row, column = row * rows, column * columns
     lhs, own_rows = Matrix(tensors, problem.lhs, batch), [row + at for at in range(rows)]
+    rights = [Matrix.of(tensors, each.rhs, batch) for each in problems]
     if memory is None:
         runs = borders.runs(lhs, own_rows, step, capabilities) or _taps(lhs, step * slices)
         few_rows.find_statistics(tensors, step, k_slice, slices, stride)
@@ -118,23 +132,23 @@ def _write_section(
         return transposed([along_depth(rhs, column + at, depth) for at in range(columns)])
 
     def add_step(totals: Tile, left: Tile, depth: Index) -> Tile:
-        rights = [by_depth(Matrix(tensors, each.rhs, batch), depth) for each in problems]
-        for a, *b in zip(zip(*left, strict=True), *rights, strict=True):
+        for a, *b in zip(zip(*left, strict=True), *(by_depth(rhs, depth) for rhs in rights), strict=True):
             totals = add_outer_product(totals, a, [*chain(*b)], dot4(problem) if packed else k.fma)
         return totals
 
     def add_codes(totals: Tile, left: Tile, depth: Index) -> Tile:
-        """A step's weights share their scale, so it multiplies their sum."""
-        matrices = [Matrix(tensors, each.rhs, batch) for each in problems]
-        lines = [each.codes(column + at, depth, step) for each in matrices for at in range(columns)]
-        *codes, scales = transposed([[*codes, scale] for codes, scale in lines])
-        sums: Tile = [[zero] * len(scales) for _ in left]
-        for a, b in zip(zip(*left, strict=True), codes, strict=True):
-            sums = add_outer_product(sums, a, b, k.fma)
-        return [[*map(k.fma, new, scales, old)] for new, old in zip(sums, totals, strict=True)]
+        for at in range(0, step, shared):
+            parts, count = [], columns // lanes
+            for number, rhs in enumerate(rights):
+                own = [line[number * count : (number + 1) * count] for line in totals]
+                factors = transposed([rhs.codes(column + each, depth + at, shared) for each in range(columns)])
+                parts.append(_add_block(k, own, [line[at : at + shared] for line in left], factors))
+            totals = [[*chain(*lines)] for lines in zip(*parts, strict=True)]
+        return totals
 
-    in_blocks = all(each.rhs.packing and math.gcd(each.rhs.packing.block, each.k) % step == 0 for each in problems)
-    add = add_codes if in_blocks and step % 8 == 0 else add_step
+    #: So many weights of a step share their scale.
+    shared = math.gcd(step, *(math.gcd(x.rhs.packing.block, x.k) if x.rhs.packing else 1 for x in problems))
+    add = add_codes if shared % 8 == 0 else add_step
     zero = k.constant(0, register_type(problem.root.dtype), lanes)
     accumulator = Accumulator(k, rows, len(problems) * columns // lanes, zero)
     for run in runs:

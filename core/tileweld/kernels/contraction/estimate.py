@@ -62,7 +62,7 @@ class Estimator:
         self.lhs_loads, self.rhs_loads = self._loads(problem.lhs), self._loads(problem.rhs)
         total: float = typical(problem.lhs.step.size) * self.size
         total += sum(
-            typical(each.rhs.step.size) * self.size + typical(each.root.size) * self.moved for each in problems
+            typical(each.rhs.operand.size) * self.size + typical(each.root.size) * self.moved for each in problems
         )
         self.memory_bytes = total / capabilities.compute_units
 

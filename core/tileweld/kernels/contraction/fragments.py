@@ -175,7 +175,7 @@ def _write_tile(
     lhs = _ChunkPanel(Matrix(tensors, problem.lhs, batch), memory, 0, first_row, rows, schedule)
     direct = finishes_in_registers(problem, schedule, capabilities)
     spread = direct and not is_transposed(problem.rhs)
-    rhs = _ChunkPanel(Matrix(tensors, problem.rhs, batch), memory, lhs.end, first_column, columns, schedule, spread)
+    rhs = _ChunkPanel(Matrix.of(tensors, problem.rhs, batch), memory, lhs.end, first_column, columns, schedule, spread)
 
     k_slice, y, x = unravel(k.local_id // k.subgroup_size, (slices, rows // height, columns // width))
     lhs_type, rhs_type, total_type = (ir.Fragment(shape, role) for role in ("lhs", "rhs", "accumulator"))

@@ -14,6 +14,7 @@ from tileweld.graph.sizes import at_most, common_factor
 from tileweld.kernels.contraction.problem import GemmProblem, Side
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
 from tileweld.kernels.operand import Address, address, fill_word, masked_address, read, sample
+from tileweld.kernels.place import Place
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
 
 #: A load that has been started. Calling it finishes the value; until then nothing waits for memory.
@@ -26,7 +27,15 @@ class Matrix:
 
     tensors: Tensors
     side: Side
+    #: For experts, the one that the batch has chosen.
     batch: Index
+
+    @staticmethod
+    def of(tensors: Tensors, side: Side, batch: Index) -> Matrix:
+        if side.choices is not None:
+            place = Place(side.choices.shape, side.in_operand(batch))
+            batch = Evaluator(tensors, 1).index(side.choices, place, side.batches)
+        return Matrix(tensors, side, batch)
 
     def _spots(self, line: Index, depth: Index, lanes: int, across: bool) -> Iterator[tuple[Index, Index, int]]:
         """Cuts a vector into shorter ones that each lie wholly inside or outside, and clamps their lines."""
@@ -66,15 +75,15 @@ class Matrix:
         parts = (self._values(*spot).widen(spot[2]) for spot in self._spots(line, depth, lanes, across))
         return vector([lane for part in parts for lane in part.split()])
 
-    def codes(self, line: Index, depth: Index, count: int) -> tuple[list[Expr], Expr]:
-        """Packed weights from within one block, before the scale that they share. Past the depth they aren't zeros."""
-        k, side, codes = self.tensors.k, self.side, []
+    def codes(self, line: Index, depth: Index, count: int) -> list[Expr]:
+        """The levels of packed weights in one block, their scale, and any offset. Past the depth they aren't zeros."""
+        k, side, levels = self.tensors.k, self.side, []
         line, depth, lanes = k.clamp(line, side.lines), k.clamp(depth // count, side.depth // count) * count, 4
         for at in range(0, count, lanes):
             source = side.source(self.batch, line, depth + at + Index.lane(lanes))
-            some, scale = Evaluator(self.tensors, lanes).unpacked(*source)
-            codes += some.split()
-        return codes, scale.split()[0]
+            level, *shared = Evaluator(self.tensors, lanes).factors(*source)
+            levels += level.split()
+        return levels + [each.split()[0] for each in shared if each is not None]
 
     def address(self, line: Index, depth: Index, lanes: int, across: bool) -> Address:
         """Where a vector of an operand that `is_copyable` lies."""
@@ -102,7 +111,7 @@ class Matrix:
         addresses = self._addresses(line, depth, words * per_word, across, per_word) if as_stored else None
         if addresses is None:
             values = self.start_values(line, depth, words * per_word, across)
-            return lambda: pack(k, self.tensors.watched(side.step, values()), element)
+            return lambda: pack(k, self.tensors.watched(side.operand, values()), element)
         loaded = [(at.valid, at.sampler.raw(at.number, at.lanes)) for at in addresses]
         fill = fill_word(side.fill, element)
         return lambda: vector([word for valid, raw in loaded for word in k.select(valid, raw, fill).split()])

@@ -14,7 +14,8 @@ from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.index import Index, ravel, unravel
 from tileweld.dtypes import FLOAT16, FLOAT32
 from tileweld.fusion.body import Body, BodyStep, Parameter
-from tileweld.graph.primitives import Conv2d, Matmul, SplitKMatmul, Unpack
+from tileweld.fusion.reach import chooses_experts
+from tileweld.graph.primitives import Conv2d, Matmul, Packed, SplitKMatmul
 from tileweld.graph.sizes import typical
 from tileweld.graph.tensor import Shape
 from tileweld.kernels.layout import Blocked
@@ -51,7 +52,12 @@ class Side:
     """One operand: a matrix for each batch, of `lines` by `depth`."""
 
     def __init__(self, problem: GemmProblem, step: BodyStep, is_lhs: bool, layout: Blocked | None = None) -> None:
-        self.problem, self.step, self.is_lhs, self.layout = problem, step, is_lhs, layout
+        self.problem, self.operand, self.is_lhs, self.layout = problem, step, is_lhs, layout
+        is_chosen = not is_lhs and chooses_experts(step)
+        #: Experts are read where they lie. `step` is then all of them, and `choices` has the one for each batch.
+        self.step: BodyStep = step.inputs[0] if is_chosen else step
+        self.choices: BodyStep | None = step.inputs[1] if is_chosen else None
+        self.batches = problem.batch if self.choices is None else self.step.shape[0]
         self.lines, self.depth = layout.padded if layout else (problem.m if is_lhs else problem.n, problem.k)
         op = problem.op
         self.depth = problem.k if isinstance(op, SplitKMatmul) else self.depth
@@ -62,10 +68,12 @@ class Side:
         self.line_run = 1 if self.is_image else dividing_power(self.lines, 16)
 
     def matrix(self, batch: Index) -> Index:
-        """Which of the operand's own matrices a batch uses."""
-        if isinstance(self.problem.op, Conv2d):
-            return batch
-        own, shape = self.step.shape[:-2], self.problem.batch_shape
+        """Which of `step`'s matrices a batch uses."""
+        return batch if isinstance(self.problem.op, Conv2d) or self.choices is not None else self.in_operand(batch)
+
+    def in_operand(self, batch: Index) -> Index:
+        """The operand's own batch axes may broadcast."""
+        own, shape = self.operand.shape[:-2], self.problem.batch_shape
         if not shape:
             return Index()
         return ravel([at if n != 1 else Index() for at, n in zip(unravel(batch, shape), own, strict=True)], own)
@@ -102,7 +110,7 @@ class Side:
     def _positions(self, contiguous_axis: ContiguousAxis, lanes: int) -> list[Index]:
         """Where a vector that runs along the given axis is read from."""
         sizes = (
-            self.problem.batch,
+            self.batches,
             *(n // lanes if contiguous_axis == g else n for n, g in ((self.lines, "line"), (self.depth, "depth"))),
         )
         batch, line, depth = any_indices(*sizes)
@@ -125,14 +133,14 @@ class Side:
         return "line" if self._has_vectors("line", min(2, self.line_run)) else None
 
     @cached_property
-    def packing(self) -> Unpack | None:
+    def packing(self) -> Packed | None:
         """How it is packed, if that is along its depth."""
         if self.layout or not isinstance(self.problem.op, Matmul):
             return None
-        batch, line, depth = any_indices(self.problem.batch, self.lines, self.depth)
+        batch, line, depth = any_indices(self.batches, self.lines, self.depth)
         step, place = self.source(batch, line, depth)
         along = step.shape[1:] == (self.depth,) and place.coordinates[1] == depth
-        return step.op if along and isinstance(step.op, Unpack) else None
+        return step.op if along and isinstance(step.op, Packed) else None
 
     @cached_property
     def stored_type(self) -> np.dtype | None:

@@ -97,7 +97,7 @@ def _write_tile(
     k, (rows, columns, step), (height, width), slices = tensors.k, schedule.tile, schedule.block, schedule.slices
     batch, first_row, first_column = tile_at(problem, number, rows, columns)
     lhs = _CellPanel(Matrix(tensors, problem.lhs, batch), memory, 0, first_row, rows, cell, schedule)
-    rhs = _CellPanel(Matrix(tensors, problem.rhs, batch), memory, lhs.end, first_column, columns, cell, schedule)
+    rhs = _CellPanel(Matrix.of(tensors, problem.rhs, batch), memory, lhs.end, first_column, columns, cell, schedule)
 
     # A block is quads of rows and of columns, spread over the tile so that neighbours read neighbouring vectors.
     # Thirty-two invocations cover 4 × 8 quads, for which they read the fewest distinct cells.

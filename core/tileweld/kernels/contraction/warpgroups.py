@@ -63,7 +63,7 @@ class _Product:
         return number % self.schedule.stages * ((self.rows + self.columns) * LINE)
 
     def _copy_side(self, side: Side, batch: Index, first: Index, lines: int, step: Index, base: Index) -> None:
-        k, matrix, per_chunk = self.k, Matrix(self.tensors, side, batch), self.step // LINE
+        k, matrix, per_chunk = self.k, Matrix.of(self.tensors, side, batch), self.step // LINE
         transposed = is_transposed(side)
         for piece, exists in shares(k, lines * LINE):
             line, chunk = piece // LINE, piece % LINE

@@ -13,6 +13,7 @@ from tileweld.frontends.onnx.converters import (  # noqa: F401
     random,
     recurrent,
     reductions,
+    runtime_experts,
     runtime_layers,
     runtime_quantized,
     sampling,
