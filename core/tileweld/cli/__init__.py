@@ -18,6 +18,7 @@ from tileweld.errors import TileweldError
 COMMANDS = {
     "devices": "List the devices of every backend.",
     "doctor": "Check each backend, and print the fix for what is missing.",
+    "chat": "Chat with a language model.",
     "run": "Run an ONNX model on tensor files.",
     "explain": "Show a model's fused groups and their kernels.",
     "bench": "Time a model, kernel by kernel.",

@@ -14,6 +14,9 @@ MODES = ("rapid", "normal", "exhaustive")
 
 backend = click.option("--backend", metavar="NAME", help="A backend, or auto. Default: TILEWELD_BACKEND, or auto.")
 device = click.option("--device", metavar="DEVICE", help="An index or part of a name. Default: TILEWELD_DEVICE.")
+precision = click.option(
+    "--precision", type=click.Choice(("float32", "float16")), help="How float32 tensors are stored."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 tune = click.option(
     "--tune",
@@ -37,7 +40,7 @@ _MODEL = (
     ),
     backend,
     device,
-    click.option("--precision", type=click.Choice(("float32", "float16")), help="How float32 tensors are stored."),
+    precision,
     click.option("--no-fuse", is_flag=True, help="Use one kernel for each operator."),
     as_json,
 )

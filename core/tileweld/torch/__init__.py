@@ -1,7 +1,9 @@
 """Importing this gives PyTorch the device "tileweld". It becomes the process's accelerator, so nothing else does."""
 
+import os
 import sys
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -12,7 +14,7 @@ from tileweld.runtime import Device
 from tileweld.runtime.selection import select
 from tileweld.torch.settings import NAME, lock, settings
 
-__all__ = ["configure"]
+__all__ = ["configure", "load_gguf", "quantize"]
 
 if (_taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
     raise ImportError(f"PyTorch has room for one device from outside, and {_taken!r} has taken it")
@@ -34,11 +36,26 @@ from tileweld.torch import (  # noqa: E402, F401
     solvers,
     storage,
 )
+from tileweld.torch.quantizing import quantize  # noqa: E402
 
 vars(_functions).update({name: x for name, x in vars(module).items() if not name.startswith("__")})
 registration.register()
 patches.apply()
 libraries.teach()
+
+
+def load_gguf(path: str | os.PathLike[str], dtype: torch.dtype = torch.float32) -> Any:
+    """A model of `transformers` on the device, whose weights stay packed as the file has them.
+
+    Args:
+        path: A GGUF file, or any part of a split one.
+        dtype: The type that it computes in, and that its unpacked weights have.
+    """
+    try:
+        from tileweld.torch import gguf
+    except ImportError as error:
+        raise TileweldError(f'load_gguf needs the extra "chat": pip install ".[chat]". {error}') from None
+    return gguf.load(path, dtype)
 
 
 def configure(

@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from tileweld.dtypes import INT32
+from tileweld.frontends.common.source import TensorInfo
 from tileweld.frontends.torch.arrays import type_of
 from tileweld.frontends.torch.parts import Part
 from tileweld.frontends.torch.routine import Routine
-from tileweld.frontends.torch.steps import Ref, Step
+from tileweld.frontends.torch.steps import Ref, Step, converts
+from tileweld.graph import ops
 from tileweld.model.dims import history_of
 from tileweld.model.variants import Call, Variants
 from tileweld.torch import copies, failures
@@ -25,7 +28,11 @@ from tileweld.torch.storage import Layout, Value, cell_of, layout_of, new_tensor
 from tileweld.torch.views import inverse, memory_order
 
 Order = tuple[int, ...]
+#: How the device holds a tensor: the order of its axes, and its layout if that has a block format.
+Held = tuple[Order, Layout | None]
 _dense_copy = kernel_of(torch.ops.aten._to_copy.default)
+_DECODE = "decode_blocks.python"
+converts(_DECODE)(lambda step, *args: ops.decode_blocks(*args))
 
 
 class DeviceRunner:
@@ -38,17 +45,16 @@ class DeviceRunner:
         self._numbers = [(info.name, at) for at, info in enumerate(part.numbers, len(part.tensors))]
         filters = {step.args[1].name for step in part.steps if step.kind == "convolution" and not step.args[6]}
         self._filters = [at for at, name in enumerate(self._names) if name in filters]
-        #: By the order in which each tensor's axes lie.
-        self._variants: dict[tuple[Order, ...], tuple[Routine, Variants]] = {}
+        self._variants: dict[tuple[Held, ...], tuple[Routine, Variants]] = {}
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         with lock:
             while self._filters:
                 pack_filters(args[self._filters.pop()])
-            orders, values = zip(*map(_as_an_array, args[: len(self._names)]), strict=True) if self._names else ((), ())
+            held, values = zip(*map(_as_an_array, args[: len(self._names)]), strict=True) if self._names else ((), ())
             record.flush()
-            if (found := self._variants.get(orders)) is None:
-                found = self._variants[orders] = self._new_variants(orders)
+            if (found := self._variants.get(held)) is None:
+                found = self._variants[held] = self._new_variants(held)
             for value in values:
                 if value.error:
                     failures.raise_if_failed(value)
@@ -66,19 +72,23 @@ class DeviceRunner:
             failures.note([*made.values()], dict(enumerate((*values, *results))), spread, {})
             return tensors
 
-    def _new_variants(self, orders: Sequence[Order]) -> tuple[Routine, Variants]:
-        """A step takes the place of each tensor that lies in another order, under its name."""
-        part, dims, permutes = self._part, dict(self._part.dims), []
-        for name, order in zip(self._names, orders, strict=True):
+    def _new_variants(self, held: Sequence[Held]) -> tuple[Routine, Variants]:
+        """A step takes the place of each tensor that is packed, or lies in another order, under its name."""
+        part, dims, views = self._part, dict(self._part.dims), []
+        inputs = {info.name: info for info in (*part.tensors, *part.numbers)}
+        for name, (order, packed) in zip(self._names, held, strict=True):
+            dims[name] = tuple(dims[name][axis] for axis in order)
+            if packed:
+                views.append(Step(name, _DECODE, (Ref(name), packed.format, packed.shape, inputs[name].dtype), {}))
+                inputs[name], dims[name] = TensorInfo(name, INT32, packed.packed_shape), packed.packed_shape
             if [*order] != sorted(order):
-                dims[name] = tuple(dims[name][axis] for axis in order)
-                permutes.append(Step(name, "permute.default", (Ref(name), inverse(order)), {}))
+                views.append(Step(name, "permute.default", (Ref(name), inverse(order)), {}))
         routine = Routine(
-            inputs={info.name: info for info in (*part.tensors, *part.numbers)},
+            inputs=inputs,
             by_value=[info.name for info in part.numbers],
             dims=dims,
             weights={},
-            steps=[*permutes, *part.steps],
+            steps=[*views, *part.steps],
             outputs={info.name: info for info in part.outputs},
             resident=True,
         )
@@ -107,14 +117,16 @@ def _order(layout: Layout, dtype: torch.dtype, shape: Sequence[int], strides: Se
     return order if layout.packing is None else tuple(order[at] for at in layout.packing)
 
 
-def _as_an_array(x: torch.Tensor) -> tuple[Order, Value]:
+def _as_an_array(x: torch.Tensor) -> tuple[Held, Value]:
     value, shape = cell_of(x).value, x.shape
     if 0 in shape:
-        return tuple(range(x.ndim)), Value(value.layout, np.empty(shape, type_of(x.dtype)))
+        return (tuple(range(x.ndim)), None), Value(value.layout, np.empty(shape, type_of(x.dtype)))
     order = _order(value.layout, x.dtype, shape, x.stride())
     if order is not None and (value.data is not None or value.slot is not None):
-        return order, value
+        return (order, value.layout if value.layout.format else None), value
     copy = _dense_copy(x)
-    if copies.is_whole(x):  # It is another shape of the same bytes, as a loaded weight is. Once will do.
+    if (
+        copies.is_whole(x) and not value.layout.format
+    ):  # It is another shape of the same bytes, as a loaded weight is. Once will do.
         cell_of(x).value = cell_of(copy).value
     return _as_an_array(copy)

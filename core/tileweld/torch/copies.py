@@ -12,7 +12,18 @@ from tileweld.torch import host
 from tileweld.torch.recipes import Recipe, Result, Strided, on_meta, recipe_to_write
 from tileweld.torch.record import record
 from tileweld.torch.settings import NAME
-from tileweld.torch.storage import CPU, Cell, Value, cell_of, check_fits, is_ours, layout_of, new_storage, new_tensor
+from tileweld.torch.storage import (
+    CPU,
+    DECODED,
+    Cell,
+    Value,
+    cell_of,
+    check_fits,
+    is_ours,
+    layout_of,
+    new_storage,
+    new_tensor,
+)
 from tileweld.torch.views import memory_order
 
 aten = torch.ops.aten
@@ -212,6 +223,11 @@ def moved(x: Tensor, **options: Any) -> Tensor | None:
             else torch.empty_like(x, device="meta", memory_format=order).stride()
         )
         return new_tensor(cell_of(x).value, x.nbytes, dtype, x.shape, strides)
+    value = cell_of(x).value
+    stays_packed = value.layout.format and dtype in DECODED and x.dtype == value.layout.dtype and not x.is_neg()
+    if stays_packed and is_in_order and is_whole(x):
+        layout = layout_of(dtype, value.layout.shape, format=value.layout.format)
+        return new_tensor(Value(layout, value.data), layout.nbytes, dtype, x.shape, x.stride())
     if x.is_conj() or x.is_neg():
         return copy_(torch.empty_like(x, dtype=dtype, memory_format=order), x)
     return None

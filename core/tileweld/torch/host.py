@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch._ops import OpOverload
 
-from tileweld.dtypes import carrier
+from tileweld.dtypes import FLOAT32, carrier
 from tileweld.errors import DeviceError, LimitError
 from tileweld.frontends.torch.arrays import to_array, type_of
+from tileweld.graph.primitives import Decode
+from tileweld.graph.tensor import Array
 from tileweld.torch import failures, structures
 from tileweld.torch.programs import hold
 from tileweld.torch.recipes import Recipe, Strided, mapped
@@ -27,7 +29,11 @@ def uploaded(x: torch.Tensor, layout: Layout) -> Value:
     x = torch.view_as_real(x) if x.is_complex() else x
     if layout.is_on_host:
         return Value(layout, x.detach().clone(memory_format=torch.contiguous_format).view(-1))
-    array = to_array(x.detach().contiguous()).reshape(layout.shape)
+    return put(to_array(x.detach().contiguous()).reshape(layout.shape), layout)
+
+
+def put(array: Array, layout: Layout) -> Value:
+    """The array is as the device holds that layout."""
     for is_last in (False, True):
         try:
             resident = settings.device._put(array, array.dtype, carrier(array.dtype))
@@ -51,6 +57,9 @@ def downloaded(value: Value) -> torch.Tensor:
         return torch.zeros(math.prod(layout.shape), dtype=layout.dtype, device="cpu")
     if isinstance(data, torch.Tensor):
         return data
+    if layout.format:
+        decode = Decode(layout.format, 1, math.prod(layout.shape), FLOAT32)
+        return torch.from_numpy(decode.reference(data).ravel()).to(layout.dtype)
     data = data if layout.packing is None else data.transpose(inverse(layout.packing))
     return torch.from_numpy(data.ravel().view(np.uint8)).view(layout.dtype)
 
@@ -68,7 +77,9 @@ def retyped(value: Value, dtype: torch.dtype) -> Value:
     layout, old, new = layout_of(dtype, [value.layout.nbytes // dtype.itemsize]), value.data, type_of(dtype)
     if old is None and value.error is None:
         return Value(layout)
-    is_dense = hasattr(old, "_block") and old._capacity == old.shape and value.layout.packing is None
+    is_dense = (
+        hasattr(old, "_block") and old._capacity == old.shape and not (value.layout.packing or value.layout.format)
+    )
     if is_dense and new is not None and carrier(new) == new and old._stored == old.dtype:
         failures.settle()
         failures.raise_if_failed(value)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch._ops import OpOverload
 
-from tileweld.dtypes import INT64, carrier
+from tileweld.dtypes import INT32, INT64, carrier
 from tileweld.errors import GraphError, TileweldError
 from tileweld.frontends.torch.arrays import type_of
 from tileweld.frontends.torch.converters.elementwise import COMPARISONS
@@ -68,14 +68,19 @@ class Strided(NamedTuple):
 
 
 class Operand(NamedTuple):
+    #: As the device holds it.
     dtype: np.dtype
     #: None for a tensor with no elements, which reads no value. Its numbers are its shape.
     view: View | None
     #: That of its value, or else its own. One view may fit values of several ranks, but one compiled graph doesn't.
     rank: int
     packing: tuple[int, ...] | None = None
+    #: For a block format, what `decode_blocks` takes after the words.
+    blocks: tuple[str, Shape, np.dtype] | None = None
 
     def unpacked(self, value: Tensor) -> Tensor:
+        if self.blocks:
+            return ops.decode_blocks(value, *self.blocks)
         return value if self.packing is None else views.permuted(value, views.inverse(self.packing))
 
     def read(self, values: Iterator[Tensor], sizes: Iterator[Any]) -> Tensor:
@@ -195,6 +200,8 @@ def _operand(x: torch.Tensor) -> tuple[Operand, list[int]]:
         return Operand(dtype, None, x.ndim), [*x.shape]
     (strided := Strided.of(x)).check_within(layout)
     view, sizes = view_of(layout.shape, *strided[1:])
+    if layout.format:
+        return Operand(INT32, view, len(layout.shape), blocks=(layout.format, layout.shape, dtype)), sizes
     return Operand(dtype, view, len(layout.shape), layout.packing), sizes
 
 
@@ -243,7 +250,8 @@ def recipe_to_write(target: torch.Tensor, source: torch.Tensor) -> Recipe:
     (written, own), (read, sizes) = _operand(target), _operand(source)
     layouts = [cell_of(x).value.layout for x in (target, source)]
     layout, sizes = layout_of(layouts[0].dtype, layouts[0].shape), sizes + own
-    step = Step("", "copy.default", (), {}, (written.dtype,), written.dtype)
+    dtype = written.blocks[2] if written.blocks else written.dtype
+    step = Step("", "copy.default", (), {}, (dtype,), dtype)
     results = (Result(layout, layout.nbytes, layout.dtype, (), ()),)
     form, _ = _tried(Form(step, (written, read), ((),), (2, len(sizes), 0), writes=True), layouts, sizes, (), results)
     return Recipe(
@@ -271,7 +279,8 @@ def _tried(
     shapes = [each.layout.shape for each in results if each.nbytes]
     try:
         with acting_as(Origin(form.step.kind, Scope()), "\0"):
-            ports = [(layout.packed_shape, carrier(type_of(layout.dtype))) for layout in layouts]  # type: ignore
+            held = (carrier(operand.dtype) for operand in form.operands if operand.view is not None)
+            ports = [(layout.packed_shape, dtype) for layout, dtype in zip(layouts, held, strict=True)]
             values = [apply(Input(str(at), *port)) for at, port in enumerate(ports)]
             used = [not at for at in range(len(shapes))]
             first = form.apply("", values, sizes, [*map(scalar_of, scalars)], used)[:1] if shapes else []

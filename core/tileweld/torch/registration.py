@@ -26,6 +26,8 @@ _VIEWS = (
 )
 #: They have converters, but PyTorch spells them out with no need to read their operand.
 _LEFT_TO_PYTORCH = ("_unsafe_view", "copy", "fill", "full_like", "empty_permuted", "sym_size", "sym_numel")
+#: Python's own functions, and the operators of a library that may never be imported.
+_NOT_REGISTERED = (".python", ".transformers")
 _libraries: dict[str, torch.library.Library] = {}
 
 
@@ -92,7 +94,9 @@ def _taken_whole() -> set[OpOverload]:
         for name in names
         if has_kernel(f"aten::{name}", "CompositeExplicitAutogradNonFunctional") and has_kernel(f"aten::{name}", "CPU")
     }
-    converted = (name for name in CONVERTERS if not name.endswith(".python") and not name.startswith(_LEFT_TO_PYTORCH))
+    converted = (
+        name for name in CONVERTERS if not (name.endswith(_NOT_REGISTERED) or name.startswith(_LEFT_TO_PYTORCH))
+    )
     ops = {*map(overload, (*structured, *converted)), *COMPOSITIONS, *SPELLINGS, *COMPLEX, *DECOMPOSED}
     ops |= {aten.mode.values, aten.cummax.out, aten.cummin.out}  # PyTorch's own don't come by way of their twins.
     return {op for op in ops if not op.is_view and not has_kernel(op.name(), "CompositeImplicitAutograd")}

@@ -12,11 +12,14 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from tileweld.block_formats import FORMATS
 from tileweld.frontends.torch.arrays import type_of
 from tileweld.graph.tensor import MAX_RANK, Shape
 from tileweld.torch.settings import NAME, OutOfMemory, settings
 
 DEVICE = torch.device(NAME, 0)
+#: The types that a block format decodes to.
+DECODED = (torch.float32, torch.float16, torch.bfloat16)
 #: PyTorch's kernels for views only do arithmetic on strides, so those for the CPU serve.
 CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
@@ -29,6 +32,8 @@ class Layout:
     shape: Shape
     #: If the device holds its axes in another order, that order.
     packing: tuple[int, ...] | None = None
+    #: If the device holds it in a block format, as a line of words, the name of that.
+    format: str = ""
 
     @functools.cached_property
     def nbytes(self) -> int:
@@ -36,6 +41,8 @@ class Layout:
 
     @property
     def packed_shape(self) -> Shape:
+        if self.format:
+            return (-(-FORMATS[self.format].nbytes_for(math.prod(self.shape)) // 4),)
         return self.shape if self.packing is None else tuple(self.shape[axis] for axis in self.packing)
 
     @property
@@ -51,11 +58,13 @@ def kernels_lack(dtype: torch.dtype) -> bool:
 _layouts: WeakValueDictionary[Any, Layout] = WeakValueDictionary()
 
 
-def layout_of(dtype: torch.dtype, shape: Sequence[int], packing: tuple[int, ...] | None = None) -> Layout:
+def layout_of(
+    dtype: torch.dtype, shape: Sequence[int], packing: tuple[int, ...] | None = None, format: str = ""
+) -> Layout:
     """A complex number's parts are one more axis."""
     if dtype.is_complex:
         dtype, shape = dtype.to_real(), (*shape, 2)
-    fields = dtype, tuple(shape) if len(shape) <= MAX_RANK else (math.prod(shape),), packing
+    fields = dtype, tuple(shape) if len(shape) <= MAX_RANK else (math.prod(shape),), packing, format
     return _layouts.get(fields) or _layouts.setdefault(fields, Layout(*fields))
 
 

@@ -2,6 +2,7 @@
 
 from tileweld.frontends.torch.converters import (  # noqa: F401
     elementwise,
+    experts,
     indexing,
     layers,
     recurrent,

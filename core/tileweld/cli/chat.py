@@ -1,0 +1,63 @@
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import click
+
+from tileweld.cli import options
+from tileweld.cli.output import counted, device_line, duration, note, printable
+from tileweld.errors import TileweldError
+
+
+@click.command("chat")
+@click.argument("model")
+@click.argument("prompt", required=False)
+@options.backend
+@options.device
+@options.precision
+@click.option("--bits", type=click.Choice(("4", "8")), help="Pack the weights as they load.")
+@click.option("--compile", "compiles", is_flag=True, help="Use torch.compile: a later start, and more tokens a second.")
+@click.option("--system", metavar="TEXT", help="A system prompt.")
+@click.option("--tokens", type=click.IntRange(1), help="The most in one answer. Default: the model's, or 1,024.")
+@click.option("--temperature", type=click.FloatRange(0), help="0 takes the likeliest token. Default: the model's.")
+@click.option("--seed", type=click.IntRange(0, 2**63 - 1), help="Makes sampling repeatable.")
+def command(
+    model: str,
+    prompt: str | None,
+    backend: str | None,
+    device: str | None,
+    precision: str | None,
+    bits: str | None,
+    compiles: bool,
+    **settings: Any,
+) -> None:
+    """Chats with a language model: a name on Hugging Face, a folder, a GGUF file, or OWNER/REPOSITORY/FILE.gguf.
+
+    Without a PROMPT, each line of input is a turn.
+    """
+    try:
+        from tileweld.torch import configure, conversation
+        from tileweld.torch.settings import settings as chosen
+    except ImportError as error:
+        raise TileweldError(f'This needs the extra "chat": pip install ".[chat]". {error}') from None
+    configure(backend, device, precision)
+    note(device_line(chosen.device))
+    chat = conversation.Conversation(*conversation.load(model, int(bits or 0), compiles), **settings)
+    for turn in [prompt] if prompt is not None else iter(_next_turn, None):
+        count, first, rate = chat.answer(turn, _show)
+        click.echo()
+        speed = f", and then {rate:.1f} tokens a second" if count > 1 else ""
+        note(f"{counted(count, 'token')}: the first after {duration(first)}{speed}")
+
+
+def _next_turn() -> str | None:
+    while True:
+        if sys.stdin.isatty():
+            click.echo("> ", nl=False, err=True)
+        if not (line := sys.stdin.readline()) or line.strip():
+            return line.strip() or None
+
+
+def _show(text: str) -> None:
+    click.echo("".join(c if c in "\n\t" else printable(c) for c in text), nl=False)

@@ -1,0 +1,107 @@
+"""A chat with a model of `transformers` on the device."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import jinja2
+import torch
+import transformers
+
+from tileweld.errors import InputError, ModelError
+from tileweld.torch import gguf
+from tileweld.torch.quantizing import quantize
+from tileweld.torch.settings import NAME
+
+_USUAL_TOKENS = 1024
+
+
+def load(name: str, bits: int, compiles: bool) -> tuple[Any, Any]:
+    """The model and its tokenizer. With `bits`, any weights that aren't packed yet become so."""
+    try:
+        if Path(name).is_file() or name.endswith(".gguf"):
+            path = _file(name)
+            model = gguf.load(path, torch.float32)
+            first = gguf.shards(path)[0]
+            tokenizer = transformers.AutoTokenizer.from_pretrained(first.parent, gguf_file=first.name)
+            tokenizer.clean_up_tokenization_spaces = False
+        else:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            options = {"dtype": "auto", "device_map": None if bits else NAME, "trust_remote_code": False}
+            model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ModelError(f"Can't load {name}: {cause}") from None
+    if not tokenizer.chat_template:
+        raise ModelError(f"{name} has no chat template. Choose a model that is tuned to follow instructions")
+    if bits:
+        quantize(model, bits)
+    if compiles:
+        model.forward = torch.compile(model.forward, backend=NAME)
+    return model, tokenizer
+
+
+def _file(name: str) -> Path:
+    """A name that isn't on this machine may be an owner's repository, and a file in that."""
+    path = Path(name)
+    if path.is_absolute() or len(path.parts) < 3 or Path(path.parts[0]).exists():
+        return path
+    repository, wanted = "/".join(path.parts[:2]), gguf.shards(Path(*path.parts[2:]))
+    first, *_ = (huggingface_hub.hf_hub_download(repository, each.as_posix()) for each in wanted)
+    return Path(first)
+
+
+class Conversation:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        system: str | None,
+        tokens: int | None,
+        temperature: float | None,
+        seed: int | None,
+    ) -> None:
+        """None leaves a setting to the model."""
+        self._model, self._tokenizer = model, tokenizer
+        self._messages = [{"role": "system", "content": system}] if system else []
+        self._tokens = tokens or model.generation_config.max_new_tokens or _USUAL_TOKENS
+        self._sampling: dict[str, Any] = {} if temperature is None else {"do_sample": temperature > 0}
+        self._sampling |= {"temperature": temperature} if temperature else {}
+        torch.seed() if seed is None else torch.manual_seed(seed)
+
+    def answer(self, text: str, show: Callable[[str], None]) -> tuple[int, float, float]:
+        """Gives the number of tokens, the seconds until the first, and the later ones' rate."""
+        self._messages.append({"role": "user", "content": text})
+        try:
+            prompt = self._tokenizer.apply_chat_template(
+                self._messages, add_generation_prompt=True, return_tensors="pt"
+            )
+        except jinja2.TemplateError as error:
+            raise InputError(f"The model's template refuses the conversation: {error}") from None
+        length = prompt["input_ids"].shape[1]
+        context = getattr(self._model.config.get_text_config(), "max_position_embeddings", length + self._tokens)
+        if length >= context:
+            raise InputError(f"The conversation has {length:,} tokens, which fills the model's context of {context:,}")
+        streamer, most = _Streamer(self._tokenizer, show), min(self._tokens, context - length)
+        made = self._model.generate(**prompt.to(NAME), **self._sampling, max_new_tokens=most, streamer=streamer)
+        answer = self._tokenizer.decode(made[0].cpu()[length:], skip_special_tokens=True)
+        self._messages.append({"role": "assistant", "content": answer})
+        start, first, *later = streamer.times
+        return 1 + len(later), first - start, len(later) / (later[-1] - first) if later else 0.0
+
+
+class _Streamer(transformers.TextStreamer):
+    def __init__(self, tokenizer: Any, show: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._show = show
+        #: When the prompt came, and then each token.
+        self.times: list[float] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+        super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self._show(text)
