@@ -8,7 +8,7 @@ from typing import Any
 from tileweld.torch import detection
 from tileweld.torch.patches import StandIn, replaces
 from tileweld.torch.settings import NAME
-from tileweld.torch.storage import DEVICE
+from tileweld.torch.storage import DEVICE, is_ours
 
 
 def _safetensors(module: Any) -> None:
@@ -34,12 +34,22 @@ def _diffusers(module: Any) -> None:
     getattr(module, "SUPPORTED_DEVICE_MAP", []).append(NAME)
 
 
+def _experts(module: Any) -> None:
+    """Indexing the experts copies nothing here, and takes fewer kernels than sorting a few tokens by expert."""
+
+    @replaces(module, "get_best_experts_implementation")
+    def best(original: Any, experts: Any, x: Any, choices: Any) -> str:
+        are_few = is_ours(x) and not x.requires_grad and choices.numel() <= experts.num_experts
+        return "batched_mm" if are_few else original(experts, x, choices)
+
+
 _LESSONS: dict[str, Callable[[Any], None]] = {
     "safetensors": _safetensors,
     "safetensors.torch": _safetensors,
     "kernels.layer.kernelize": _kernels,
     "kernels._internals.layer.kernelize": _kernels,
     "diffusers.pipelines.pipeline_utils": _diffusers,
+    "transformers.integrations.moe": _experts,
     "torchvision": lambda _: detection.register(),
 }
 
