@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from tileweld.cli import options
-from tileweld.cli.output import counted, device_line, duration, note, printable
+from tileweld.cli.output import counted, device_json, device_line, duration, note, printable, say_json
 from tileweld.errors import TileweldError
 
 
@@ -22,6 +22,7 @@ from tileweld.errors import TileweldError
 @click.option("--tokens", type=click.IntRange(1), help="The most in one answer. Default: the model's, or 1,024.")
 @click.option("--temperature", type=click.FloatRange(0), help="0 takes the likeliest token. Default: the model's.")
 @click.option("--seed", type=click.IntRange(0, 2**63 - 1), help="Makes sampling repeatable.")
+@options.as_json
 def command(
     model: str,
     prompt: str | None,
@@ -30,6 +31,7 @@ def command(
     precision: str | None,
     bits: str | None,
     compiles: bool,
+    as_json: bool,
     **settings: Any,
 ) -> None:
     """Chats with a language model: a name on Hugging Face, a folder, a GGUF file, or OWNER/REPOSITORY/FILE.gguf.
@@ -44,11 +46,15 @@ def command(
     configure(backend, device, precision)
     note(device_line(chosen.device))
     chat = conversation.Conversation(*conversation.load(model, int(bits or 0), compiles), **settings)
-    for turn in [prompt] if prompt is not None else iter(_next_turn, None):
-        count, first, rate = chat.answer(turn, _show)
+    turns = [prompt] if prompt is not None else iter(_next_turn, None)
+    if as_json:
+        answers = [chat.answer(turn, lambda _: None)._asdict() for turn in turns]
+        return say_json({"device": device_json(chosen.device), "answers": answers})
+    for turn in turns:
+        _, tokens, first, rate = chat.answer(turn, _show)
         click.echo()
-        speed = f", and then {rate:.1f} tokens a second" if count > 1 else ""
-        note(f"{counted(count, 'token')}: the first after {duration(first)}{speed}")
+        speed = f", and then {rate:.1f} tokens a second" if rate else ""
+        note(f"{counted(tokens, 'token')}: the first after {duration(first)}{speed}")
 
 
 def _next_turn() -> str | None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 import jinja2
@@ -53,6 +53,14 @@ def _file(name: str) -> Path:
     return Path(first)
 
 
+class Answer(NamedTuple):
+    text: str
+    tokens: int
+    seconds_to_first: float
+    #: Of those after the first.
+    tokens_per_second: float | None
+
+
 class Conversation:
     def __init__(
         self,
@@ -71,8 +79,7 @@ class Conversation:
         self._sampling |= {"temperature": temperature} if temperature else {}
         torch.seed() if seed is None else torch.manual_seed(seed)
 
-    def answer(self, text: str, show: Callable[[str], None]) -> tuple[int, float, float]:
-        """Gives the number of tokens, the seconds until the first, and the later ones' rate."""
+    def answer(self, text: str, show: Callable[[str], None]) -> Answer:
         self._messages.append({"role": "user", "content": text})
         try:
             prompt = self._tokenizer.apply_chat_template(
@@ -89,7 +96,7 @@ class Conversation:
         answer = self._tokenizer.decode(made[0].cpu()[length:], skip_special_tokens=True)
         self._messages.append({"role": "assistant", "content": answer})
         start, first, *later = streamer.times
-        return 1 + len(later), first - start, len(later) / (later[-1] - first) if later else 0.0
+        return Answer(answer, 1 + len(later), first - start, len(later) / (later[-1] - first) if later else None)
 
 
 class _Streamer(transformers.TextStreamer):
