@@ -50,6 +50,13 @@ def test_cuda_counts_from_the_fastest_unless_told_not_to():
     assert seen(mixed, CUDA_VISIBLE_DEVICES="0", CUDA_DEVICE_ORDER="PCI_BUS_ID") == "small"
 
 
+def test_a_guess_at_hips_numbers_never_hides_the_discrete_gpu():
+    laptop = [gpu("apu", AMD, 9, integrated=True), gpu("radeon", AMD, 3), CPU]
+    assert seen(laptop, HIP_VISIBLE_DEVICES="0") == "radeon cpu"
+    assert seen(laptop, HIP_VISIBLE_DEVICES="1") == "radeon apu cpu"
+    assert seen(laptop, HIP_VISIBLE_DEVICES="-1") == "cpu"
+
+
 def test_amd(tmp_path, monkeypatch):
     assert seen(AMDS, ROCR_VISIBLE_DEVICES="1") == seen(AMDS, CUDA_VISIBLE_DEVICES="1") == "b b2"
     assert seen(AMDS, ROCR_VISIBLE_DEVICES="2,0", HIP_VISIBLE_DEVICES="0", CUDA_VISIBLE_DEVICES="1") == "c"

@@ -1,7 +1,8 @@
 """Honours the variables by which a scheduler gives a process its GPUs. No Vulkan driver reads them."""
 
+import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -40,16 +41,24 @@ def visible(adapters: Sequence[G], environ: Mapping[str, str]) -> list[G]:
         own = [adapter for adapter in found if adapter.vendor == vendor]
         if not names or not own:
             continue
-        gpus = _numbered(own, environ)
-        for name in names:  # The second counts among those that the first leaves.
-            if (entries := _entries(name, environ[name])) is not None:
-                gpus = _chosen(gpus, entries)
-                applied.append(f"{name}={environ[name]!r}")
+        settings = {name: entries for name in names if (entries := _entries(name, environ[name])) is not None}
+        applied += [f"{name}={environ[name]!r}" for name in settings]
+        gpus = _picked(_numbered(own, environ), settings.values())
         at = found.index(own[0])
         found[at:] = [each for gpu in gpus for each in gpu] + [each for each in found[at:] if each.vendor != vendor]
     if not found:
         raise BackendUnavailable(f"Every Vulkan device is hidden by {' and '.join(applied)}", "Unset or correct that")
     return found
+
+
+def _picked(gpus: list[list[G]], settings: Collection[list[str]]) -> list[list[G]]:
+    """A second variable counts among those that the first leaves.
+
+    HIP numbers an integrated GPU first on some machines, and last on others. A discrete one stays if either picks it.
+    """
+    integrated_first = sorted(gpus, key=lambda gpu: not (gpu[0].integrated and gpu[0].vendor == AMD))
+    usual, other = (functools.reduce(_chosen, settings, each) for each in (gpus, integrated_first))
+    return [gpu for gpu in other if not gpu[0].integrated and gpu not in usual] + usual
 
 
 def _numbered(adapters: Sequence[G], environ: Mapping[str, str]) -> list[list[G]]:
