@@ -130,6 +130,7 @@ def cases() -> Iterator[Case]:
             ("ragged", (9, 77), (1,)),
             ("aligned", (13, 384), (1,)),
             ("image", (3, 9, 20), (1, 2)),
+            ("pieces", (2, 70, 240), (1, 2)),
         ):
             yield graph_case(f"operator/layer_norm/{name}/{dtype}", _layer_norm, shape, axes, dtype)
 

@@ -6,8 +6,9 @@ from typing import Any
 from tileweld.dtypes import BOOL, FLOAT32, INT32
 from tileweld.frontends.torch.steps import Step, converts
 from tileweld.graph import ops
-from tileweld.graph.ops.call import constant
+from tileweld.graph.ops.call import axes_of, constant
 from tileweld.graph.ops.elementwise import wide
+from tileweld.graph.ops.reductions import mean_and_squares
 from tileweld.graph.ops.scans import running
 from tileweld.graph.ops.shapes import positions, with_rank
 from tileweld.graph.tensor import Tensor
@@ -46,11 +47,12 @@ def _any(step: Step, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tenso
 
 @converts("var.correction var_mean.correction")
 def _variance(step: Step, x: Tensor, dim: Any, correction: float | None, keepdim: bool) -> Any:
-    axes, x = _axes(x, dim), wide(x)
+    axes = axes_of(x, _axes(x, dim))
     count = constant(math.prod(x.shape[axis] for axis in axes), FLOAT32) - (1 if correction is None else correction)
-    mean = ops.mean(x, axes, keepdims=True)
-    variance = ops.sum(ops.squared_difference(x, mean), axes, keepdim) / ops.relu(count)
-    return variance if step.kind == "var" else [variance, ops.reshape(mean, variance.shape)]
+    shape = [1 if at in axes else n for at, n in enumerate(x.shape) if keepdim or at not in axes]
+    mean, squares = (ops.reshape(each, shape) for each in mean_and_squares(x, axes))
+    variance = squares / ops.relu(count)
+    return variance if step.kind == "var" else [variance, mean]
 
 
 @converts("cumsum cumprod")
