@@ -14,10 +14,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import jobs, results, tables, workloads
+from benchmarks import against, jobs, results, tables, workloads
 from benchmarks.conductor import Conductor
 from benchmarks.context import Context, Settings
 from benchmarks.engines import BACKENDS, PEERS
+from tileweld.conformance.switches import SWITCHES
 
 _EPILOG = """The models need torch, torchvision, transformers and onnxscript. The other peers need ncnn and pnnx;
 onnxruntime and onnxruntime-ep-webgpu; and tinygrad.
@@ -39,6 +40,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--list", action="store_true", help="list the workloads, and stop")
     add("--backend", action="append", help=f"repeatable, or 'none' (default: {', '.join(BACKENDS)})")
     add("--device", help="an index or part of a name, for Tileweld's backends")
+    add("--switch", default="", metavar="NAME", help="hide capabilities of the device, as `tileweld conform` does")
+    add("--against", metavar="COMMIT", help="time that commit too, and fail on a row that has become a tenth slower")
     add("--peers", default=_DEFAULT_PEERS, help=f"'all', 'none', or some of {','.join(PEERS)} (default: %(default)s)")
     add(
         "--tune",
@@ -88,6 +91,14 @@ def _print(merged: results.Results, kernels: bool) -> None:
         print(line)
 
 
+def _shared(options: argparse.Namespace) -> list[str]:
+    """The arguments that another commit's run gets."""
+    values = {name: getattr(options, name) for name in ("device", "switch", "seconds", "limit", "jobs")}
+    values |= {"backend": ",".join(options.backend or BACKENDS)}
+    given = [f"--{name}={value}" for name, value in values.items() if value]
+    return [*given, *(f"-k{pattern}" for pattern in options.k), *["--tiny"] * options.tiny]
+
+
 def main(arguments: Sequence[str]) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
@@ -100,6 +111,8 @@ def main(arguments: Sequence[str]) -> int:
         parser.error(f"no peer is called {unknown[0]!r}. Choose from {', '.join(PEERS)}")
     if min(options.jobs, options.seconds, options.limit) <= 0:
         parser.error("--jobs, --seconds and --limit must be positive")
+    if unknown := [name for name in options.switch.split("+") if name and name not in SWITCHES]:
+        parser.error(f"no switch is called {unknown[0]!r}. Choose from {', '.join(SWITCHES)}")
     started = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
     run = results.Run(started, shlex.join(["./dev", "bench", *arguments]), _host(), options.tiny)
     try:
@@ -126,9 +139,15 @@ def main(arguments: Sequence[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="tileweld-bench-") as temporary:
         folder = (options.folder or Path(temporary)).resolve() / ("tiny" if options.tiny else "full")
         folder.mkdir(parents=True, exist_ok=True)
-        context = Context(
-            Settings(str(folder), options.tiny, options.seconds, options.limit, options.device, options.budget)
-        )
+        if options.against:
+            try:
+                against.unpack(options.against, other := Path(temporary, "other"))
+            except ValueError as error:
+                parser.error(str(error))
+            say(f"timing {options.against}")
+            before = against.rows_of(other, _shared(options))
+        timing = options.seconds, options.limit
+        context = Context(Settings(str(folder), options.tiny, *timing, options.device, options.budget, options.switch))
         conductor = Conductor(context, options.jobs, options.deadline, record, say)
         # Workers have sessions of their own, so a signal that ends this process wouldn't reach them.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -139,12 +158,17 @@ def main(arguments: Sequence[str]) -> int:
             conductor.stopped = True
 
     _print(results.Results([*earlier, run]), options.kernels)
+    has_regressed = False
+    if options.against:
+        changes = list(against.changes(before, run.rows))
+        print(against.table(options.against, changes).text() if changes else f"{options.against} timed none of these.")
+        has_regressed = not changes or any(each.is_slower for each in changes)
     good = sum(row.status == "ok" for row in run.rows)
     print(f"{'Stopped early. ' * conductor.stopped}{good} of {len(run.rows)} rows checked and timed", end=" ")
     print(f"in {time.monotonic() - start:.0f} s.")
     # A peer's fault costs only its rows.
     faults = [row for row in run.rows if row.status in ("wrong", "failed") and row.engine not in PEERS]
-    return 1 if faults or conductor.stopped or not good else 0
+    return 1 if faults or has_regressed or conductor.stopped or not good else 0
 
 
 if __name__ == "__main__":

@@ -41,6 +41,8 @@ class Settings:
     device: str | None = None
     #: For tuning one workload; None for the mode's own.
     budget: float | None = None
+    #: Names of `conformance.switches`, joined by `+`.
+    switch: str = ""
 
 
 class Unavailable(Exception):

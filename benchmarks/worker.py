@@ -41,6 +41,8 @@ def _stages(context: Context, name: str, tune: str, workload: Workload, fields: 
     engine = _engine(name, tune, workload.group == "cpu", context)
     fields |= {"device": engine.device, "version": engine.version, "cpu": engine.cpu}
     if isinstance(workload, Chain) or workload.group == "startup":
+        if context.settings.switch:
+            raise Unavailable("a new process takes no switch")
         yield from (None, None)
         measure = compiling.compile_time if isinstance(workload, Chain) else compiling.start_up
         fields["seconds"] = measure(context, engine.target, workload)

@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
 
-from benchmarks import conductor, jobs, results, tables, targets, timing, workloads  # noqa: E402
+from benchmarks import against, conductor, jobs, results, tables, targets, timing, workloads  # noqa: E402
 from benchmarks.checking import WrongResult, check, check_all  # noqa: E402
 from benchmarks.context import Context, Settings  # noqa: E402
 from benchmarks.results import Results, Row, Run  # noqa: E402
@@ -251,3 +251,33 @@ def test_another_format_is_refused(tmp_path):
     (path := tmp_path / "results.json").write_text(json.dumps({"format": results.FORMAT + 1, "runs": []}))
     with pytest.raises(ValueError, match="has format"):
         results.load(path)
+
+
+def test_a_switch_reaches_the_kernels(folder):
+    done, rows = bench(folder, "-k", "gemm-f32", "--backend", "opencl", "--peers", "none", "--switch", "gpu")
+    assert done.returncode == 0, done.stdout
+    row = rows["gemm-f32", "opencl", "off"]
+    assert row.device.endswith("switched to gpu") and row.kernels[0]["schedule"].startswith("tiled")
+
+
+def test_a_row_that_has_become_a_tenth_slower_is_found():
+    def rows(**seconds):
+        return [Row(name, "opencl", seconds={"device": time, "wall": 1.0}) for name, time in seconds.items()]
+
+    before = [*rows(chain=1.0, srgan=1.0), Row("overhead", "opencl", status="wrong")]
+    found = list(against.changes(before, rows(chain=1.09, srgan=1.11, overhead=9.0)))
+    assert [(each.workload, each.is_slower) for each in found] == [("chain", False), ("srgan", True)]
+    assert against.table("abc", found).text().count("SLOWER") == 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("commit", ["6e4ad75", "f5bba86"])
+def test_a_release_is_timed_side_by_side(folder, commit):
+    done, _ = bench(folder, "-k", "srgan", "--backend", "vulkan-direct", "--peers", "none", "--against", commit)
+    _, _, table = done.stdout.partition(f"== Against {commit}")
+    assert "srgan" in table and done.returncode == ("SLOWER" in table)
+
+
+def test_an_unknown_commit_is_named(folder):
+    done = python("benchmarks", "--tiny", "--against", "no-such-commit")
+    assert done.returncode == 2 and "can't read the commit 'no-such-commit'" in done.stderr

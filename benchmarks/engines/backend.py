@@ -14,6 +14,7 @@ from benchmarks.engines import Prepared
 from benchmarks.workloads import Network, Operator
 from tileweld import runtime
 from tileweld.compiler.tuning.search import Tuner
+from tileweld.conformance.switches import switched
 from tileweld.model.programs import program_of
 
 
@@ -52,6 +53,9 @@ class Engine:
     def __init__(self, device: tw.Device, tune: str, context: Context) -> None:
         self.target, self._tune, self._context = device, tune, context
         self.device, self.cpu = device.name, device.software
+        if switch := context.settings.switch:
+            self.target = device.with_capabilities(switched(device.capabilities, switch))
+            self.device += f", switched to {switch}"
         self.version = f"Tileweld {tw.__version__}, driver {device.driver.partition(' (')[0]}"
 
     def _compile(self, graph: tw.Graph, precision: str | None) -> tw.Program:
