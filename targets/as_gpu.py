@@ -10,6 +10,7 @@ from tileweld_opencl import devices, dialects, extensions
 
 _TERMS = {
     "f16": "(float)as_half(bits[at / 2 % {per_lane}]) * (float)as_half(columns[at / 2])",
+    "bf16": "as_float((uint)bits[at / 2 % {per_lane}] << 16) * as_float((uint)columns[at / 2] << 16)",
     "i8": "((char *)bits)[at % {bytes}] * ((char *)columns)[at]",
     "u8": "((uchar *)bits)[at % {bytes}] * ((uchar *)columns)[at]",
 }
@@ -18,7 +19,7 @@ _TERMS = {
 def _product(element: str, lanes: int) -> str:
     """As cl_intel_subgroup_matrix_multiply_accumulate defines it. `at` counts the bytes of a row of the lhs."""
     sign, share = "u" * (element == "u8"), "int" if lanes == 8 else "short"
-    total, depth = ("float", 16) if element == "f16" else ("int", 32)
+    total, depth = ("float", 16) if element.endswith("f16") else ("int", 32)
     return f"""#pragma OPENCL EXTENSION cl_khr_fp16 : enable
 #define intel_sub_group_{element}_{element}_matrix_mad_k{depth} emulated_{element}
 __attribute__((noinline)) {total}8 emulated_{element}({sign}{share}8 a, {sign}int8 b, {total}8 c) {{

@@ -26,6 +26,8 @@ class Target:
     root: Path | None = ROOT
     #: Whether a spill is a failure.
     must_not_spill: bool = False
+    #: Where attention must use matrix units: their instruction, and the variables that print a kernel's assembly.
+    matrices: tuple[str, dict[str, str]] | None = None
     #: One of `COMPILERS`.
     compiler: str = "driver"
     #: What follows `python -m` to start the command line, where the driver executes.
@@ -77,12 +79,14 @@ def _lavapipe(lanes: int) -> Target:
     return Target(f"lavapipe-{lanes}", LIBRARIES / "libvulkan_lvp.so", {"LP_NATIVE_VECTOR_WIDTH": str(32 * lanes)})
 
 
+_WMMA = "v_wmma", {"RADV_DEBUG": "cs,asm"}
 _ALL = [
     _amd("rdna2", "navi21"),
-    _amd("rdna3", "navi31"),
+    replace(_amd("rdna3", "navi31"), matrices=_WMMA),
+    replace(_amd("rdna4", "gfx1201"), matrices=_WMMA),
     _intel("iris-xe", "tgl"),
     _intel("arc", "dg2"),
-    _intel("lunar-lake", "lnl"),
+    replace(_intel("lunar-lake", "lnl"), matrices=("dpas", {"INTEL_DEBUG": "cs"})),
     Target(
         "adreno",
         LIBRARIES / "libvulkan_freedreno.so",

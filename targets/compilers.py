@@ -40,8 +40,11 @@ def _driver(target: Target) -> Compiler:
 
 
 def _metal(target: Target) -> Compiler:
-    """Translates as MoltenVK does. The driver only lends a device."""
-    adapters()[0].driver_id = vk.VK_DRIVER_ID_MOLTENVK
+    """Translates as MoltenVK does. The driver only lends a device, which gets the properties that MoltenVK states."""
+    adapter = adapters()[0]
+    adapter.driver_id, adapter.max_bindings = vk.VK_DRIVER_ID_MOLTENVK, 31
+    adapter._sizes.minSubgroupSize, adapter._sizes.requiredSubgroupSizeStages = 4, 0
+    adapter._floats.roundingModeIndependence = vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE
     command = [*target.loader(), str(ROOT / "usr/bin/spirv-cross"), "--msl", "--msl-version", "20300", "-"]
 
     def measure(code: bytes, signature: Signature) -> tuple[int, int]:

@@ -4,7 +4,7 @@ import json
 import signal
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +76,13 @@ def compile_for(target: Target, workloads: Sequence[str]) -> Survey:
             survey.failures.append(f"{workload} {building}: {_death(done)}")
         if not workload:
             break
+    if target.matrices:
+        instruction, variables = target.matrices
+        printing = replace(target, variables=target.variables | variables)
+        for workload in (name for name in workloads if name.startswith("attention/float16")):
+            # The probe of the layout has two.
+            if _run(printing, "-m", "targets.worker", target.name, workload).stderr.count(instruction) <= 2:
+                survey.failures.append(f"{workload}: its assembly has no {instruction}")
     for each in survey.builds:
         if each["seconds"] > MOST_SECONDS:
             survey.failures.append(f"{each['workload']} {each['name']}: took {each['seconds']:.1f} s to compile")

@@ -60,6 +60,14 @@ def transformer(batch: int, length: int) -> tw.Graph:
     return g
 
 
+def attention(width: int, dtype: str) -> tw.Graph:
+    """Causal and grouped, as in a decoder's prompt."""
+    g = tw.Graph()
+    q, k, v = (g.input(name, (1, heads, 2048, width), dtype) for name, heads in (("q", 16), ("k", 8), ("v", 8)))
+    g.output("y", tw.attention(q, k, v, causal=True))
+    return g
+
+
 def vocabulary() -> tw.Graph:
     """A softmax over GPT-2's, which has crashed a compiler."""
     g = tw.Graph()
@@ -103,5 +111,7 @@ def workloads() -> Iterator[tuple[str, Workload]]:
                 f"transformer/{precision}/{batch}x{length}",
                 partial(_model, partial(transformer, batch, length), precision),
             )
+    for width, dtype in ((40, "float16"), (64, "float16"), (128, "float16"), (128, "bfloat16")):
+        yield f"attention/{dtype}/{width}", partial(_model, partial(attention, width, dtype), "float32")
     yield "decoder/float16", partial(_decoder_steps, False)
     yield "decoder/4-bit", partial(_decoder_steps, True)

@@ -12,6 +12,10 @@ import numpy as np
 
 from tileweld.errors import GraphError
 
+#: What matrix units multiply. The first two add up in f32, and the others in i32.
+MatrixElement = Literal["f16", "bf16", "i8", "u8"]
+MATRIX_FLOATS = ("f16", "bf16")
+
 
 @dataclass(frozen=True)
 class ElementType:
@@ -22,7 +26,7 @@ class ElementType:
     #: How kernels decode and encode it: a key of `blueprint.sampler.ENCODINGS`. Legalizing makes a "pair" two int32s.
     encoding: str = ""
     #: What matrix units call it, if any take it.
-    matrix: Literal["f16", "i8", "u8"] | None = None
+    matrix: MatrixElement | None = None
     #: For a type that tensors lack, the one that holds its values. For an unsigned one of that width, its bits.
     carrier: str = ""
 
@@ -32,7 +36,7 @@ TABLE = {
     for row in (
         ElementType("float32", 32, "float", "word"),
         ElementType("float16", 16, "float", "half", matrix="f16"),
-        ElementType("bfloat16", 16, "float", "upper half"),
+        ElementType("bfloat16", 16, "float", "upper half", matrix="bf16"),
         ElementType("int64", 64, "int", "pair"),
         ElementType("int32", 32, "int", "word"),
         ElementType("int8", 8, "int", "signed byte", matrix="i8"),
@@ -74,6 +78,10 @@ def _name(dtype: np.dtype) -> str:
 
 def element_type(dtype: np.dtype) -> ElementType:
     return TABLE[_name(dtype)]
+
+
+def multiplied_as(element: MatrixElement) -> np.dtype:
+    return named(next(row.name for row in TABLE.values() if row.matrix == element))
 
 
 class Types:

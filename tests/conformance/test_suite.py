@@ -62,6 +62,7 @@ def test_every_optional_capability_has_a_switch():
         subgroup_size=32,
         fragments=(FragmentShape("f16", 8, 8, 8),),
         fragment_access=True,
+        fragment_scaling=True,
         fragment_layout=FragmentLayout(((0, 1),), ((0, 0),)),
         async_copy=True,
         squad_memory=4096,

@@ -50,6 +50,7 @@ def as_gpu(backend):
     ("backend", "switch", "dtype", "shape", "kinds"),
     [
         ("vulkan-direct", "gpu", "float16", (4, 2, 45, 70, 20, 16), {"fragments", "streamed"}),
+        ("vulkan-direct", "gpu+no-layout", "float16", (4, 2, 45, 70, 20, 24), {"opaque", "streamed"}),
         ("vulkan-direct", "gpu", "float16", (6, 2, 1, 601, 16, 24), {"streamed"}),
         ("vulkan-direct", "gpu", "float32", (2, 2, 37, 37, 10, 7), {"streamed"}),
         ("opencl", "gpu", "float32", (3, 1, 2, 530, 6, 6), {"streamed"}),

@@ -3,16 +3,19 @@
 import random
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import tileweld as tw
 from support.onnx_cases import relative_error
 from tileweld import kernels
+from tileweld.blueprint import warpgroups
 from tileweld.blueprint.passes import legalize
 from tileweld.compiler import probe
 from tileweld.conformance.switches import switched
 from tileweld.model.programs import program_of
+from tileweld.plugin import FragmentShape
 
 
 @pytest.fixture
@@ -103,7 +106,7 @@ def test_attention(with_warpgroups, queries, keys, depth, width, seed):
 
 def test_warpgroups_that_fail_their_probe_are_left_alone(with_warpgroups, monkeypatch):
     trial = probe.warpgroup_trial
-    monkeypatch.setattr(probe, "warpgroup_trial", lambda size: (*trial(size)[:2], trial(size)[2] + 1))
+    monkeypatch.setattr(probe, "warpgroup_trial", lambda *args: (*trial(*args)[:2], trial(*args)[2] + 1))
     device, graph, a = with_warpgroups("opencl"), tw.Graph(), np.arange(64 * 64).reshape(64, 64) % 5
     monkeypatch.setattr(device._session(), "probed", {})
     graph.output("y", graph.input("a", a.shape, "float16") @ graph.constant(a.astype(np.float16)))
@@ -119,3 +122,31 @@ def test_warpgroups_that_fail_their_probe_are_left_alone(with_warpgroups, monkey
         assert program.kernels[0].schedule.kind != "squads"
         assert np.array_equal(program.run({"a": a.astype(np.float16)})["y"], a @ a)
     assert device.capabilities.squad_memory and not seen[-1].capabilities.squad_memory
+
+
+def test_bfloat16(with_warpgroups, monkeypatch):
+    device, graph, rng = with_warpgroups("vulkan-direct"), tw.Graph(), np.random.default_rng(0)
+    (shape, *_), layout = device.capabilities.fragments, warpgroups.LAYOUT
+    shapes = (*device.capabilities.fragments, shape._replace(element="bf16"))
+    device = device.with_capabilities(replace(device.capabilities, fragments=shapes, fragment_layout=layout))
+    monkeypatch.setattr(device._session(), "probed", {"bfloat16": True})
+    x, w = (rng.standard_normal(size).astype(ml_dtypes.bfloat16) for size in ((1, 1, 70, 24), (24, 40)))
+    given = graph.input("x", x.shape, x.dtype)
+    graph.output("y", tw.attention(given, given, given, causal=True) @ graph.constant(w, w.dtype))
+    got, schedules = run(graph, device, {"x": x}, 0)
+    x, w = x[0, 0].astype(np.float64), w.astype(np.float64)
+    weights = np.exp(x @ x.T / np.sqrt(24)) * np.tri(70)
+    assert relative_error(got[0, 0].astype(np.float64), weights / weights.sum(1, keepdims=True) @ x @ w) < 2**-8
+    assert all(each.startswith("squads") for each in schedules)
+
+
+def test_bfloat16_that_fails_its_probe_takes_ordinary_arithmetic(with_warpgroups, monkeypatch):
+    device, graph, a = with_warpgroups("opencl"), tw.Graph(), np.arange(64 * 64).reshape(64, 64) % 3
+    shapes = (FragmentShape("bf16", 16, 16, 16),)
+    device = device.with_capabilities(replace(device.capabilities, fragments=shapes, fragment_layout=warpgroups.LAYOUT))
+    monkeypatch.setattr(device._session(), "probed", {})
+    monkeypatch.setattr(probe, "_fragment_layout", lambda *_: None)
+    graph.output("y", graph.input("a", a.shape, "bfloat16") @ graph.constant(a, "bfloat16"))
+    with program_of(graph, device, cache=False) as program:
+        assert program.kernels[0].schedule.kind in ("tiled", "direct")
+        assert np.array_equal(program.run({"a": a.astype(ml_dtypes.bfloat16)})["y"], a @ a)

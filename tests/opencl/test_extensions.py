@@ -33,7 +33,7 @@ def test_halves_that_flush_subnormals_are_left_alone():
     assert "vstore_half_rte" in helpers["pack_half"]
 
 
-@pytest.mark.parametrize(("more", "shapes"), [("", 0), ("cl_intel_subgroup_matrix_multiply_accumulate", 3)])
+@pytest.mark.parametrize(("more", "shapes"), [("", 0), ("cl_intel_subgroup_matrix_multiply_accumulate", 4)])
 def test_intel_has_matrix_units_only_where_it_says_so(monkeypatch, more, shapes):
     monkeypatch.setattr(dialects, "narrowest_subgroup", lambda device: 16)
     found = described("Intel", 0x8086, f"cl_intel_subgroups cl_intel_required_subgroup_size {more}").capabilities

@@ -14,26 +14,32 @@ from tileweld import fusion, kernels
 from tileweld.compiler.codegen import blueprint_of
 from tileweld.compiler.probe import warpgroup_trial
 from tileweld.conformance.levels.schedules import most_varied
+from tileweld.conformance.switches import switched
 from tileweld_opencl import frontend, hopper
 from tileweld_opencl.lowering import lower
 
 pytestmark = pytest.mark.tools
 
 
+def attention(dtype):
+    graph = tw.Graph()
+    graph.output("y", tw.attention(*(graph.input(name, (1, 2, 300, 80), dtype) for name in "qkv"), causal=True))
+    return graph
+
+
 def graphs():
     def product(dtype, constant):
         a = (graph := tw.Graph()).input("a", (1500, 272), dtype)
-        b = graph.constant(np.ones((272, 3000), dtype)) if constant else graph.input("b", (272, 3000), dtype)
-        graph.output("y", a @ b + graph.input("c", (3000,), dtype) if dtype == "float16" else tw.matmul_integer(a, b))
+        b = graph.constant(np.ones((272, 3000)), dtype) if constant else graph.input("b", (272, 3000), dtype)
+        graph.output("y", a @ b + graph.input("c", (3000,), dtype) if "float" in dtype else tw.matmul_integer(a, b))
         return graph
 
-    yield from (product(*each) for each in (("float16", True), ("float16", False), ("int8", True), ("uint8", True)))
+    yield product("float16", False)
+    yield from (product(dtype, True) for dtype in ("float16", "bfloat16", "int8", "uint8"))
     x = (graph := tw.Graph()).input("x", (2, 30, 30, 32), "float16")
     graph.output("y", tw.conv2d(x, graph.constant(np.ones((48, 3, 3, 32), np.float16)), padding=1))
     yield graph
-    graph = tw.Graph()
-    graph.output("y", tw.attention(*(graph.input(name, (1, 2, 300, 80), "float16") for name in "qkv"), causal=True))
-    yield graph
+    yield from map(attention, ("float16", "bfloat16"))
     for length in (700, 702, 701):
         (graph := tw.Graph()).output("y", tw.softmax(graph.input("x", (50, length), "float16")))
         yield graph
@@ -49,8 +55,12 @@ def sources(info, others):
                 some = [each for each in offered if each.kind == kind]
                 for schedule in [some[0], *(each for each, _ in zip(most_varied(some), range(others), strict=False))]:
                     yield lower(blueprint_of(group, schedule, capabilities), info.dialect)
-    if capabilities.squad_memory:
-        yield lower(warpgroup_trial(capabilities.squad_memory)[0], info.dialect)
+    for element in ("f16", "bf16") if capabilities.squad_memory else ():
+        yield lower(warpgroup_trial(capabilities.squad_memory, element)[0], info.dialect)
+    if capabilities.fragments:
+        capabilities = switched(capabilities, "no-layout")
+        (group,) = fusion.plan(attention("float16").computation(), capabilities).groups
+        yield lower(blueprint_of(group, kernels.schedules(group.body, capabilities)[0], capabilities), info.dialect)
 
 
 def check(some, generation, folder):

@@ -251,9 +251,10 @@ def test_lowering_is_deterministic_and_shows_names(rig):
         counting(2, 3),
         lanes_and_shuffles(32),
         matrix_product(FragmentShape("f16", 16, 16, 16), 32, (3, 3, 5), transposed=True),
+        matrix_product(FragmentShape("bf16", 16, 16, 16), 32, (3, 3, 5), transposed=True),
         matrix_product(FragmentShape("i8", 16, 16, 32), 32, (3, 3, 5)),
     ],
-    ids=["nan", "tiny", "views", "loops", "shuffles", "matrices-f16", "matrices-i8"],
+    ids=["nan", "tiny", "views", "loops", "shuffles", "matrices-f16", "matrices-bf16", "matrices-i8"],
 )
 def test_the_disassembly_assembles_to_the_same_module(blueprint):
     def tool(*command, data):

@@ -72,6 +72,7 @@ def _for_other_gpus(capabilities: Capabilities, device: cl.Device, dialect: Dial
         subgroup_size=dialect.subgroup_size,
         dot4="dot4_i8" in dialect.helpers,
         fragments=extensions.intel_fragments(dialect.subgroup_size) if "mma_f16" in dialect.helpers else (),
+        fragment_scaling="load_accumulator" in dialect.helpers,
     )
 
 
@@ -105,6 +106,7 @@ def describe(device: cl.Device) -> DeviceInfo:
         if generation >= (8, 0):
             shapes = (
                 FragmentShape("f16", 16, 16, 16),
+                FragmentShape("bf16", 16, 16, 16),
                 FragmentShape("i8", 16, 16, 32),
                 FragmentShape("u8", 16, 16, 32),
             )
@@ -114,6 +116,7 @@ def describe(device: cl.Device) -> DeviceInfo:
                 capabilities,
                 fragments=shapes,
                 fragment_access=True,
+                fragment_scaling=True,
                 fragment_layout=_LAYOUT,
                 async_copy=True,
                 unit_memory=memory,

@@ -42,7 +42,8 @@ INTEL_SHUFFLES = _shuffle("intel_sub_group_shuffle_xor")
 
 
 def intel_fragments(lanes: int) -> tuple[FragmentShape, ...]:
-    return FragmentShape("f16", 8, lanes, 16), FragmentShape("i8", 8, lanes, 32), FragmentShape("u8", 8, lanes, 32)
+    floats = FragmentShape("f16", 8, lanes, 16), FragmentShape("bf16", 8, lanes, 16)
+    return *floats, FragmentShape("i8", 8, lanes, 32), FragmentShape("u8", 8, lanes, 32)
 
 
 def intel_matrices(lanes: int) -> dict[str, str]:
@@ -70,8 +71,15 @@ def intel_matrices(lanes: int) -> dict[str, str]:
             words("upsample(odd[{at} * 16 * stride], even[{at} * 16 * stride])"),
         ),
         "mma_f16": mma("f16", 16, "float8"),
+        "mma_bf16": mma("bf16", 16, "float8"),
         "mma_i8": mma("i8", 32, "int8"),
         "mma_u8": mma("u8", 32, "int8"),
+        "load_accumulator": function(
+            "float8",
+            "load_accumulator(local const uint4 *p, int stride)",
+            lane,
+            f"return (float8)({', '.join(f'((local const float *)(p + {row} * stride))[lane]' for row in range(8))});",
+        ),
         "store_accumulator": function(
             "void",
             "store_accumulator(local uint4 *p, int stride, uint8 c)",

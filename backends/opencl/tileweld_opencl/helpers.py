@@ -151,6 +151,7 @@ PTX = PORTABLE | {
     "load_rhs": _load_fragment("load_rhs", "(lane & 7) + (lane >> 4) * 8", "lane >> 3 & 1"),
     "load_rhs_transposed": _load_fragment("load_rhs_transposed", "lane & 15", "lane >> 4", ".trans"),
     "mma_f16": _mma("mma_f16", "float", "m16n8k16.row.col.f32.f16.f16.f32"),
+    "mma_bf16": _mma("mma_bf16", "float", "m16n8k16.row.col.f32.bf16.bf16.f32"),
     "mma_i8": _mma("mma_i8", "int", "m16n8k32.row.col.s32.s8.s8.s32"),
     "mma_u8": _mma("mma_u8", "int", "m16n8k32.row.col.s32.u8.u8.s32"),
     "store_accumulator": function(
@@ -163,11 +164,20 @@ PTX = PORTABLE | {
         "upper[4] = c.s45;",
         "lower[4] = c.s67;",
     ),
+    "load_accumulator": function(
+        "float8",
+        "load_accumulator(local const uint4 *p, int stride)",
+        "const int lane = get_local_id(0) & 31;",
+        "local const uint2 *upper = (local const uint2 *)(p + (lane >> 2) * stride) + (lane & 3);",
+        "local const uint2 *lower = upper + 16 * stride;",
+        "return as_float8((uint8)(upper[0], lower[0], upper[4], lower[4]));",
+    ),
     "copy_async": _copy("copy_async", "ca"),
     "copy_once": _copy("copy_once", "cg"),
 }
 
 #: From compute capability 8.0 on, as the matrix instructions are.
 RECENT_PTX = PTX | {
-    "pack_half": _assembly("uint", "pack_half(float a, float b)", "cvt.rn.f16x2.f32 %0, %2, %1;", "r", '"f"(a), "f"(b)')
+    name: _assembly("uint", f"{name}(float a, float b)", f"cvt.rn.{pair}.f32 %0, %2, %1;", "r", '"f"(a), "f"(b)')
+    for name, pair in (("pack_half", "f16x2"), ("pack_bfloat", "bf16x2"))
 }

@@ -15,7 +15,7 @@ _UNIT_MEMORY, _RESERVED, _REGISTERS = 228 * 1024, 1024, 65536
 MEMORY = 224 * 1024
 #: Registers that an invocation needs beside those that its products name.
 _SPARE = 48
-_TYPES = {"f16": "k16.f32.f16.f16", "i8": "k32.s32.s8.s8", "u8": "k32.s32.u8.u8"}
+_TYPES = {"f16": "k16.f32.f16.f16", "bf16": "k16.f32.bf16.bf16", "i8": "k32.s32.s8.s8", "u8": "k32.s32.u8.u8"}
 #: Makes what ordinary instructions wrote to workgroup memory visible to the matrix units.
 FENCE = f'asm volatile("{HIDDEN}fence.proxy.async.shared::cta;" ::: "memory");'
 #: The address, the distances between groups of 64 columns and of 8 lines, and the mode that swizzles 128 bytes.
@@ -55,7 +55,7 @@ def _assembly(instructions: Sequence[str], totals: Sequence[str], half: bool, in
 
 def product(statement: ir.SquadProduct, totals: Sequence[str], lhs: Sequence[str], rhs: str) -> list[str]:
     """Takes the C for its totals and its operands."""
-    half, transposed, name = statement.element == "f16", statement.transposed, statement.memory.name
+    half, transposed, name = statement.element.endswith("f16"), statement.transposed, statement.memory.name
     shape = f"m64n{2 * len(totals)}{_TYPES[statement.element]}"
     sums = ", ".join(f"%{at}" for at in range(len(totals)))
     instructions, inputs = ["fence.sync.aligned"], list[str]()
@@ -70,7 +70,7 @@ def product(statement: ir.SquadProduct, totals: Sequence[str], lhs: Sequence[str
         else:
             a = "{" + ", ".join(operand("r", word) for word in lhs[4 * at : 4 * at + 4]) + "}"
         b = operand("l", f"descriptor({name}_address, {rhs} + {(128 if transposed else 2) * at}, {transposed or 1})")
-        # Whether it adds; and for float16, the operands' signs, and which of those in memory are transposed.
+        # Whether it adds; and for floats, the operands' signs, and which of those in memory are transposed.
         flags = [statement.adds or at > 0, *([1, 1, *[0] * (len(lhs) == 1), transposed > 0] if half else ())]
         instructions.append(
             f"mma_async.sync.aligned.{shape} {{{sums}}}, {a}, {b}, {', '.join(f'{x:d}' for x in flags)}"

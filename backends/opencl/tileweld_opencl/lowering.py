@@ -178,8 +178,11 @@ class _OpenCLLowering:
         op, type_, args = let.op, let.result.type, [self.text(arg) for arg in let.args]
         if isinstance(type_, Fragment) and op == "fragment":
             if type_.role == "lhs":
-                args = [self.call("pack_half", *args[at : at + 2]) for at in range(0, len(args), 2)]
+                pack = "pack_half" if type_.shape.element == "f16" else "pack_bfloat"
+                args = [self.call(pack, *args[at : at + 2]) for at in range(0, len(args), 2)]
             return f"({c_type(type_)})({', '.join(args)})"
+        if op == "scale":
+            return f"{args[0]} * {args[1]}"
         if isinstance(type_, Fragment):
             return self.call(f"mma_{type_.shape.element}", *args)
         if op in _INFIX:

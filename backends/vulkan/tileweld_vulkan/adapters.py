@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tileweld.plugin import BackendUnavailable, Capabilities, DeviceError, FragmentShape, Signature
 from tileweld_vulkan import vendors
-from tileweld_vulkan.api import NULL, chain, ffi, listed, result_name, strings, struct, vk
+from tileweld_vulkan.api import COMPONENT_TYPE_BFLOAT16, NULL, chain, ffi, listed, result_name, strings, struct, vk
 from tileweld_vulkan.heaps import Heaps, MemoryType
 from tileweld_vulkan.remedies import install_driver
 from tileweld_vulkan.spirv import SpirvDialect
@@ -24,6 +24,7 @@ _PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 
 #: With the first on, even a module of the older memory model needs the second for its atomics.
 _MEMORY_MODEL = ["vulkanMemoryModel", "vulkanMemoryModelDeviceScope"]
+_BFLOAT16 = ["shaderBFloat16Type", "shaderBFloat16CooperativeMatrix"]
 #: The optional features that blueprints can use: by extension, its structure and the members of it.
 _FEATURES = {
     "VK_KHR_8bit_storage": ("8BitStorageFeatures", ["storageBuffer8BitAccess"]),
@@ -33,6 +34,7 @@ _FEATURES = {
     "VK_EXT_subgroup_size_control": ("SubgroupSizeControlFeatures", ["subgroupSizeControl", "computeFullSubgroups"]),
     "VK_KHR_vulkan_memory_model": ("VulkanMemoryModelFeatures", _MEMORY_MODEL),
     "VK_KHR_cooperative_matrix": ("CooperativeMatrixFeaturesKHR", ["cooperativeMatrix"]),
+    "VK_KHR_shader_bfloat16": ("ShaderBfloat16FeaturesKHR", _BFLOAT16),
     "VK_EXT_pipeline_robustness": ("PipelineRobustnessFeaturesEXT", ["pipelineRobustness"]),
     "VK_KHR_pipeline_executable_properties": ("PipelineExecutablePropertiesFeaturesKHR", ["pipelineExecutableInfo"]),
 }
@@ -108,7 +110,7 @@ class Adapter:
 
         dots = self._query("ShaderIntegerDotProductProperties", "VK_KHR_shader_integer_dot_product")
         mixed = bool(dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated)
-        self.traits = vendors.traits(self.vendor, self.properties.deviceID, self._sizes.minSubgroupSize, mixed)
+        self.traits = vendors.traits(self.vendor, self._sizes.minSubgroupSize, mixed)
         self.features = self._query_features()
         self._fragments = self._query_fragments(instance)
 
@@ -134,6 +136,7 @@ class Adapter:
         if self.vendor == vendors.NVIDIA or self.is_cpu:  # Their statistics have no count of spills.
             present -= {"pipelineExecutableInfo"}
         matrices = {"cooperativeMatrix", *_MEMORY_MODEL}
+        present -= set() if matrices.union(_BFLOAT16) <= present else {*_BFLOAT16}
         return present if matrices <= present else present - matrices
 
     def _query_fragments(self, instance: Any) -> tuple[FragmentShape, ...]:
@@ -145,6 +148,8 @@ class Adapter:
         elements: dict[tuple[int, int], Any] = {}
         if "shaderFloat16" in self.features:
             elements[vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR] = "f16"
+        if "shaderBFloat16CooperativeMatrix" in self.features:
+            elements[COMPONENT_TYPE_BFLOAT16, vk.VK_COMPONENT_TYPE_FLOAT32_KHR] = "bf16"
         if "shaderInt8" in self.features:
             elements[vk.VK_COMPONENT_TYPE_SINT8_KHR, vk.VK_COMPONENT_TYPE_SINT32_KHR] = "i8"
             elements[vk.VK_COMPONENT_TYPE_UINT8_KHR, vk.VK_COMPONENT_TYPE_UINT32_KHR] = "u8"
@@ -221,10 +226,11 @@ class Adapter:
             return 0
         # Where the size varies, a driver may run subgroups that are partly empty unless it is told not to.
         fixed = self._sizes.minSubgroupSize == self._sizes.maxSubgroupSize == subgroups.subgroupSize
-        pinned = features and self._pins_subgroups and "computeFullSubgroups" in self.features
-        if pinned and self.traits.narrow_subgroups:
+        # MoltenVK pins no size. But a pipeline that doesn't allow varying ones has `subgroupSize`.
+        full = features and "computeFullSubgroups" in self.features
+        if full and self._pins_subgroups and self.traits.narrow_subgroups:
             return self._sizes.minSubgroupSize
-        return subgroups.subgroupSize if (fixed or pinned) and subgroups.subgroupSize > 1 else 0
+        return subgroups.subgroupSize if (fixed or full) and subgroups.subgroupSize > 1 else 0
 
     def _compute_units(self) -> int:
         if self.is_cpu:
@@ -274,6 +280,7 @@ class Adapter:
             subgroup_size=subgroup_size,
             fragments=self._fragments if features and subgroup_size else (),
             fragment_access=bool(features and subgroup_size and self._fragments),
+            fragment_scaling=bool(features and subgroup_size and self._fragments),
             functions=frozenset({"exp"}),
         )
 

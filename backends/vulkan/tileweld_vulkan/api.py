@@ -10,6 +10,11 @@ from tileweld_vulkan.loader import load
 #: `vk` has the functions and enumerators, by their C names.
 ffi, vk = load()
 NULL = ffi.NULL
+#: From VK_KHR_shader_bfloat16, which is newer than the package's declarations.
+COMPONENT_TYPE_BFLOAT16 = _STRUCTURE_TYPE_BFLOAT16 = 1000141000
+_BFLOAT16_FEATURES = """struct Features {
+    uint32_t sType; void *pNext; uint32_t shaderBFloat16Type, shaderBFloat16DotProduct, shaderBFloat16CooperativeMatrix;
+};"""
 
 
 class OutOfMemory(DeviceError):
@@ -48,8 +53,18 @@ def _structure_types() -> dict[str, int]:
     return {name.removeprefix(prefix).replace("_", ""): value for name, value in values.items()}
 
 
+@cache
+def _bfloat16_declarations() -> Any:
+    import cffi
+
+    (declarations := cffi.FFI()).cdef(_BFLOAT16_FEATURES)
+    return declarations
+
+
 def struct(name: str, **fields: Any) -> Any:
     """A pointer to a new `Vk<name>`, with its `sType` set. It keeps alive whatever its fields point to."""
+    if name == "PhysicalDeviceShaderBfloat16FeaturesKHR":
+        return _bfloat16_declarations().new("struct Features*", fields | {"sType": _STRUCTURE_TYPE_BFLOAT16})
     pointer = ffi.new(f"Vk{name}*", fields)
     if hasattr(pointer, "sType"):
         pointer.sType = _structure_types()[name.upper()]

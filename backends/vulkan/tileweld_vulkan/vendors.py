@@ -3,8 +3,6 @@
 from typing import NamedTuple
 
 AMD, IMAGINATION, NVIDIA, ARM, BROADCOM, QUALCOMM, INTEL = 0x1002, 0x1010, 0x10DE, 0x13B5, 0x14E4, 0x5143, 0x8086
-#: The high byte of the device IDs of Arc's first generation.
-_ALCHEMIST = 0x56
 
 
 class Traits(NamedTuple):
@@ -20,16 +18,16 @@ class Traits(NamedTuple):
     narrow_subgroups: bool = False
 
 
-def traits(vendor: int, device: int, least_subgroup: int, mixed_dot_products: bool) -> Traits:
+def traits(vendor: int, least_subgroup: int, mixed_dot_products: bool) -> Traits:
     if vendor == NVIDIA:
         return Traits(255, matrix_units=True)
     if vendor == AMD:
         # Its own driver lists matrices on every GPU. The units came with RDNA 3, as did these dot products.
         return Traits(256, matrix_units=mixed_dot_products)
     if vendor == INTEL:
-        # Before Xe2, whose subgroups start at 16, Mesa has emulated them on integrated GPUs. Of a thread's 128
-        # registers, some hold its payload and its messages.
-        return Traits(112, matrix_units=least_subgroup >= 16 or device >> 8 == _ALCHEMIST, narrow_subgroups=True)
+        # Before Xe2, whose subgroups start at 16, Mesa has emulated them on integrated GPUs, and llama.cpp finds Arc
+        # slower with them. Of a thread's 128 registers, some hold its payload and its messages.
+        return Traits(112, matrix_units=least_subgroup >= 16, narrow_subgroups=True)
     if vendor == QUALCOMM:
         return Traits(64, fast_workgroup_memory=False, max_workgroup=512)  # Turnip has crashed on 1,024.
     if vendor == BROADCOM:  # It has 32 or 64, by its threads, and takes seconds over a kernel that spills.

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tileweld.dtypes import element_type
+from tileweld.dtypes import MatrixElement, element_type
 
 #: Functions that a backend may compute itself. The core turns the others into arithmetic.
 OPTIONAL_FUNCTIONS = frozenset({"exp", "log", "sin", "cos", "tanh", "erf", "pow"})
@@ -15,14 +15,14 @@ OPTIONAL_FUNCTIONS = frozenset({"exp", "log", "sin", "cos", "tanh", "erf", "pow"
 class FragmentShape(NamedTuple):
     """A matrix unit: (m × k) times (k × n) of `element`, added to (m × n) of f32, or of i32 for integers."""
 
-    element: Literal["f16", "i8", "u8"]
+    element: MatrixElement
     m: int
     n: int
     k: int
 
 
 class FragmentLayout(NamedTuple):
-    """Where the elements of a square float16 lhs lie, and those of its accumulator alike, as (row, column)."""
+    """Where the elements of a square 16-bit lhs lie, and those of its accumulator alike, as (row, column)."""
 
     #: What each bit of an invocation's number in its subgroup adds.
     lanes: tuple[tuple[int, int], ...]
@@ -80,6 +80,8 @@ class Capabilities:
     fragments: tuple[FragmentShape, ...] = ()
     #: `element`, `fragment`, `exp2` and `greater`, with which attention keeps its scores in registers.
     fragment_access: bool = False
+    #: `scale`, and `FragmentLoad` of an accumulator. With them, attention needs no `fragment_layout`.
+    fragment_scaling: bool = False
     #: Unless a backend knows this, the core finds it out with a kernel.
     fragment_layout: FragmentLayout | None = None
     #: `Copy`, `CopyCommit` and `CopyWait`.
@@ -100,6 +102,13 @@ def largest_team(capabilities: Capabilities) -> int:
 def has_matrix_units(capabilities: Capabilities) -> bool:
     """Whether products are so fast that their launches and their writes are much of their time."""
     return capabilities.kind == "gpu" and bool(capabilities.fragments)
+
+
+def has_warpgroups_for(element: np.dtype, capabilities: Capabilities) -> bool:
+    """They take bfloat16 only on a device whose fragments do."""
+    matrix = element_type(element).matrix
+    is_taken = fragment_shape(element, capabilities) is not None if matrix == "bf16" else matrix is not None
+    return bool(capabilities.squad_memory) and is_taken
 
 
 def most_sweeps(length: int, capabilities: Capabilities) -> float:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from tileweld.blueprint.capabilities import FragmentShape
+from tileweld.dtypes import MATRIX_FLOATS, MatrixElement
 
 Scalar = Literal["f32", "i32", "u32", "bool"]
 Combination = Literal["add", "min", "max"]
@@ -40,7 +41,7 @@ class Fragment(NamedTuple):
     def element(self) -> str:
         if self.role != "accumulator":
             return self.shape.element
-        return "f32" if self.shape.element == "f16" else "i32"
+        return "f32" if self.shape.element in MATRIX_FLOATS else "i32"
 
     def __str__(self) -> str:
         return f"{self.role}<{self.shape.element} {self.shape.m}x{self.shape.n}x{self.shape.k}>"
@@ -201,10 +202,11 @@ class Barrier:
 
 @dataclass(frozen=True, slots=True)
 class FragmentLoad:
-    """The subgroup reads an lhs or rhs fragment from workgroup memory, whose type is u32x4.
+    """The subgroup reads a fragment from workgroup memory, whose type is u32x4.
 
     The matrix lies in lines, the first at element `index` and each `stride` elements after the last. A line runs along
-    k: it is a row of the lhs or a column of the rhs. With `transposed` (an f16 rhs only) it runs along n.
+    k: it is a row of the lhs or a column of the rhs. With `transposed` (a 16-bit rhs only) it runs along n.
+    An f32 accumulator lies as `FragmentStore` writes it.
     """
 
     result: Value
@@ -259,15 +261,15 @@ class SquadProduct:
     """
 
     totals: tuple[Variable, ...]
-    element: Literal["f16", "i8", "u8"]
+    element: MatrixElement
     memory: Shared
-    #: The index of a panel. Or a float16 matrix, as the u32 pairs that its totals would be.
+    #: The index of a panel. Or a 16-bit matrix, as the u32 pairs that its totals would be.
     lhs: tuple[Operand, ...]
     #: The index of a panel.
     rhs: Operand
     #: In 32 bytes, and at most 4 unless the lhs is in pairs and the rhs is transposed.
     depth: int
-    #: If not 0, the lines of the float16 rhs run along n, and each further 64 columns lie so many elements on.
+    #: If not 0, the lines of the 16-bit rhs run along n, and each further 64 columns lie so many elements on.
     transposed: int = 0
     #: Otherwise it replaces the totals.
     adds: bool = True

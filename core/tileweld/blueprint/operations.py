@@ -79,6 +79,7 @@ OPERATIONS: dict[str, Operation] = {
         "subgroup_size",
     ),
     "mma": Operation(("*",), "*", (), "Fragments: a @ b + c. The whole subgroup takes part.", "fragments"),
+    "scale": Operation(("*",), "*", (), "Two f32 accumulators, multiplied element by element.", "fragment_scaling"),
     "element": Operation(
         ("*",),
         "*",
@@ -90,7 +91,7 @@ OPERATIONS: dict[str, Operation] = {
         ("*",),
         "*",
         (),
-        "An f32 accumulator, or an f16 lhs, from this invocation's share of it: m × n / `subgroup_size` f32 scalars.",
+        "An f32 accumulator, or a 16-bit lhs, from this invocation's share of it: m × n / `subgroup_size` f32 scalars.",
         "fragment_access",
     ),
     "exp2": Operation(("f32",), "f32", (), "2 to the a, for a <= 16, as exactly as exp.", "fragment_access"),

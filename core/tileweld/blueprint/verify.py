@@ -7,6 +7,7 @@ from tileweld.blueprint.ir import BOOL, I32, U32, Const, Fragment, Type
 from tileweld.blueprint.operations import OPERATIONS, supports
 from tileweld.blueprint.printer import show_statement
 from tileweld.blueprint.warpgroups import WARPGROUP
+from tileweld.dtypes import MATRIX_FLOATS
 from tileweld.errors import LimitError, TileweldError
 from tileweld.graph.sizes import is_fixed
 
@@ -118,7 +119,8 @@ class _Verifier:
             case ir.If(condition):
                 return condition.type == BOOL
             case ir.FragmentLoad(ir.Value(_, Fragment(shape, role)), memory, index, _, transposed):
-                allowed = (role, shape.element) == ("rhs", "f16") if transposed else role != "accumulator"
+                is_float = shape.element in MATRIX_FLOATS
+                allowed = role == "rhs" and is_float if transposed else role != "accumulator" or is_float
                 return allowed and self.is_access(memory, index, _WORDS, 32, unless="")
             case ir.FragmentStore(memory, index, _, value):
                 is_accumulator = isinstance(value.type, Fragment) and value.type.role == "accumulator"
@@ -127,7 +129,7 @@ class _Verifier:
                 readable = self.is_access(source, source_index, _WORDS, 32, unless="write")
                 return readable and valid.type == BOOL and self.is_access(target, target_index, _WORDS, 32, unless="")
             case ir.SquadProduct(totals, element, memory, lhs, rhs, depth, transposed):
-                half, types = element == "f16", [each.type for each in lhs]
+                half, types = element in MATRIX_FLOATS, [each.type for each in lhs]
                 in_pairs = half and types == [U32] * 4 * depth
                 return (
                     self.is_access(memory, rhs, _WORDS, 32, unless="")
@@ -159,6 +161,8 @@ class _Verifier:
                 return supports(capabilities, op) and (op != "shuffle_xor" or self.blueprint.subgroup_size > 0)
             case ir.Load(bits=bits) | ir.Store(bits=bits):
                 return bits == 32 or capabilities.narrow_storage
+            case ir.FragmentLoad(ir.Value(_, Fragment(_, "accumulator"))):
+                return capabilities.fragment_scaling
             case ir.Copy() | ir.CopyCommit() | ir.CopyWait():
                 return capabilities.async_copy
             case ir.SquadProduct() | ir.SquadWait():
@@ -186,7 +190,9 @@ def _definitions(statement: ir.Statement) -> tuple[ir.Value | ir.Variable, ...]:
 def _is_well_typed_let(let: ir.Let) -> bool:
     result, types = let.result.type, [arg.type for arg in let.args]
     if isinstance(result, Fragment) and let.op == "fragment":
-        return result.role != "rhs" and result.shape.element == "f16" and set(types) == {ir.F32}
+        return result.role != "rhs" and result.shape.element in MATRIX_FLOATS and set(types) == {ir.F32}
+    if isinstance(result, Fragment) and let.op == "scale":
+        return result.element == "f32" and types == [result, result]
     if isinstance(result, Fragment):
         roles = [Fragment(result.shape, "lhs"), Fragment(result.shape, "rhs"), Fragment(result.shape, "accumulator")]
         return let.op == "mma" and types == roles and result == roles[2]

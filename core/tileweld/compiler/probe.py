@@ -11,13 +11,14 @@ import numpy as np
 
 from tileweld.blueprint import ir, warpgroups
 from tileweld.blueprint.capabilities import Capabilities, FragmentLayout, FragmentShape, fragment_shape
-from tileweld.blueprint.expression import Expr, apply
+from tileweld.blueprint.expression import Expr, apply, vector
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.passes import legalize
+from tileweld.blueprint.sampler import pack
 from tileweld.blueprint.warpgroups import LINE, ROWS, WARPGROUP
 from tileweld.blueprint.writer import Writer
 from tileweld.compiler.codegen import KernelCompiler
-from tileweld.dtypes import FLOAT16
+from tileweld.dtypes import FLOAT16, MatrixElement, element_type, multiplied_as
 from tileweld.errors import DeviceError
 from tileweld.fusion import Plan
 from tileweld.graph.primitives import Attention, Contraction
@@ -37,7 +38,7 @@ def fitted(compiler: KernelCompiler, plan: Plan) -> Device:
     """The device as far as it is known, with its `fragment_layout` if the plan can use that."""
     device = compiler.device
     capabilities, shape = device.capabilities, fragment_shape(FLOAT16, device.capabilities)
-    roots = (x for group in plan.groups if (x := group.body.root) and isinstance(x.op, Attention | Contraction))
+    roots = [x for group in plan.groups if (x := group.body.root) and isinstance(x.op, Attention | Contraction)]
     if capabilities.kind != "gpu" or not any(plan.half or x.inputs[0].dtype.itemsize < 4 for x in roots):
         return device
     if not compiler.session.probed.get("warpgroups", True):
@@ -45,6 +46,9 @@ def fitted(compiler: KernelCompiler, plan: Plan) -> Device:
     if capabilities.fragment_access and not capabilities.fragment_layout and shape and shape.m == shape.n == shape.k:
         layout = _once(compiler, str(shape), functools.partial(_fragment_layout, shape))
         capabilities = replace(capabilities, fragment_layout=layout)
+    is_asked = any(element_type(x.inputs[0].dtype).matrix == "bf16" for x in roots)
+    if is_asked and not _once(compiler, "bfloat16", functools.partial(_bfloat16_works, capabilities)):
+        capabilities = replace(capabilities, fragments=tuple(x for x in capabilities.fragments if x.element != "bf16"))
     return device if capabilities == device.capabilities else device.with_capabilities(capabilities)
 
 
@@ -76,14 +80,23 @@ def _run(compiler: KernelCompiler, blueprint: ir.Blueprint, inputs: Sequence[Arr
     return results
 
 
-def _warpgroups_work(compiler: KernelCompiler) -> bool:
-    blueprint, operands, want = warpgroup_trial(compiler.device.capabilities.squad_memory)
+def _bfloat16_works(capabilities: Capabilities, compiler: KernelCompiler) -> bool:
+    """Kernels take its fragments to lie as float16's do."""
+    shape, layout = fragment_shape(multiplied_as("bf16"), capabilities), capabilities.fragment_layout
+    if shape is None or layout is None:
+        return True
+    has_layout = shape.m == shape.n == shape.k and _fragment_layout(shape, compiler) == layout
+    return has_layout and (not capabilities.squad_memory or _warpgroups_work(compiler, "bf16"))
+
+
+def _warpgroups_work(compiler: KernelCompiler, element: MatrixElement = "f16") -> bool:
+    blueprint, operands, want = warpgroup_trial(compiler.device.capabilities.squad_memory, element)
     return bool(np.array_equal(_run(compiler, blueprint, [operands], want.shape), want))
 
 
-def warpgroup_trial(size: int) -> tuple[ir.Blueprint, Array, Array]:
+def warpgroup_trial(size: int, element: MatrixElement = "f16") -> tuple[ir.Blueprint, Array, Array]:
     """A kernel, its input and its result. It multiplies at the far end of `size` bytes, and then multiplies that."""
-    k = Writer("squad_probe", 1, WARPGROUP)
+    k, dtype = Writer(f"squad_probe_{element}", 1, WARPGROUP), multiplied_as(element)
     source, results = k.buffer("operands", "read"), k.buffer("results", "write")
     memory = k.workgroup_memory("tile", _WORDS, size // 1024 * 64)
     lhs = memory.length - 3 * ROWS * LINE
@@ -93,25 +106,26 @@ def warpgroup_trial(size: int) -> tuple[ir.Blueprint, Array, Array]:
     first, second = ([k.variable(k.constant(1, "f32")) for _ in range(ROWS)] for _ in range(2))
     rhs = ir.Const(ir.I32, lhs + ROWS * LINE)
     totals = tuple(each.declared for each in first)
-    k.emit(ir.SquadProduct(totals, "f16", memory, (ir.Const(ir.I32, lhs),), rhs, 4, adds=False))
+    k.emit(ir.SquadProduct(totals, element, memory, (ir.Const(ir.I32, lhs),), rhs, 4, adds=False))
     k.emit(ir.SquadWait(0, totals))
-    pairs = (apply("pack_half", first[at].get(), first[at + 1].get(), result="u32") for at in range(0, ROWS, 2))
+    pairs = (pack(k, vector([first[at].get(), first[at + 1].get()]), dtype) for at in range(0, ROWS, 2))
     totals = tuple(each.declared for each in second)
-    k.emit(ir.SquadProduct(totals, "f16", memory, tuple(x.operand for x in pairs)[:16], rhs, 4, ROWS * LINE))
+    k.emit(ir.SquadProduct(totals, element, memory, tuple(x.operand for x in pairs)[:16], rhs, 4, ROWS * LINE))
     k.emit(ir.SquadWait(0, totals))
     for run in warpgroups.runs(k, 2 * ROWS, is_spread=False):
         for at, number in enumerate(run.totals):
             place = (warpgroups.first_row(k) + run.down) * 2 * ROWS + run.across + at
             k.write(results, place, second[number].get() + first[number].get())
 
-    a, *b = operands = np.random.default_rng(0).integers(-3, 4, (3, ROWS, ROWS))
+    a, *b = operands = np.random.default_rng(0).integers(-2, 3, (3, ROWS, ROWS))  # bfloat16 holds their sums.
     once = a @ np.vstack(b).T
-    return k.finish(), operands.astype(FLOAT16), (once[:, :ROWS] @ np.hstack(b) + 1 + once).astype(np.float32)
+    return k.finish(), operands.astype(dtype), (once[:, :ROWS] @ np.hstack(b) + 1 + once).astype(np.float32)
 
 
 def _fragment_layout(shape: FragmentShape, compiler: KernelCompiler) -> FragmentLayout | None:
     side, capabilities = shape.m, compiler.device.capabilities
-    matrices = np.stack([np.arange(side * side).reshape(side, side), np.eye(side)]).astype(FLOAT16)
+    matrices = np.stack([np.arange(side * side).reshape(side, side), np.eye(side)])
+    matrices = matrices.astype(multiplied_as(shape.element))
     count, inputs = side * side // capabilities.subgroup_size, (matrices, np.array(_POWERS, np.float32))
     found = _run(compiler, _blueprint(shape, capabilities), inputs, (2 * count + len(_POWERS), side * side // count))
     return _layout(found[:count], found[count : 2 * count], found[2 * count :, 0], side)
@@ -120,7 +134,7 @@ def _fragment_layout(shape: FragmentShape, compiler: KernelCompiler) -> Fragment
 def _blueprint(shape: FragmentShape, capabilities: Capabilities) -> ir.Blueprint:
     """Multiplies a matrix of numbered places by the identity, and then multiplies the elements of that by it again."""
     lanes, pitch = capabilities.subgroup_size, shape.k // 8
-    k = Writer("probe", 1, lanes, lanes)
+    k = Writer(f"probe_{shape.element}", 1, lanes, lanes)
     matrices, powers, results = k.buffer("matrices", "read"), k.buffer("powers", "read"), k.buffer("results", "write")
     memory = k.workgroup_memory("tile", _WORDS, 2 * shape.m * pitch)
     for first in range(0, memory.length, lanes):

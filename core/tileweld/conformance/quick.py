@@ -69,9 +69,11 @@ fused/range/on_the_device
 fused/lengths/nan_beyond
 fused/cache/float16
 fused/attention/masked_row/float16
+fused/attention/causal/bfloat16
+fused/matmul/weights/bfloat16
 fused/packed/4_bits/1_rows/float32
-fused/blocks/Q6_K/1_row
-fused/experts/Q4_K/4_rows/float32
+fused/blocks/q6_k/1_row
+fused/experts/q4_k/4_rows/float32
 
 network/u_net/float32
 """.split()  # noqa: SIM905

@@ -7,8 +7,13 @@ from tileweld.blueprint.capabilities import Capabilities
 from tileweld.errors import TileweldError
 
 
+def _without_layout(c: Capabilities) -> Capabilities:
+    """As on RDNA 3 and Arc, where no probe finds one."""
+    return replace(c, fragment_access=False, fragment_layout=None, squad_memory=0)
+
+
 def _without_fragments(c: Capabilities) -> Capabilities:
-    return replace(c, fragments=(), fragment_access=False, fragment_layout=None, squad_memory=0)
+    return replace(_without_layout(c), fragments=(), fragment_scaling=False)
 
 
 def _without_subgroups(c: Capabilities) -> Capabilities:
@@ -45,6 +50,7 @@ SWITCHES: dict[str, Callable[[Capabilities], Capabilities]] = {
     "no-functions": lambda c: replace(c, functions=frozenset()),
     "no-subgroups": _without_subgroups,
     "no-fragments": _without_fragments,
+    "no-layout": _without_layout,
     "no-squads": lambda c: replace(c, squad_memory=0),
     "no-async-copy": lambda c: replace(c, async_copy=False),
     "no-workgroups": lambda c: replace(_without_subgroups(c), max_workgroup=1, workgroup_memory=0, async_copy=False),
@@ -53,7 +59,7 @@ SWITCHES: dict[str, Callable[[Capabilities], Capabilities]] = {
 }
 
 #: Only a GPU's schedules use these capabilities, so switching them off alone shows nothing on a CPU.
-_GPU_ONLY = ("no-subgroups", "no-fragments", "no-async-copy", "no-dot4")
+_GPU_ONLY = ("no-subgroups", "no-fragments", "no-layout", "no-async-copy", "no-dot4")
 
 
 def switched(capabilities: Capabilities, switch: str) -> Capabilities:

@@ -17,6 +17,7 @@ from tileweld.blueprint.verify import verify
 from tileweld.conformance.bounds import Bounded, exact, worst_element
 from tileweld.conformance.guard import GuardedRuntime, poison
 from tileweld.conformance.result import Evidence, Failure, Unsupported
+from tileweld.dtypes import TABLE, is_float, limits, named
 from tileweld.executable import padded
 from tileweld.graph.tensor import Array, Shape
 from tileweld.plugin.backend import Bytes, Launch, Transfer
@@ -71,10 +72,10 @@ class Trial:
 
     def values(self, shape: Shape, dtype: Any = "float32", scale: float = 1.0) -> Array:
         """Normally distributed floats with no subnormals, or integers from the type's whole range."""
-        dtype = np.dtype(dtype)
-        if dtype.kind == "f":
+        dtype = named(dtype) if dtype in TABLE else np.dtype(dtype)
+        if is_float(dtype):
             floats = np.asarray(self.random.standard_normal(shape) * scale).astype(dtype)
-            return np.where(np.abs(floats) < np.finfo(dtype).smallest_normal, dtype.type(0), floats)
+            return np.where(np.abs(floats) < limits(dtype).smallest_normal, dtype.type(0), floats)
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         return np.asarray(self.random.randint(low, int(high) + 1, shape, np.int64)).astype(dtype)
 

@@ -160,7 +160,7 @@ def _fragment(module: Module, let: Let, *elements: int) -> int:
     result = module.constant(Const(fragment, 0))
     for number, element in enumerate(elements):
         if fragment.role == "lhs":
-            element = module.compute("FConvert", module.declare("TypeFloat", 16), element)
+            element = module.compute("FConvert", module.component(fragment), element)
         result = module.compute("CompositeInsert", module.type(fragment), element, result, number)
     return result
 
@@ -177,6 +177,7 @@ _COMPOUND: dict[str, Callable[..., int]] = {
     "dot4_u8": partial(_dot4, "UDot"),
     "shuffle_xor": _shuffle_xor,
     "mma": _mma,
+    "scale": lambda module, let, a, b: module.compute("FMul", module.type(let.result.type), a, b),
     "fragment": _fragment,
     "exp2": lambda module, _, a: module.glsl("Exp2", module.type(F32), a),
     "greater": lambda module, _, a, b: module.glsl("FMax", module.type(F32), a, b),

@@ -94,8 +94,8 @@ def _describe(name: str, operands: list[str]) -> str:
             return name.removeprefix("Type").removeprefix("Constant").lower()
         case "TypeInt", [bits, signed]:
             return f"{'s' if signed == '1' else 'i'}{bits}"
-        case "TypeFloat", [bits]:
-            return f"f{bits}"
+        case "TypeFloat", [bits, *encoding]:
+            return f"{'b' * len(encoding)}f{bits}"
         case "TypeVector", [element, lanes]:
             return f"{element}x{lanes}"
         case "TypeArray" | "TypeRuntimeArray", [element, *_]:

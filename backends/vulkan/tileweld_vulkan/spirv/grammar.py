@@ -17,6 +17,8 @@ ENUMS: dict[str, dict[str, int]] = {
         "DenormPreserve": 4464,
         "SignedZeroInfNanPreserve": 4466,
         "RoundingModeRTE": 4467,
+        "BFloat16TypeKHR": 5116,
+        "BFloat16CooperativeMatrixKHR": 5118,
         "VulkanMemoryModel": 5345,
         "DotProductInput4x8BitPacked": 6018,
         "DotProduct": 6019,
@@ -43,6 +45,7 @@ ENUMS: dict[str, dict[str, int]] = {
     "builtin": {"WorkgroupId": 26, "LocalInvocationId": 27, "SubgroupId": 40, "SubgroupLocalInvocationId": 41},
     "control": {"None": 0, "Unroll": 1, "DontUnroll": 2},
     "access": {"MakePointerAvailable|NonPrivatePointer": 0x28, "MakePointerVisible|NonPrivatePointer": 0x30},
+    "encoding": {"BFloat16KHR": 0},
     "packing": {"PackedVectorFormat4x8Bit": 0},
     "signs": {
         "MatrixASignedComponentsKHR|MatrixBSignedComponentsKHR|MatrixCSignedComponentsKHR"
@@ -74,6 +77,7 @@ EXTENSIONS = {
     "DenormPreserve": "SPV_KHR_float_controls",
     "SignedZeroInfNanPreserve": "SPV_KHR_float_controls",
     "RoundingModeRTE": "SPV_KHR_float_controls",
+    "BFloat16TypeKHR": "SPV_KHR_bfloat16",
     "VulkanMemoryModel": "SPV_KHR_vulkan_memory_model",
     "DotProduct": "SPV_KHR_integer_dot_product",
     "CooperativeMatrixKHR": "SPV_KHR_cooperative_matrix",
@@ -141,7 +145,7 @@ INSTRUCTIONS: dict[str, tuple[int, str]] = {
     "TypeVoid": (19, "result"),
     "TypeBool": (20, "result"),
     "TypeInt": (21, "result number"),
-    "TypeFloat": (22, "result number"),
+    "TypeFloat": (22, "result number encoding"),
     "TypeVector": (23, "result id number"),
     "TypeArray": (28, "result id"),
     "TypeRuntimeArray": (29, "result id"),

@@ -120,7 +120,7 @@ class Module:
             _, m, n, k = type.shape
             rows, columns = {"lhs": (m, k), "rhs": (k, n), "accumulator": (m, n)}[type.role]
             operands = (SCOPE_SUBGROUP, rows, columns, MATRIX_USES[type.role])
-            return self.declare("TypeCooperativeMatrixKHR", self._component(type), *map(self.integer, operands))
+            return self.declare("TypeCooperativeMatrixKHR", self.component(type), *map(self.integer, operands))
         if type.lanes > 1:
             return self.declare("TypeVector", self.type(Type(type.scalar)), type.lanes)
         if type.scalar == "bool":
@@ -128,11 +128,14 @@ class Module:
         # Instructions decide signedness, so one type serves i32 and u32, and no cast stands between them.
         return self.declare("TypeFloat", 32) if type.scalar == "f32" else self.declare("TypeInt", 32, 0)
 
-    def _component(self, fragment: Fragment) -> int:
+    def component(self, fragment: Fragment) -> int:
+        if fragment.element == "bf16":
+            self.capabilities |= {"BFloat16TypeKHR", "BFloat16CooperativeMatrixKHR"}
+            return self.declare("TypeFloat", 16, ENUMS["encoding"]["BFloat16KHR"])
         bits = {"f16": 16, "i8": 8, "u8": 8}.get(fragment.element, 32)
         if bits < 32:
             self.capabilities.add("Float16" if bits == 16 else "Int8")
-        if fragment.shape.element == "f16":
+        if fragment.element in ("f16", "f32"):
             return self.declare("TypeFloat", bits)
         # Drivers list matrix shapes by the signedness of their components, the accumulator's included.
         return self.declare("TypeInt", bits, int(fragment.shape.element == "i8"))
@@ -164,7 +167,7 @@ class Module:
         type, bits = constant
         if isinstance(type, Fragment):
             return self._literal(
-                "ConstantComposite", self.type(type), self._literal("Constant", self._component(type), 0)
+                "ConstantComposite", self.type(type), self._literal("Constant", self.component(type), 0)
             )
         if type.lanes > 1:
             lane = self.constant(Const(Type(type.scalar), bits))

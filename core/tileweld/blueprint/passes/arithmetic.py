@@ -1,5 +1,6 @@
 """Float16 conversion and packed dot products in plain 32-bit arithmetic."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -50,6 +51,8 @@ ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "unpack_half_low": _from_half,
     "unpack_half_high": lambda k, word: _from_half(k, word >> 16),
     "pack_half": lambda k, low, high: _to_half(k, low) | _to_half(k, high) << 16,
+    "exp2": lambda k, a: k.exp(a * math.log(2)),
+    "greater": lambda k, a, b: k.select(b > a, b, a),
     "dot4_i8": lambda k, a, b, total: _dot4(k, a, b, total, "int8"),
     "dot4_u8": lambda k, a, b, total: _dot4(k, a, b, total, "uint8"),
 }

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from tileweld.blueprint import ir
 from tileweld.blueprint.expression import Expr, apply
 from tileweld.blueprint.index import Index
+from tileweld.blueprint.sampler import unpack
 from tileweld.blueprint.warpgroups import LINE, first_row, place
 from tileweld.blueprint.writer import Writer
+from tileweld.dtypes import MATRIX_FLOATS, multiplied_as
 
 
 def multiply(k: Writer, product: ir.SquadProduct, totals: Sequence[ir.Variable], lhs: list[Expr], rhs: Expr) -> None:
     """Takes the product's totals and operands as the writer knows them."""
-    quarter = k.local_id % 4
+    quarter, dtype = k.local_id % 4, multiplied_as(product.element)
 
     def word(panel: Expr, line: Index, number: Index) -> Expr:
         return k.read(product.memory, ir.U32, (k.index(panel, 0, 2**20) + place(k, line, number // 4)) * 4 + number % 4)
@@ -40,9 +42,9 @@ def multiply(k: Writer, product: ir.SquadProduct, totals: Sequence[ir.Variable],
             a, b = rows[at // 2 % 2], right(quarter * 2 + at // 4 * 8 + at % 2, number)
             k.emit(read := ir.Read(k.new_value(total.type), total))
             value = Expr(k, read.result)
-            if product.element == "f16":
-                for unpack in ("unpack_half_low", "unpack_half_high"):
-                    value = k.fma(apply(unpack, a, result="f32"), apply(unpack, b, result="f32"), value)
+            if product.element in MATRIX_FLOATS:
+                for x, y in zip(*(unpack(k, [pair], dtype) for pair in (a, b)), strict=True):
+                    value = k.fma(x, y, value)
             else:
                 value = apply(f"dot4_{product.element}", a, b, value.bitcast("u32")).bitcast("i32")
             k.emit(ir.Assign(total, value.operand))

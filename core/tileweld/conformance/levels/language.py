@@ -24,7 +24,8 @@ from tileweld.graph.tensor import Array, Tensor
 from tileweld.runtime import Program
 
 #: By the narrowest type on the way, the share of the result's root mean square that an element may be off.
-_SHARE = {"float32": 2.0**-17, "float16": 2.0**-7}
+_SHARE = {"float32": 2.0**-17, "float16": 2.0**-7, "bfloat16": 2.0**-4}
+_PRECISIONS = ("float32", "float16")
 
 
 def _compiled(trial: Trial, graph: Graph, precision: str | None = None) -> Program:
@@ -38,7 +39,8 @@ def _values(trial: Trial, shape: tuple[int, ...], dtype: str = "float32") -> Arr
 
 def _check(trial: Trial, what: str, got: Any, want: Array, narrowest: str = "float32") -> None:
     size = np.sqrt(np.mean(np.nan_to_num(want) ** 2)) if want.size else 0
-    trial.check(what, np.asarray(got), exact(want).widen(0, _SHARE[narrowest] * size))
+    got = np.asarray(got, FLOAT32 if narrowest == "bfloat16" else None)
+    trial.check(what, got, exact(want).widen(0, _SHARE[narrowest] * size))
 
 
 def _softmax(x: Array, axis: int = -1) -> Array:
@@ -196,6 +198,16 @@ def _packed(trial: Trial, bits: int, rows: int, precision: str, depth: int = 192
     _check(trial, "The third product", got["z"], want_other, precision)
 
 
+def _in_bfloat16(trial: Trial, rows: int, depth: int, columns: int, is_constant: bool) -> None:
+    """Its operands are far outside float16's range."""
+    a, b = trial.values((rows, depth), "bfloat16", 1e12), trial.values((depth, columns), "bfloat16", 1e-15)
+    graph, feeds = Graph(), {"a": a} | ({} if is_constant else {"b": b})
+    given = {name: graph.input(name, x.shape, x.dtype) for name, x in feeds.items()}
+    graph.output("y", given["a"] @ (graph.constant(b, b.dtype) if is_constant else given["b"]))
+    with _compiled(trial, graph) as program:
+        _check(trial, "The product", program.run(feeds)["y"], a.astype(np.float64) @ b.astype(np.float64), "bfloat16")
+
+
 def _in_format(trial: Trial, graph: Graph, format: str, shape: tuple[int, ...]) -> tuple[Tensor, Array]:
     """Random blocks, of those whose weights are neither vast nor tiny. Some have subnormal float16 scales."""
     kind = FORMATS[format]
@@ -245,9 +257,10 @@ def cases() -> Iterator[Case]:
     for bits in (2, 4, 8):
         yield Case(f"operator/dequantize_blocks/{bits}_bits", bind(_unpacked, bits=bits))
     for format in FORMATS:
-        yield Case(f"operator/decode_blocks/{format}", bind(_decoded, format=format))
-        yield Case(f"fused/blocks/{format}/1_row", bind(_block_product, format=format, rows=1, precision="float32"))
-    for dtype in _SHARE:
+        name = format.lower()
+        yield Case(f"operator/decode_blocks/{name}", bind(_decoded, format=format))
+        yield Case(f"fused/blocks/{name}/1_row", bind(_block_product, format=format, rows=1, precision="float32"))
+    for dtype in _PRECISIONS:
         yield Case(f"operator/attention/{dtype}", bind(_attention, sizes=(2, 2, 9, 13, 8, 5), dtype=dtype))
     bodies: dict[str, Callable[[Trial], None]] = {
         "lengths/one": bind(_lengths, lengths=(1,)),
@@ -260,7 +273,13 @@ def cases() -> Iterator[Case]:
         "cache/int8": bind(_cache, dtype="int8", axis=0),
         "attention/finite_mask": bind(_attention, sizes=(2, 2, 19, 70, 8, 8), dtype="float32", mask="finite"),
     }
-    for dtype in _SHARE:
+    bodies |= {
+        "attention/ragged/bfloat16": bind(_attention, sizes=(3, 3, 37, 131, 10, 7), dtype="bfloat16", mask="bias"),
+        "attention/causal/bfloat16": bind(_attention, sizes=(4, 2, 150, 171, 32, 32), dtype="bfloat16", causal=True),
+        "matmul/ragged/bfloat16": bind(_in_bfloat16, rows=141, depth=203, columns=137, is_constant=False),
+        "matmul/weights/bfloat16": bind(_in_bfloat16, rows=256, depth=272, columns=192, is_constant=True),
+    }
+    for dtype in _PRECISIONS:
         attention = bind(_attention, dtype=dtype)
         bodies |= {
             f"lengths/images/{dtype}": bind(_images, precision=dtype),
@@ -281,9 +300,9 @@ def cases() -> Iterator[Case]:
             )
         for format, rows, depth in (("Q4_K", 35, 512), ("Q6_K", 35, 256), ("Q8_0", 3, 96), ("Q4_K", 2, 100)):
             product = bind(_block_product, format=format, rows=rows, precision=dtype, depth=depth)
-            bodies[f"blocks/{format}/{rows}_rows/{dtype}"] = product
+            bodies[f"blocks/{format.lower()}/{rows}_rows/{dtype}"] = product
         for format, rows in itertools.product(("", "Q4_K"), (4, 45, 300)):
             experts = bind(_experts, format=format, rows=rows, precision=dtype)
-            bodies[f"experts/{format or 'plain'}/{rows}_rows/{dtype}"] = experts
+            bodies[f"experts/{format.lower() or 'plain'}/{rows}_rows/{dtype}"] = experts
     for name, body in bodies.items():
         yield Case(f"fused/{name}", body)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from tileweld.conformance.case import Case
 from tileweld.conformance.guard import poison
 from tileweld.conformance.levels.operations import DTYPES
 from tileweld.conformance.trial import Trial, as_bytes
-from tileweld.dtypes import FLOAT16
+from tileweld.dtypes import FLOAT16, MATRIX_FLOATS, MatrixElement, multiplied_as
 from tileweld.graph.tensor import Array
 
 _WORDS = Type("u32", 4)
@@ -177,16 +177,18 @@ def _each(k: Writer, length: int) -> Iterator[Index]:
         yield step * k.workgroup + k.local_id
 
 
-def _multiply(trial: Trial, shape: FragmentShape, transposed: bool, made: str = "") -> None:
+def _multiply(trial: Trial, shape: FragmentShape, transposed: bool, made: str = "", scales: bool = False) -> None:
     """Each subgroup adds up two products of its own. The fragment of the role `made` is put together from scalars."""
     (size, count), steps, (_, rows, columns, depth) = _subgroups(trial), 2, shape
-    dtype = {"f16": "float16", "i8": "int8", "u8": "uint8"}[shape.element]
+    dtype = multiplied_as(shape.element).name
     a, b = trial.values((count, steps, rows, depth), dtype), trial.values((count, steps, depth, columns), dtype)
     operands = [_lines(a), _lines(b if transposed else b.swapaxes(2, 3))]
     a = np.full_like(a, 0.75) if made == "lhs" else a  # No case can know where an element lies.
+    factors = (2.0 ** trial.random.randint(-4 * scales, 4 * scales + 1, (count, rows, columns))).astype(np.float32)
+    operands += [_lines(factors)] * scales
     k = Writer("mma", 1, count * size, size)
     memories = []
-    for name, lines in zip(("lhs", "rhs"), operands, strict=True):
+    for name, lines in zip(("lhs", "rhs", "factors"), operands, strict=False):
         buffer = k.buffer(name, "read")
         memories.append(k.workgroup_memory(name, _WORDS, lines.size // 4))
         for at in _each(k, lines.size // 4):
@@ -197,7 +199,7 @@ def _multiply(trial: Trial, shape: FragmentShape, transposed: bool, made: str = 
     total = k.variable(Expr(k, ir.Const(sums, 0)), "total")
     with k.loop(steps) as step:
         lhs, rhs = k.new_value(ir.Fragment(shape, "lhs")), k.new_value(ir.Fragment(shape, "rhs"))
-        for fragment, memory, lines in zip((lhs, rhs), memories, operands, strict=True):
+        for fragment, memory, lines in zip((lhs, rhs), memories, operands, strict=False):
             first = k.value((subgroup * steps + step) * (memory.length // (count * steps))).operand
             k.emit(ir.FragmentLoad(fragment, memory, first, lines.shape[1], transposed and fragment is rhs))
         share = range(rows * columns // size)
@@ -208,6 +210,10 @@ def _multiply(trial: Trial, shape: FragmentShape, transposed: bool, made: str = 
             product = k.let("fragment", sums, *elements)
         total.set(Expr(k, product))
     width = columns // 4
+    if scales:
+        place = k.value(subgroup * rows * (width + 1)).operand
+        k.emit(ir.FragmentLoad(loaded := k.new_value(sums), memories[2], place, width + 1))
+        total.set(Expr(k, k.let("scale", sums, total.get().operand, loaded)))
     results = k.workgroup_memory("results", _WORDS, count * rows * (width + 1))
     k.emit(ir.FragmentStore(results, k.value(subgroup * rows * (width + 1)).operand, width + 1, total.get().operand))
     k.barrier()
@@ -216,8 +222,10 @@ def _multiply(trial: Trial, shape: FragmentShape, transposed: bool, made: str = 
         k.write(target, at, k.read(results, _WORDS, at // width * (width + 1) + at % width))
 
     outcome = trial.launch(k.finish(), [*operands, np.empty((count, rows, columns), DTYPES[sums.element])])
-    want = bilinear(lambda x, y: (x @ y).sum(1), exact(a), exact(b), steps * depth)
-    trial.check(f"The products of {rows}×{depth} by {depth}×{columns}", outcome.arrays[2], want, outcome.source)
+    a, b = (x.astype(np.float32) if shape.element == "bf16" else x for x in (a, b))
+    want = bilinear(lambda x, y: (x @ y).sum(1) * factors, exact(a), exact(b), steps * depth)
+    got = outcome.arrays[len(operands)]
+    trial.check(f"The products of {rows}×{depth} by {depth}×{columns}", got, want, outcome.source)
 
 
 def _fragments(trial: Trial, element: str, transposed: bool = False) -> None:
@@ -239,6 +247,13 @@ def _made(trial: Trial, role: str) -> None:
     _multiply(trial, shape, False, role)
 
 
+def _scaled(trial: Trial) -> None:
+    shape = fragment_shape(FLOAT16, trial.capabilities)
+    trial.needs(shape and trial.capabilities.fragment_scaling, "scaling of fragments")
+    assert shape is not None
+    _multiply(trial, shape, False, scales=True)
+
+
 def _for_softmax(trial: Trial, op: str) -> None:
     _needs_access(trial)
     a, b = trial.random.uniform(-60, 16, (2, 99)).astype(np.float32)
@@ -250,9 +265,10 @@ def _for_softmax(trial: Trial, op: str) -> None:
     trial.check("The results", outcome.arrays[2], want, outcome.source)
 
 
-def _squads(trial: Trial) -> None:
-    trial.needs(trial.capabilities.squad_memory, "squads")
-    blueprint, operands, want = warpgroup_trial(trial.capabilities.squad_memory)
+def _squads(trial: Trial, element: MatrixElement) -> None:
+    has_type = any(shape.element == element for shape in trial.capabilities.fragments)
+    trial.needs(trial.capabilities.squad_memory and has_type, "squads of that type")
+    blueprint, operands, want = warpgroup_trial(trial.capabilities.squad_memory, element)
     outcome = trial.launch(blueprint, [operands, want])
     trial.check("The squad's products", outcome.arrays[1], want, outcome.source)
 
@@ -265,10 +281,13 @@ def cases() -> Iterator[Case]:
     for op in ("add", "min", "max"):
         yield Case(f"instruction/all_reduce/{op}", partial(_all_reduce, op=op))
     yield Case("instruction/copy", _copy)
-    for element in ("f16", "i8", "u8"):
+    for element in get_args(MatrixElement):
         yield Case(f"instruction/mma/{element}", partial(_fragments, element=element))
-    yield Case("instruction/mma/f16/transposed", partial(_fragments, element="f16", transposed=True))
-    yield Case("instruction/squad_product", _squads)
+    for element in MATRIX_FLOATS:
+        yield Case(f"instruction/mma/{element}/transposed", partial(_fragments, element=element, transposed=True))
+    yield Case("instruction/squad_product", partial(_squads, element="f16"))
+    yield Case("instruction/squad_product/bf16", partial(_squads, element="bf16"))
+    yield Case("instruction/scale", _scaled)
     yield Case("instruction/element", partial(_made, role="accumulator"))
     yield Case("instruction/fragment", partial(_made, role="lhs"))
     for op in ("exp2", "greater"):

@@ -6,13 +6,13 @@ A tuple of candidates is in order of preference, unless the code ranks them. A s
 import itertools
 from collections.abc import Iterator
 
-from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape, largest_team
+from tileweld.blueprint.capabilities import Capabilities, FragmentShape, largest_team
 from tileweld.blueprint.warpgroups import ROWS, WARPGROUP
-from tileweld.dtypes import FLOAT16
 from tileweld.fusion.body import Body
 from tileweld.graph.primitives import Attention
-from tileweld.kernels.attention import buffered, flash, fragments, warpgroups
+from tileweld.kernels.attention import buffered, flash, fragments, opaque, warpgroups
 from tileweld.kernels.attention.problem import PER_CHUNK, AttentionProblem
+from tileweld.kernels.contraction.fragments import loops_within_steps
 from tileweld.kernels.family import Family
 from tileweld.kernels.schedule import CHUNK_BYTES, Schedule, ceil_div, ceil_power, floor_power
 
@@ -30,14 +30,16 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
 
 
 def _on_a_gpu(problem: AttentionProblem, capabilities: Capabilities) -> Iterator[Schedule]:
-    shape = fragment_shape(FLOAT16, capabilities)
+    shape = problem.fragment_shape(capabilities)
     is_split = problem.op.splits > 1
     if (problem.rows < _FEW_ROWS or is_split) and largest_team(capabilities) > 1:
         yield from _sliced(problem, capabilities)
-    elif problem.half and shape is not None and capabilities.fragment_layout is not None:
+    elif shape is not None and capabilities.fragment_layout and shape.m == shape.n == shape.k:
         if capabilities.squad_memory:
             yield from _for_warpgroups(problem, capabilities)
         yield from _on_matrix_units(problem, capabilities, shape)
+    elif shape is not None and capabilities.fragment_scaling:
+        yield from _with_opaque_fragments(problem, capabilities, shape)
     if not is_split:
         yield from _staged(problem, capabilities)
 
@@ -240,6 +242,39 @@ def _fragment_rank(
     return empty_sides, subgroups != best_subgroups, is_tall != plenty, span != best_span * shape.n
 
 
+# Fragments whose layout isn't known.
+
+#: Queries in a workgroup, keys in a tile, and the subgroups that share a band of queries.
+_OPAQUE_ROWS, _OPAQUE_SPANS, _OPAQUE_PARTS = (64, 32, 16), (32, 64), (1, 2, 4, 8)
+_MAX_OPAQUE_WORKGROUP = 256
+
+
+def _with_opaque_fragments(
+    problem: AttentionProblem, capabilities: Capabilities, shape: FragmentShape
+) -> list[Schedule]:
+    """Tall tiles load each key less often, and each further part loads the weights once more."""
+    found, size = [], capabilities.subgroup_size
+    for rows, parts, span in itertools.product(_OPAQUE_ROWS, _OPAQUE_PARTS, _OPAQUE_SPANS):
+        workgroup = rows // shape.m * parts * size
+        schedule = Schedule(kind="opaque", workgroup=workgroup, tile=(rows, span), slices=parts)
+        team = workgroup // rows
+        divides = 1 <= team <= min(size, span // PER_CHUNK) and not (span % (shape.n * parts) or span % shape.k)
+        if not divides or workgroup > min(_MAX_OPAQUE_WORKGROUP, capabilities.max_workgroup):
+            continue
+        # In registers: sums, scores, a share of the next tile, and any queries.
+        held = (rows * (problem.width + span) + span * _columns(problem) // _HALVES_PER_REGISTER) // workgroup
+        held += 0 if loops_within_steps(capabilities) else shape.m * problem.depth // (_HALVES_PER_REGISTER * size)
+        shared = CHUNK_BYTES * opaque.memory_of(problem, schedule, shape, capabilities).length
+        if held <= _registers(capabilities) and shared <= capabilities.workgroup_memory:
+            found.append(schedule)
+
+    def wastes(schedule: Schedule) -> bool:
+        is_idle = problem.matrices * ceil_div(problem.rows, schedule.tile[0]) < capabilities.compute_units
+        return schedule.tile[0] > min(_OPAQUE_ROWS) and (is_idle or _is_half_empty(schedule.tile[0], problem.rows))
+
+    return sorted(found, key=wastes)
+
+
 def _pressure(body: Body, schedule: Schedule, capabilities: Capabilities) -> float:
     """Roughly the values that an invocation holds. Keys and values count half."""
     columns = _columns(AttentionProblem(body))
@@ -253,7 +288,13 @@ def _pressure(body: Body, schedule: Schedule, capabilities: Capabilities) -> flo
 FAMILY = Family(
     lambda root: root is not None and isinstance(root.op, Attention),
     schedules,
-    {"streamed": flash.write, "fragments": fragments.write, "squads": warpgroups.write, "buffered": buffered.write},
+    {
+        "streamed": flash.write,
+        "buffered": buffered.write,
+        "opaque": opaque.write,
+        "fragments": fragments.write,
+        "squads": warpgroups.write,
+    },
     pressure=_pressure,
     order=lambda body, schedule, capabilities: (schedule, AttentionProblem(body).sharing),
     tiered=True,

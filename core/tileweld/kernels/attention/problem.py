@@ -6,12 +6,16 @@ Heads that read the same keys and values are one problem, and their rows alterna
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from tileweld.blueprint.expression import Expr, vector
+import numpy as np
+
+from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape
+from tileweld.blueprint.expression import Expr, apply, vector
 from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.sampler import pack
 from tileweld.dtypes import FLOAT16, FLOAT32
@@ -24,7 +28,7 @@ from tileweld.kernels.operand import Address, masked_address
 from tileweld.kernels.place import Place, any_indices, locate
 from tileweld.kernels.schedule import ceil_div, dividing_power
 
-#: Float16 elements in the 16 bytes that go to a matrix unit at a time.
+#: 16-bit elements in the 16 bytes that go to a matrix unit at a time.
 PER_CHUNK = 8
 #: A symbolic number of queries, or of keys, counts as at least this.
 _LEAST_USUAL = 128
@@ -33,6 +37,10 @@ _LEAST_USUAL = 128
 def _usual(size: int) -> int:
     """Tall tiles lose little on a short sequence, and short ones much on a long one."""
     return min(max(typical(size), _LEAST_USUAL), size.high) if isinstance(size, Size) else size
+
+
+def _common(a: np.dtype, b: np.dtype) -> np.dtype:
+    return a if a == b else FLOAT32
 
 
 class AttentionProblem:
@@ -46,8 +54,11 @@ class AttentionProblem:
         heads = math.prod(self.batch)
         self.sharing = next(n for n in range(16, 0, -1) if common_factor(heads) % n == 0 and self._shares(n))
         self.matrices, self.rows = heads // self.sharing, self.queries * self.sharing
-        #: Whether matrix units may take the operands as float16.
-        self.half = body.half or all(step.dtype == FLOAT16 for step in root.inputs[:3])
+        #: The type in which a matrix unit would take the operands.
+        self.element = FLOAT16 if body.half else functools.reduce(_common, (step.dtype for step in root.inputs[:3]))
+
+    def fragment_shape(self, capabilities: Capabilities) -> FragmentShape | None:
+        return fragment_shape(self.element, capabilities)
 
     def typical(self) -> AttentionProblem:
         """With numbers for its symbolic sizes, to choose a schedule by."""
@@ -148,21 +159,28 @@ class Tile:
         return self._along(step, head, self.k.clamp(key, self.problem.keys), start, lanes, live)
 
     def address(self, step: BodyStep, place: Callable[[Index], Place], chunk: Index, valid: Expr) -> Address | None:
-        """Where eight elements of a line lie, if they are float16 in memory. `place` takes a column."""
+        """Where eight elements of a line lie, if a matrix unit can take them as they are. `place` takes a column."""
         chunks, rest = divmod(step.shape[-1], PER_CHUNK)
         found = None if rest else locate(step, place(self.k.clamp(chunk, chunks) * PER_CHUNK + Index.lane(PER_CHUNK)))
-        if found is None or (sampler := self.tensors.reads[found[0].index]).dtype != FLOAT16:
+        if found is None or (sampler := self.tensors.reads[found[0].index]).dtype != self.problem.element:
             return None
         at = masked_address(self.k, sampler, found[1], PER_CHUNK, self.k.constant(True, "bool"))
         return at and at._replace(valid=valid)
 
     def query_words(self, row: QueryRow, chunk: Index) -> Expr:
         values = self.of_query(row, chunk * PER_CHUNK, PER_CHUNK)
-        return pack(self.k, self.tensors.watched(self.problem.q, values), FLOAT16)
+        return pack(self.k, self.tensors.watched(self.problem.q, values), self.problem.element)
 
     def key_words(self, step: BodyStep, key: Index, chunk: Index) -> Expr:
         values = self.of_key(step, key, chunk * PER_CHUNK, PER_CHUNK)
-        return pack(self.k, self.tensors.watched(step, values), FLOAT16)
+        return pack(self.k, self.tensors.watched(step, values), self.problem.element)
+
+    def weight_words(self, weights: Sequence[Expr]) -> list[Expr]:
+        """In pairs. A bfloat16 needs no care for ties, nor for a NaN, which its row's total has too."""
+        pairs = zip(weights[::2], weights[1::2], strict=True)
+        if self.problem.element == FLOAT16:
+            return [apply("pack_half", low, high, result="u32") for low, high in pairs]
+        return [(a.bitcast("u32") + 0x8000) >> 16 | (b.bitcast("u32") + 0x8000) & 0xFFFF0000 for a, b in pairs]
 
     def key_place(self, step: BodyStep, key: Index, column: Index) -> Place:
         return self.place(step, self.matrix * self.problem.sharing, self.k.clamp(key, self.problem.keys), column)
@@ -196,10 +214,10 @@ class Tile:
                 return values[0]
             return vector([lane for value in values for lane in value.widen(width).split()])
 
-        def apply(op: Elementwise | Cast, *values: Expr) -> Expr:
+        def modify(op: Elementwise | Cast, *values: Expr) -> Expr:
             return cast(k, values[0], op.dtype) if isinstance(op, Cast) else op.arithmetic(k, *values, dtype=FLOAT32)
 
-        return problem.op.modified(products, map(operand, problem.others), apply)
+        return problem.op.modified(products, map(operand, problem.others), modify)
 
     def normalized(self, sums: Expr, total: Expr) -> Expr:
         """`total` is 0 in a row that sees no key, and NaN after a score that is NaN or +inf."""

@@ -8,10 +8,11 @@ from functools import partial
 
 from tileweld.blueprint import ir, warpgroups
 from tileweld.blueprint.capabilities import Capabilities
-from tileweld.blueprint.expression import Expr, apply, vector
+from tileweld.blueprint.expression import Expr, vector
 from tileweld.blueprint.index import Index
 from tileweld.blueprint.warpgroups import LINE, ROWS, WARPGROUP
 from tileweld.blueprint.writer import Writer
+from tileweld.dtypes import element_type
 from tileweld.fusion.body import Body, BodyStep
 from tileweld.kernels.attention.fragment_softmax import FragmentSoftmax
 from tileweld.kernels.attention.problem import PER_CHUNK, AttentionProblem, tile_of
@@ -37,6 +38,9 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     k = Writer(name, ceil_div(problem.rows, rows) * problem.matrices, schedule.workgroup, capabilities.subgroup_size)
     tile, deep, wide = tile_of(problem, Tensors(k, body), rows), panels(problem.depth), panels(problem.width)
     memory = k.workgroup_memory("tile", ir.Type("u32", 4), shared_bytes(problem, schedule) // 16)
+
+    element = element_type(problem.element).matrix
+    assert element is not None
 
     def fill(x: BodyStep, base: Index, lines: int, source: Callable[[Index, Index, Expr], Address | Expr]) -> None:
         """Zeros past the last column."""
@@ -90,12 +94,12 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
         for panel in range(deep):
             lhs = k.value((k.local_id // WARPGROUP * ROWS + panel * rows) * LINE).operand
             rhs, depth = k.value(keys + panel * span * LINE).operand, ceil_div(problem.depth - panel * _COLUMNS, 16)
-            k.emit(ir.SquadProduct(first_totals, "f16", memory, (lhs,), rhs, min(4, depth), adds=panel > 0))
+            k.emit(ir.SquadProduct(first_totals, element, memory, (lhs,), rhs, min(4, depth), adds=panel > 0))
         fetch(iteration + stages - 1)
         k.emit(ir.SquadWait(0, first_totals))
         weights = band.weights(band.scores([each.get() for each in products], iteration * span), sums)
-        pairs = tuple(apply("pack_half", *weights[at : at + 2], result="u32").operand for at in range(0, span // 2, 2))
-        k.emit(ir.SquadProduct(second_totals, "f16", memory, pairs, k.value(values).operand, span // 16, span * LINE))
+        pairs = tuple(word.operand for word in tile.weight_words(weights))
+        k.emit(ir.SquadProduct(second_totals, element, memory, pairs, k.value(values).operand, span // 16, span * LINE))
         k.emit(ir.SquadWait(0, second_totals))
 
     k.emit(ir.CopyWait(0))  # A tile that sees no key has its queries still on their way.

@@ -9,9 +9,15 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from tileweld.blueprint.capabilities import Capabilities, FragmentShape, fragment_shape, largest_team
+from tileweld.blueprint.capabilities import (
+    Capabilities,
+    FragmentShape,
+    fragment_shape,
+    has_warpgroups_for,
+    largest_team,
+)
 from tileweld.blueprint.warpgroups import LINE, ROWS, WARPGROUP
-from tileweld.dtypes import element_type, is_float
+from tileweld.dtypes import is_float
 from tileweld.fusion.body import Body
 from tileweld.graph.primitives import Contraction
 from tileweld.graph.sizes import is_fixed
@@ -65,7 +71,7 @@ def _staged(problem: GemmProblem, problems: Sequence[GemmProblem], capabilities:
     found = list(_on_matrix_units(problem, capabilities, shape)) if shape else []
     if not found:
         found = list(_tiled(problem, capabilities))
-    has_warpgroups = capabilities.squad_memory and element_type(problem.element).matrix and is_fixed(problem.inner)
+    has_warpgroups = has_warpgroups_for(problem.element, capabilities) and is_fixed(problem.inner)
     if has_warpgroups and all(fragments.copies_asynchronously(each, capabilities) for each in problems):
         found += _for_warpgroups(problems, capabilities)
     return found
@@ -134,6 +140,8 @@ _NARROW_SIDE = 8
 _FEW_COLUMNS = 4
 #: With so few columns, a block that is taller than this may make only so many loads of the left operand.
 _SHORT_BLOCK, _MAX_TALL_LOADS = 2, 4
+#: In bytes.
+_CACHE_LINE = 128
 #: With at most so many registers, these shorter steps are tried too: registers may be better spent on sums.
 _FEW_REGISTERS, _SHORT_STEPS = 128, (4, 2)
 
@@ -162,6 +170,14 @@ def _in_blocks(problem: GemmProblem, capabilities: Capabilities, block: tuple[in
     return Schedule(kind="direct", workgroup=workgroup, lanes=lanes, block=block, slices=slices)
 
 
+def _whole_lines(problem: GemmProblem, capabilities: Capabilities) -> int:
+    """The depth that a row's slices must read at once for a tall left operand to arrive in whole cache lines."""
+    is_read_once = is_fixed(problem.inner) and problem.inner == problem.k
+    if problem.m <= _NARROW_SIDE or not is_read_once or problem.lhs.contiguous_axis != "depth":
+        return 0
+    return min(_CACHE_LINE // problem.element.itemsize, problem.k, _most_slices(capabilities))
+
+
 def _direct(problem: GemmProblem, capabilities: Capabilities, narrow_only: bool) -> Iterator[Schedule]:
     if narrow_only and min(problem.m, problem.n, problem.k) > _NARROW_SIDE:
         return
@@ -182,7 +198,7 @@ def _direct(problem: GemmProblem, capabilities: Capabilities, narrow_only: bool)
         for slices in powers(1, _slices_for(ceil_div(problem.k, step), capabilities)):
             # A product that only streams its left operand ends sooner in short invocations, when the cache is cold.
             is_short = rows <= _SHORT_BLOCK or rows * problem.k <= _MAX_TALL_LOADS * step * slices
-            if problem.n > _FEW_COLUMNS or is_short:
+            if problem.n > _FEW_COLUMNS or (is_short and step * slices >= _whole_lines(problem, capabilities)):
                 yield _in_blocks(problem, capabilities, (rows, columns, step), slices)
 
 

@@ -13,7 +13,7 @@ from tileweld.blueprint.expression import Expr
 from tileweld.blueprint.index import Index, unravel
 from tileweld.blueprint.tile import Accumulator, add_outer_product
 from tileweld.blueprint.writer import Writer
-from tileweld.dtypes import FLOAT16
+from tileweld.dtypes import HALVES
 from tileweld.fusion.body import Body
 from tileweld.graph.sizes import is_fixed
 from tileweld.kernels.contraction.epilogue import Epilogue
@@ -43,7 +43,7 @@ def copies_asynchronously(problem: GemmProblem, capabilities: Capabilities) -> b
 def finishes_in_registers(problem: GemmProblem, schedule: Schedule, capabilities: Capabilities) -> bool:
     layout, like = capabilities.fragment_layout, warpgroups.LAYOUT
     known = layout is not None and (layout.lanes, set(layout.elements)) == (like.lanes, set(like.elements))
-    known &= problem.element == FLOAT16
+    known &= problem.element in HALVES
     return known and schedule.slices == 1 and schedule.block[1] % 32 == 0 and problem.n % 4 == 0
 
 
