@@ -80,28 +80,43 @@ class Sampler:
         suppresses = self.suppress_tokens or self.begin_suppress_tokens
         return not self.temperature and self.repetition_penalty == 1 and not suppresses
 
-    def scores(self, logits: np.ndarray, earlier: Sequence[int], is_first: bool) -> np.ndarray:
-        """Logarithms of the odds of each token, after the `earlier` ones. `is_first` is true right after the prompt."""
-        scores, seen = logits.astype(np.float64), list(set(earlier))
-        scores[seen] *= np.where(scores[seen] < 0, self.repetition_penalty, 1 / self.repetition_penalty)
+    def candidates(self, logits: np.ndarray, earlier: Sequence[int], is_first: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens that may follow the `earlier` ones, and the logarithms of their odds.
+
+        `is_first` is true right after the prompt.
+        """
+        logits = logits.astype(np.float32)
+        if self.repetition_penalty != 1:
+            seen = np.array(earlier, np.intp)
+            logits[seen] *= np.where(logits[seen] < 0, self.repetition_penalty, 1 / self.repetition_penalty)
         suppressed = [*self.suppress_tokens, *(self.begin_suppress_tokens if is_first else ())]
-        scores[[token for token in suppressed if 0 <= token < len(scores)]] = -np.inf
+        logits[[token for token in suppressed if 0 <= token < len(logits)]] = -np.inf
+        best = logits.argmax(keepdims=True)
+        if np.isnan(logits[best]):
+            raise ValueError("The model's logits have a NaN")
         if not self.temperature:
-            return scores
-        scores /= self.temperature
-        if 0 < self.top_k < len(scores):
-            scores[scores < np.partition(scores, -self.top_k)[-self.top_k]] = -np.inf
+            return best, logits[best]
+
+        tokens = _largest(logits, self.top_k)
+        scores = logits[tokens].astype(np.float64) / self.temperature
         odds = np.exp(scores - scores.max())
+        stays = odds >= self.min_p
         if self.top_p < 1:
-            candidates = np.flatnonzero(odds)
-            rising = candidates[np.argsort(odds[candidates], kind="stable")]
-            is_in_tail = np.cumsum(odds[rising]) <= (1 - self.top_p) * odds.sum()
-            scores[rising[:-1][is_in_tail[:-1]]] = -np.inf  # The likeliest always stays.
-        scores[odds < self.min_p] = -np.inf
-        return scores
+            rising = np.argsort(odds, kind="stable")[:-1]  # The likeliest always stays.
+            stays[rising[np.cumsum(odds[rising]) <= (1 - self.top_p) * odds.sum()]] = False
+        return tokens[stays], scores[stays]
 
     def choose(self, logits: np.ndarray, earlier: Sequence[int], is_first: bool) -> int:
-        scores = self.scores(logits, earlier, is_first)
-        if self.temperature:
-            scores += self.random.gumbel(size=len(scores))  # The Gumbel-max trick draws from their softmax.
-        return int(scores.argmax())
+        tokens, scores = self.candidates(logits, earlier, is_first)
+        totals = np.cumsum(np.exp(scores - scores.max()))
+        return int(tokens[np.searchsorted(totals[:-1], self.random.random() * totals[-1], side="right")])
+
+
+def _largest(logits: np.ndarray, count: int) -> np.ndarray:
+    """The tokens of the `count` largest logits, and of those that tie with them. 0 takes all."""
+    if not 0 < count < len(logits):
+        return np.arange(len(logits))
+    # So many pieces each have a logit that reaches the floor, so one comparison leaves few to sort.
+    floor = logits[: len(logits) // count * count].reshape(count, -1).max(axis=1).min()
+    tokens = np.flatnonzero(logits >= floor)
+    return tokens[logits[tokens] >= np.partition(logits[tokens], -count)[-count]]

@@ -133,10 +133,21 @@ def test_sampling_has_the_odds_that_transformers_has(root):
     for case in want["samplers"]:
         sampler = example("sampling").Sampler.of(case["options"] | {"do_sample": True}, seed=0)
         arguments = np.float32(case["logits"]), want["tokens"], True
-        np.testing.assert_allclose(sampler.scores(*arguments), case["scores"], rtol=1e-5)
+        tokens, scores = sampler.candidates(*arguments)
+        found = np.full(len(case["scores"]), -np.inf)
+        found[tokens] = scores
+        np.testing.assert_allclose(found, case["scores"], rtol=1e-5)
         counts = np.bincount([sampler.choose(*arguments) for _ in range(2000)], minlength=len(case["scores"]))
         odds = np.exp(case["scores"])
         np.testing.assert_allclose(counts / 2000, odds / odds.sum(), atol=0.03)
+
+
+@pytest.mark.parametrize("top_k", [1, 7, 50, 1002])
+def test_top_k_keeps_the_largest_wherever_they_lie(top_k):
+    rising = np.linspace(-5, 5, 1003, dtype=np.float32)
+    for logits in (rising, rising[::-1], np.random.default_rng(0).permutation(rising).round(1)):
+        tokens, _ = example("sampling").Sampler(temperature=1, top_k=top_k).candidates(logits, [], False)
+        assert tokens.tolist() == np.flatnonzero(logits >= np.sort(logits)[-top_k]).tolist()
 
 
 def test_an_answer_that_fills_the_context_says_so(root):
