@@ -93,3 +93,15 @@ def test_packed(bits, block, has_zeros, normalizes):
     names, sizes = "w1 s1 b1 w2 s2 b2" + " _ _ _ z1 z2" * has_zeros, {"block_size": block} if block else {}
     proto = mixture("QMoE", names, constants, expert_weight_bits=bits, **sizes, **attributes)
     check(proto, weights, attributes, [21 if bits == 4 else 2])
+
+
+@full
+def test_a_layer_has_a_width_of_its_own():
+    random, weights, constants = np.random.default_rng(0), dense(SWIGLU), {}
+    for at, bits in (("1", 4), ("2", 8)):
+        codes = random.integers(0, 2**bits, weights[f"w{at}"].shape)
+        scales = random.random(codes.shape[:2], np.float32) / 2**bits
+        weights[f"w{at}"] = (codes - 2 ** (bits - 1)) * scales[..., None]
+        constants |= {f"w{at}": packed(codes, bits), f"s{at}": scales, f"b{at}": weights[f"b{at}"]}
+    proto, feeds = mixture("QMoE", "w1 s1 b1 w2 s2 b2", constants, fc2_expert_weight_bits=8, **SWIGLU), feeds_of(3)
+    assert relative_error(tw.load(proto, "vulkan-direct").run(feeds)["y"], exact(feeds, **weights, **SWIGLU)) < 1e-5

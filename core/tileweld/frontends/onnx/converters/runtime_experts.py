@@ -33,6 +33,8 @@ _CHOICES: dict[str, Sequence[Any]] = {
     "use_sparse_mixer": (0,),
 }
 _SHARED = (*_CHOICES, "k", "normalize_routing_weights", "activation_alpha", "activation_beta", "swiglu_limit")
+#: The width of all weights, and each layer's own.
+_WIDTHS = {f"{layer}expert_weight_bits": (2, 4, 8) for layer in ("", "fc1_", "fc2_", "fc3_")}
 
 
 class _Layer(NamedTuple):
@@ -50,12 +52,13 @@ def _mixture(node: Node, **attributes: Any) -> Tensor:
 @converts(
     MS + "QMoE",
     by_value=(2, 3, 5, 6, 8, 9, 11, 12, 13),
-    lacks=without(14, **_CHOICES, expert_weight_bits=(2, 4, 8), quant_type=("int",), weights_prepacked=(-1, 0)),
-    shared=(*_SHARED, "accuracy_level", "quant_type", "weights_prepacked"),
+    lacks=without(14, **_CHOICES, **_WIDTHS, quant_type=("int",), weights_prepacked=(-1, 0)),
+    shared=(*_SHARED, *_WIDTHS, "accuracy_level", "quant_type", "weights_prepacked"),
 )
-def _quantized_mixture(node: Node, *, expert_weight_bits: int = 4, block_size: int = 0, **attributes: Any) -> Tensor:
-    def layer(at: int, zeros_at: int) -> _Layer:
-        codes, scales, bits = node.array(at), node.array(at + 1), expert_weight_bits
+def _quantized_mixture(node: Node, *, block_size: int = 0, **attributes: Any) -> Tensor:
+    def layer(name: str, at: int, zeros_at: int) -> _Layer:
+        codes, scales = node.array(at), node.array(at + 1)
+        bits = attributes.get(f"{name}_expert_weight_bits", attributes.get("expert_weight_bits", 4))
         if codes.ndim != 3 or codes.dtype != UINT8:
             raise GraphError(f"its weights must be a stack of matrices of uint8, but are {codes.dtype}{codes.shape}")
         rows, depth = math.prod(codes.shape[:2]), codes.shape[2] * 8 // bits
@@ -70,7 +73,8 @@ def _quantized_mixture(node: Node, *, expert_weight_bits: int = 4, block_size: i
         matrix = block_weights(codes.reshape(rows, -1), bits, scales.reshape(rows, blocks), zeros, block, packed=depth)
         return _Layer(ops.reshape(matrix, (*codes.shape[:2], depth)), node.get(at + 2))
 
-    return _mixed(node, [layer(*pair) for pair in ((2, 11), (5, 12), (8, 13)) if node.has(pair[0])], **attributes)
+    places = ("fc1", 2, 11), ("fc2", 5, 12), ("fc3", 8, 13)
+    return _mixed(node, [layer(name, at, zeros_at) for name, at, zeros_at in places if node.has(at)], **attributes)
 
 
 def _mixed(
