@@ -1,14 +1,17 @@
 """Runs PyTorch's own samples (OpInfo) on the device, against the CPU. Import `tileweld.torch` first.
 
-As a program it takes operators' names, and prints a line before each sample, so that a crash shows which one did it.
+As a program it takes a key of `SWEEPS` and operators' names. It prints a line before each sample, so that a crash shows
+which one did it.
 """
 
 import contextlib
 import faulthandler
+import functools
 import json
 import os
 import sys
 import warnings
+from collections import Counter
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -27,6 +30,7 @@ TYPES = {
     torch.int16: (1, 1e-4),
     torch.bool: (1, 1e-4),
 }
+DIFFERENTIATED = (torch.float32, torch.complex64, torch.float16)
 #: Those that the CPU has. One that takes only integers, say, is counted in its first type.
 OPS = {op.formatted_name: op for op in op_db if TYPES.keys() & op.supported_dtypes("cpu")}
 #: Their results are whatever the memory held.
@@ -37,9 +41,9 @@ _WIDER = {torch.float32: torch.float64, torch.float16: torch.float64, torch.bflo
 _WIDER[torch.complex64] = torch.complex128
 
 
-def samples(op, dtype, count):
+def samples(op, dtype, count, requires_grad=False):
     torch.manual_seed(0)
-    everything = [*op.sample_inputs("cpu", dtype)]
+    everything = [*op.sample_inputs("cpu", dtype, requires_grad)]
     chosen = sorted({(2 * n + 1) * len(everything) // (2 * count) for n in range(count)} if everything else ())
     for at, sample in enumerate(map(everything.__getitem__, chosen)):
         if "polygamma" in op.name and not dtype.is_floating_point and dtype != torch.bool:
@@ -48,6 +52,7 @@ def samples(op, dtype, count):
             # PyTorch leaves the order of ties open.
             distinct = torch.randperm(sample.input.numel()).view(sample.input.shape)
             sample.input = distinct.to(dtype) if dtype != torch.bool and distinct.numel() < 256 else sample.input
+            sample.input.requires_grad_(requires_grad)
         # Every other element of these storages is NaN, or some such.
         yield sample.noncontiguous() if at % 3 == 2 and "sparse" not in op.name else sample
 
@@ -67,7 +72,8 @@ def placed(sample, device, types=None):
             whole = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage())
             storages[key] = whole.to(device, types.get(x.dtype, x.dtype), copy=True)
         y = storages[key].as_strided(x.shape, x.stride(), x.storage_offset())
-        return y.conj() if x.is_conj() else y
+        y = y.conj() if x.is_conj() else y
+        return y.detach().requires_grad_() if x.requires_grad else y
 
     leaves, spec = tree_flatten((sample.input, sample.args, sample.kwargs))
     x, args, kwargs = tree_unflatten([*map(place, leaves)], spec)
@@ -191,16 +197,84 @@ def check(name, types=TYPES, announce=lambda case: None):
     return faults, sorted(fallbacks)
 
 
-def main(names):
+def _gradients(op, sample, device, types=None, compiled=False):
+    """Of a random sum of its results. Also gives the fallbacks so far, after the forward pass."""
+    x, args, kwargs = placed(sample, device, types)
+    inputs, call = [each for each in _tensors([x, args, kwargs]) if each.requires_grad], op.op
+    if compiled:
+        torch.compiler.reset()
+        call = torch.compile(lambda *given, **named: op.op(*given, **named), backend=DEVICE)
+    results = [y for y in _results(sample.output_process_fn_grad(call(x, *args, **kwargs))) if y.requires_grad]
+    fallbacks, generator = _fallbacks(), torch.Generator().manual_seed(1)
+    # Every type holds these weights exactly.
+    parts = [torch.randint(-64, 65, (2, *y.shape), generator=generator) / 64 for y in results]
+    weights = [(torch.complex(*w) if y.is_complex() else w[0]).to(y) for w, y in zip(parts, results, strict=True)]
+    return torch.autograd.grad(results, inputs, weights, materialize_grads=True), fallbacks
+
+
+def _fallbacks():
+    return Counter(torch.tileweld.stats()["fallbacks"])
+
+
+def _compare_gradients(op, sample, bound, compiled):
+    """Gives the fallbacks of the forward pass, and those of the backward pass."""
+    try:
+        with _Draws() as draws:
+            _gradients(op, sample, "cpu")
+        plain = wide = _gradients(op, sample, "cpu")[0]
+    except Exception:
+        return (), ()
+    with contextlib.suppress(Exception):
+        wide = _gradients(op, sample, "cpu", _WIDER)[0]
+    before = _fallbacks()
+    got, between = _gradients(op, sample, DEVICE, compiled=compiled)
+    assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in plain], "shapes or types differ"
+    for each in zip([x.cpu() for x in got], plain, wide, strict=True):
+        if not draws.seen:
+            _assert_close(*each, bound)
+    return between - before, _fallbacks() - between
+
+
+def check_gradients(name, types=DIFFERENTIATED, announce=lambda case: None, compiled=False):
+    """What went wrong, and the fallbacks of the backward pass in float32, if the forward pass had none."""
+    op, faults, forward, backward = OPS[name], [], set(), set()
+    for dtype in (dtype for dtype in types if dtype in op.supported_backward_dtypes("cpu")):
+        count, bound = TYPES[dtype]
+        for at, sample in enumerate(samples(op, dtype, 1 if compiled else count, requires_grad=True)):
+            if op.name == "tensor_split":
+                sample.name = "indices on the host"
+            announce(case := f"{name}, {dtype}, sample {at}, gradients")
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    found = _compare_gradients(op, sample, bound, compiled)
+                if dtype == torch.float32:
+                    forward.update(found[0])
+                    backward.update(found[1])
+            except Exception as error:
+                if not (isinstance(error, NotImplementedError) and "sparse" in name):
+                    faults.append(f"{case}: {type(error).__name__}: {error}"[:400])
+    return faults, [] if forward else sorted(backward)
+
+
+_DIFFERENTIABLE = [name for name, op in OPS.items() if op.supports_autograd and op.supported_backward_dtypes("cpu")]
+#: Each has its check, and the operators for that.
+SWEEPS = {
+    "results": (check, [*OPS]),
+    "gradients": (check_gradients, _DIFFERENTIABLE),
+    "compiled-gradients": (functools.partial(check_gradients, types=[torch.float32], compiled=True), _DIFFERENTIABLE),
+}
+
+
+def main(sweep, *names):
     import tileweld.torch
 
     faulthandler.enable()
     torch.set_num_threads(1)
     tileweld.torch.configure(os.environ.get("TILEWELD_BACKEND", "vulkan-direct"))
     for name in names:
-        faults, fallbacks = check(name, announce=lambda case: print(case, flush=True))
+        faults, fallbacks = SWEEPS[sweep][0](name, announce=lambda case: print(case, flush=True))
         print(json.dumps({"name": name, "faults": faults, "fallbacks": fallbacks}), flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(*sys.argv[1:])

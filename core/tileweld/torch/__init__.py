@@ -31,6 +31,7 @@ from tileweld.torch import (  # noqa: E402, F401
     libraries,
     module,
     patches,
+    phases,
     registration,
     sequences,
     solvers,

@@ -19,11 +19,11 @@ _forms, _sizes, _scalars = (attrgetter(name) for name in ("form", "sizes", "scal
 
 
 class Batch:
-    def __init__(self, entries: list[Entry], made: list[ref[Value]], given: list[Value], lines: dict[int, str]) -> None:
+    def __init__(self, entries: list[Entry], made: list[ref[Value]], given: list[Value], lines: dict[int, str], floats_change: bool) -> None:
         self._recipes, slots = zip(*entries, strict=True)
         self._wires = [*itertools.chain.from_iterable(slots)]
         self._starts = [*itertools.accumulate(map(len, slots), initial=0)]
-        self._lines = lines
+        self._lines, self._floats_change = lines, floats_change
         #: By slot: the inputs, and the results that are alive or that a later stretch reads.
         self._values = {slot: value for slot, weak in enumerate(made) if (value := weak()) is not None}
         self._alive = {*self._values}
@@ -75,6 +75,8 @@ class Batch:
         sizes, scalars = ([*itertools.chain.from_iterable(map(each, recipes))] for each in (_sizes, _scalars))
         if structure.is_refused and len(recipes) > 1:
             return False
+        if self._floats_change:
+            structure.expect_floats_to_change(scalars)
         try:
             arrays = _with_room(structure, [value.data for value in inputs.values()], sizes, scalars)
         except Exception as error:  # Whatever it is, it must end up with one operator, or no later one could run.

@@ -11,14 +11,18 @@ import torch
 
 from tileweld.errors import TileweldError
 from tileweld.torch import failures, structures
+from tileweld.torch.opaque import opaque
 from tileweld.torch.programs import drop_recordings, held
 from tileweld.torch.randomness import default_generator
 from tileweld.torch.record import record
 from tileweld.torch.settings import NAME, counts, lock, settings
 
 default_generators = (default_generator,)
+#: Activation checkpointing saves and restores a device's generator only if this is true.
+_initialized = True
 
 
+@opaque
 def stats() -> dict[str, Any]:
     """What the device has done so far. `fallbacks` counts the calls of each operator that PyTorch ran on the CPU."""
     with lock:
@@ -28,6 +32,7 @@ def stats() -> dict[str, Any]:
         }
 
 
+@opaque
 def is_available() -> bool:
     try:
         return settings.device is not None
@@ -35,6 +40,7 @@ def is_available() -> bool:
         return False
 
 
+@opaque
 def synchronize(device: Any = None) -> None:
     """Runs all that is recorded, and waits for it. It raises any error that nothing has told of yet."""
     with lock:
@@ -47,6 +53,7 @@ def synchronize(device: Any = None) -> None:
             raise type(error)(*error.args)
 
 
+@opaque
 def memory_allocated(device: Any = None) -> int:
     """The bytes of the tensors on the device."""
     with lock:
@@ -72,6 +79,7 @@ def reset_accumulated_memory_stats(device: Any = None) -> None:
     """It keeps no totals."""
 
 
+@opaque
 def empty_cache() -> None:
     """Frees the Programs' intermediates, and the buffers that only their recordings hold."""
     with lock:

@@ -14,7 +14,8 @@ from torch.multiprocessing.reductions import reduce_storage
 
 from tileweld.torch import cells, copies, module
 from tileweld.torch.fallback import on_cpu, tensors_in
-from tileweld.torch.registration import KEY, library_of, overload
+from tileweld.torch.opaque import opaque
+from tileweld.torch.registration import KEY, implement, overload
 from tileweld.torch.settings import NAME, lock
 from tileweld.torch.storage import DEVICE, is_ours
 
@@ -37,7 +38,8 @@ def replaces(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
     def replace(function: Callable[..., Any]) -> None:
         if (original := getattr(owner, name, None)) is not None:
-            setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: function(original, *args, **kwargs)))
+            replacement = opaque(lambda *args, **kwargs: function(original, *args, **kwargs))
+            setattr(owner, name, functools.wraps(original)(replacement))
 
     return replace
 
@@ -86,6 +88,7 @@ class Event(_Event, metaclass=StandIn):  # type: ignore[misc, valid-type]
         return module.Event(**options) if device is None or _names_ours(device) else _Event(device, **options)
 
 
+@opaque
 def _new_storage(kind: type, *args: Any, **kwargs: Any) -> Any:
     if not _names_ours(kwargs.get("device")):
         return torch._C.StorageBase.__new__(kind, *args, **kwargs)
@@ -174,7 +177,6 @@ def _no_nested_tensors(*_: Any) -> None:
 
 
 def _patch_operators() -> None:
-    library = library_of("aten")
     composites: dict[str, Callable[..., Any]] = {
         "_has_compatible_shallow_copy_type": _can_take_the_data,
         **cells.KERNELS,
@@ -186,11 +188,11 @@ def _patch_operators() -> None:
         composites[f"{kind}.data"] = functools.partial(_packed, overload(f"{kind}.data"))
     for name, kernel in composites.items():
         for key in (KEY, f"Autograd{KEY}"):
-            library.impl(name, kernel, key)
-    library.impl("_lazy_clone", torch.clone, KEY)
+            implement(overload(name), kernel, key)
+    implement(overload("_lazy_clone"), torch.clone)
     # `TransformerEncoder` asks this before it makes a nested tensor. Refused, it uses the mask.
-    library.impl("_nested_tensor_from_mask_left_aligned", lambda x, mask: False, KEY)
-    library.impl("_nested_tensor_from_mask", _no_nested_tensors, KEY)
+    implement(overload("_nested_tensor_from_mask_left_aligned"), lambda x, mask: False)
+    implement(overload("_nested_tensor_from_mask"), _no_nested_tensors)
 
 
 def _on_the_cpu(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -218,6 +220,13 @@ def apply() -> None:
     def pin_memory(original: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """An upload is as quick from any memory."""
         return x.clone() if x.is_cpu else original(x, *args, **kwargs)
+
+    @replaces(torch.random, "fork_rng")
+    def fork_rng(original: Any, devices: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Newer PyTorch forks the accelerator's generator by default, and older PyTorch only CUDA's."""
+        if len(args) < 4 and not torch.cuda.is_available():
+            kwargs.setdefault("device_type", NAME)
+        return original(devices, *args, **kwargs)
 
     @replaces(torch._TorchCompileInductorWrapper, "__call__")
     def compiled(original: Any, self: Any, graph: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:

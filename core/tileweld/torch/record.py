@@ -6,6 +6,8 @@
 | round a long stretch of products | a model is alike whatever comes before and after it |
 | before a parameter that is yet to be computed is used | casting a model, or updating it, is no part of its step |
 | after many operators with no weights | no record grows without end |
+| after large uploads | it keeps few inputs alive that the program has dropped |
+| round a backward pass, and round an optimizer's step (`phases.py`) | training steps are alike |
 """
 
 import itertools
@@ -20,11 +22,14 @@ from tileweld.torch import failures
 from tileweld.torch.batches import Batch, Entry
 from tileweld.torch.programs import held
 from tileweld.torch.recipes import Recipe, on_meta, recipe_of
+from tileweld.torch.settings import counts
 from tileweld.torch.storage import DEVICE, Value, new_tensor
 
 #: In operators: a stretch of products that is worth cutting out, and the most with no weights.
 _LONG, _MOST_WITHOUT_WEIGHTS = 96, 512
 _MOST = 16384
+#: In bytes, since the record began.
+_MOST_UPLOADED = 2**26
 
 
 class Record:
@@ -33,6 +38,9 @@ class Record:
     def __init__(self) -> None:
         #: The most bytes that arrays have held after a run.
         self.peak = 0
+        #: Whether floats are inputs even before they change, as a learning rate will.
+        self.floats_change = False
+        self._uploaded_before = 0
         self._clear()
 
     def _clear(self) -> None:
@@ -77,6 +85,10 @@ class Record:
             call = torch.ops.aten.full.default, (value.layout.shape, 0), {"dtype": value.layout.dtype, "device": DEVICE}
             self._append(recipe_of(*call, on_meta(*call)), (), [value])
         else:
+            if not self._given:
+                self._uploaded_before = counts.bytes_to_device
+            elif counts.bytes_to_device - self._uploaded_before > _MOST_UPLOADED:
+                self._limit = -_MOST_WITHOUT_WEIGHTS  # The next operator cuts it, whatever that is.
             self._given.append(value)
             value.slot = -len(self._given)
         assert value.slot is not None
@@ -84,7 +96,7 @@ class Record:
 
     def _cut_for_length(self, recipe: Recipe) -> None:
         """A loop's turns are alike if each record starts at the same place in one."""
-        if recipe.form is self._entries[0][0].form or len(self._entries) >= self._limit + _MOST_WITHOUT_WEIGHTS:
+        if len(self._entries) >= self._limit + _MOST_WITHOUT_WEIGHTS or recipe.form is self._entries[0][0].form:
             self.flush()
 
     def _meet(self, kind: str, weights: Value) -> None:
@@ -107,7 +119,7 @@ class Record:
             if places and places[-1][0] - places[0][0] >= _LONG:
                 cuts |= {places[0][0], places[-1][0] + 1}
                 places[-1][1].role = "last"
-        batch = Batch(self._entries, self._made, self._given, self._lines)
+        batch = Batch(self._entries, self._made, self._given, self._lines, self.floats_change)
         try:
             self._clear()
             batch.free_slots()

@@ -13,6 +13,7 @@ from tileweld.frontends.torch.composed import DECOMPOSED
 from tileweld.frontends.torch.converters import CONVERTERS
 from tileweld.torch import autocast, copies, dispatch, layers
 from tileweld.torch.dispatch import COMPLEX, COMPOSITIONS, SPELLINGS, kernel_of
+from tileweld.torch.opaque import opaque
 from tileweld.torch.settings import lock
 from tileweld.torch.storage import CPU
 
@@ -42,6 +43,10 @@ def library_of(namespace: str) -> torch.library.Library:
     if namespace not in _libraries:
         _libraries[namespace] = torch.library.Library(namespace, "IMPL")
     return _libraries[namespace]
+
+
+def implement(op: OpOverload, kernel: Callable[..., Any], key: str = KEY, **options: Any) -> None:
+    library_of(op.namespace).impl(op, opaque(kernel), key, **options)
 
 
 def _locked(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -109,11 +114,11 @@ def register() -> None:
     for op in whole:
         dispatch.register(op)
     for op, kernel in (own | {op: kernel_of(op) for op in whole}).items():
-        library_of(op.namespace).impl(op, kernel, KEY)
+        implement(op, kernel)
     for op, kernel in layers.KERNELS.items():
         for key in (KEY, f"Autograd{KEY}"):
-            library_of("aten").impl(op, kernel, key, with_keyset=True)
-    library_of("_").fallback(lambda op, *args, **kwargs: kernel_of(op)(*args, **kwargs), KEY)
+            implement(op, kernel, key, with_keyset=True)
+    library_of("_").fallback(opaque(lambda op, *args, **kwargs: kernel_of(op)(*args, **kwargs)), KEY)
     library_of("_").fallback(torch.library.fallthrough_kernel, f"Autocast{KEY}")
     for op, kernel in autocast.kernels():
-        library_of("aten").impl(op, kernel, f"Autocast{KEY}")
+        implement(op, kernel, f"Autocast{KEY}")

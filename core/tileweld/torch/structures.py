@@ -78,6 +78,12 @@ class Structure:
         results = run_variants(self._variants, call, is_new)
         return [results[f"y{number}"] for number in self.outputs]
 
+    def expect_floats_to_change(self, scalars: Sequence[int | str]) -> None:
+        """Before the first run, makes them inputs. An exponent stays, since a constant one is far cheaper."""
+        if self._scalars is None and not self._restless:
+            spans = (node.scalars for node in self.nodes.values() if node.form.step.kind != "pow")
+            self._restless = [at for span in spans for at in range(span.start, span.stop) if type(scalars[at]) is str]
+
     def _built_in(self, scalars: Sequence[int | str]) -> tuple[Any, ...]:
         """In place of a scalar that is an input, the name of that."""
         built_in: list[Any] = [*scalars]

@@ -1,0 +1,30 @@
+"""Cuts the record between the forward pass, the backward pass and the update, so that training steps are alike."""
+
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from tileweld.torch.patches import replaces
+from tileweld.torch.record import record
+from tileweld.torch.settings import lock
+
+
+def _begin_phase(is_update: bool = False) -> None:
+    if torch.compiler.is_compiling() or torch._guards.active_fake_mode():
+        return
+    with lock:
+        record.flush()
+        record.floats_change = is_update
+
+
+@replaces(torch.autograd, "_engine_run_backward")
+def _backward(original: Any, *args: Any, **kwargs: Any) -> Any:
+    _begin_phase()
+    gradients = original(*args, **kwargs)
+    _begin_phase()
+    return gradients
+
+
+register_optimizer_step_pre_hook(lambda *_: _begin_phase(is_update=True))
+register_optimizer_step_post_hook(lambda *_: _begin_phase())
