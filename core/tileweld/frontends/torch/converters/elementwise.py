@@ -71,6 +71,20 @@ def _add(step: Step, a: Any, b: Any, alpha: Any = 1) -> Tensor:
     return step.wide(a) + b if step.kind == "add" else step.wide(a) - b
 
 
+@converts("addcmul addcdiv")
+def _add_scaled(step: Step, x: Tensor, a: Tensor, b: Tensor, value: Any) -> Tensor:
+    scaled = step.wide(a) if is_exactly(value, 1) else step.factor(value) * step.wide(a)
+    return step.wide(x) + (scaled * step.wide(b) if step.kind == "addcmul" else scaled / step.wide(b))
+
+
+@converts("lerp.Scalar lerp.Tensor")
+def _interpolate(step: Step, start: Tensor, end: Tensor, weight: Any) -> Tensor:
+    """From the nearer end, so that both ends are exact."""
+    start, end, weight = step.wide(start), step.wide(end), step.factor(weight)
+    is_late = abs(weight) >= 0.5
+    return ops.where(is_late, end, start) + ops.where(is_late, weight - 1, weight) * (end - start)
+
+
 @converts("fmod.Tensor fmod.Scalar remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
 def _remainder(step: Step, a: Any, b: Any) -> Tensor:
     a, b = step.wide(a), divisor(step.wide(b), step.label)
