@@ -1,12 +1,15 @@
 """These tests run in the environment that has PyTorch, and in processes of their own: the device changes PyTorch."""
 
 import os
+import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.utils._device
 
 import tileweld.torch
+from tileweld.runtime.session import Session
 from tileweld.torch import failures
 
 #: A process has one device. By default it is the quickest to compile.
@@ -23,3 +26,19 @@ def _fresh():
     torch.manual_seed(0)
     yield
     failures.untold.clear()
+
+
+@pytest.fixture
+def buffers(monkeypatch):
+    """Counts the bytes of the buffers that are made from now on, and alive: of tensors, Programs and pools alike."""
+    seen, allocate = SimpleNamespace(sizes={}, peak=0), Session.allocate
+
+    def counted(session, size):
+        buffer = allocate(session, size)
+        seen.sizes[id(buffer)] = size
+        weakref.finalize(buffer, seen.sizes.pop, id(buffer))
+        seen.peak = max(seen.peak, sum(seen.sizes.values()))
+        return buffer
+
+    monkeypatch.setattr(Session, "allocate", counted)
+    return seen

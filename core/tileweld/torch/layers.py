@@ -16,7 +16,7 @@ from tileweld.frontends.torch.steps import CONVERTERS, Step
 from tileweld.graph import ops
 from tileweld.graph import tensor as graph
 from tileweld.graph.ops.shapes import with_rank
-from tileweld.torch import packing
+from tileweld.torch import attention, packing
 from tileweld.torch.dispatch import COMPOSITIONS, kernel_of
 from tileweld.torch.fallback import tensors_in
 from tileweld.torch.record import record
@@ -35,12 +35,21 @@ def _are_plain(keys: int) -> bool:
     return not any(DispatchKeySet.from_raw_repr(keys).has(getattr(DispatchKey, name)) for name in _SPECIAL.split())
 
 
-def _whole(op: OpOverload, traces: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """The function may return NotImplemented. With `traces`, `torch.compile` can follow all that it calls."""
+def _tracks(*args: Any) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(args))
+
+
+def _whole(
+    op: OpOverload, traces: bool = False, trains: bool = False
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """The function may return NotImplemented.
+
+    With `traces`, `torch.compile` can follow all that it calls. With `trains`, it has a gradient.
+    """
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-            tracks = torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(args))
+            tracks = not trains and torch.is_grad_enabled() and _tracks(*args)
             is_whole = not tracks and forward_ad._current_level < 0 and (traces or _are_plain(keys.raw_repr()))
             result = function(*args, **kwargs) if is_whole and args[0].dtype in _FLOATS else NotImplemented
             return op.decompose(*args, **kwargs) if result is NotImplemented else result
@@ -116,7 +125,7 @@ def _batch_norm(x: Tensor, scale: Any, bias: Any, mean: Any, variance: Any, trai
     return _normalized(x, scale, bias, mean, variance, training, *others)
 
 
-@_whole(aten.scaled_dot_product_attention.default, traces=True)
+@_whole(aten.scaled_dot_product_attention.default, traces=True, trains=True)
 def _attention(
     q: Tensor,
     k: Tensor,
@@ -128,7 +137,7 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Any:
     """What the fused operator doesn't take is spelled out, and fusion finds it again."""
-    if dropout_p or not (q.ndim == k.ndim == v.ndim == 4 and q.dtype == k.dtype == v.dtype) or k.shape != v.shape:
+    if not (q.ndim == k.ndim == v.ndim == 4 and q.dtype == k.dtype == v.dtype) or k.shape != v.shape:
         return NotImplemented
     if q.shape[0] != k.shape[0] or q.shape[3] != k.shape[3] or not (q.numel() and k.numel()):
         return NotImplemented
@@ -136,6 +145,11 @@ def _attention(
         return NotImplemented
     if attn_mask is not None and (is_causal or attn_mask.dtype not in (torch.bool, torch.float32, q.dtype)):
         return NotImplemented
+    if dropout_p or _tracks(q, k, v, attn_mask):
+        wants_math = not torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.math_sdp_enabled()
+        if wants_math or torch._C._are_functorch_transforms_active() or not 0 <= dropout_p < 1:
+            return NotImplemented
+        return attention.for_training(q, k, v, attn_mask, dropout_p, is_causal, scale)
     fused = aten._scaled_dot_product_flash_attention_for_cpu.default
     return fused(q, k, v, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
 

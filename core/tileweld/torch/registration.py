@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 
 from tileweld.frontends.torch.composed import DECOMPOSED
 from tileweld.frontends.torch.converters import CONVERTERS
-from tileweld.torch import autocast, copies, dispatch, layers
+from tileweld.torch import autocast, copies, dispatch, layers, optimizers
 from tileweld.torch.dispatch import COMPLEX, COMPOSITIONS, SPELLINGS, kernel_of
 from tileweld.torch.opaque import opaque
 from tileweld.torch.settings import lock
@@ -109,6 +109,7 @@ def _taken_whole() -> set[OpOverload]:
 
 def register() -> None:
     own = {overload(name): _locked(function) for name, function in _OWN.items()}
+    own |= {op: _locked(kernel) for op, kernel in optimizers.KERNELS.items()}
     own |= {op: functools.partial(op._handle.redispatch_boxed, CPU) for op in map(overload, _VIEWS.split())}
     whole = _taken_whole() - own.keys()
     for op in whole:
