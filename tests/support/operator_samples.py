@@ -178,7 +178,7 @@ def check(name, types=TYPES, announce=lambda case: None):
     supported = [dtype for dtype in TYPES if dtype in op.supported_dtypes("cpu")]
     for dtype in (dtype for dtype in supported if dtype in types or dtype == supported[0]):
         count, bound = TYPES[dtype]
-        chosen, before = [*samples(op, dtype, count)], dict(torch.tileweld.stats()["fallbacks"])
+        chosen, before = [*samples(op, dtype, count)], _fallbacks()
         for at, sample in enumerate(chosen):
             if op.name == "tensor_split":
                 sample.name = "indices on the host"
@@ -193,23 +193,23 @@ def check(name, types=TYPES, announce=lambda case: None):
                     else:
                         faults.append(f"{case}: {type(error).__name__}: {error}"[:400])
         if dtype == supported[0]:
-            fallbacks |= {key for key, n in torch.tileweld.stats()["fallbacks"].items() if n != before.get(key)}
+            fallbacks.update(_fallbacks() - before)
     return faults, sorted(fallbacks)
 
 
 def _gradients(op, sample, device, types=None, compiled=False):
-    """Of a random sum of its results. Also gives the fallbacks so far, after the forward pass."""
+    """Of a random sum of its results."""
     x, args, kwargs = placed(sample, device, types)
     inputs, call = [each for each in _tensors([x, args, kwargs]) if each.requires_grad], op.op
     if compiled:
         torch.compiler.reset()
         call = torch.compile(lambda *given, **named: op.op(*given, **named), backend=DEVICE)
     results = [y for y in _results(sample.output_process_fn_grad(call(x, *args, **kwargs))) if y.requires_grad]
-    fallbacks, generator = _fallbacks(), torch.Generator().manual_seed(1)
+    generator = torch.Generator().manual_seed(1)
     # Every type holds these weights exactly.
     parts = [torch.randint(-64, 65, (2, *y.shape), generator=generator) / 64 for y in results]
     weights = [(torch.complex(*w) if y.is_complex() else w[0]).to(y) for w, y in zip(parts, results, strict=True)]
-    return torch.autograd.grad(results, inputs, weights, materialize_grads=True), fallbacks
+    return torch.autograd.grad(results, inputs, weights, materialize_grads=True)
 
 
 def _fallbacks():
@@ -217,43 +217,42 @@ def _fallbacks():
 
 
 def _compare_gradients(op, sample, bound, compiled):
-    """Gives the fallbacks of the forward pass, and those of the backward pass."""
     try:
         with _Draws() as draws:
             _gradients(op, sample, "cpu")
-        plain = wide = _gradients(op, sample, "cpu")[0]
+        plain = wide = _gradients(op, sample, "cpu")
     except Exception:
-        return (), ()
+        return
     with contextlib.suppress(Exception):
-        wide = _gradients(op, sample, "cpu", _WIDER)[0]
-    before = _fallbacks()
-    got, between = _gradients(op, sample, DEVICE, compiled=compiled)
+        wide = _gradients(op, sample, "cpu", _WIDER)
+    got = _gradients(op, sample, DEVICE, compiled=compiled)
     assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in plain], "shapes or types differ"
-    for each in zip([x.cpu() for x in got], plain, wide, strict=True):
+    for ours, own, exact in zip([x.cpu() for x in got], plain, wide, strict=True):
+        rounded = exact.to(own.dtype)  # Beyond the type's range, infinity is right.
         if not draws.seen:
-            _assert_close(*each, bound)
-    return between - before, _fallbacks() - between
+            _assert_close(ours, own, torch.where(rounded.isinf(), rounded, exact), bound)
 
 
 def check_gradients(name, types=DIFFERENTIATED, announce=lambda case: None, compiled=False):
-    """What went wrong, and the fallbacks of the backward pass in float32, if the forward pass had none."""
-    op, faults, forward, backward = OPS[name], [], set(), set()
+    """What went wrong, and the fallbacks of both passes in float32."""
+    op, faults, fallbacks = OPS[name], [], set()
     for dtype in (dtype for dtype in types if dtype in op.supported_backward_dtypes("cpu")):
-        count, bound = TYPES[dtype]
+        (count, bound), before = TYPES[dtype], _fallbacks()
         for at, sample in enumerate(samples(op, dtype, 1 if compiled else count, requires_grad=True)):
             if op.name == "tensor_split":
                 sample.name = "indices on the host"
             announce(case := f"{name}, {dtype}, sample {at}, gradients")
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    found = _compare_gradients(op, sample, bound, compiled)
-                if dtype == torch.float32:
-                    forward.update(found[0])
-                    backward.update(found[1])
+                    _compare_gradients(op, sample, bound, compiled)
             except Exception as error:
-                if not (isinstance(error, NotImplementedError) and "sparse" in name):
+                if isinstance(error, NotImplementedError) and "sparse" in name:
+                    fallbacks.add("sparse")
+                else:
                     faults.append(f"{case}: {type(error).__name__}: {error}"[:400])
-    return faults, [] if forward else sorted(backward)
+        if dtype == torch.float32:
+            fallbacks.update(_fallbacks() - before)
+    return faults, sorted(fallbacks)
 
 
 _DIFFERENTIABLE = [name for name, op in OPS.items() if op.supports_autograd and op.supported_backward_dtypes("cpu")]

@@ -55,7 +55,9 @@ def with_gradients(function, inputs, device, **options):
 def check(function, kind, rows, keys, dtype=torch.float32, bound=1e-5):
     mask = MASKS[kind](rows, keys)
     inputs = operands(rows, keys, dtype=dtype) + [mask] * (mask is not None)
-    got, want = (with_gradients(f, inputs, x, is_causal=kind == "causal") for f, x in ((function, DEVICE), (defined, "cpu")))
+    got, want = (
+        with_gradients(f, inputs, x, is_causal=kind == "causal") for f, x in ((function, DEVICE), (defined, "cpu"))
+    )
     assert max(map(error, got, want)) < bound
     assert all(x.isfinite().all() for x in got)
 

@@ -39,13 +39,17 @@ def backend(
     chosen = api.Options(given.pop("backend", None), given.pop("device", None), given)
     values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
     if any(isinstance(x, torch.Tensor) and x.device.type == _DEVICE for x in values):
-        home, runner = _DEVICE, _device_runner(chosen)
+        from tileweld.torch import draws
+
+        home, runner, table = _DEVICE, _device_runner(chosen), decompositions() | draws.DECOMPOSED
     else:
-        home, runner = "cpu", functools.partial(Runner, options=chosen, watch=watch)
+        home, runner, table = "cpu", functools.partial(Runner, options=chosen, watch=watch), decompositions()
         api.warm_up(chosen.backend, chosen.device)
 
     def joined(aten: fx.GraphModule) -> tuple[Callable[..., Any], bool]:
         """Also tells whether all of it converts."""
+        if home == _DEVICE:
+            draws.repeat_on_the_device(aten.graph)
         parts = Parts(aten, _weights() if home == "cpu" else (), exact=given.get("precision") is None, home=home)
         # The device runs the nodes between the parts itself, and tells of any that it lacks.
         if home == "cpu":
@@ -56,18 +60,20 @@ def backend(
     settle_scales(module.graph)
     results = [getattr(node, "meta", {}).get("example_value") for node in module.graph.output_node().args[0]]
     if home == _DEVICE and any(getattr(x, "requires_grad", False) for x in results):
-        return _lowered(module, examples, lambda aten, _: make_boxed_func(joined(aten)[0]))
-    return _for_inference(module, examples, results, joined)
+        return _lowered(module, examples, table, lambda aten, _: make_boxed_func(joined(aten)[0]))
+    return _for_inference(module, examples, table, results, joined)
 
 
-def _lowered(module: fx.GraphModule, examples: Sequence[Any], compile_aten: Callable[..., Any]) -> Callable[..., Any]:
-    """`compile_aten` gets the forward graph, and any backward one."""
+def _lowered(
+    module: fx.GraphModule, examples: Sequence[Any], table: Any, compile_aten: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`table` has the decompositions. `compile_aten` gets the forward graph, and any backward one."""
     module.recompile()
-    return aot_autograd(fw_compiler=compile_aten, decompositions=decompositions())(module, examples)
+    return aot_autograd(fw_compiler=compile_aten, decompositions=table)(module, examples)
 
 
 def _for_inference(
-    module: fx.GraphModule, examples: Sequence[Any], results: Sequence[Any], joined: Callable[..., Any]
+    module: fx.GraphModule, examples: Sequence[Any], table: Any, results: Sequence[Any], joined: Callable[..., Any]
 ) -> Callable[..., Any]:
     """PyTorch traces no backward graph, and keeps nothing for one."""
     bare: list[Callable[..., Any]] = []
@@ -90,7 +96,7 @@ def _for_inference(
             module.graph.erase_node(node)
         keep_whole(module.graph)
     with torch.set_grad_enabled(was_enabled and differentiates):
-        run = _lowered(module, examples, compile_aten)
+        run = _lowered(module, examples, table, compile_aten)
     if bare and not any(map(is_traceable_wrapper_subclass, (*examples, *results))):
         run = bare[0]
     if not sources or not (was_enabled or switches):

@@ -19,8 +19,8 @@ from tileweld.graph import ops
 from tileweld.graph import tensor as graph
 from tileweld.graph.ops.attending import causally
 from tileweld.graph.ops.elementwise import narrow, wide
-from tileweld.graph.ops.hashing import random_words
 from tileweld.torch.opaque import opaque
+from tileweld.torch.randomness import new_key, survivors
 from tileweld.torch.record import record
 from tileweld.torch.settings import lock
 
@@ -48,7 +48,9 @@ _COUNT = len(Problem._fields)
 _library = torch.library.Library("tileweld", "FRAGMENT")
 # `start` is the position of a block's first query. The last gradient is that of the scores, or of the mask.
 _library.define(f"attend_block({_PROBLEM}, SymInt start) -> Tensor")
-_library.define(f"attend_block_backward({_PROBLEM}, Tensor y, Tensor grad, SymInt start) -> (Tensor, Tensor, Tensor, Tensor)")
+_library.define(
+    f"attend_block_backward({_PROBLEM}, Tensor y, Tensor grad, SymInt start) -> (Tensor, Tensor, Tensor, Tensor)"
+)
 _library.define(f"attend({_PROBLEM}) -> Tensor")
 _library.define(f"attend_backward({_PROBLEM}, Tensor y, Tensor grad, bool of_mask) -> (Tensor, Tensor, Tensor, Tensor)")
 
@@ -95,8 +97,8 @@ def _weights(problem: Problem, start: Any) -> graph.Tensor:
 def _dropped(x: graph.Tensor, problem: Problem, start: Any) -> graph.Tensor:
     if problem.seed is None:
         return x
-    draws = random_words(x.shape, problem.seed[0], problem.seed[1] + start) & (2**24 - 1)
-    return ops.where(draws >= round(problem.dropout * 2**24), x * (1 / (1 - problem.dropout)), 0)
+    kept = survivors(x.shape, problem.dropout, problem.seed[0], problem.seed[1] + start)
+    return ops.where(kept, x * (1 / (1 - problem.dropout)), 0)
 
 
 @converts("attend_block.tileweld")
@@ -229,7 +231,7 @@ def for_training(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None
 ) -> Tensor:
     """A checkpoint may run it once with gradients and once without. Both drop the same weights out."""
-    seed = torch.randint(-(2**31), 2**31, [2], dtype=torch.int32, device=q.device) if dropout else None
+    seed = new_key(q) if dropout else None
     mask = mask if mask is None or mask.ndim > 1 else mask.reshape(1, -1)
     problem = Problem(q, k, v, mask, seed, dropout, causal, int(q.shape[3]) ** -0.5 if scale is None else scale)
     return _Attention.apply(*problem)

@@ -19,7 +19,14 @@ _forms, _sizes, _scalars = (attrgetter(name) for name in ("form", "sizes", "scal
 
 
 class Batch:
-    def __init__(self, entries: list[Entry], made: list[ref[Value]], given: list[Value], lines: dict[int, str], floats_change: bool) -> None:
+    def __init__(
+        self,
+        entries: list[Entry],
+        made: list[ref[Value]],
+        given: list[Value],
+        lines: dict[int, str],
+        floats_change: bool,
+    ) -> None:
         self._recipes, slots = zip(*entries, strict=True)
         self._wires = [*itertools.chain.from_iterable(slots)]
         self._starts = [*itertools.accumulate(map(len, slots), initial=0)]

@@ -106,6 +106,21 @@ def _product(times: Callable[..., Tensor], a: Any, b: Any) -> Tensor:
 spells(aten.mul.Tensor, aten.mul.Scalar)(functools.partial(_product, torch.mul))
 
 
+@spells(aten.addcmul)
+def _add_product(x: Tensor, a: Tensor, b: Tensor, value: Any = 1) -> Tensor:
+    return x + value * a * b
+
+
+@spells(aten.addcdiv)
+def _add_quotient(x: Tensor, a: Tensor, b: Tensor, value: Any = 1) -> Tensor:
+    return x + value * a / b
+
+
+@spells(aten.lerp.Scalar, aten.lerp.Tensor)
+def _interpolate(start: Tensor, end: Tensor, weight: Any) -> Tensor:
+    return start + weight * (end - start)
+
+
 def _matrix_product(times: Callable[..., Tensor], a: Tensor, b: Tensor) -> Any:
     return _product(times, a, b) if a.dtype == b.dtype else NotImplemented
 

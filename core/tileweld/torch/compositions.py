@@ -205,6 +205,16 @@ def _unique(x: Tensor, in_order: bool = True, with_inverse: bool = False, with_c
     return _asked(values, inverse.reshape(x.shape), counts, with_inverse, with_counts)
 
 
+@composes(aten._unique)
+def _unique_without_counts(x: Tensor, in_order: bool = True, with_inverse: bool = False) -> Any:
+    return _unique(x, in_order, with_inverse)[:2]
+
+
+@composes(aten._efficientzerotensor)
+def _zeros(size: Sequence[int], **options: Any) -> Tensor:
+    return torch.zeros(size, **options)
+
+
 @composes(aten.unique_dim)
 def _unique_slices(x: Tensor, dim: int, in_order: bool = True, *asked: bool) -> Any:
     """A radix sort, from the slices' last elements. As on the CPU, it gives all three results."""

@@ -49,7 +49,7 @@ def _transposed(grad: Tensor, sizes: Sequence[int], along: Callable[[Tensor, int
 
     `along` takes lines, (1, count, size), and the number of their axis.
     """
-    y = grad.float()
+    y = grad.to(torch.promote_types(grad.dtype, torch.float32))
     for axis, size in enumerate(sizes):
         matrix = along(torch.eye(size, dtype=y.dtype, device=y.device)[None], axis)[0]
         y = (y.movedim(axis - len(sizes), -1) @ matrix.T).movedim(-1, axis - len(sizes))

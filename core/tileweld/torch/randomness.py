@@ -12,6 +12,7 @@ from tileweld.graph import tensor as graph
 from tileweld.graph.ops.hashing import random_words
 from tileweld.torch.copies import sent_along
 from tileweld.torch.dispatch import composes
+from tileweld.torch.settings import lock
 
 aten = torch.ops.aten
 default_generator = torch._C.Generator()
@@ -20,6 +21,8 @@ default_generator.manual_seed(torch.initial_seed())
 _library = torch.library.Library("tileweld", "FRAGMENT")
 _library.define("random_words(Tensor key, SymInt[] size) -> Tensor")
 _library.impl("random_words", lambda key, size: key.new_empty(size), "Meta")
+_library.define("survivors(Tensor key, SymInt[] size, float p) -> Tensor")
+_library.impl("survivors", lambda key, size, p: key.new_empty(size, dtype=torch.bool), "Meta")
 
 
 @converts("random_words.tileweld")
@@ -27,12 +30,17 @@ def _random_words(step: Step, key: graph.Tensor, shape: Sequence[int]) -> graph.
     return random_words(shape, key[0], key[1])
 
 
-def _words(shape: Sequence[int], generator: Any) -> Tensor:
-    """Each int32 is as likely as any other."""
+def _key(generator: Any) -> Tensor:
     key = torch.randint(
         -(2**31), 2**31, (2,), dtype=torch.int32, generator=generator or default_generator, device="cpu"
     )
-    return torch.ops.tileweld.random_words(sent_along(key), shape)
+    with lock:
+        return sent_along(key)
+
+
+def _words(shape: Sequence[int], generator: Any) -> Tensor:
+    """Each int32 is as likely as any other."""
+    return torch.ops.tileweld.random_words(_key(generator), shape)
 
 
 def uniform(shape: Sequence[int], generator: Any, bits: int = 23) -> Tensor:
@@ -99,11 +107,29 @@ def _bernoulli_(x: Tensor, p: Any = 0.5, generator: Any = None) -> Any:
     return x.copy_(uniform(x.shape, generator) < p) if isinstance(p, Tensor) or 0 <= p <= 1 else NotImplemented
 
 
+def survivors(shape: Sequence[int], p: float, first: graph.Tensor, second: graph.Tensor) -> graph.Tensor:
+    """Each is false with probability p."""
+    return (random_words(shape, first, second) & (2**24 - 1)) >= round(p * 2**24)
+
+
+@converts("survivors.tileweld")
+def _survivors(step: Step, key: graph.Tensor, shape: Sequence[int], p: float) -> graph.Tensor:
+    return survivors(shape, p, key[0], key[1])
+
+
+def new_key(like: Tensor) -> Tensor:
+    """While `torch.compile` traces, it is drawn by an operator, so that each run has another."""
+    if torch._guards.active_fake_mode():
+        return torch.randint(-(2**31), 2**31, [2], dtype=torch.int32, device=like.device)
+    return _key(None)
+
+
 @composes(aten.native_dropout)
-def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    """Only its key comes from the host, so it doesn't divide a compiled graph."""
     if train is False:
-        return x, torch.ones_like(x, dtype=torch.bool)
-    kept = uniform(x.shape, None) >= p
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = torch.ops.tileweld.survivors(new_key(x), x.shape, p)
     return x * kept * (1 / (1 - p) if p < 1 else 0), kept
 
 
@@ -131,6 +157,8 @@ def _random_(x: Tensor, *bounds: int | None, generator: Any = None) -> Any:
     end = most + 1 if end is None else end
     if low is None or not low < end or not (x.is_floating_point() or (least <= low and end <= most + 1)):
         return NotImplemented
+    if (x.dtype, x.shape, low, end) == (torch.int32, (2,), least, most + 1):
+        return x.copy_(_key(generator))  # So `new_key` draws the same, compiled or not.
     return x.copy_(_below(end - low, x.shape, generator) + low)
 
 

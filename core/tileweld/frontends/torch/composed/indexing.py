@@ -41,12 +41,16 @@ def _pairwise_distances(x: Tensor, order: float = 2) -> Tensor:
     return torch.linalg.vector_norm(x[firsts] - x[seconds], order, 1)
 
 
-@decomposes(aten.max_pool2d_with_indices_backward, aten.adaptive_max_pool2d_backward)
+@decomposes(
+    aten.max_pool2d_with_indices_backward, aten.adaptive_max_pool2d_backward, aten.fractional_max_pool2d_backward
+)
 def _to_peaks(grad: Tensor, x: Tensor, *options: Any, rank: int = 2) -> Tensor:
     zeros = grad.new_zeros(x.shape).flatten(-rank)
     return zeros.scatter_add(-1, options[-1].flatten(-rank), grad.flatten(-rank)).reshape(x.shape)
 
 
-@decomposes(aten.max_pool3d_with_indices_backward, aten.adaptive_max_pool3d_backward)
+@decomposes(
+    aten.max_pool3d_with_indices_backward, aten.adaptive_max_pool3d_backward, aten.fractional_max_pool3d_backward
+)
 def _to_peaks_in_3d(*args: Any) -> Tensor:
     return _to_peaks(*args, rank=3)

@@ -192,9 +192,8 @@ def _search(
 
 @converts("_embedding_bag_forward_only _embedding_bag")
 def _bags(step: Step, table: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> list[Tensor]:
+    """For its gradient, it also gives each index's bag, each bag's size, and the rows of the maxima, as CUDA does."""
     _, mode, _, weights, has_end, padding = options
-    if any(dtype is not None for dtype in step.dtypes[1:]):
-        raise GraphError("the results for its gradient are used")
     rows, count = step.wide(_embedding(step, table, indices)), offsets.shape[0] - has_end
     rows = rows if weights is None else rows * step.wide(weights)[:, None]
     # What belongs to no bag goes to one more.
@@ -202,10 +201,20 @@ def _bags(step: Step, table: Tensor, indices: Tensor, offsets: Tensor, *options:
     bags = ops.where(ops.equal(indices, padding), count, bags)[:, None]
 
     def gathered(start: float, parts: Tensor, reduction: str) -> Tensor:
-        blank = ops.broadcast_to(step.wide(start), (count + 1, parts.shape[1]))
-        return ops.scatter_nd(blank, bags, parts, reduction)[:count]
+        blank = ops.broadcast_to(constant(start, parts.dtype), (count + 1, parts.shape[1]))
+        return ops.scatter_nd(blank, bags, parts, reduction)
 
     sizes = gathered(0, ops.broadcast_to(step.wide(1), bags.shape), "sum")
     if mode == 2:
-        return [ops.where(sizes > 0, gathered(-math.inf, rows, "max"), 0)]
-    return [gathered(0, rows, "sum") / (ops.maximum(sizes, 1) if mode else 1)]
+        peaks = gathered(-math.inf, rows, "max")
+        y = ops.where(sizes > 0, peaks, 0)
+    else:
+        y = gathered(0, rows, "sum") / (ops.maximum(sizes, 1) if mode else 1)
+    results = [y[:count], bags[:, 0], sizes[: offsets.shape[0], 0]]
+    if mode == 2 and step.dtypes[3] is not None and indices.size:
+        is_peak = ops.equal(rows, take(peaks, bags[:, 0])) | ops.not_equal(rows, rows)
+        firsts = gathered(2**31 - 1, ops.where(is_peak, positions(indices.size, 0, 2), 2**31 - 1), "min")
+        results.append(take(indices, ops.minimum(firsts[:count], indices.size - 1)))
+    else:
+        results.append(ops.broadcast_to(constant(0, INT32), results[0].shape if mode == 2 else [0]))
+    return results
