@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from tileweld.torch import detection
+from tileweld.torch import detection, trainers
 from tileweld.torch.patches import StandIn, replaces
 from tileweld.torch.settings import NAME
 from tileweld.torch.storage import DEVICE, is_ours
@@ -50,6 +50,8 @@ _LESSONS: dict[str, Callable[[Any], None]] = {
     "kernels._internals.layer.kernelize": _kernels,
     "diffusers.pipelines.pipeline_utils": _diffusers,
     "transformers.integrations.moe": _experts,
+    "transformers.trainer": trainers.teach_trainer,
+    "transformers.training_args": trainers.teach_arguments,
     "torchvision": lambda _: detection.register(),
 }
 
