@@ -47,7 +47,7 @@ def _denoising(model, x, times, noise):
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table, self.last = nn.Embedding(211, 10, padding_idx=0), nn.Linear(9, 211)
+        self.table, self.last = nn.Embedding(211, 10, padding_idx=0), nn.Linear(9, 5)
         self.lstm, self.gru = nn.LSTM(10, 7, batch_first=True, bidirectional=True), nn.GRU(14, 9, batch_first=True)
 
     def forward(self, x):
@@ -97,6 +97,6 @@ ARCHITECTURES = {
     "llama": _transformer("LlamaForCausalLM", _text, **_DECODER),
     "t5": _transformer("T5ForConditionalGeneration", _pair, **_PAIR, **_T5),
     "bart": _transformer("BartForConditionalGeneration", _pair, **_PAIR, **_HALVES, dropout=0.0),
-    "recurrent": (Recurrent, _classifying, lambda: {"x": _tokens(5), "labels": _tokens(5)}),
+    "recurrent": (Recurrent, _classifying, lambda: {"x": _tokens(5), "labels": torch.randint(2, (3, 5))}),
     "unet": (_unet, _denoising, _noisy),
 }

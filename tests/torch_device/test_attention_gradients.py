@@ -114,7 +114,7 @@ def test_second_derivatives():
 
     x = torch.randn(2, 3, 7, 5)
     assert error(penalty(attend, x.to(DEVICE)), penalty(defined, x.double())) < 1e-5
-    with pytest.raises(NotImplementedError, match="SDPBackend.MATH"):
+    with pytest.raises(NotImplementedError, match="sdpa_kernel"):
         penalty(attend, x.to(DEVICE), dropout_p=1e-9)
     with sdpa_kernel(SDPBackend.MATH):
         assert error(penalty(attend, x.to(DEVICE), dropout_p=1e-9), penalty(defined, x.double())) < 1e-5

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import tileweld.torch
 from support.operator_samples import SWEEPS, check, check_gradients

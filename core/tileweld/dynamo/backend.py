@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
 from tileweld import api
+from tileweld.dynamo.draws import device_decompositions, saving_draws
 from tileweld.dynamo.gradients import detach_results, takes_a_derivative, with_gradients
 from tileweld.dynamo.runner import Runner, warn_once
 from tileweld.errors import ModelError, TileweldError
@@ -39,17 +40,13 @@ def backend(
     chosen = api.Options(given.pop("backend", None), given.pop("device", None), given)
     values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
     if any(isinstance(x, torch.Tensor) and x.device.type == _DEVICE for x in values):
-        from tileweld.torch import draws
-
-        home, runner, table = _DEVICE, _device_runner(chosen), decompositions() | draws.DECOMPOSED
+        home, runner, table = _DEVICE, _device_runner(chosen), device_decompositions()
     else:
         home, runner, table = "cpu", functools.partial(Runner, options=chosen, watch=watch), decompositions()
         api.warm_up(chosen.backend, chosen.device)
 
     def joined(aten: fx.GraphModule) -> tuple[Callable[..., Any], bool]:
         """Also tells whether all of it converts."""
-        if home == _DEVICE:
-            draws.repeat_on_the_device(aten.graph)
         parts = Parts(aten, _weights() if home == "cpu" else (), exact=given.get("precision") is None, home=home)
         # The device runs the nodes between the parts itself, and tells of any that it lacks.
         if home == "cpu":
@@ -69,7 +66,7 @@ def _lowered(
 ) -> Callable[..., Any]:
     """`table` has the decompositions. `compile_aten` gets the forward graph, and any backward one."""
     module.recompile()
-    return aot_autograd(fw_compiler=compile_aten, decompositions=table)(module, examples)
+    return aot_autograd(fw_compiler=compile_aten, decompositions=table, partition_fn=saving_draws)(module, examples)
 
 
 def _for_inference(

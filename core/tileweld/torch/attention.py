@@ -1,7 +1,7 @@
 """Attention for training, with memory linear in the length.
 
-The forward pass saves no scores. As in FlashAttention (Dao and others, 2022), the backward pass computes them again, for
-one block of queries at a time. The fused forward kernel has no dropout, so with that the forward pass has blocks too.
+The forward pass saves no scores. As in FlashAttention, the backward pass computes them again, for one block of queries
+at a time. The fused forward kernel has no dropout, so with that the forward pass has blocks too.
 """
 
 import math

@@ -29,7 +29,7 @@ Update = Callable[..., list[graph.Tensor]]
 def _update(name: str, options: str) -> Callable[[Update], Callable[..., Any]]:
     """Defines an operator from `tensors`, which are a parameter, its gradient and its state, to their new values.
 
-    The function gets those in float32, with the gradient as the optimizer sees it. It gives the parameter and the state.
+    The function gets those in float32, with the gradient unscaled. It gives the parameter and the state.
     """
 
     def define(function: Update) -> Callable[..., Any]:
@@ -60,7 +60,7 @@ def _scalar(x: graph.Tensor) -> graph.Tensor:
 
 @_update("adam", "Tensor count, bool decays, bool decoupled")
 def _adam(parameter: Any, grad: Any, state: Any, rate: Any, numbers: Any, *options: Any) -> list[graph.Tensor]:
-    """Kingma and Ba's (2014). With a third tensor of state, it is AMSGrad."""
+    """With a third tensor of state, it is AMSGrad."""
     (mean, square, *peak), (count, decays, decoupled) = state, options
     mean_share, square_share, log_beta1, log_beta2, decay, epsilon = numbers
     if decays and decoupled:

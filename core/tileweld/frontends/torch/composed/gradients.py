@@ -1,4 +1,4 @@
-"""Gradients of losses, distances and sampling. At a kink, each takes the slope that PyTorch's own kernel does."""
+"""Gradients of losses, distances, bags and sampling. At a kink, each takes the slope that PyTorch's own kernel does."""
 
 import math
 from collections.abc import Sequence
@@ -88,9 +88,8 @@ def _bags(
         return NotImplemented
     sizes = sizes[: grad.shape[0], None]
     if mode == 2:
-        return grad.new_zeros(count, grad.shape[1]).scatter_add(
-            0, peaks.long().clamp(min=0), torch.where(sizes > 0, grad, 0)
-        )
+        shares = torch.where(sizes > 0, grad, 0)
+        return grad.new_zeros(count, grad.shape[1]).scatter_add(0, peaks.long().clamp(min=0), shares)
     rows = _from_bags(grad / sizes.clamp(min=1) if mode else grad, indices, bags, padding)
     rows = rows if weights is None else rows * weights[:, None]
     return aten.embedding_dense_backward(rows, indices, count, padding, by_frequency)
