@@ -260,3 +260,40 @@ def test_memory_is_flat_over_500_steps(update, buffers):
         marks[step] = buffers.peak, counts.compiles
     assert marks[499] == marks[50]
     assert marks[499][1] == marks[2][1]
+
+
+def test_a_hook_may_raise():
+    x = torch.randn(3).to(DEVICE).requires_grad_()
+    (y := x.sin()).register_hook(lambda grad: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        y.sum().backward()
+    x.sin().sum().backward()
+    assert error(x.grad.cpu(), x.detach().cpu().double().cos()) < 1e-5
+
+
+@full
+def test_autocast_leaves_the_pieces_of_an_operator_alone():
+    x, weights = torch.randn(2, 3, 9, 7), torch.randn(2, 3, 4, 3)
+
+    def gradient(device, dtype):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            y = functional.avg_pool2d(own := x.to(device, dtype).requires_grad_(), 3, 2)
+            return torch.autograd.grad(y, own, weights.to(y))[0].cpu()
+
+    assert error(gradient(DEVICE, torch.float32), gradient("cpu", torch.float64)) < 1e-6
+
+
+@full
+@pytest.mark.parametrize(
+    ("taps", "stride", "padding"),
+    [(1, 2, 0), (1, 2, 1), (3, 2, 1), (7, 2, 3), (2, 3, 0), ((3, 1), (2, 3), (0, 0))],
+    ids=str,
+)
+def test_strided_convolutions(taps, stride, padding):
+    layer, x = nn.Conv2d(4, 6, taps, stride, padding, groups=2), torch.randn(2, 4, 10, 13)
+
+    def gradients(device, dtype):
+        y = layer.to(device, dtype)(own := x.to(device, dtype).requires_grad_())
+        return [each.cpu() for each in torch.autograd.grad(y.sin().sum(), [own, *layer.parameters()])]
+
+    assert error(gradients(DEVICE, torch.float32), gradients("cpu", torch.float64)) < 1e-5

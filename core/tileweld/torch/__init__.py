@@ -13,6 +13,7 @@ from tileweld.errors import TileweldError
 from tileweld.runtime import Device
 from tileweld.runtime.selection import select
 from tileweld.torch.settings import NAME, lock, settings
+from tileweld.torch.unwinding import Guard
 
 __all__ = ["configure", "load_gguf", "quantize"]
 
@@ -20,7 +21,7 @@ if (_taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
     raise ImportError(f"PyTorch has room for one device from outside, and {_taken!r} has taken it")
 # The other modules need the device's name as they are imported.
 _functions = sys.modules[f"torch.{NAME}"] = ModuleType(f"torch.{NAME}")
-_setup_privateuseone_for_python_backend(NAME, _functions)
+_setup_privateuseone_for_python_backend(NAME, _functions, device_guard=(_guard := Guard()))
 
 from tileweld.torch import (  # noqa: E402, F401
     complexes,

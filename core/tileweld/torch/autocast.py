@@ -27,7 +27,7 @@ _FLOAT32 = """
     prod softmax log_softmax cumprod cumsum linalg_vector_norm linalg_matrix_norm sum norm
 """
 _WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"
-_AUTOCAST = DispatchKeySet(DispatchKey.AutocastPrivateUse1)
+AUTOCAST = DispatchKeySet(DispatchKey.AutocastPrivateUse1)
 
 
 def _is_cast(x: Any) -> bool:
@@ -44,7 +44,7 @@ def _call(op: OpOverload, choose: Callable[[Any], torch.dtype], *args: Any, **kw
         return [*map(cast, x)] if isinstance(x, list | tuple) else x.to(dtype) if _is_cast(x) else x
 
     dtype = choose(args)
-    with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+    with torch._C._ExcludeDispatchKeyGuard(AUTOCAST):
         if any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values())):  # The caller has chosen.
             return op(*args, **kwargs)
         return op(*cast(args), **{name: cast(x) for name, x in kwargs.items()})

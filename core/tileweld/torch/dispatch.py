@@ -10,6 +10,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,7 +23,8 @@ from tileweld.frontends.torch.composed.table import decomposes
 from tileweld.frontends.torch.converters import CONVERTERS
 from tileweld.frontends.torch.decompositions import decompositions
 from tileweld.frontends.torch.reader import name_of
-from tileweld.torch import copies, twins
+from tileweld.torch import copies, replays, twins
+from tileweld.torch.autocast import AUTOCAST
 from tileweld.torch.fallback import on_cpu, tensors_in
 from tileweld.torch.recipes import Recipe, Result, mapped, on_meta, recipe_of
 from tileweld.torch.record import record
@@ -122,6 +124,8 @@ def _route(op: OpOverload, args: Args, kwargs: Kwargs) -> Route:
         direct = None if twin.outs else _in_place(_route(twin.op, args, kwargs), args[0])
         return direct or (lambda args, kwargs, _: twins.through(twin, functional, args, kwargs))
 
+    if (alike := _likeness(op, args, kwargs)) in _alike:
+        return _recorded(_with_floats(_alike[alike], args, kwargs), True)
     try:
         made = on_meta(op, args, kwargs) if not op._schema.is_mutable else []
     except Exception as error:  # Its results depend on data, or the call is wrong, which the CPU will say best.
@@ -136,10 +140,48 @@ def _route(op: OpOverload, args: Args, kwargs: Kwargs) -> Route:
         why, spelling = "it has complex numbers", spelling if made is None else COMPLEX.get(op, spelling)
     elif has_converter(op) and made is not None:
         try:
-            return _recorded(recipe_of(op, args, kwargs, made), isinstance(made, Tensor))
+            recipe = recipe_of(op, args, kwargs, made)
+            _remember(alike, recipe)
+            return _recorded(recipe, isinstance(made, Tensor))
         except GraphError as error:
             why = str(error)
     return functools.partial(_on_cpu, op, why) if spelling is None else _Spelled(op, spelling, why, made)
+
+
+#: An optimizer calls these with other floats in each step.
+_SCALING = {"add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv"}
+_alike: dict[Any, Recipe] = {}
+
+
+def _likeness(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """A key for the calls whose recipes differ only in their one float. None for any other call."""
+    given = [*args, *kwargs.values()]
+    floats = [x for x in given if type(x) is float]
+    if op.__name__.partition(".")[0] not in _SCALING or len(floats) != 1:
+        return None
+    if not all(x.is_floating_point() for x in tensors_in(given)):
+        return None
+    key = [op, *kwargs]
+    _describe([float if type(x) is float else x for x in given], key, [])
+    return tuple(key)
+
+
+def _remember(likeness: Any, recipe: Recipe) -> None:
+    if len(_alike) > _MOST_ROUTES:
+        _alike.clear()
+    if likeness is not None:
+        _alike[likeness] = recipe
+
+
+def _with_floats(recipe: Recipe, args: Args, kwargs: Kwargs) -> Recipe:
+    (number,) = (x for x in (*args, *kwargs.values()) if type(x) is float)
+
+    def swapped(x: Any) -> Any:
+        return number if type(x) is float else x
+
+    op, old_args, old_kwargs = recipe.call
+    call = op, [*map(swapped, old_args)], {name: swapped(x) for name, x in old_kwargs.items()}
+    return replace(recipe, scalars=tuple(number.hex() if type(x) is str else x for x in recipe.scalars), call=call)
 
 
 def _may_compute(functional: OpOverload) -> bool:
@@ -192,13 +234,26 @@ class _Spelled:
         #: The strides that PyTorch's own kernel gives, which code after it may count on.
         self._like = made if isinstance(made, Tensor) else None
         self._is_running = False
+        self._replay: replays.Replay | None = None
+        self._may_replay = not op._schema.is_mutable and torch.Tag.nondeterministic_seeded not in op.tags
 
     def __call__(self, args: Args, kwargs: Kwargs, values: list[Value]) -> Any:
+        tensors = [x for x in tensors_in([*args, *kwargs.values()]) if x.numel()]
+        # A few operators get their operands with lazy signs, and a route's key doesn't have those.
+        if not self._may_replay or any(x.is_conj() or x.is_neg() for x in tensors):
+            return self._spell(args, kwargs)
+        if self._replay is not None and self._replay.serves(values):
+            return self._replay(tensors, values)
+        result, self._replay = replays.observed(lambda: self._spell(args, kwargs), tensors, values)
+        return result
+
+    def _spell(self, args: Args, kwargs: Kwargs) -> Any:
         if self._is_running:  # The decomposition has come round to the same call.
             return on_cpu(self._op, args, kwargs, self._why)
         self._is_running = True
         try:
-            result = self._spelling(*args, **kwargs)
+            with torch._C._ExcludeDispatchKeyGuard(AUTOCAST):  # That has had its say on the whole operator.
+                result = self._spelling(*args, **kwargs)
         except (TileweldError, MemoryError):
             raise
         except Exception:  # PyTorch's kernel takes more than its decomposition, or has the better message.

@@ -17,6 +17,12 @@ def _each(sizes: Sequence[int], count: int) -> list[int]:
     return [*sizes] * count if len(sizes) == 1 else [*sizes]
 
 
+def _spread(y: Tensor, shape: Sequence[int], stride: Sequence[int]) -> Tensor:
+    spread = y.new_zeros(shape)
+    spread[(..., *(slice(None, None, step) for step in stride))] = y
+    return spread
+
+
 @composes(aten.convolution_backward)
 def _convolution(grad: Tensor, x: Tensor, filters: Tensor, bias_sizes: Any, *options: Any) -> tuple[Tensor | None, ...]:
     stride, padding, dilation, transposed, _, groups, wanted = options
@@ -29,9 +35,18 @@ def _convolution(grad: Tensor, x: Tensor, filters: Tensor, bias_sizes: Any, *opt
     ]
 
     def of_input() -> Tensor:
-        y = aten.convolution(
-            grad, filters, None, stride, padding, dilation, not transposed, unreached if not transposed else [0], groups
-        )
+        if transposed:
+            y = aten.convolution(grad, filters, None, stride, padding, dilation, False, [0], groups)
+        elif max(stride) > 1 and max(filters.shape[2:]) == 1 and not any(padding):
+            return _spread(aten.convolution(grad, filters, None, [1], [0], [1], True, [0], groups), x.shape, stride)
+        else:
+            # With a whole number of strides in its window, a transposed convolution spreads no zeros through the image.
+            added = [
+                -taps % step if max(dilation) == 1 else 0 for taps, step in zip(filters.shape[2:], stride, strict=True)
+            ]
+            wider = functional.pad(filters, [n for more in added[::-1] for n in (0, more)]) if any(added) else filters
+            extra = [max(count - more, 0) for count, more in zip(unreached, added, strict=True)]
+            y = aten.convolution(grad, wider, None, stride, padding, dilation, True, extra, groups)
         return y[(..., *map(slice, x.shape[2:]))]
 
     def of_filters() -> Tensor:

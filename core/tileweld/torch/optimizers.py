@@ -134,6 +134,15 @@ _register(aten._fused_adamw_, _fused_adam, decoupled=True)
 _register(aten._fused_sgd_, _fused_sgd)
 
 
+def _scale_each_(tensors: Sequence[Tensor], factor: Any) -> None:
+    """PyTorch's own loop goes by way of `out=`, which takes several times as long."""
+    for x in tensors:
+        x.mul_(factor)
+
+
+KERNELS[aten._foreach_mul_.Scalar] = _scale_each_
+
+
 @composes(aten._amp_foreach_non_finite_check_and_unscale_)
 def _unscale_(grads: Sequence[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
     # A NaN is its own greatest magnitude.

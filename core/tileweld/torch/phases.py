@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from tileweld.torch import unwinding
 from tileweld.torch.patches import replaces
 from tileweld.torch.record import record
 from tileweld.torch.settings import lock
@@ -15,13 +16,20 @@ def _begin_phase(is_update: bool = False) -> None:
         return
     with lock:
         record.flush()
-        record.floats_change = is_update
+        record.is_updating = is_update
 
 
 @replaces(torch.autograd, "_engine_run_backward")
 def _backward(original: Any, *args: Any, **kwargs: Any) -> Any:
     _begin_phase()
-    gradients = original(*args, **kwargs)
+    try:
+        # The device's own thread would only contend for the interpreter, and may abort the process as that exits.
+        with torch.autograd.set_multithreading_enabled(False):
+            gradients = original(*args, **kwargs)
+    except SystemError:
+        if unwinding.taken:
+            raise unwinding.taken.pop() from None
+        raise
     _begin_phase()
     return gradients
 

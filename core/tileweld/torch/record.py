@@ -38,13 +38,14 @@ class Record:
     def __init__(self) -> None:
         #: The most bytes that arrays have held after a run.
         self.peak = 0
-        #: Whether floats are inputs even before they change, as a learning rate will.
-        self.floats_change = False
+        #: Whether an optimizer is at work. Floats are then inputs even before they change, as a learning rate will.
+        self.is_updating = False
         self._uploaded_before = 0
         self._clear()
 
     def _clear(self) -> None:
-        self._entries: list[Entry] = []
+        #: Each run starts another list.
+        self.entries: list[Entry] = []
         #: By slot, from 0: the results. One that is dead when the record runs needs no memory.
         self._made: list[ref[Value]] = []
         #: By slot, from -1 down.
@@ -60,7 +61,7 @@ class Record:
         return [new_tensor(value, *result[1:]) for value, result in zip(results, recipe.results, strict=False)]
 
     def add(self, recipe: Recipe, values: Sequence[Value], results: Sequence[Value]) -> None:
-        if len(self._entries) >= self._limit:
+        if len(self.entries) >= self._limit:
             self._cut_for_length(recipe)
         if recipe.weights is not None:
             self._meet(recipe.form.step.kind, values[recipe.weights])
@@ -70,13 +71,13 @@ class Record:
         """One append commits it, so Ctrl-C leaves no half of an entry."""
         slots, made = [self._admit(value) if value.slot is None else value.slot for value in values], self._made
         if recipe.checks:
-            self._lines[len(self._entries)] = _users_line()
+            self._lines[len(self.entries)] = _users_line()
         for value in results:
             if value.layout.nbytes:
                 value.slot = slot = len(made)
                 made.append(ref(value))
                 slots.append(slot)
-        self._entries.append((recipe, slots))
+        self.entries.append((recipe, slots))
 
     def _admit(self, value: Value) -> int:
         if value.error:
@@ -96,7 +97,10 @@ class Record:
 
     def _cut_for_length(self, recipe: Recipe) -> None:
         """A loop's turns are alike if each record starts at the same place in one."""
-        if len(self._entries) >= self._limit + _MOST_WITHOUT_WEIGHTS or recipe.form is self._entries[0][0].form:
+        if self.is_updating and len(self.entries) < _MOST and self._limit > 0:
+            self._limit = _MOST  # Whole, an update is one kernel for each parameter.
+            return
+        if len(self.entries) >= self._limit + _MOST_WITHOUT_WEIGHTS or recipe.form is self.entries[0][0].form:
             self.flush()
 
     def _meet(self, kind: str, weights: Value) -> None:
@@ -106,20 +110,20 @@ class Record:
             self.flush(earlier)
         elif self._weights and next(reversed(self._weights))[1].role == "last":
             self.flush()
-        self._weights[kind, weights] = len(self._entries)
-        self._limit = min(len(self._entries) + _MOST_WITHOUT_WEIGHTS, _MOST)
+        self._weights[kind, weights] = len(self.entries)
+        self._limit = min(len(self.entries) + _MOST_WITHOUT_WEIGHTS, _MOST)
 
     def flush(self, turn: int = 0) -> None:
         """Runs all that is recorded. `turn` is where a loop's turn began."""
-        if not self._entries:
+        if not self.entries:
             return
-        cuts = {0, len(self._entries)}
+        cuts = {0, len(self.entries)}
         for is_later in (False, True):
             places = [(at, weights) for (_, weights), at in self._weights.items() if (at >= turn) == is_later]
             if places and places[-1][0] - places[0][0] >= _LONG:
                 cuts |= {places[0][0], places[-1][0] + 1}
                 places[-1][1].role = "last"
-        batch = Batch(self._entries, self._made, self._given, self._lines, self.floats_change)
+        batch = Batch(self.entries, self._made, self._given, self._lines, self.is_updating)
         try:
             self._clear()
             batch.free_slots()

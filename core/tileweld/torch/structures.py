@@ -24,6 +24,7 @@ from tileweld.torch.recipes import Form, scalar_of
 #: Each holds Programs, and those hold memory for their intermediates.
 _MOST_STRUCTURES = 512
 _SCALARS = "scalars"
+_FLOAT_INPUT, _INTEGER_INPUT = (FLOAT32.name,), (INT64.name,)
 
 
 class Node(NamedTuple):
@@ -88,7 +89,7 @@ class Structure:
         """In place of a scalar that is an input, the name of that."""
         built_in: list[Any] = [*scalars]
         for at in self._restless:
-            built_in[at] = (FLOAT32.name if type(scalars[at]) is str else INT64.name,)
+            built_in[at] = _FLOAT_INPUT if type(scalars[at]) is str else _INTEGER_INPUT
         if self._scalars is not None and built_in != self._scalars:
             changed = (at for at, pair in enumerate(zip(built_in, self._scalars, strict=True)) if pair[0] != pair[1])
             self._restless, self._scalars, self._variants = sorted({*self._restless, *changed}), None, None

@@ -83,7 +83,8 @@ def _bags(
     grad: Tensor, indices: Tensor, offsets: Tensor, bags: Tensor, sizes: Tensor, peaks: Tensor, *options: Any
 ) -> Any:
     """Modes 0, 1 and 2 are the sum, the mean and the maximum."""
-    count, by_frequency, mode, is_sparse, weights, padding = (*options, -1)[:6]
+    count, by_frequency, mode, is_sparse, weights = options[:5]
+    padding = options[5] if options[5:] else -1
     if is_sparse:
         return NotImplemented
     sizes = sizes[: grad.shape[0], None]

@@ -1,0 +1,42 @@
+"""A call takes short cuts when one like it has come before. They must not carry anything over."""
+
+import torch
+from torch.nn import functional
+
+DEVICE = "tileweld"
+
+
+def check(function, *inputs):
+    def given(device):
+        return [x.to(device, torch.promote_types(x.dtype, torch.float64) if device == "cpu" else None) for x in inputs]
+
+    got, want = function(*given(DEVICE)), function(*given("cpu"))
+    torch.testing.assert_close(got, want, check_device=False, check_dtype=False, rtol=1e-5, atol=1e-5)
+
+
+def test_running_statistics_in_storages_of_their_own_and_in_one():
+    def normalized(x, first, second):
+        results = [functional.batch_norm(x * n, first[0], second[1], training=True) for n in (1, 2)]
+        return results, functional.batch_norm(x, first[0], first[1], training=True), first, second
+
+    check(normalized, torch.randn(5, 3), torch.rand(2, 3), torch.rand(2, 3))
+
+
+def test_a_conjugate_after_a_plain_operand():
+    check(lambda a, b: (a @ b, a @ b.conj()), *torch.randn(2, 3, 3, dtype=torch.complex64))
+
+
+def test_a_size_that_depends_on_data():
+    check(lambda x: [x.masked_select(x > least) for least in (0.2, 0.7)], torch.rand(9))
+
+
+def test_random_numbers():
+    x = torch.ones(64).to(DEVICE)
+    assert not torch.equal(functional.dropout(x).cpu(), functional.dropout(x).cpu())
+
+
+def test_other_floats():
+    def scaled(x, y):
+        return [(x.add(y, alpha=n), x.lerp(y, n), x.clone().addcdiv_(x, y, value=n)) for n in (0.25, -3.5, 1.0)]
+
+    check(scaled, torch.randn(7), torch.rand(7) + 1)
