@@ -165,3 +165,14 @@ def test_a_chain_of_views_compiles_with_linear_work(backend):
 
     work(1)
     assert work(100) < 25 * work(4)
+
+
+def test_a_result_is_copied_before_later_layers_run():
+    """As a forward pass gives its activations to autograd. Otherwise each would wait in a buffer until the end."""
+
+    def layers(w, x):
+        activations = [x := tw.relu(x @ w(24, 24)) for _ in range(4)]
+        return *(tw.permute(each, (1, 0)) for each in activations), x @ w(24, 24)
+
+    is_product = [group.body.root is not None for group in groups(layers, (40, 24))]
+    assert is_product[:7] == [True, False] * 3 + [True]

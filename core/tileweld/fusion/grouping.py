@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from tileweld.blueprint.capabilities import Capabilities, has_matrix_units, most_sweeps
 from tileweld.dtypes import is_float
@@ -125,7 +126,8 @@ def cluster(results: Sequence[Tensor], capabilities: Capabilities, fuse: bool) -
         grouper.try_folding(each)
     if fuse:
         grouper.merge_siblings()
-    return grouper.in_order()
+    # The results with the shortest history go first, or what they are made from would wait in buffers until the end.
+    return grouper.in_order(key=lambda each: each.after.bit_count())
 
 
 class _Grouper:
@@ -358,11 +360,11 @@ class _Grouper:
                     each = self.merge(other, each)
                 latest[source] = next(iter(each.members))
 
-    def in_order(self) -> list[Cluster]:
+    def in_order(self, key: Callable[[Cluster], int] = attrgetter("bits")) -> list[Cluster]:
         """Depth first from the results, which keeps few tensors alive at a time."""
         order: list[Cluster] = []
         seen: set[Cluster] = set()
-        stack = [(each, False) for each in reversed(self.producers(self.results))]
+        stack = [(each, False) for each in reversed(sorted(self.producers(self.results), key=key))]
         while stack:
             each, ready = stack.pop()
             if ready:
