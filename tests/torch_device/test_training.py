@@ -108,6 +108,18 @@ def test_an_optimizer_with_clipping_accumulation_and_a_schedule(name, form):
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
 
 
+@full
+def test_a_new_learning_rate_compiles_nothing_with_a_closure():
+    net, seen = small_network().to(DEVICE), []
+    optimizer = torch.optim.SGD(net.parameters())
+    for rate in (0.1, 0.1, 0.1, 0.05, 0.02):
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.step(lambda: net(batch(0, DEVICE)[0]).square().sum().backward())
+        optimizer.zero_grad()
+        seen.append(counts.compiles)
+    assert seen[-1] == seen[2]
+
+
 @pytest.mark.parametrize("form", ["fused", pytest.param("foreach", marks=full)])
 def test_the_scaler_skips_the_steps_that_overflow(form):
     """A scale of 2²⁴ takes these gradients far beyond float16's range, and one of 2⁸ doesn't."""

@@ -232,6 +232,8 @@ def for_training(
 ) -> Tensor:
     """A checkpoint may run it once with gradients and once without. Both drop the same weights out."""
     seed = new_key(q) if dropout else None
-    mask = mask if mask is None or mask.ndim > 1 else mask.reshape(1, -1)
+    if mask is not None:
+        mask.expand(*q.shape[:3], k.shape[2])  # It raises if they don't fit.
+        mask = torch.atleast_2d(mask)
     problem = Problem(q, k, v, mask, seed, dropout, causal, int(q.shape[3]) ** -0.5 if scale is None else scale)
     return _Attention.apply(*problem)

@@ -1,5 +1,6 @@
 """Cuts the record between the forward pass, the backward pass and the update, so that training steps are alike."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from tileweld.torch import unwinding
 from tileweld.torch.patches import replaces
 from tileweld.torch.record import record
 from tileweld.torch.settings import lock
+
+_step = SimpleNamespace(is_running=False)
 
 
 def _begin_phase(is_update: bool = False) -> None:
@@ -30,9 +33,20 @@ def _backward(original: Any, *args: Any, **kwargs: Any) -> Any:
         if unwinding.taken:
             raise unwinding.taken.pop() from None
         raise
-    _begin_phase()
+    _begin_phase(is_update=_step.is_running)
     return gradients
 
 
-register_optimizer_step_pre_hook(lambda *_: _begin_phase(is_update=True))
-register_optimizer_step_post_hook(lambda *_: _begin_phase())
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    """With a closure, the update begins after the backward pass of that."""
+    _step.is_running = True
+    _begin_phase(is_update=not any(map(callable, (*args[1:], *kwargs.values()))))
+
+
+def _after_step(*_: Any) -> None:
+    _step.is_running = False
+    _begin_phase()
+
+
+register_optimizer_step_pre_hook(_before_step)
+register_optimizer_step_post_hook(_after_step)
