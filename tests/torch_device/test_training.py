@@ -301,11 +301,16 @@ def test_autocast_leaves_the_pieces_of_an_operator_alone():
     [(1, 2, 0), (1, 2, 1), (3, 2, 1), (7, 2, 3), (2, 3, 0), ((3, 1), (2, 3), (0, 0))],
     ids=str,
 )
-def test_strided_convolutions(taps, stride, padding):
-    layer, x = nn.Conv2d(4, 6, taps, stride, padding, groups=2), torch.randn(2, 4, 10, 13)
+@pytest.mark.parametrize(("groups", "compiled"), [(1, False), (2, False), (1, True)])
+def test_strided_convolutions(taps, stride, padding, groups, compiled):
+    layer = nn.Conv2d(4, 6, taps, stride, padding, groups=groups)
 
-    def gradients(device, dtype):
-        y = layer.to(device, dtype)(own := x.to(device, dtype).requires_grad_())
+    def gradients(x, device, dtype):
+        layer.to(device, dtype)
+        y = (torch.compile(layer) if compiled and device == DEVICE else layer)(
+            own := x.to(device, dtype).requires_grad_()
+        )
         return [each.cpu() for each in torch.autograd.grad(y.sin().sum(), [own, *layer.parameters()])]
 
-    assert error(gradients(DEVICE, torch.float32), gradients("cpu", torch.float64)) < 1e-5
+    for x in (torch.randn(2, 4, 10, 13), torch.randn(3, 4, 11, 8)):
+        assert error(gradients(x, DEVICE, torch.float32), gradients(x, "cpu", torch.float64)) < 1e-5

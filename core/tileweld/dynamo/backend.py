@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
 from tileweld import api
-from tileweld.dynamo.draws import device_decompositions, saving_draws
 from tileweld.dynamo.gradients import detach_results, takes_a_derivative, with_gradients
+from tileweld.dynamo.passes import device_decompositions, saving_draws
 from tileweld.dynamo.runner import Runner, warn_once
 from tileweld.errors import ModelError, TileweldError
 from tileweld.frontends.torch.decompositions import check_one_hots, decompositions, settle_scales

@@ -18,7 +18,9 @@ from tileweld.frontends.torch.steps import Step, converts
 from tileweld.graph import ops
 from tileweld.graph import tensor as graph
 from tileweld.graph.ops.attending import causally
+from tileweld.graph.ops.call import apply
 from tileweld.graph.ops.elementwise import narrow, wide
+from tileweld.graph.primitives import Materialize
 from tileweld.torch.opaque import opaque
 from tileweld.torch.randomness import new_key, survivors
 from tileweld.torch.record import record
@@ -86,7 +88,8 @@ def _with_each_key(x: graph.Tensor, k: graph.Tensor) -> graph.Tensor:
 
 
 def _weights(problem: Problem, start: Any) -> graph.Tensor:
-    scores, mask = _with_each_key(problem.q, problem.k) * problem.scale, problem.mask
+    # Left to itself, fusion may store the products in 16 bits. They could overflow, and their exponentials lose digits.
+    scores, mask = apply(Materialize(), _with_each_key(problem.q, problem.k) * problem.scale), problem.mask
     if mask is not None:
         scores = ops.where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + wide(mask)
     if problem.causal:

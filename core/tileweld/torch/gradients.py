@@ -1,16 +1,22 @@
 """Gradients that PyTorch has no decomposition for, as compositions."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from tileweld.torch.dispatch import composes, spells
+from tileweld.torch.settings import settings
 
 aten = torch.ops.aten
+#: About as many as 128 tiles have.
+_FEW_WEIGHTS = 2**21
+_MOST_PATCH_BYTES = 2**28
 
 
 def _each(sizes: Sequence[int], count: int) -> list[int]:
@@ -18,9 +24,39 @@ def _each(sizes: Sequence[int], count: int) -> list[int]:
 
 
 def _spread(y: Tensor, shape: Sequence[int], stride: Sequence[int]) -> Tensor:
-    spread = y.new_zeros(shape)
-    spread[(..., *(slice(None, None, step) for step in stride))] = y
-    return spread
+    for axis, step in enumerate(stride, 2):
+        y = y.new_zeros([*shape[: axis + 1], *y.shape[axis + 1 :]]).slice_scatter(y, axis, step=step)
+    return y
+
+
+def _suits_a_product(large: Tensor, small: Tensor, filters: Tensor) -> bool:
+    """Few filters with long sums would leave a GPU idle, unless a matrix product splits those sums."""
+    patch_bytes = small.numel() // max(small.shape[1], 1) * math.prod(filters.shape[1:]) * large.itemsize
+    most = min(_MOST_PATCH_BYTES, settings.device.capabilities.max_buffer_bytes)
+    return statically_known_true(filters.numel() < _FEW_WEIGHTS) and statically_known_true(patch_bytes <= most)
+
+
+def _patches(x: Tensor, counts: Sequence[int], window: Sequence[int], *geometry: Sequence[int]) -> Tensor:
+    """im2col: for each image, a row for each channel and tap, and a column for each result."""
+    rank, (stride, padding, dilation) = x.ndim - 2, geometry
+    x = functional.pad(x, [pad for pad in padding[::-1] for _ in range(2)]) if any(padding) else x
+    for axis in reversed(range(rank)):
+        if window[axis] == 1:
+            x = aten.slice(x, 2 + axis, 0, counts[axis] * stride[axis], stride[axis]).unsqueeze(2 + axis)
+        else:
+            taps, results = (torch.arange(n, dtype=torch.int32, device=x.device) for n in (window[axis], counts[axis]))
+            x = aten._unsafe_index(x, [*[None] * (2 + axis), taps[:, None] * dilation[axis] + results * stride[axis]])
+    return x.permute(0, 1, *range(2, x.ndim, 2), *range(3, x.ndim, 2)).flatten(1, 1 + rank).flatten(2)
+
+
+def _summed_products(a: Tensor, b: Tensor) -> Tensor:
+    """The sum of each image's a @ b.T. Split-K: shares of the batch are multiplied apart, to fill the device."""
+    images, results = a.shape[0], a.shape[1] * b.shape[1]
+    shares = 1
+    if type(images) is int and type(results) is int:
+        shares = max((n for n in range(1, images + 1) if images % n == 0 and n * results <= _FEW_WEIGHTS), default=1)
+    a, b = (x.unflatten(0, (shares, images // shares)).transpose(1, 2).flatten(2) for x in (a, b))
+    return (a @ b.mT).sum(0)
 
 
 @composes(aten.convolution_backward)
@@ -50,7 +86,10 @@ def _convolution(grad: Tensor, x: Tensor, filters: Tensor, bias_sizes: Any, *opt
         return y[(..., *map(slice, x.shape[2:]))]
 
     def of_filters() -> Tensor:
-        """The batch is summed over, so it takes the channels' place."""
+        if groups == 1 and _suits_a_product(large, small, filters):
+            patches = _patches(large, small.shape[2:], filters.shape[2:], stride, padding, dilation)
+            return _summed_products(small.flatten(2), patches).reshape(filters.shape)
+        # The batch is summed over, so it takes the channels' place.
         images = large.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)
         y = aten.convolution(images, small.transpose(0, 1), None, dilation, padding, stride, False, [0], groups)
         return y.transpose(0, 1)[(..., *map(slice, filters.shape[2:]))].contiguous()

@@ -125,7 +125,7 @@ def new_key(like: Tensor) -> Tensor:
 
 
 @composes(aten.native_dropout)
-def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     """Only its key comes from the host, so it doesn't divide a compiled graph."""
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)

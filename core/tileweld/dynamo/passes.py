@@ -1,5 +1,6 @@
-"""Random numbers in a graph for the device."""
+"""How a graph for the device is decomposed, and divided into its two passes."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,18 +10,19 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from tileweld.frontends.torch.decompositions import decompositions
 
-_DROPOUT = torch.ops.aten.native_dropout.default
+#: The device spells these out itself. Left whole, each would divide the graph.
+_COMPOSED = (torch.ops.aten.native_dropout.default, torch.ops.aten.convolution_backward.default)
 
 
 def device_decompositions() -> dict[Any, Any]:
     """Only a program that has registered the device gets here."""
-    from tileweld.torch.randomness import dropout
+    from tileweld.torch.dispatch import COMPOSITIONS
     from tileweld.torch.storage import is_ours
 
-    def either(x: Tensor, *options: Any) -> Any:
-        return (dropout if is_ours(x) else decompositions()[_DROPOUT])(x, *options)
+    def spelled(op: Any, x: Tensor, *others: Any) -> Any:
+        return COMPOSITIONS[op](x, *others) if is_ours(x) else NotImplemented
 
-    return decompositions() | {_DROPOUT: either}
+    return decompositions() | {op: functools.partial(spelled, op) for op in _COMPOSED}
 
 
 def saving_draws(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
