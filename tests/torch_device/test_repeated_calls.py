@@ -1,5 +1,6 @@
 """A call takes short cuts when one like it has come before. They must not carry anything over."""
 
+import pytest
 import torch
 from torch.nn import functional
 
@@ -33,6 +34,16 @@ def test_a_size_that_depends_on_data():
 def test_random_numbers():
     x = torch.ones(64).to(DEVICE)
     assert not torch.equal(functional.dropout(x).cpu(), functional.dropout(x).cpu())
+
+
+@pytest.mark.parametrize("window", [(3, 1), (1, 3)], ids=str)
+@torch.no_grad()
+def test_filters_with_one_row_or_column_survive_their_packing(window):
+    def convolved(x, filters):
+        filters = torch.nn.Parameter(filters)
+        return functional.conv2d(x, filters), filters.data
+
+    check(convolved, torch.randn(2, 4, 7, 8), torch.randn(6, 4, *window))
 
 
 def test_other_floats():

@@ -36,7 +36,8 @@ def pack_filters(weights: torch.Tensor) -> None:
         if not (weights.is_contiguous() and is_whole(weights) and weights.numel()) or computed(weights).data is None:
             return
         # In a record of its own, so that the model's first step is like its later ones.
-        call = torch.ops.aten._to_copy.default, [weights], {"memory_format": torch.channels_last}
+        permuted = weights.detach().permute(_CHANNELS_LAST)
+        call = torch.ops.aten._to_copy.default, [permuted], {"memory_format": torch.contiguous_format}
         recipe, own = recipe_of(*call, on_meta(*call)), Record()
         own.add(recipe, [value], [packed := Value(recipe.results[0].layout)])
         own.flush()
