@@ -11,6 +11,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from operator import attrgetter
 
 from tileweld.blueprint.capabilities import Capabilities, has_matrix_units, most_sweeps
@@ -126,8 +127,20 @@ def cluster(results: Sequence[Tensor], capabilities: Capabilities, fuse: bool) -
         grouper.try_folding(each)
     if fuse:
         grouper.merge_siblings()
-    # The results with the shortest history go first, or what they are made from would wait in buffers until the end.
-    return grouper.in_order(key=lambda each: each.after.bit_count())
+    # With many results, as a forward pass has, what the early ones are made from would wait in buffers until the end.
+    orders = grouper.in_order(), grouper.in_order(key=lambda each: each.after.bit_count())
+    return min(orders, key=lambda order: _most_waiting(order, grouper.results))
+
+
+def _most_waiting(order: Sequence[Cluster], results: set[Tensor]) -> int:
+    """The most elements of intermediates that are alive at once."""
+    last_read = {tensor: at for at, each in enumerate(order) for tensor in each.reads}
+    changes = [0] * (len(order) + 1)
+    for at, each in enumerate(order):
+        for tensor in each.writes - results:
+            changes[at] += typical(tensor.size)
+            changes[last_read.get(tensor, at) + 1] -= typical(tensor.size)
+    return max(accumulate(changes))
 
 
 class _Grouper:
