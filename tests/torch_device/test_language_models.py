@@ -57,6 +57,18 @@ def test_grouped_products_read_no_expert_that_has_no_rows(count):
 
 
 @full
+@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "gpt_oss"])
+def test_a_mixture_has_the_cpus_gradients(name):
+    model, tokens = built(name, experts_implementation="grouped_mm").train(), torch.randint(3, 211, (3, 9))
+    ours = copy.deepcopy(model).to("tileweld")
+    model.config._experts_implementation = "eager"
+    for each, given in ((model, tokens), (ours, tokens.to("tileweld"))):
+        each(given, labels=given).loss.backward()
+    for got, want in zip(ours.parameters(), model.parameters(), strict=True):
+        assert error(got.grad.cpu(), want.grad) < 1e-4
+
+
+@full
 @torch.no_grad()
 def test_a_mixture_stops_compiling():
     model, compiles = built("qwen3_moe").to("tileweld"), []
