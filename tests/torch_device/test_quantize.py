@@ -32,6 +32,22 @@ def test_its_weights_are_near_and_small(bits, scale):
     assert error(layer.weight.cpu(), want) < ERRORS[bits]
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("width", [100, 576, 512])
+def test_a_row_is_unharmed_by_a_larger_neighbour(bits, width):
+    layer = nn.Linear(width, 60)
+    want = nn.init.normal_(layer.weight).detach().mul_(torch.tensor([1, 1e-3, 0]).repeat(20)[:, None]).clone()
+    got = quantize(layer, bits).weight.cpu()
+    assert error(got[0::3], want[0::3]) < ERRORS[bits] and error(got[1::3], want[1::3]) < ERRORS[bits]
+    assert not got[2::3].any()
+
+
+def test_the_largest_float16_stays_finite():
+    layer = nn.Linear(256, 2).half()
+    layer.weight.detach()[:, :2] = torch.tensor([65504, -65504])
+    assert quantize(layer).weight.isfinite().all()
+
+
 @pytest.mark.parametrize("value", [0, 1e-9, 1e9, torch.inf, torch.nan])
 def test_weights_beyond_its_scales_stay_as_they_are(value):
     layer = nn.Linear(32, 3)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from tileweld.block_formats import FORMATS
 from tileweld.errors import TileweldError
 from tileweld.progress import progress
 from tileweld.torch.packing import from_blocks
@@ -13,7 +14,9 @@ from tileweld.torch.storage import DECODED, DEVICE, cell_of, is_ours
 #: A matrix is encoded so many weights at a time.
 _CHUNK = 2**22
 #: The peaks of the matrices that float16 scales can serve.
-_LEAST_PEAK, _GREATEST_PEAK = 2.0**-17, 2.0**20
+_LEAST_PEAK, _GREATEST_PEAK = 2.0**-17, 2.0**15
+#: Rows share blocks only if their peaks are within this factor.
+_ALIKE = 4
 
 
 def quantize(model: nn.Module, bits: int = 4) -> nn.Module:
@@ -23,7 +26,7 @@ def quantize(model: nn.Module, bits: int = 4) -> nn.Module:
     """
     if not isinstance(model, nn.Module):
         raise TileweldError(f"quantize takes a torch.nn.Module, not a {type(model).__name__}. Give it each component")
-    if bits not in _ENCODERS:
+    if bits not in (4, 8):
         raise TileweldError(f"bits must be 4 or 8, not {bits!r}")
     if any(x.is_meta for x in model.parameters()):
         raise TileweldError("The model has parameters on the meta device. Load its weights first")
@@ -59,11 +62,13 @@ def _matrices(module: nn.Module) -> Iterator[tuple[nn.Parameter, bool]]:
 def _pack(weights: nn.Parameter, is_transposed: bool, bits: int) -> None:
     values = weights.detach().cpu()
     values = values.mT if is_transposed else values
-    low, high = values.aminmax()
-    if not _LEAST_PEAK <= max(-low.item(), high.item()) <= _GREATEST_PEAK:
+    low, high = values.aminmax(dim=-1)
+    least, peak = (x.item() for x in torch.maximum(-low, high).aminmax())
+    within_rows = [name for name in _FORMATS[bits] if values.shape[-1] % FORMATS[name].weights == 0]
+    if not (_LEAST_PEAK <= peak <= _GREATEST_PEAK and (within_rows or peak <= _ALIKE * least)):
         return
-    format, encode = _ENCODERS[bits]
-    blocks = torch.cat([encode(chunk.float()) for chunk in values.reshape(-1).split(_CHUNK)])
+    format = (within_rows or _FORMATS[bits])[0]
+    blocks = torch.cat([_ENCODERS[format](chunk.float()) for chunk in values.reshape(-1).split(_CHUNK)])
     packed = from_blocks(blocks.numpy(), format, tuple(values.shape), values.dtype)
     weights.requires_grad_(False)
     weights.grad, weights.data = None, packed.mT if is_transposed else packed
@@ -82,6 +87,14 @@ def _q8_0(values: Tensor) -> Tensor:
     blocks = _in_blocks(values, 32)
     scale = _unit(blocks.abs().amax(1, keepdim=True), 127)
     return torch.cat([scale.view(torch.uint8), (blocks / scale).round().to(torch.int8).view(torch.uint8)], 1)
+
+
+def _q4_1(values: Tensor) -> Tensor:
+    blocks = _in_blocks(values, 32)
+    minimum = blocks.amin(1, keepdim=True).clamp(max=0).half()
+    scale = _unit(blocks.amax(1, keepdim=True) - minimum, 15)
+    codes = ((blocks - minimum) / scale).round().clamp(0, 15).to(torch.uint8)
+    return torch.cat([scale.view(torch.uint8), minimum.view(torch.uint8), codes[:, :16] | codes[:, 16:] << 4], 1)
 
 
 def _six_bits(factors: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,4 +116,6 @@ def _q4_k(values: Tensor) -> Tensor:
     return torch.cat([scale_unit.view(torch.uint8), minimum_unit.view(torch.uint8), *earlier, later, nibbles], 1)
 
 
-_ENCODERS = {4: ("Q4_K", _q4_k), 8: ("Q8_0", _q8_0)}
+_ENCODERS = {"Q4_K": _q4_k, "Q4_1": _q4_1, "Q8_0": _q8_0}
+#: By bits, in order of preference.
+_FORMATS = {4: ("Q4_K", "Q4_1"), 8: ("Q8_0",)}
