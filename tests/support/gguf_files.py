@@ -30,15 +30,15 @@ _KEYS = {
 }
 
 
-def write(path, model, format="F32", tokenizer=None, extra=(), **options):
-    """Matrices whose rows are whole blocks get the format. `extra` has more tensors, and `options` are the writer's.
+def write(path, model, format="F32", tokenizer=None, extra=(), keys=(), **options):
+    """Matrices whose rows are whole blocks get the format. `extra` has more tensors, and `keys` other settings.
 
     Qwen3.5's heads aren't reordered, so its file holds another model than the one that is given.
     """
     config = model.config
     architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
     writer = gguf.GGUFWriter(path, architecture, **options)
-    settings = {key: getattr(config, name, None) for key, name in _KEYS.items()} | _rope(config)
+    settings = {key: getattr(config, name, None) for key, name in _KEYS.items()} | _rope(config) | dict(keys)
     if architecture == "gpt-oss":
         settings["expert_feed_forward_length"] = config.intermediate_size
     if architecture == "qwen35":

@@ -90,6 +90,20 @@ def test_it_means_by_a_file_what_llama_cpp_does(name, tmp_path):
     assert error(got.cpu(), torch.from_numpy(np.fromfile(tmp_path / "llamacpp-m.bin", np.float32))) < 5e-3
 
 
+@pytest.mark.parametrize(
+    ("name", "rope", "keys"),
+    [
+        ("llama", LINEAR, {"rope.scaling.type": None}),
+        ("llama", LINEAR, {"rope.scaling.type": None, "rope.scaling.factor": None, "rope.scale_linear": 8.0}),
+        ("gemma3_text", {"sliding_attention": {"rope_theta": 100.0}}, {"rope.freq_base_swa": 100.0}),
+    ],
+)
+def test_other_spellings_of_the_rotary_settings(name, rope, keys, tmp_path):
+    model = built(name, rope_parameters=dict(rope))
+    got = load_gguf(gguf_files.write(tmp_path / "m.gguf", model, keys=keys))
+    torch.testing.assert_close(*(dict(each.named_buffers()) for each in (got, model)), check_device=False)
+
+
 def test_llama_3s_frequencies_are_scaled(tmp_path):
     rope = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     model = built("llama", rope_parameters=rope | {"original_max_position_embeddings": 64})
@@ -126,6 +140,8 @@ def test_bad_files_get_one_line(tmp_path):
     cases += [(whole.replace(b"blk.1.ffn_up.", b"blk.1.ffn_ub."), "nothing that transformers takes for .*up_proj")]
     extra = [("blk.0.attn_q.bias", np.ones(32, np.float32))]
     cases += [(gguf_files.write(path, model, extra=extra).read_bytes(), "has no place")]
+    for key, value in (("rope.scaling.attn_factor", 2.0), ("attention.head_count", 0), ("block_count", 1.5)):
+        cases += [(gguf_files.write(path, model, keys={key: value}).read_bytes(), "can't read")]
     for contents, message in cases:
         path.write_bytes(contents)
         with pytest.raises(tw.ModelError, match=message) as caught:
@@ -171,4 +187,23 @@ def test_chat_names_what_is_wrong(tmp_path):
     (tmp_path / "m.gguf").write_text("<html>")
     for model, cause in ((tmp_path / "m.gguf", "is not a GGUF file"), (tmp_path, "Can't load")):
         done = chat(model, "Hello")
+        assert done.returncode == 1 and cause in done.stderr.splitlines()[-1] and "Traceback" not in done.stderr
+
+
+@full
+def test_an_answer_ends_where_the_template_ends_it(tmp_path):
+    tokenizer = hf.AutoTokenizer.from_pretrained(SMOL, eos_token="<|endoftext|>")
+    model = built("llama", vocab_size=len(tokenizer), num_hidden_layers=1).requires_grad_(False)
+    model.model.embed_tokens.weight[:, 0], model.lm_head.weight[tokenizer.vocab["<|im_end|>"], 0] = 50, 5
+    assert "1 token:" in chat(gguf_files.write(tmp_path / "m.gguf", model, "Q8_0", tokenizer), "Hello").stderr
+
+
+@full
+def test_chat_refuses_weights_that_are_missing_or_cut(tmp_path):
+    hf.AutoTokenizer.from_pretrained(SMOL).save_pretrained(tmp_path)
+    model, file = built("llama"), tmp_path / "model.safetensors"
+    model.save_pretrained(tmp_path, state_dict={k: x for k, x in model.state_dict().items() if "up_proj" not in k})
+    for contents, cause in ((file.read_bytes(), "has no weights for"), (file.read_bytes()[:-9], "Can't load")):
+        file.write_bytes(contents)
+        done = chat(tmp_path, "Hello")
         assert done.returncode == 1 and cause in done.stderr.splitlines()[-1] and "Traceback" not in done.stderr

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 import sys
 from typing import Any
 
@@ -38,6 +39,8 @@ def command(
 
     Without a PROMPT, each line of input is a turn.
     """
+    if not math.isfinite(settings["temperature"] or 0):
+        raise click.BadParameter("it must be a finite number", param_hint="--temperature")
     try:
         from tileweld.torch import configure, conversation
         from tileweld.torch.settings import settings as chosen

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,11 +17,12 @@ from tileweld.torch.quantizing import quantize
 from tileweld.torch.settings import NAME
 
 _USUAL_TOKENS = 1024
+_ANSWER = "an answer"
 
 
 def load(name: str, bits: int, compiles: bool) -> tuple[Any, Any]:
     """The model and its tokenizer. With `bits`, any weights that aren't packed yet become so."""
-    try:
+    with gguf.reported(f"Can't load {name}"):
         if Path(name).is_file() or name.endswith(".gguf"):
             path = _file(name)
             model = gguf.load(path, torch.float32)
@@ -30,17 +32,29 @@ def load(name: str, bits: int, compiles: bool) -> tuple[Any, Any]:
         else:
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             options = {"dtype": "auto", "device_map": None if bits else NAME, "trust_remote_code": False}
-            model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise ModelError(f"Can't load {name}: {cause}") from None
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **options)
+            if missing := report["missing_keys"]:
+                raise ModelError(f"{name} has no weights for {min(missing)}")
     if not tokenizer.chat_template:
         raise ModelError(f"{name} has no chat template. Choose a model that is tuned to follow instructions")
+    usual = model.generation_config.eos_token_id
+    ends = [usual] if isinstance(usual, int) else usual or []
+    model.generation_config.eos_token_id = [*{*ends, *_end_of_turn(tokenizer)}] or None
     if bits:
         quantize(model, bits)
     if compiles:
         model.forward = torch.compile(model.forward, backend=NAME)
     return model, tokenizer
+
+
+def _end_of_turn(tokenizer: Any) -> list[int]:
+    """The token with which the template closes an answer, if any. A GGUF file may name only the end of a text."""
+    messages = [{"role": "user", "content": "question"}, {"role": "assistant", "content": _ANSWER}]
+    found = rest = ""
+    with gguf.reported("The model's template fails"), suppress(jinja2.TemplateError):  # It may want a system prompt.
+        _, found, rest = tokenizer.apply_chat_template(messages, tokenize=False).rpartition(_ANSWER)
+    added = tokenizer.get_added_vocab().items() if found else ()
+    return [token for text, token in added if text.strip() and rest.lstrip().startswith(text)]
 
 
 def _file(name: str) -> Path:
@@ -77,9 +91,12 @@ class Conversation:
         self._tokens = tokens or model.generation_config.max_new_tokens or _USUAL_TOKENS
         self._sampling: dict[str, Any] = {} if temperature is None else {"do_sample": temperature > 0}
         self._sampling |= {"temperature": temperature} if temperature else {}
+        self._sampling["num_beams"] = 1  # A search can't stream.
         torch.seed() if seed is None else torch.manual_seed(seed)
 
     def answer(self, text: str, show: Callable[[str], None]) -> Answer:
+        if any("\ud800" <= c <= "\udfff" for c in text):
+            raise InputError(f"The input isn't in the locale's encoding: {text!a}")
         self._messages.append({"role": "user", "content": text})
         try:
             prompt = self._tokenizer.apply_chat_template(

@@ -8,7 +8,9 @@ import functools
 import os
 import re
 import struct
+import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -86,12 +88,24 @@ def load(path: str | os.PathLike[str], dtype: torch.dtype) -> Any:
     with progress("Loading", len(names)) as bar:
         for done, name in enumerate(names):
             bar.show(done)
-            old, new = wanted[name], _on_device(sources[name], wanted[name])
+            with reported(f"{path} has a {name} that doesn't fit its settings"):
+                old, new = wanted[name], _on_device(sources[name], wanted[name])
             if new.shape != old.shape:
                 raise ModelError(f"{path} has {name} as {[*new.shape]}, but by its settings that is {[*old.shape]}")
             # Tied weights are one object, so this fills them all.
             torch.utils.swap_tensors(old, Parameter(new, False) if isinstance(old, Parameter) else new)
     return model.to(DEVICE).eval()
+
+
+@contextmanager
+def reported(what: str) -> Iterator[None]:
+    """For a bad file, `transformers` and the libraries below it raise exceptions of any type."""
+    try:
+        yield
+    except (TileweldError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise ModelError(f"{what}: {textwrap.shorten(str(error), 300)}") from error
 
 
 def shards(path: Path) -> list[Path]:
@@ -114,7 +128,7 @@ def _opened(path: Path) -> gguf.GGUFReader:
 
 
 def _empty_model(path: Path, metadata: gguf_settings.Metadata, dtype: torch.dtype) -> Any:
-    try:
+    with reported(f"transformers can't read {path}, a model of {metadata.architecture!r}"):
         # It would read the vocabulary after all, and only the first part of a split file.
         with mock.patch.object(gguf, "GGUFReader", lambda _: metadata.for_transformers()):
             config = transformers.AutoConfig.from_pretrained(path.parent, gguf_file=path.name)
@@ -122,9 +136,6 @@ def _empty_model(path: Path, metadata: gguf_settings.Metadata, dtype: torch.dtyp
         kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
         with init_empty_weights(include_buffers=False):
             model = kind.from_config(config, dtype=dtype)
-    except (ValueError, KeyError, NotImplementedError) as error:
-        cause = str(error).partition("\n")[0]
-        raise ModelError(f"transformers can't read {path}, a model of {metadata.architecture!r}: {cause}") from None
     model.tie_weights()
     model.generation_config.update(**metadata.generation())
     return model

@@ -24,11 +24,14 @@ _SIZES = {
 }
 _ROPE = {
     "rope.scaling.type": "rope_type",
+    "rope.scale_linear": "factor",
     "rope.scaling.factor": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
 }
+#: Scalings that `transformers` has nothing for, each with the value that changes nothing.
+_NEUTRAL = {"alpha": 0, "attn_factor": 1, "yarn_attn_factor": 1, "yarn_ext_factor": -1, "yarn_log_multiplier": 0}
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _ROTATE_A_PART = ("phi3", "stablelm", "nemotron")
 #: A file doesn't say by what Gemma scales its queries. With so many layers that is its width over its heads.
@@ -91,13 +94,20 @@ def complete(config: Any, metadata: Metadata) -> None:
             setattr(config, f"{name}_token_id", metadata.get(f"tokenizer.ggml.{kind}_token_id"))
     if rope := getattr(config, "rope_parameters", None):
         rope.get("full_attention", rope).update(_rope(config, metadata))
+        rope.get("sliding_attention", {}).update(metadata.renamed(architecture, {"rope.freq_base_swa": "rope_theta"}))
 
 
 def _rope(config: Any, metadata: Metadata) -> dict[str, Any]:
     rope = metadata.renamed(metadata.architecture, _ROPE)
+    others = metadata.renamed(f"{metadata.architecture}.rope.scaling", {name: name for name in _NEUTRAL})
+    if rope.get("factor"):
+        rope.setdefault("rope_type", "linear")
     if _LONG in metadata.tensors:
         long, short = (metadata.tensors[name].data.tolist() for name in (_LONG, _SHORT))
         rope |= {"rope_type": "longrope", "long_factor": long, "short_factor": short}
+        rope["attention_factor"] = others.pop("attn_factor", 1.0)
+    if lacking := [name for name, value in others.items() if value != _NEUTRAL[name]]:
+        raise ValueError(f"it has rope.scaling.{lacking[0]}")
     rope = {} if rope.get("rope_type", "none") == "none" else rope
     if base := metadata.get(f"{metadata.architecture}.rope.freq_base"):
         rope["rope_theta"] = base
