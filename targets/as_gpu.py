@@ -47,6 +47,9 @@ def _add_matrix_units(lanes: int) -> None:
 
 
 dialects.is_gpu = devices.is_gpu = lambda device: True
+# Intel's CPU runtime offers subgroups of 4, which its GPUs lack. For AVX2 it miscompiles their gathers.
+_narrowest = dialects.narrowest_subgroup
+dialects.narrowest_subgroup = lambda device: max(8, _narrowest(device))
 if sys.argv[1].isdigit():
     _add_matrix_units(int(sys.argv.pop(1)))
 main()
