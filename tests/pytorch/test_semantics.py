@@ -251,3 +251,9 @@ def test_an_exported_program_s_float64_is_exact():
         torch.testing.assert_close(got[1:4], [*want[1:4]], rtol=0, atol=0)
     with pytest.raises(tw.ModelError, match="exported for sizes"):
         loaded.run({"x": torch.randn(51, 4), "t": TIMES})
+
+
+def test_nothing_may_be_divided_by_zero():
+    fast = torch.compile(lambda x, y: (x % 0, x // y, 7 % (y + 3)), backend="tileweld", fullgraph=True)
+    rest, quotient, other = fast(torch.zeros(0, 2, dtype=torch.int64), torch.tensor([0, 1]))
+    assert rest.shape == quotient.shape == (0, 2) and other.tolist() == [1, 3]

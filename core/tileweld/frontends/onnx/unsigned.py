@@ -35,9 +35,9 @@ def converted(node: Node, converter: Converter) -> Any:
         case "Sign":
             return ops.cast(ops.not_equal(node[0], 0), node[0].dtype)
         case "Div":
-            return _quotient(node[0], divisor(node[1], node.info.label))
+            return _quotient(node[0], divisor(node[1], node[0], node.info.label))
         case "Mod":
-            return node[0] - _quotient(node[0], divisor(node[1], node.info.label)) * node[1]
+            return node[0] - _quotient(node[0], divisor(node[1], node[0], node.info.label)) * node[1]
         case "ReduceL1":
             node.info = replace(node.info, op_type="ReduceSum")
     ordered = op_type in _ORDERED or attributes.get("reduction") in ("max", "min")

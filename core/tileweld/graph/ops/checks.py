@@ -5,7 +5,7 @@ from tileweld.graph.ops import reductions
 from tileweld.graph.ops.call import apply
 from tileweld.graph.ops.elementwise import cast, not_equal
 from tileweld.graph.primitives import Broadcast, Cast, Concat, Constant, Iota, Require, Reshape
-from tileweld.graph.sizes import bounds
+from tileweld.graph.sizes import bounds, is_empty
 from tileweld.graph.tensor import Tensor
 
 
@@ -31,8 +31,8 @@ def _is_never_zero(x: Tensor) -> bool:
     return False
 
 
-def divisor(x: Tensor, label: str) -> Tensor:
-    """x, in a run that fails if it is an integer and holds a 0."""
-    if is_float(x.dtype) or _is_never_zero(x):
+def divisor(x: Tensor, dividend: Tensor, label: str) -> Tensor:
+    """x, in a run that fails if it is an integer and holds a 0, unless there is nothing to divide."""
+    if is_float(x.dtype) or _is_never_zero(x) or is_empty(dividend.shape):
         return x
     return required(x, not_equal(x, 0), f"{label}: an integer is divided by zero")

@@ -94,12 +94,12 @@ def _where(node: Node) -> Tensor:
 
 @converts("Div")
 def _div(node: Node) -> Tensor:
-    return node[0] / divisor(node[1], node.info.label)
+    return node[0] / divisor(node[1], node[0], node.info.label)
 
 
 @converts("Mod")
 def _mod(node: Node, *, fmod: int = 0) -> Tensor:
-    a, b = node[0], divisor(node[1], node.info.label)
+    a, b = node[0], divisor(node[1], node[0], node.info.label)
     return elementwise("fmod", a, b) if fmod else a % b
 
 

@@ -87,13 +87,15 @@ def _interpolate(step: Step, start: Tensor, end: Tensor, weight: Any) -> Tensor:
 
 @converts("fmod.Tensor fmod.Scalar remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
 def _remainder(step: Step, a: Any, b: Any) -> Tensor:
-    a, b = step.wide(a), divisor(step.wide(b), step.label)
+    a = step.wide(a)
+    b = divisor(step.wide(b), a, step.label)
     return elementwise("fmod", a, b) if step.kind == "fmod" else a % b
 
 
 @converts("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode floor_divide")
 def _divide(step: Step, a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
-    a, b = step.wide(a), divisor(step.factor(b), step.label)
+    a = step.wide(a)
+    b = divisor(step.factor(b), a, step.label)
     if rounding_mode == "floor" or step.kind == "floor_divide":
         return a // b
     if rounding_mode is None or not is_float(step.dtype):
