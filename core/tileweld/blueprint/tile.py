@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from tileweld.blueprint.expression import Expr
 from tileweld.blueprint.writer import Writer
@@ -23,6 +25,7 @@ class Accumulator:
     """A tile that lives across the iterations of a loop."""
 
     def __init__(self, k: Writer, rows: int, columns: int, initial: Expr) -> None:
+        self._k, self._initial = k, initial
         self._variables = [[k.variable(initial, "acc") for _ in range(columns)] for _ in range(rows)]
 
     def get(self) -> Tile:
@@ -32,3 +35,12 @@ class Accumulator:
         for variables, values in zip(self._variables, tile, strict=True):
             for variable, value in zip(variables, values, strict=True):
                 variable.set(value)
+
+    @contextmanager
+    def block(self, apart: bool) -> Iterator[Accumulator]:
+        """For a block of a sum's terms. With `apart`, they are summed on their own, and then added to the rest."""
+        if not apart:
+            yield self
+            return
+        yield (own := Accumulator(self._k, len(self._variables), len(self._variables[0]), self._initial))
+        self.set([[*map(operator.add, *rows)] for rows in zip(self.get(), own.get(), strict=True)])

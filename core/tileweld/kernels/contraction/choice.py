@@ -31,9 +31,6 @@ from tileweld.kernels.contraction.problem import GemmProblem, problems_of, weigh
 from tileweld.kernels.family import Family
 from tileweld.kernels.schedule import Schedule, ceil_div
 
-#: With up to so many rows, as when a decoder makes one token, a product's time goes on reading its weights.
-_FEW_ROWS = 4
-
 
 def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
     live = GemmProblem(body, capabilities)
@@ -46,7 +43,7 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
         return
 
     problems = [each.typical() for each in problems_of(body, capabilities)]
-    gpu, few = capabilities.kind == "gpu", is_fixed(live.m, live.k) and live.m <= _FEW_ROWS
+    gpu, few = capabilities.kind == "gpu", live.has_few_rows
     # Whether each of the kernel's products can have workgroups to itself.
     alone = len(problems) == 1 or (len(problems) == len(body.branches) and not few)
     if gpu and few and (problem.rhs.packing or not alone):
@@ -121,10 +118,12 @@ def _order(body: Body, schedule: Schedule, capabilities: Capabilities) -> Hashab
         return schedule.kind, schedule.slices, schedule.block[2], schedule.workgroup
     if schedule.kind != "direct":
         interleaves = schedule.kind == "fragments" and schedule.slices > 1
-        return schedule.kind, schedule.slices, schedule.tile[2] * interleaves
+        by_steps = schedule.kind == "tiled" and problem.sums_in_blocks
+        return schedule.kind, schedule.slices, schedule.tile[2] * (interleaves or by_steps)
     if schedule.slices > 1 or problem.rhs.packing or body.statistics:
         # How slices are added up depends on where they lie in the workgroup.
-        return schedule.slices, schedule.block[2], schedule.workgroup, direct.slice_stride(problem, schedule)
+        block = schedule.block if problem.sums_in_blocks else schedule.block[2]
+        return schedule.slices, block, schedule.workgroup, direct.slice_stride(problem, schedule)
     return schedule.kind
 
 

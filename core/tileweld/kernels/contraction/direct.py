@@ -142,12 +142,15 @@ def _write_section(
         unroll = (
             1 if capabilities.kind == "cpu" else min(4, dividing_power(iterations, 256 // (rows * columns * step) or 1))
         )
-        with k.loop(iterations // unroll, run.unrolled) as iteration:
-            totals = accumulator.get()
+        with (
+            k.loop(iterations // unroll, run.unrolled) as iteration,
+            accumulator.block(problem.sums_in_blocks) as block,
+        ):
+            totals = block.get()
             for at in range(unroll):
                 depth = run.first + ((iteration * unroll + at) * slices + k_slice) * step
                 totals = add(totals, [along_depth(run.source, each, depth) for each in own_rows], depth)
-            accumulator.set(totals)
+            block.set(totals)
 
     lines = [[lane for total in line for lane in total.split()] for line in accumulator.get()]
     #: By product, and then by row.

@@ -16,7 +16,7 @@ from tileweld.dtypes import FLOAT16, FLOAT32
 from tileweld.fusion.body import Body, BodyStep, Parameter
 from tileweld.fusion.reach import chooses_experts
 from tileweld.graph.primitives import Conv2d, Matmul, Packed, SplitKMatmul
-from tileweld.graph.sizes import typical
+from tileweld.graph.sizes import is_fixed, typical
 from tileweld.graph.tensor import Shape
 from tileweld.kernels.layout import Blocked
 from tileweld.kernels.place import Place, any_indices, behind_views, loads, locate
@@ -24,6 +24,7 @@ from tileweld.kernels.schedule import ceil_power, dividing_power
 
 #: The axis of an operand whose neighbours are side by side in memory: the summed one, the other one, or neither.
 ContiguousAxis = Literal["depth", "line", None]
+_FEW_ROWS = 4
 
 
 def weights_layout(body: Body, root: BodyStep, capabilities: Capabilities) -> Blocked | None:
@@ -196,6 +197,16 @@ class GemmProblem:
     @property
     def decodes(self) -> bool:
         return bool(self.lhs.packing or self.rhs.packing)
+
+    @property
+    def has_few_rows(self) -> bool:
+        """As when a decoder makes one token. Its time then goes on reading its weights."""
+        return is_fixed(self.m, self.k) and self.m <= _FEW_ROWS
+
+    @property
+    def sums_in_blocks(self) -> bool:
+        """Whether each iteration's terms are summed apart, which rounds less. Many rows leave no registers for that."""
+        return self.decodes and self.has_few_rows
 
     def typical(self) -> GemmProblem:
         """With numbers for its symbolic sizes, to choose a schedule by. Its sides still tell only what is proved."""

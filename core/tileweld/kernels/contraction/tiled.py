@@ -127,10 +127,10 @@ def _write_tile(
     multiply_add = packed_dot(problem) if cell > 1 else k.fma
 
     def multiply(_: Index) -> None:
-        with k.loop(step // cell // slices, unroll=True) as at:
+        with accumulator.block(problem.sums_in_blocks) as sums, k.loop(step // cell // slices, unroll=True) as at:
             a = [lane for quad in row_quads for lane in lhs.read(at * slices + k_slice, quad).split()]
             b = [rhs.read(at * slices + k_slice, quad) for quad in column_quads]
-            accumulator.set(add_outer_product(accumulator.get(), a, b, multiply_add))
+            sums.set(add_outer_product(sums.get(), a, b, multiply_add))
 
     fetches = lhs.start, rhs.start
     run_through_registers(k, ceil_div(problem.k, step), 1, fetches, multiply, pinned=True, decodes=problem.decodes)
