@@ -129,7 +129,7 @@ def chat(path: Path, options: argparse.Namespace) -> None:
     for _ in range(2):
         command = [sys.executable, "-m", "benchmarks.gguf_models", "--file", str(path), "--since", str(time.time())]
         command += [f"--{name}={value}" for name in ("backend", "precision") if (value := getattr(options, name))]
-        subprocess.run(command + ["--compile"] * options.compile, check=True)
+        subprocess.run(command, check=True)
 
 
 def answer(path: Path, options: argparse.Namespace) -> None:
@@ -137,7 +137,7 @@ def answer(path: Path, options: argparse.Namespace) -> None:
     from tileweld.torch import configure, conversation
 
     configure(options.backend, precision=options.precision)
-    loaded = conversation.load(str(path), 0, options.compile)
+    loaded = conversation.load(str(path), 0)
     asked = time.time()
     first, later = (conversation.Conversation(*loaded, None, TOKENS, 0, 0) for _ in range(2))
     seconds = asked - options.since + first.answer("Why is the sky blue?", lambda _: None).seconds_to_first
@@ -161,7 +161,6 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--backend")
     parser.add_argument("--precision", choices=("float16", "float32"))
     parser.add_argument("--dtype", choices=("float16", "bfloat16", "float32"), default="float32")
-    parser.add_argument("--compile", action="store_true", help="as `tileweld chat --compile`")
     parser.add_argument("--kernels", action="store_true", help="list the kernels that take longest")
     parser.add_argument("--since", type=float, help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)

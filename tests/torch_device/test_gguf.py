@@ -174,7 +174,7 @@ def chat(*arguments, text=""):
 
 
 @full
-@pytest.mark.parametrize(("model", "options"), [("Q4_K_M", []), ("Q4_K_M", ["--compile"]), (SMOL, ["--bits", "8"])])
+@pytest.mark.parametrize(("model", "options"), [("Q4_K_M", []), (SMOL, ["--bits", "8"])])
 def test_chatting(smol, model, options):
     turns = "What is the capital of France?\n\nAnd what is that of Italy?\n"
     done = chat(model if model == SMOL else smol(model), *options, text=turns)

@@ -18,7 +18,6 @@ from tileweld.errors import TileweldError
 @options.device
 @options.precision
 @click.option("--bits", type=click.Choice(("4", "8")), help="Pack the weights as they load.")
-@click.option("--compile", "compiles", is_flag=True, help="Use torch.compile: a later start, and more tokens a second.")
 @click.option("--system", metavar="TEXT", help="A system prompt.")
 @click.option("--tokens", type=click.IntRange(1), help="The most in one answer. Default: the model's, or 1,024.")
 @click.option("--temperature", type=click.FloatRange(0), help="0 takes the likeliest token. Default: the model's.")
@@ -31,7 +30,6 @@ def command(
     device: str | None,
     precision: str | None,
     bits: str | None,
-    compiles: bool,
     as_json: bool,
     **settings: Any,
 ) -> None:
@@ -48,7 +46,7 @@ def command(
         raise TileweldError(f'This needs the extra "chat": pip install ".[chat]". {error}') from None
     configure(backend, device, precision)
     note(device_line(chosen.device))
-    chat = conversation.Conversation(*conversation.load(model, int(bits or 0), compiles), **settings)
+    chat = conversation.Conversation(*conversation.load(model, int(bits or 0)), **settings)
     turns = [prompt] if prompt is not None else iter(_next_turn, None)
     if as_json:
         answers = [chat.answer(turn, lambda _: None)._asdict() for turn in turns]

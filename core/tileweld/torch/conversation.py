@@ -12,15 +12,15 @@ import torch
 import transformers
 
 from tileweld.errors import InputError, ModelError
-from tileweld.torch import gguf
+from tileweld.torch import decoding, gguf
 from tileweld.torch.quantizing import quantize
 from tileweld.torch.settings import NAME
 
-_USUAL_TOKENS, _LEAST_CACHE = 1024, 2048
+_USUAL_TOKENS = 1024
 _ANSWER = "an answer"
 
 
-def load(name: str, bits: int, compiles: bool) -> tuple[Any, Any]:
+def load(name: str, bits: int) -> tuple[Any, Any]:
     """The model and its tokenizer. With `bits`, any weights that aren't packed yet become so."""
     with gguf.reported(f"Can't load {name}"):
         if Path(name).is_file() or name.endswith(".gguf"):
@@ -41,20 +41,7 @@ def load(name: str, bits: int, compiles: bool) -> tuple[Any, Any]:
     model.generation_config.eos_token_id = [*{*ends, *_end_of_turn(tokenizer)}] or None
     if bits:
         quantize(model, bits)
-    if compiles:
-        _compile(model)
     return model, tokenizer
-
-
-def _compile(model: Any) -> None:
-    """With a static cache, `generate` compiles only the step for one token, and a longer turn seldom changes that."""
-    if not model._can_compile_fullgraph:
-        model.forward = torch.compile(model.forward, backend=NAME)
-        return
-    settings, context = model.generation_config, _context(model) or _LEAST_CACHE
-    settings.compile_config = transformers.CompileConfig(backend=NAME, mode="default")
-    settings.compile_config._compile_all_devices = True
-    settings.cache_implementation, settings.max_cache_len = "static", min(context, _LEAST_CACHE)
 
 
 def _context(model: Any) -> int | None:
@@ -101,6 +88,7 @@ class Conversation:
     ) -> None:
         """None leaves a setting to the model."""
         self._model, self._tokenizer = model, tokenizer
+        self._is_replayed = decoding.suits(model)
         self._messages = [{"role": "system", "content": system}] if system else []
         self._tokens = tokens or model.generation_config.max_new_tokens or _USUAL_TOKENS
         self._sampling: dict[str, Any] = {} if temperature is None else {"do_sample": temperature > 0}
@@ -123,7 +111,10 @@ class Conversation:
         if length >= context:
             raise InputError(f"The conversation has {length:,} tokens, which fills the model's context of {context:,}")
         streamer, most = _Streamer(self._tokenizer, show), min(self._tokens, context - length)
-        made = self._model.generate(**prompt.to(NAME), **self._sampling, max_new_tokens=most, streamer=streamer)
+        options = {**self._sampling, "max_new_tokens": most, "streamer": streamer}
+        if self._is_replayed:
+            options |= {"custom_generate": decoding.decode, "stream": streamer}
+        made = self._model.generate(**prompt.to(NAME), **options)
         answer = self._tokenizer.decode(made[0].cpu()[length:], skip_special_tokens=True)
         self._messages.append({"role": "assistant", "content": answer})
         start, first, *later = streamer.times

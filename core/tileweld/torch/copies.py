@@ -128,7 +128,7 @@ def sent_along(x: Tensor) -> Tensor:
 
 def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not is_ours(target) and non_blocking and (unfinished := put_off.get()) is not None:
-        unfinished.append(_start_copying(target, source))
+        unfinished.append(start_copying(target, source))
         return target
     if not is_ours(target):
         return target.copy_(to_host(source))
@@ -154,7 +154,7 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return target
 
 
-def _start_copying(target: Tensor, source: Tensor) -> Callable[[], object]:
+def start_copying(target: Tensor, source: Tensor) -> Callable[[], object]:
     """To the host. Later writes to the source don't show."""
     value = computed(source := source.clone())
     is_resident = type(value.data) is DeviceArray

@@ -1,6 +1,7 @@
 """Compiles and runs graphs with the device's settings, and counts what that takes."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 from weakref import ref
 
@@ -17,6 +18,8 @@ from tileweld.torch.settings import counts, settings
 
 #: The bytes of each array that is alive. An entry's own callback removes it, with no Python code to swallow Ctrl-C.
 held: dict[ref[DeviceArray], int] = {}
+#: Each is told of every run: its variants, call, donated inputs and results.
+listeners: list[Callable[[Variants, Call, frozenset[str], dict[str, DeviceArray]], None]] = []
 
 
 def hold(array: DeviceArray) -> DeviceArray:
@@ -71,4 +74,6 @@ def run_variants(
     counts.bytes_to_device += sum([array.nbytes for array in call.arrays.values() if type(array) is np.ndarray])
     for array in results.values():
         hold(array)
+    for listener in listeners:
+        listener(variants, call, donated, results)
     return results

@@ -1,0 +1,176 @@
+"""Repeats a function's runs on the device without calling it, as a CUDA graph does. PyTorch then costs nothing.
+
+The function runs as usual until two calls in a row have made the same runs. One that reads a value on the host, or
+that keeps a result anywhere but in its stated state, is never replayed. The caller vouches for the rest: no weight
+changes, and nothing in Python makes a later call differ.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from torch import Tensor
+
+from tileweld.model.variants import Call, Variants
+from tileweld.runtime import DeviceArray
+from tileweld.torch import failures
+from tileweld.torch.programs import listeners, run_variants
+from tileweld.torch.recipes import Result
+from tileweld.torch.record import record
+from tileweld.torch.settings import counts, lock
+from tileweld.torch.storage import Layout, Value, cell_of, is_unshared, new_tensor
+from tileweld.torch.turns import turns
+
+#: It gives up after so many calls that weren't like the one before.
+_MOST_CAPTURES = 6
+#: Each call may upload its own copy of a constant with up to so many elements.
+_SMALL = 256
+
+
+class _Run(NamedTuple):
+    """Arrays are numbered: first the function's arguments and its state, and then each run's results."""
+
+    variants: Variants
+    #: Its arrays are only the constants.
+    call: Call
+    donated: frozenset[str]
+    reads: Mapping[str, int]
+    makes: Mapping[str, int]
+
+    def is_like(self, other: "_Run") -> bool:
+        if (self.variants, self.call.exact, *self[2:]) != (other.variants, other.call.exact, *other[2:]):
+            return False
+        return all(_are_equal(array, other.call.arrays[name]) for name, array in self.call.arrays.items())
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    if a is b or a.size > _SMALL:
+        return a is b
+    a, b = (x.numpy() if type(x) is DeviceArray else np.asarray(x) for x in (a, b))
+    return bool(a.dtype == b.dtype and a.tobytes() == b.tobytes())
+
+
+class _Capture(NamedTuple):
+    #: Of the arguments and the state, before the call.
+    forms: Sequence[Any]
+    runs: Sequence[_Run]
+    #: For those tensors after the call, and then for its result: the array's number, and its layout.
+    ends: Sequence[tuple[int, Layout]]
+    result: Result
+
+    def is_like(self, other: "_Capture") -> bool:
+        same_ends = (self.forms, self.ends, self.result) == (other.forms, other.ends, other.result)
+        return same_ends and len(self.runs) == len(other.runs) and all(map(_Run.is_like, self.runs, other.runs))
+
+
+class _Listener:
+    """It keeps no array alive but constants, so that the same ones are donated as without it."""
+
+    def __init__(self, given: Sequence[Value]) -> None:
+        self.numbers = WeakKeyDictionary[DeviceArray, int]({value.data: at for at, value in enumerate(given)})
+        self.runs: list[_Run] = []
+        self._next = itertools.count(len(given))
+
+    def __call__(self, variants: Variants, call: Call, donated: frozenset[str], results: Mapping[str, Any]) -> None:
+        resident = {name: x for name, x in call.arrays.items() if type(x) is DeviceArray}
+        reads = {name: self.numbers[x] for name, x in resident.items() if x in self.numbers}
+        constants = {name: x for name, x in call.arrays.items() if name not in reads}
+        makes = dict(zip(results, self._next, strict=False))
+        self.numbers.update({results[name]: number for name, number in makes.items()})
+        self.runs.append(_Run(variants, call._replace(arrays=constants), donated, reads, makes))
+
+
+class _Replay:
+    def __init__(self, capture: _Capture) -> None:
+        self._capture, runs = capture, capture.runs
+        last_uses = {number: at for at, run in enumerate(runs) for number in (*run.reads.values(), *run.makes.values())}
+        kept = {number for number, _ in capture.ends}
+        #: For each run, the arrays that nothing needs after it.
+        self._spent = [[n for n, last in last_uses.items() if last == at and n not in kept] for at in range(len(runs))]
+        donated = (run.reads[name] for run in runs for name in run.donated)
+        self._overwritten = [number for number in donated if number < len(capture.ends) - 1]
+
+    def serves(self, forms: Sequence[Any], values: Sequence[Value]) -> bool:
+        return forms == self._capture.forms and all(is_unshared(values, at, holders=2) for at in self._overwritten)
+
+    def __call__(self, tensors: Sequence[Tensor], values: Sequence[Value]) -> Tensor:
+        arrays, checks = {at: value.data for at, value in enumerate(values)}, list[Any]()
+        for (variants, call, donated, reads, makes), spent in zip(self._capture.runs, self._spent, strict=True):
+            feeds = {**call.arrays, **{name: arrays[number] for name, number in reads.items()}}
+            results = run_variants(variants, call._replace(arrays=feeds), donated=donated)
+            checks += next(iter(results.values()))._pending
+            for name, number in makes.items():
+                arrays[number] = results[name]
+                arrays[number]._pending = ()
+            for number in spent:
+                del arrays[number]
+        ends = dict(self._capture.ends)
+        made = {number: Value(layout, arrays[number]) for number, layout in ends.items() if number >= len(values)}
+        final = dict(enumerate(values)) | made
+        *state, result = (final[number] for number, _ in self._capture.ends)
+        for x, value in zip(tensors, state, strict=True):
+            cell_of(x).value = value
+        result.data._pending = tuple(checks)
+        failures.note([result.data], final, functools.partial(_spoil, [*made]), {})
+        return new_tensor(result, *self._capture.result[1:])
+
+
+def _spoil(made: Collection[int], errors: dict[int, Exception], failed: Sequence[tuple[int, Exception]]) -> None:
+    if error := next(iter((*errors.values(), *dict(failed).values())), None):
+        errors.update(dict.fromkeys(made, error))
+
+
+class Captured:
+    def __init__(self, function: Callable[..., Tensor], state: Sequence[Tensor]) -> None:
+        """The function takes tensors, gives one, and may write to those of its `state`."""
+        self._function, self._state = function, state
+        self._latest: _Capture | None = None
+        self._replay: _Replay | None = None
+        self._attempts = _MOST_CAPTURES
+
+    @property
+    def replays(self) -> bool:
+        return self._replay is not None
+
+    def __call__(self, *args: Tensor) -> Tensor:
+        tensors = [*args, *self._state]
+        turns.take()
+        with lock:
+            record.flush()
+            values = [cell_of(x).value for x in tensors]
+            forms = [value.layout for value in values] + [(x.shape, x.stride(), x.storage_offset()) for x in args]
+            are_ready = all(type(value.data) is DeviceArray and value.error is None for value in values)
+            if are_ready and self._replay is not None and self._replay.serves(forms, values):
+                return self._replay(tensors, values)
+            listener = _Listener(values) if are_ready and self._replay is None and self._attempts else None
+            del values
+            return self._function(*args) if listener is None else self._captured(args, forms, listener)
+
+    def _captured(self, args: Sequence[Tensor], forms: Sequence[Any], listener: _Listener) -> Tensor:
+        read_before, self._attempts = counts.bytes_to_host, self._attempts - 1
+        listeners.append(listener)
+        try:
+            result = self._function(*args)
+            record.flush()
+        finally:
+            listeners.remove(listener)
+        values, numbers = [cell_of(x).value for x in (*args, *self._state, result)], listener.numbers
+        earlier, self._latest = self._latest, None
+        if counts.bytes_to_host != read_before or result.storage_offset():
+            return result
+        if not all(type(value.data) is DeviceArray and value.data in numbers for value in values):
+            return result
+        ends = [(numbers[value.data], value.layout) for value in values]
+        if not {number for number in numbers.values() if number >= len(values) - 1} <= dict(ends).keys():
+            return result
+        self._latest = _Capture(forms, listener.runs, ends, Result(values[-1].layout, *_shown(result)))
+        if earlier is not None and self._latest.is_like(earlier):
+            self._replay = _Replay(self._latest)
+        return result
+
+
+def _shown(x: Tensor) -> tuple[Any, ...]:
+    return x.untyped_storage().nbytes(), x.dtype, tuple(x.shape), x.stride()
