@@ -6,6 +6,7 @@ from tileweld.blueprint.capabilities import Capabilities
 from tileweld.dtypes import FLOAT32, HALVES
 from tileweld.fusion.reach import AFFINE_VIEWS, VIEWS, Reaches
 from tileweld.graph.primitives import (
+    Attention,
     Broadcast,
     Cast,
     Concat,
@@ -29,10 +30,19 @@ _MAX_VIEW_LOADS = 32
 _MANY_CHANNELS = 8
 #: A broadcast operand is copied only from this size, with so many results for each element, and so many in all.
 _LEAST_TABLE, _MANY_USES, _MANY_RESULTS = 2**14, 4, 2**19
+#: Up to so many queries take one sweep over the keys, so a copy of those would only add to it.
+_FEW_QUERIES = 64
 
 
 def _scatters_lines(view: Tensor) -> bool:
     return isinstance(view.op, Permute) and view.op.axes[-1] != view.ndim - 1
+
+
+def _is_paged(x: Tensor) -> bool:
+    """Whether it is whole lines that an index picks from memory, as those of a paged KV cache are."""
+    while isinstance(x.op, AFFINE_VIEWS) and not _scatters_lines(x):
+        x = x.inputs[0]
+    return isinstance(x.op, Gather) and x.op.axis < x.inputs[0].ndim - 1 and not isinstance(x.inputs[0].op, VIEWS)
 
 
 class Materializer:
@@ -97,6 +107,8 @@ class Materializer:
         accesses = op.accesses
         if isinstance(op, Conv2d) and inputs[1].shape[1:3] == (1, 1):  # Such filters serve transposed too.
             accesses = (accesses[0], "matrix")
+        if isinstance(op, Attention) and typical(inputs[0].shape[-2]) <= _FEW_QUERIES:
+            accesses = tuple("any" if _is_paged(x) else access for x, access in zip(inputs, accesses, strict=True))
         return [self.operand(tensor, access) for tensor, access in zip(inputs, accesses, strict=True)]
 
     def operand(self, tensor: Tensor, access: Access) -> Tensor:

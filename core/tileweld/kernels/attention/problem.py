@@ -26,7 +26,7 @@ from tileweld.graph.sizes import Size, common_factor, typical
 from tileweld.kernels.casts import cast
 from tileweld.kernels.evaluate import Evaluator, Point, Tensors
 from tileweld.kernels.operand import Address, masked_address
-from tileweld.kernels.place import Place, any_indices, locate
+from tileweld.kernels.place import Place, any_indices, behind_views, locate
 from tileweld.kernels.schedule import ceil_div, dividing_power
 
 #: 16-bit elements in the 16 bytes that go to a matrix unit at a time.
@@ -72,9 +72,10 @@ class AttentionProblem:
         matrix, head, key = any_indices(math.prod(self.batch) // count, count, self.keys)
 
         def place(step: BodyStep, head: Index) -> object:
-            return locate(step, Place(step.shape, (*unravel(matrix * count + head, self.batch), key, Index())))
+            coordinates = (*unravel(matrix * count + head, self.batch), key, Index())
+            return behind_views(step, Place(step.shape, coordinates))[1].position
 
-        return count == 1 or all(place(step, head) == (place(step, Index()) or False) for step in (self.k, self.v))
+        return count == 1 or all(place(step, head) == place(step, Index()) for step in (self.k, self.v))
 
     @cached_property
     def scale(self) -> float | None:
