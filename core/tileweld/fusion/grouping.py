@@ -17,12 +17,13 @@ from operator import attrgetter
 from tileweld.blueprint.capabilities import Capabilities, has_matrix_units, most_sweeps
 from tileweld.dtypes import is_float
 from tileweld.fusion.deferral import CHEAP, cheaper_in_readers, cost
-from tileweld.fusion.reach import SOURCES, VIEWS, Reaches, is_stored_matrix
+from tileweld.fusion.reach import SOURCES, VIEWS, Reaches, chooses_experts, is_stored_matrix
 from tileweld.graph.primitives import (
     Append,
     Cast,
     Concat,
     Contraction,
+    Gather,
     Materialize,
     Matmul,
     Packed,
@@ -43,6 +44,7 @@ _MAX_INLINED_WEIGHT = 48
 #: launching a kernel for them.
 _SMALL_ROOT = 2**24
 _FEW_ROWS = 4
+_SHORT_ROW = 2**12
 #: The longest row whose norm a product computes.
 _FOLDED_ROW = 2**14
 #: Products of many rows in one kernel. Each has code of its own.
@@ -109,6 +111,15 @@ def _streams(root: Tensor | None) -> Tensor | None:
     """As `_weighted`, but only if the rows are few. Such products of one tensor can share their invocations."""
     rows = _weighted(root)
     return rows if rows is not None and is_fixed(rows.size) and rows.size <= _FEW_ROWS * rows.shape[-1] else None
+
+
+def _stages_its_rows(root: Tensor, operand: Tensor) -> bool:
+    """Whether short rows each meet a packed expert. A workgroup computes its row once, for all its columns."""
+    if root.op != Matmul() or operand is not root.inputs[0] or not chooses_experts(weights := root.inputs[1]):
+        return False
+    while isinstance(weights.op, Gather | Permute | Reshape):
+        weights = weights.inputs[0]
+    return isinstance(weights.op, Packed) and at_most(operand.shape[-2], 1) and at_most(operand.shape[-1], _SHORT_ROW)
 
 
 def _are_independent(a: Cluster, b: Cluster) -> bool:
@@ -347,6 +358,8 @@ class _Grouper:
         gathers = isinstance(op, Contraction) and op.accesses[0] == "image" and at_most(shapes[0][-1], 7)
         if gathers and all(isinstance(tensor.op, Cast) for tensor in producer.members):
             return True
+        if self.capabilities.kind == "gpu" and _stages_its_rows(root, operand):
+            return price <= 2 * CHEAP
         return price <= CHEAP // 2 and at_most(root.size * op.terms(*shapes), _SMALL_ROOT - 1)
 
     def merge_products(self) -> None:

@@ -29,6 +29,8 @@ from tileweld.graph.tensor import Tensor
 _RUN = 32
 #: So does comparing up to so many pairs in all, as when a router ranks its experts for one token.
 _FEW_PAIRS = 2**16
+#: So few of so short a row, as a router keeps of its experts, are selected one by one.
+_FEW_KEPT, _SHORT_ROW = 8, 512
 _LAST = 2**31 - 1
 #: A graph sorts a symbolic axis up to so many times the length that it is built for.
 _HEADROOM = 16
@@ -58,6 +60,8 @@ def first_in_order(keys: Tensor, count: int) -> Tensor:
         return take(reshape(by_low, keys.size), by_high + firsts)
     if not is_fixed(length):
         return _of_any_length(keys, count)
+    if is_fixed(count) and count <= _FEW_KEPT < length <= _SHORT_ROW:
+        return _by_selection(keys, count)
     kept = count if is_fixed(count) else length
     is_short = is_fixed(rows) and rows * length**2 <= _FEW_PAIRS
     runs = 1 if is_short else 1 << (-(-length // _RUN) - 1).bit_length()
@@ -65,6 +69,18 @@ def first_in_order(keys: Tensor, count: int) -> Tensor:
     while order.shape[1] > 1:
         order = apply(Merge(min(kept, 2 * order.shape[2])), keys, order)
     return reshape(order, (rows, kept))[:, :count]
+
+
+def _by_selection(keys: Tensor, count: int) -> Tensor:
+    """Takes the least key that is left, again and again. All those reductions of a row fuse into one kernel."""
+    length = keys.shape[1]
+    places, ranks = positions(length, 0, 1), constant(count, INT32)
+    for rank in range(count):
+        is_left = equal(ranks, count)
+        least = reductions.min(where(is_left, keys, _LAST), 1, keepdims=True)
+        place = reductions.min(where(is_left & equal(keys, least), places, length), 1, keepdims=True)
+        ranks = where(equal(places, place), rank, ranks)
+    return reductions.sum(where(equal(ranks[:, None], positions(count, 0, 2)), places, 0), 2)
 
 
 def _in_runs(keys: Tensor, runs: int, run: int, kept: int) -> tuple[Tensor, Tensor]:
