@@ -7,6 +7,8 @@ The parts are `peer`, `device` (the device's time for a prompt and for a token) 
 
 import argparse
 import json
+import os
+import re
 import statistics
 import subprocess
 import sys
@@ -25,7 +27,7 @@ from tileweld.runtime.inputs import Inputs
 from tileweld.runtime.launcher import Launcher
 from tileweld.runtime.report import Profile
 
-PROMPT, TOKENS = 512, 32
+PROMPT = 512
 #: It is entered round each timed stretch. A caller that shares the GPU may put a lock here.
 timed: Callable[[], AbstractContextManager[Any]] = nullcontext
 
@@ -125,28 +127,32 @@ def device(path: Path, options: argparse.Namespace) -> None:
 
 
 def chat(path: Path, options: argparse.Namespace) -> None:
-    """Each runs in a process of its own. The second has a warm cache."""
-    for _ in range(2):
-        command = [sys.executable, "-m", "benchmarks.gguf_models", "--file", str(path), "--since", str(time.time())]
-        command += [f"--{name}={value}" for name in ("backend", "precision") if (value := getattr(options, name))]
-        subprocess.run(command, check=True)
+    """Runs `tileweld chat` with a cold cache and then with a warm one. The rate is that of each one's last answer."""
+    command = [sys.executable, "-m", "tileweld", "chat", str(path), "--tokens", str(options.tokens)]
+    command += [f"--{name}={value}" for name in ("backend", "precision") if (value := getattr(options, name))]
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"TILEWELD_CACHE_DIR": folder}
+        for cache, timing in (("cold", nullcontext), ("warm", timed)):
+            with timing():
+                start, process = time.perf_counter(), subprocess.Popen(command, text=True, env=environment, **pipes)
+                with process:
+                    first = _turn(process)
+                    *_, rate = (_turn(process)[1] for _ in range(2))
+                    status = Path(f"/proc/{process.pid}/status").read_text()
+            private = int(re.findall(r"RssAnon:\s*(\d+)", status)[0]) * 1024 / 1e9
+            report(f"chat, {cache}", first_s=first[0] - start, first_rate=first[1], tokens_per_s=rate, host_GB=private)
 
 
-def answer(path: Path, options: argparse.Namespace) -> None:
-    """What `tileweld chat` does. The rate is that of a later answer, which compiles nothing."""
-    from tileweld.torch import configure, conversation
-
-    configure(options.backend, precision=options.precision)
-    loaded = conversation.load(str(path), 0)
-    asked = time.time()
-    first, later = (conversation.Conversation(*loaded, None, TOKENS, 0, 0) for _ in range(2))
-    seconds = asked - options.since + first.answer("Why is the sky blue?", lambda _: None).seconds_to_first
-    report("chat", loaded_s=asked - options.since, first_s=seconds, answered_s=time.time() - options.since)
-    with timed():
-        rate = later.answer("Why is the sky blue?", lambda _: None).tokens_per_second
-    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    private = int(status.get("RssAnon", "0").split()[0]) * 1024 / 1e9
-    report("chat", tokens_per_s=rate or 0, host_GB=private)
+def _turn(process: Any) -> tuple[float, float]:
+    """When the answer's first token came, and the rate of the others. Random tokens may print nothing for long."""
+    print("Why is the sky blue?", file=process.stdin, flush=True)
+    said = ""
+    for line in process.stderr:
+        if found := re.search(r"([\d,]+) tokens: .* then ([\d.]+) tokens a second", said := said + line):
+            later, rate = int(found[1].replace(",", "")) - 1, float(found[2])
+            return time.perf_counter() - later / rate, rate
+    raise RuntimeError(said)
 
 
 PARTS = {part.__name__: part for part in (peer, device, chat)}
@@ -162,12 +168,10 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--precision", choices=("float16", "float32"))
     parser.add_argument("--dtype", choices=("float16", "bfloat16", "float32"), default="float32")
     parser.add_argument("--kernels", action="store_true", help="list the kernels that take longest")
-    parser.add_argument("--since", type=float, help=argparse.SUPPRESS)
+    parser.add_argument("--tokens", type=int, default=256, help="in each of the chat's answers")
     options = parser.parse_args(arguments)
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {', '.join(sorted(unknown))}")
-    if options.since:
-        return answer(options.file, options)
     with tempfile.TemporaryDirectory() as folder:
         path, model = options.file or Path(folder, "model.gguf"), gguf_files.DECODERS[options.model]
         if not path.exists():

@@ -1,7 +1,10 @@
 from __future__ import annotations
 
+import gc
 import math
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -9,6 +12,10 @@ import click
 from tileweld.cli import options
 from tileweld.cli.output import counted, device_json, device_line, duration, note, printable, say_json
 from tileweld.errors import TileweldError
+from tileweld.runtime.selection import warm_up
+
+#: `transformers` imports these wherever they are installed, which takes seconds. Only a model of images needs the last.
+_UNUSED, _FOR_IMAGES = ("sklearn", "scipy", "librosa", "torchaudio"), ("torchvision", "PIL")
 
 
 @click.command("chat")
@@ -39,14 +46,16 @@ def command(
     """
     if not math.isfinite(settings["temperature"] or 0):
         raise click.BadParameter("it must be a finite number", param_hint="--temperature")
-    try:
-        from tileweld.torch import configure, conversation
-        from tileweld.torch.settings import settings as chosen
-    except ImportError as error:
-        raise TileweldError(f'This needs the extra "chat": pip install ".[chat]". {error}') from None
-    configure(backend, device, precision)
-    note(device_line(chosen.device))
-    chat = conversation.Conversation(*conversation.load(model, int(bits or 0)), **settings)
+    warm_up(backend, device)
+    with _starting_quickly(_UNUSED + _FOR_IMAGES * model.endswith(".gguf")):
+        try:
+            from tileweld.torch import configure, conversation
+            from tileweld.torch.settings import settings as chosen
+        except ImportError as error:
+            raise TileweldError(f'This needs the extra "chat": pip install ".[chat]". {error}') from None
+        configure(backend, device, precision)
+        note(device_line(chosen.device))
+        chat = conversation.Conversation(*conversation.load(model, int(bits or 0)), **settings)
     turns = [prompt] if prompt is not None else iter(_next_turn, None)
     if as_json:
         answers = [chat.answer(turn, lambda _: None)._asdict() for turn in turns]
@@ -56,6 +65,21 @@ def command(
         click.echo()
         speed = f", and then {rate:.1f} tokens a second" if rate else ""
         note(f"{counted(tokens, 'token')}: the first after {duration(first)}{speed}")
+
+
+@contextmanager
+def _starting_quickly(unused: Sequence[str]) -> Iterator[None]:
+    """Hides those packages, and keeps the garbage collector from walking all the new modules again and again."""
+    hidden: dict[str, Any] = dict.fromkeys(name for name in unused if name not in sys.modules)
+    sys.modules.update(hidden)
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        for name in hidden:
+            del sys.modules[name]
 
 
 def _next_turn() -> str | None:

@@ -24,9 +24,7 @@ def load(name: str, bits: int) -> tuple[Any, Any]:
     """The model and its tokenizer. With `bits`, any weights that aren't packed yet become so."""
     with gguf.reported(f"Can't load {name}"):
         if Path(name).is_file() or name.endswith(".gguf"):
-            path = _file(name)
-            model = gguf.load(path, torch.float32)
-            tokenizer = gguf.load_tokenizer(path)
+            model, tokenizer = gguf.load_with_tokenizer(_file(name), torch.float32)
             tokenizer.clean_up_tokenization_spaces = False
         else:
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)

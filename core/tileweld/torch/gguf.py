@@ -10,6 +10,7 @@ import re
 import struct
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,36 +50,44 @@ class Source(NamedTuple):
 
 
 class _Reader(gguf.GGUFReader):
-    """It reads a long array as plain bytes and numbers. The package would take seconds for a vocabulary."""
+    """It reads a long array as one list, which `transformers` takes as it is. A vocabulary would take seconds."""
 
     def _get_field_parts(self, start: int, kind: int) -> Any:
         if kind != gguf.GGUFValueType.ARRAY or self._get(start + 4, np.uint64)[0] < _LONG_ARRAY:
             return super()._get_field_parts(start, kind)
         data, end = self.data.data, start + 12
         element, count = struct.unpack_from("<IQ", data, start)
-        parts: Any = []
+        items: Any = []
         if element == gguf.GGUFValueType.STRING:
             for _ in range(count):
                 first = end + 8
                 end = first + struct.unpack_from("<Q", data, end)[0]
-                parts.append(bytes(data[first:end]))
+                items.append(str(data[first:end], "utf-8"))
         else:
-            parts = np.frombuffer(data, self.gguf_scalar_to_np[element], count, end)[:, None]
-            end += parts.nbytes
-        return end - start, [*parts], [*range(count)], [gguf.GGUFValueType.ARRAY, gguf.GGUFValueType(element)]
-
-
-def load_tokenizer(path: Path) -> Any:
-    reader = _opened(first := shards(path)[0])
-    # `transformers` would read the file again for each of its steps.
-    with mock.patch.object(gguf, "GGUFReader", lambda _: reader):
-        return transformers.AutoTokenizer.from_pretrained(first.parent, gguf_file=first.name)
+            numbers = np.frombuffer(data, self.gguf_scalar_to_np[element], count, end)
+            items, end = numbers.tolist(), end + numbers.nbytes
+        return end - start, [items], [0], [gguf.GGUFValueType.ARRAY]
 
 
 def load(path: str | os.PathLike[str], dtype: torch.dtype) -> Any:
+    model, sources, _ = _planned(Path(path), dtype)
+    return _filled(model, sources, path)
+
+
+def load_with_tokenizer(path: Path, dtype: torch.dtype) -> tuple[Any, Any]:
+    """The tokenizer is built while the weights are copied."""
+    (model, sources, reader), first = _planned(path, dtype), shards(path)[0]
+    # `transformers` would read the file again for each of its steps.
+    with mock.patch.object(gguf, "GGUFReader", lambda _: reader), ThreadPoolExecutor(1) as pool:
+        tokenizer = pool.submit(transformers.AutoTokenizer.from_pretrained, first.parent, gguf_file=first.name)
+        return _filled(model, sources, path), tokenizer.result()
+
+
+def _planned(path: Path, dtype: torch.dtype) -> tuple[Any, dict[str, Source], gguf.GGUFReader]:
+    """A model with no weights yet, where they are, and the file."""
     if dtype not in DECODED:
         raise TileweldError(f"dtype must be torch.float32, torch.float16 or torch.bfloat16, not {dtype!r}")
-    first, *others = shards(Path(path))
+    first, *others = shards(path)
     reader = _opened(first)
     reader.tensors += [x for other in others for x in _opened(other).tensors]
     if lacking := {x.tensor_type.name for x in reader.tensors} - {*GGUF_FORMATS, *_PLAIN}:
@@ -95,7 +104,11 @@ def load(path: str | os.PathLike[str], dtype: torch.dtype) -> Any:
     ignored = model._keys_to_ignore_on_load_unexpected or ()
     if spare := [name for name in sources.keys() - wanted.keys() if not any(re.search(x, name) for x in ignored)]:
         raise ModelError(f"{path} has {min(spare)}, for which transformers' {type(model).__name__} has no place")
+    return model, sources, reader
 
+
+def _filled(model: Any, sources: Mapping[str, Source], path: object) -> Any:
+    wanted = model.state_dict(keep_vars=True)
     names = [name for name in wanted if name in sources]
     with progress("Loading", len(names)) as bar:
         for done, name in enumerate(names):
