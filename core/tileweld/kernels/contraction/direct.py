@@ -18,7 +18,7 @@ from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body
 from tileweld.graph.sizes import at_most, is_fixed
 from tileweld.kernels.contraction import borders, few_rows
-from tileweld.kernels.contraction.matrices import Matrix, Results, packed_dot
+from tileweld.kernels.contraction.matrices import Matrix, Results, is_wanted, packed_dot
 from tileweld.kernels.contraction.problem import GemmProblem, sections_of
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
@@ -137,12 +137,14 @@ def _write_section(
     add = add_codes if shared % 8 == 0 else add_step
     zero = k.constant(0, register_type(problem.root.dtype), lanes)
     accumulator = Accumulator(k, rows, len(problems) * columns // lanes, zero)
+    wanted = is_wanted(tensors, problem, batch) if len(problems) == 1 else k.constant(True, "bool")
     for run in runs:
         iterations = ceil_div(run.length, step * slices)
         unroll = (
             1 if capabilities.kind == "cpu" else min(4, dividing_power(iterations, 256 // (rows * columns * step) or 1))
         )
         with (
+            k.when(wanted),
             k.loop(iterations // unroll, run.unrolled) as iteration,
             accumulator.block(problem.sums_in_blocks) as block,
         ):

@@ -18,7 +18,7 @@ from tileweld.fusion.body import Body
 from tileweld.graph.sizes import is_fixed
 from tileweld.kernels.contraction.epilogue import Epilogue
 from tileweld.kernels.contraction.exchange import Exchange
-from tileweld.kernels.contraction.matrices import Matrix, Results, tile_at, workgroup_counts
+from tileweld.kernels.contraction.matrices import Matrix, Results, is_wanted, tile_at, workgroup_counts
 from tileweld.kernels.contraction.problem import GemmProblem, Side, problems_of
 from tileweld.kernels.contraction.staging import run_asynchronously, run_through_registers, shares
 from tileweld.kernels.evaluate import Tensors
@@ -212,14 +212,15 @@ def _write_tile(
         accumulator.set(totals)
 
     steps = ceil_div(problem.k, step)
-    if schedule.stages > 1 and copies_asynchronously(problem, capabilities):
-        run_asynchronously(k, steps, schedule.stages, (lhs.copy, rhs.copy), multiply)
-    else:
-        # Unrolled, a gathered image's taps and borders are constants.
-        unroll = problem.lhs.contiguous_axis is None and is_fixed(problem.k)
-        unroll = unroll and rows * problem.k <= _UNROLLED_GATHERS * schedule.workgroup
-        fetches = lhs.start, rhs.start
-        run_through_registers(k, steps, schedule.stages, fetches, multiply, unroll=unroll, decodes=problem.decodes)
+    # Unrolled, a gathered image's taps and borders are constants.
+    unroll = problem.lhs.contiguous_axis is None and is_fixed(problem.k)
+    unroll = unroll and rows * problem.k <= _UNROLLED_GATHERS * schedule.workgroup
+    with k.when(is_wanted(tensors, problem, batch)):
+        if schedule.stages > 1 and copies_asynchronously(problem, capabilities):
+            run_asynchronously(k, steps, schedule.stages, (lhs.copy, rhs.copy), multiply)
+        else:
+            fetches = lhs.start, rhs.start
+            run_through_registers(k, steps, schedule.stages, fetches, multiply, unroll=unroll, decodes=problem.decodes)
 
     if direct and (layout := capabilities.fragment_layout):
         numbers = [ir.Const(ir.I32, layout.elements.index(at)) for at in warpgroups.LAYOUT.elements]

@@ -141,6 +141,13 @@ class Matrix:
         return found
 
 
+def is_wanted(tensors: Tensors, problem: GemmProblem, batch: Index) -> Expr:
+    """False if the epilogue discards a batch's sums, so that they can stay zeros."""
+    if (mask := problem.batch_mask) is None:
+        return tensors.k.constant(True, "bool")
+    return Evaluator(tensors, 1).at(mask, Place(mask.shape, batch))
+
+
 def packed_dot(problem: GemmProblem) -> Callable[[Expr, Expr, Expr], Expr]:
     """The multiply-add for words of the problem's narrow elements, lane by lane."""
     op = {FLOAT16: "dot2_half", INT8: "dot4_i8", UINT8: "dot4_u8"}[problem.element]

@@ -15,7 +15,7 @@ from tileweld.blueprint.index import Index, ravel, unravel
 from tileweld.dtypes import FLOAT16, FLOAT32
 from tileweld.fusion.body import Body, BodyStep, Parameter
 from tileweld.fusion.reach import chooses_experts
-from tileweld.graph.primitives import Conv2d, Matmul, Packed, SplitKMatmul
+from tileweld.graph.primitives import Conv2d, Elementwise, Matmul, Packed, SplitKMatmul
 from tileweld.graph.sizes import is_fixed, typical
 from tileweld.graph.tensor import Shape
 from tileweld.kernels.layout import Blocked
@@ -207,6 +207,15 @@ class GemmProblem:
     def sums_in_blocks(self) -> bool:
         """Whether each iteration's terms are summed apart, which rounds less. Many rows leave no registers for that."""
         return self.decodes and self.has_few_rows
+
+    @cached_property
+    def batch_mask(self) -> BodyStep | None:
+        """The condition of a `where` that is its result's only use, and that keeps or discards whole batches."""
+        uses = [step for step in self.body.steps if self.root in step.inputs]
+        if not self.batch_shape or self.root in self.body.writes or [use.op for use in uses] != [Elementwise("where")]:
+            return None
+        mask, _, other = uses[0].inputs
+        return mask if mask.shape == (*self.batch_shape, 1, 1) and other is not self.root and not mask.member else None
 
     def typical(self) -> GemmProblem:
         """With numbers for its symbolic sizes, to choose a schedule by. Its sides still tell only what is proved."""
