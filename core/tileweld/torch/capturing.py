@@ -31,7 +31,7 @@ _SMALL = 256
 
 
 class _Run(NamedTuple):
-    """Arrays are numbered: first the function's arguments and its state, and then each run's results."""
+    """Arrays are numbered: first the function's argument and its state, and then each run's results."""
 
     variants: Variants
     #: Its arrays are only the constants.
@@ -54,15 +54,13 @@ def _are_equal(a: Any, b: Any) -> bool:
 
 
 class _Capture(NamedTuple):
-    #: Of the arguments and the state, before the call.
-    forms: Sequence[Any]
     runs: Sequence[_Run]
-    #: For those tensors after the call, and then for its result: the array's number, and its layout.
+    #: For the argument and the state after the call, and then for its result: the array's number, and its layout.
     ends: Sequence[tuple[int, Layout]]
     result: Result
 
     def is_like(self, other: "_Capture") -> bool:
-        same_ends = (self.forms, self.ends, self.result) == (other.forms, other.ends, other.result)
+        same_ends = (self.ends, self.result) == (other.ends, other.result)
         return same_ends and len(self.runs) == len(other.runs) and all(map(_Run.is_like, self.runs, other.runs))
 
 
@@ -82,6 +80,17 @@ class _Listener:
         self.numbers.update({results[name]: number for name, number in makes.items()})
         self.runs.append(_Run(variants, call._replace(arrays=constants), donated, reads, makes))
 
+    def capture(self, tensors: Sequence[Tensor], result: Tensor) -> _Capture | None:
+        """After the call. None unless those tensors hold all that is left of the runs' results, and nothing else."""
+        values = [cell_of(x).value for x in (*tensors, result)]
+        if result.storage_offset() or not all(type(x.data) is DeviceArray and x.data in self.numbers for x in values):
+            return None
+        ends = [(self.numbers[value.data], value.layout) for value in values]
+        alive = {number for number in self.numbers.values() if number >= len(tensors)}
+        if not alive <= dict(ends).keys():
+            return None
+        return _Capture(self.runs, ends, Result(values[-1].layout, *_shown(result)))
+
 
 class _Replay:
     def __init__(self, capture: _Capture) -> None:
@@ -93,8 +102,8 @@ class _Replay:
         donated = (run.reads[name] for run in runs for name in run.donated)
         self._overwritten = [number for number in donated if number < len(capture.ends) - 1]
 
-    def serves(self, forms: Sequence[Any], values: Sequence[Value]) -> bool:
-        return forms == self._capture.forms and all(is_unshared(values, at, holders=2) for at in self._overwritten)
+    def may_overwrite(self, values: Sequence[Value]) -> bool:
+        return all(is_unshared(values, at, holders=2) for at in self._overwritten)
 
     def __call__(self, tensors: Sequence[Tensor], values: Sequence[Value]) -> Tensor:
         arrays, checks = {at: value.data for at, value in enumerate(values)}, list[Any]()
@@ -123,10 +132,11 @@ def _spoil(made: Collection[int], errors: dict[int, Exception], failed: Sequence
         errors.update(dict.fromkeys(made, error))
 
 
-class Captured:
-    def __init__(self, function: Callable[..., Tensor], state: Sequence[Tensor]) -> None:
-        """The function takes tensors, gives one, and may write to those of its `state`."""
-        self._function, self._state = function, state
+class Replayer:
+    """For one function, or for several that do the same to different tensors."""
+
+    def __init__(self) -> None:
+        self._forms: Sequence[Any] = ()
         self._latest: _Capture | None = None
         self._replay: _Replay | None = None
         self._attempts = _MOST_CAPTURES
@@ -135,39 +145,33 @@ class Captured:
     def replays(self) -> bool:
         return self._replay is not None
 
-    def __call__(self, *args: Tensor) -> Tensor:
-        tensors = [*args, *self._state]
+    def __call__(self, function: Callable[[Tensor], Tensor], x: Tensor, state: Sequence[Tensor]) -> Tensor:
+        """Gives `function(x)`, which may also read and write the tensors of `state`."""
+        tensors = [x, *state]
         turns.take()
         with lock:
             record.flush()
-            values = [cell_of(x).value for x in tensors]
-            forms = [value.layout for value in values] + [(x.shape, x.stride(), x.storage_offset()) for x in args]
+            values = [cell_of(each).value for each in tensors]
+            if (forms := [_shown(x), x.storage_offset(), *(value.layout for value in values)]) != self._forms:
+                self._forms, self._latest, self._replay, self._attempts = forms, None, None, _MOST_CAPTURES
             are_ready = all(type(value.data) is DeviceArray and value.error is None for value in values)
-            if are_ready and self._replay is not None and self._replay.serves(forms, values):
+            if are_ready and self._replay is not None and self._replay.may_overwrite(values):
                 return self._replay(tensors, values)
             listener = _Listener(values) if are_ready and self._replay is None and self._attempts else None
             del values
-            return self._function(*args) if listener is None else self._captured(args, forms, listener)
+            return function(x) if listener is None else self._captured(function, tensors, listener)
 
-    def _captured(self, args: Sequence[Tensor], forms: Sequence[Any], listener: _Listener) -> Tensor:
+    def _captured(self, function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor], listener: _Listener) -> Tensor:
         read_before, self._attempts = counts.bytes_to_host, self._attempts - 1
         listeners.append(listener)
         try:
-            result = self._function(*args)
+            result = function(tensors[0])
             record.flush()
         finally:
             listeners.remove(listener)
-        values, numbers = [cell_of(x).value for x in (*args, *self._state, result)], listener.numbers
-        earlier, self._latest = self._latest, None
-        if counts.bytes_to_host != read_before or result.storage_offset():
-            return result
-        if not all(type(value.data) is DeviceArray and value.data in numbers for value in values):
-            return result
-        ends = [(numbers[value.data], value.layout) for value in values]
-        if not {number for number in numbers.values() if number >= len(values) - 1} <= dict(ends).keys():
-            return result
-        self._latest = _Capture(forms, listener.runs, ends, Result(values[-1].layout, *_shown(result)))
-        if earlier is not None and self._latest.is_like(earlier):
+        earlier = self._latest
+        self._latest = listener.capture(tensors, result) if counts.bytes_to_host == read_before else None
+        if earlier is not None and self._latest is not None and self._latest.is_like(earlier):
             self._replay = _Replay(self._latest)
         return result
 

@@ -13,6 +13,7 @@ import transformers
 
 from tileweld.errors import InputError, ModelError
 from tileweld.torch import decoding, gguf
+from tileweld.torch.capturing import Replayer
 from tileweld.torch.quantizing import quantize
 from tileweld.torch.settings import NAME
 
@@ -86,7 +87,7 @@ class Conversation:
     ) -> None:
         """None leaves a setting to the model."""
         self._model, self._tokenizer = model, tokenizer
-        self._is_replayed = decoding.suits(model)
+        self._replayer = Replayer() if decoding.suits(model) else None
         self._messages = [{"role": "system", "content": system}] if system else []
         self._tokens = tokens or model.generation_config.max_new_tokens or _USUAL_TOKENS
         self._sampling: dict[str, Any] = {} if temperature is None else {"do_sample": temperature > 0}
@@ -110,8 +111,8 @@ class Conversation:
             raise InputError(f"The conversation has {length:,} tokens, which fills the model's context of {context:,}")
         streamer, most = _Streamer(self._tokenizer, show), min(self._tokens, context - length)
         options = {**self._sampling, "max_new_tokens": most, "streamer": streamer}
-        if self._is_replayed:
-            options |= {"custom_generate": decoding.decode, "stream": streamer}
+        if self._replayer is not None:
+            options |= {"custom_generate": decoding.decode, "stream": streamer, "replayer": self._replayer}
         made = self._model.generate(**prompt.to(NAME), **options)
         answer = self._tokenizer.decode(made[0].cpu()[length:], skip_special_tokens=True)
         self._messages.append({"role": "assistant", "content": answer})

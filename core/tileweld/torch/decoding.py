@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer, StaticLayer, StaticSlidingWindowLayer
 
 from tileweld.torch import copies
-from tileweld.torch.capturing import Captured
+from tileweld.torch.capturing import Replayer
 from tileweld.torch.settings import lock
 
 #: A cache has room for so many tokens, or for a power of two above that.
@@ -29,6 +29,8 @@ def suits(model: Any) -> bool:
     """Whether a static cache serves it, with all of its state in tensors."""
     wanted = {"past_key_values", "position_ids", "logits_to_keep"}
     if not wanted <= inspect.signature(model.forward).parameters.keys() or not model._supports_default_dynamic_cache():
+        return False
+    if getattr(model.config, "alibi", False):  # It takes its biases from the length of a mask.
         return False
     try:
         kinds = {type(layer) for layer in _new_cache(model, 1).layers}
@@ -44,9 +46,13 @@ def decode(
     stopping_criteria: Any,
     generation_config: Any,
     stream: Any,
+    replayer: Replayer,
     **_: Any,
 ) -> Tensor:
-    """For `generate`'s `custom_generate`. It gives the whole sequence on the CPU, and each new token to `stream`."""
+    """For `generate`'s `custom_generate`. It gives the whole sequence on the CPU, and each new token to `stream`.
+
+    A model's later calls replay from their first step, if they get the same `replayer`.
+    """
 
     def choose(tokens: Tensor, logits: Tensor) -> Tensor:
         scores = logits_processor(tokens, logits.float())
@@ -54,7 +60,7 @@ def decode(
 
     sequence = input_ids.cpu()
     while True:
-        with closing(_until_full(model, sequence, choose, stopping_criteria.max_length)) as tokens:
+        with closing(_until_full(model, replayer, sequence, choose, stopping_criteria.max_length)) as tokens:
             for token in tokens:
                 stream.put(token[0])
                 sequence = torch.cat([sequence, token], 1)
@@ -63,7 +69,9 @@ def decode(
                     return sequence
 
 
-def _until_full(model: Any, sequence: Tensor, choose: Choose, most: int | None) -> Generator[Tensor, None, None]:
+def _until_full(
+    model: Any, replayer: Replayer, sequence: Tensor, choose: Choose, most: int | None
+) -> Generator[Tensor, None, None]:
     """Reads the sequence into a new cache, and gives the tokens that follow it, on the CPU."""
     length = sequence.shape[1]
     capacity = max(_LEAST_CAPACITY, 1 << (length + length // 4).bit_length())
@@ -79,15 +87,15 @@ def _until_full(model: Any, sequence: Tensor, choose: Choose, most: int | None) 
     token = choose(tokens, forward(tokens, torch.arange(length, device=model.device)[None]))
     yield token.cpu()
     position = torch.tensor([[length - 1]], device=model.device)
-    captured = Captured(step, [position, *_tensors_in([vars(layer) for layer in cache.layers])])
+    state = [position, *_tensors_in([vars(layer) for layer in cache.layers])]
     unread: list[Callable[[], Tensor]] = []
     with model._optimize_model_for_decode():
         for _ in range(length + 1, min(capacity, most or capacity)):
             tokens = torch.cat([tokens, token], 1)
-            token = choose(tokens, captured(token))
+            token = choose(tokens, replayer(step, token, state))
             unread.append(_start_reading(token))
             # A step that isn't replayed keeps the host busy for longer than the device.
-            while len(unread) > captured.replays:
+            while len(unread) > replayer.replays:
                 yield unread.pop(0)()
     yield from (finish() for finish in unread)
 
