@@ -29,6 +29,7 @@ MAX_NODES = 500_000
 RUN_STATE = "\0run"
 #: The name of the input that has the live lengths, in a graph that is compiled for all of them.
 LENGTHS = "\0lengths"
+FLAG_SEPARATOR = "\0"
 
 
 class Op(Protocol):
@@ -173,7 +174,10 @@ def ancestors(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 @dataclass(frozen=True)
 class Check:
-    """A run fails with `message` if the bool tensor `failed`, of one element, comes out true."""
+    """A run fails with `message` if the bool tensor `failed`, of one element, comes out true.
+
+    Checks that have been joined have an element each, and `FLAG_SEPARATOR` between their messages.
+    """
 
     failed: Tensor
     message: str

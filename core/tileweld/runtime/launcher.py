@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tileweld.errors import InputError, TileweldError
-from tileweld.graph.tensor import Array
+from tileweld.graph.tensor import FLAG_SEPARATOR, Array
 from tileweld.runtime.bindings import Bindings
 from tileweld.runtime.device import Device, DeviceArray, Pending
 from tileweld.runtime.loading import Loaded
@@ -61,7 +61,7 @@ class Launcher:
             out = outputs[name] = np.empty(shape, dtype)
             if size:
                 targets.append(out.ravel().view(_BYTE))
-        flags = [np.empty(1, _BYTE) for _ in self._checks] if self._checks else []
+        flags = [np.empty(check.size, _BYTE) for check in self._checks] if self._checks else []
         report = [np.empty(self._report[0].size, _BYTE)] if self._report else []
         with self._session.lock:
             self.open().find((True, *blocks)).recording.run(sources, targets + flags + report)
@@ -154,6 +154,6 @@ class Launcher:
             self._bindings.drop_recordings()
 
 
-def _raise_if_set(message: str, flag: Array) -> None:
-    if flag.any():
-        raise InputError(message)
+def _raise_if_set(message: str, flags: Array) -> None:
+    if any(flags.tobytes()):
+        raise InputError("\n".join(itertools.compress(message.split(FLAG_SEPARATOR), flags.ravel())))

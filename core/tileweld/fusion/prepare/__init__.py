@@ -16,7 +16,7 @@ from tileweld.fusion.prepare.activations import product
 from tileweld.fusion.prepare.contractions import Contractions, shared_bytes
 from tileweld.fusion.prepare.recurrences import input_product, recurred
 from tileweld.fusion.prepare.reductions import reduced
-from tileweld.fusion.prepare.results import returned_concatenations, through_result, with_results
+from tileweld.fusion.prepare.results import returned_concatenations, through_result, with_joined_checks, with_results
 from tileweld.fusion.prepare.scaling import measure_constants
 from tileweld.fusion.prepare.tables import Tables
 from tileweld.fusion.prepare.views import Materializer, Widenings
@@ -27,6 +27,7 @@ from tileweld.graph.tensor import Computation, Tensor, ancestors
 
 def prepare(computation: Computation, capabilities: Capabilities, fuse: bool, half: bool) -> Computation:
     """Afterwards each operator fits in a kernel, and the results are distinct tensors that operators compute."""
+    computation = with_joined_checks(computation)
     order = ancestors(each for each in computation.results if each.size)
     if half:
         measure_constants(order)

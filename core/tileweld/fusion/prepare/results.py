@@ -9,7 +9,19 @@ import numpy as np
 from tileweld.fusion.prepare.views import Materializer
 from tileweld.fusion.reach import SOURCES, VIEWS
 from tileweld.graph.primitives import Concat, Materialize, Permute, Reshape
-from tileweld.graph.tensor import Computation, Op, Origin, Tensor, derive
+from tileweld.graph.tensor import FLAG_SEPARATOR, Check, Computation, Op, Origin, Tensor, derive
+
+#: Joining them takes a launch, which is about as dear as two copies.
+_MANY_CHECKS = 4
+
+
+def with_joined_checks(computation: Computation) -> Computation:
+    """Where all checks are read anyway, many become one, so that their flags reach the host in one copy."""
+    if not computation.blames or len(checks := computation.checks) < _MANY_CHECKS:
+        return computation
+    flags = [derive(Reshape((1,)), [check.failed], check.failed.origin) for check in checks]
+    messages = FLAG_SEPARATOR.join(check.message for check in checks)
+    return replace(computation, checks=(Check(derive(Concat(0), flags, Origin("check")), messages),))
 
 
 def with_results(views: Materializer, computation: Computation, new: Mapping[Tensor, Tensor]) -> Computation:
