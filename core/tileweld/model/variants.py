@@ -160,6 +160,8 @@ class Variants:
         self._exact: OrderedDict[Hashable, Variant] = OrderedDict()
         #: The oldest comes first, so that a shape stays with the one that first served it.
         self._general: list[General] = []
+        #: The latest call, with its run if that was general. A model's next layer often has the same lengths.
+        self._latest: tuple[Exact | None, GeneralRun | None] = None, None
         self._lock = threading.RLock()
         self._may_assume = True
 
@@ -214,8 +216,12 @@ class Variants:
 
     def _find(self, call: Call) -> Variant | GeneralRun:
         with self._lock:
-            found: Variant | GeneralRun | None = self._cached(call.exact)
-            return found or self._in_a_known_trace(call) or self._new_variant(call)
+            exact, (latest, run) = call.exact, self._latest
+            if run and not call.counts and exact == latest and run.is_current:
+                return run
+            found = self._cached(exact) or self._in_a_known_trace(call) or self._new_variant(call)
+            self._latest = exact, found if isinstance(found, GeneralRun) else None
+            return found
 
     def _new_variant(self, call: Call) -> Variant | GeneralRun:
         guesses, changed = self._history.guesses(call.shapes, call.values) if self._history else ([], set())
@@ -332,6 +338,7 @@ class Variants:
 
     def _drop(self, program: Program | None) -> None:
         with self._lock:
+            self._latest = None, None
             self._general = [general for general in self._general if general.program is not program]
             for guards in [guards for guards, variant in self._exact.items() if variant.program is program]:
                 del self._exact[guards]

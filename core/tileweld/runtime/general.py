@@ -31,6 +31,7 @@ class GeneralRun:
     def __init__(self, program: Program, lengths: tuple[int, ...], bucket: Bucket, shapes: Mapping[str, Shape]) -> None:
         """`shapes` has each output's. It raises a LimitError if the kernels or the device can't take the lengths."""
         self.program, self._widening, self._shapes = program, program._widening, shapes
+        self._revision = self._widening.revision
         self._lengths = np.array(lengths, np.int32)
         self.exact = Bucket(lengths, lengths, bucket.tiers)
         self.bucket = self.exact if self.exact in self._widening.specialized else bucket
@@ -39,6 +40,11 @@ class GeneralRun:
         except LimitError:
             self.bucket, self.launcher = self.exact, self._widening.launcher_for(self.exact)
         self._caches = self._caches_of(self.launcher, lengths) if self.launcher.appends else {}
+
+    @property
+    def is_current(self) -> bool:
+        """Whether its Program is open, with the same kernels."""
+        return not self._widening.is_closed and self._widening.revision == self._revision
 
     def _caches_of(self, launcher: Launcher, lengths: tuple[int, ...]) -> dict[str, "_Cache"]:
         """By input."""
