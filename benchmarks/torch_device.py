@@ -150,6 +150,7 @@ def main() -> None:
     if given.start:
         print(start())
         return
+    print(f"The extension is {'' if tileweld.torch.wait_for_extension() else 'not '}in use.\n")
     print("| workload | tileweld, ms | cuda, ms | ratio | error |\n|---|---:|---:|---:|---:|")
     for name in given.workloads or WORKLOADS:
         with torch.no_grad():

@@ -161,6 +161,7 @@ def on_ours(make: Callable[[], Workload], dtype: torch.dtype, given: argparse.Na
     import tileweld.torch
 
     tileweld.torch.configure(given.backend, fallback=False)
+    tileweld.torch.wait_for_extension()
     buffers, training = Buffers(), Training(make, "tileweld", dtype, given.compiled)
     gradients = training.gradients()
     torch.tileweld.empty_cache()

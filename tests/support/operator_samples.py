@@ -82,6 +82,25 @@ def placed(sample, device, types=None):
     return x, args, kwargs
 
 
+def _rehearse(run, sample):
+    """With other floats, so that the extension replays the next call wherever it can."""
+    from tileweld.torch.turns import turns
+
+    def other(x):
+        is_float = torch.is_tensor(x) and x.layout == torch.strided and x.is_floating_point()
+        return (
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).fill_(0.5).requires_grad_(x.requires_grad)
+            if is_float
+            else x
+        )
+
+    with contextlib.suppress(Exception):
+        decoy = sample.transform(other)
+        turns.take()
+        run(decoy)
+    turns.take()
+
+
 def _tensors(given):
     return [x for x in tree_leaves(given) if torch.is_tensor(x)]
 
@@ -160,6 +179,7 @@ def _compare(op, sample, call, bound):
     with _Draws() as draws, contextlib.suppress(Exception):
         on_cpu()
 
+    _rehearse(lambda decoy: call(*placed(decoy, DEVICE)), sample)
     given = placed(sample, DEVICE)
     got, ours = _results(call(*given)), _tensors(given)
     if op.name in _NORMS and plain[0].itemsize == 2:
@@ -225,6 +245,8 @@ def _compare_gradients(op, sample, bound, compiled):
         return
     with contextlib.suppress(Exception):
         wide = _gradients(op, sample, "cpu", _WIDER)
+    if not compiled:
+        _rehearse(lambda decoy: _gradients(op, decoy, DEVICE), sample)
     got = _gradients(op, sample, DEVICE, compiled=compiled)
     assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in plain], "shapes or types differ"
     for ours, own, exact in zip([x.cpu() for x in got], plain, wide, strict=True):
@@ -270,6 +292,7 @@ def main(sweep, *names):
     faulthandler.enable()
     torch.set_num_threads(1)
     tileweld.torch.configure(os.environ.get("TILEWELD_BACKEND", "vulkan-direct"))
+    tileweld.torch.wait_for_extension()
     for name in names:
         faults, fallbacks = SWEEPS[sweep][0](name, announce=lambda case: print(case, flush=True))
         print(json.dumps({"name": name, "faults": faults, "fallbacks": fallbacks}), flush=True)

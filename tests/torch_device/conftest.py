@@ -15,6 +15,7 @@ from tileweld.torch import failures
 #: A process has one device. By default it is the quickest to compile.
 BACKEND = os.environ.get("TILEWELD_BACKEND", "vulkan-direct")
 tileweld.torch.configure(BACKEND)
+tileweld.torch.wait_for_extension()
 # PyTorch lists its factories once. That mustn't happen while `transformers` has replaced `linspace`.
 torch.utils._device._device_constructors()
 

@@ -62,6 +62,24 @@ def test_every_backend(backend):
     run(a_network, backend, backend=backend)
 
 
+def with_a_compiler_named(compiler, folder, is_in_use):
+    os.environ.update(CXX=compiler, TORCH_EXTENSIONS_DIR=folder)
+    registered()
+    x, count = torch.zeros(3, device="tileweld"), 0
+    # The extension arrives in the middle of the program.
+    while tileweld.torch.registration.extension.is_awaited or count < 3:
+        x, count = (x.view(1, 3) + 1)[0].add_(2), count + 1
+        assert x.tolist() == [3 * count] * 3
+    assert tileweld.torch.wait_for_extension() == bool(is_in_use)
+    assert (x + 1 + 1).tolist() == [3 * count + 2] * 3
+    a_network("vulkan-direct")
+
+
+@pytest.mark.parametrize("compiler", ["missing", pytest.param("false", marks=full), pytest.param("c++", marks=full)])
+def test_the_extension_is_built_where_it_can_be(compiler, tmp_path):
+    run(with_a_compiler_named, compiler, tmp_path / "a folder", "yes" * (compiler == "c++"))
+
+
 def without_the_device():
     assert torch.compile(lambda x: x + 1, backend="tileweld")(torch.ones(2)).tolist() == [2, 2]
     assert "tileweld.torch" not in sys.modules and not hasattr(torch, "tileweld")

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from types import ModuleType
 from typing import Any
 
@@ -15,7 +16,7 @@ from tileweld.runtime.selection import select
 from tileweld.torch.settings import NAME, lock, settings
 from tileweld.torch.unwinding import Guard
 
-__all__ = ["configure", "load_gguf", "quantize"]
+__all__ = ["configure", "load_gguf", "quantize", "wait_for_extension"]
 
 if (_taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
     raise ImportError(f"PyTorch has room for one device from outside, and {_taken!r} has taken it")
@@ -42,6 +43,7 @@ from tileweld.torch import (  # noqa: E402, F401
     storage,
 )
 from tileweld.torch.quantizing import quantize  # noqa: E402
+from tileweld.torch.turns import turns  # noqa: E402
 
 vars(_functions).update({name: x for name, x in vars(module).items() if not name.startswith("__")})
 registration.register()
@@ -61,6 +63,18 @@ def load_gguf(path: str | os.PathLike[str], dtype: torch.dtype = torch.float32) 
     except ImportError as error:
         raise TileweldError(f'load_gguf needs the extra "chat": pip install ".[chat]". {error}') from None
     return gguf.load(path, dtype)
+
+
+def wait_for_extension() -> bool:
+    """Waits until the extension that speeds up each operator is built, and tells whether it is in use.
+
+    Call it before other threads use the device.
+    """
+    while registration.extension.is_awaited and turns.is_private:
+        time.sleep(0.1)
+        with lock:
+            registration.adopt_extension()
+    return registration.extension.is_loaded
 
 
 def configure(

@@ -257,7 +257,7 @@ class _Spelled:
         #: The strides that PyTorch's own kernel gives, which code after it may count on.
         self._like = made if isinstance(made, Tensor) else None
         self._is_running = False
-        self._replay: replays.Replay | None = None
+        self._replay: replays.Spelling | None = None
         self._may_replay = not op._schema.is_mutable and torch.Tag.nondeterministic_seeded not in op.tags
 
     def __call__(self, args: Args, kwargs: Kwargs, values: list[Value]) -> Any:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ from tileweld.torch.storage import Layout, Value, layout_of
 from tileweld.torch.views import inverse, memory_order
 
 log = logging.getLogger("tileweld")
+#: How often the host has read a value, wherever that lay, or computed one. No replay could do the same.
+reads = SimpleNamespace(count=0)
 
 
 def uploaded(x: torch.Tensor, layout: Layout) -> Value:
@@ -50,6 +53,7 @@ def put(array: Array, layout: Layout) -> Value:
 def downloaded(value: Value, read: Callable[[], Array] | None = None) -> torch.Tensor:
     """A value that isn't waiting in the record, as a flat CPU tensor. Don't write to it. `read` has been started."""
     layout, data = value.layout, value.data
+    reads.count += 1
     if data is not None and not isinstance(data, torch.Tensor | np.ndarray):
         data = read() if read else failures.settle(data)
         counts.bytes_to_host += data.nbytes
@@ -75,6 +79,7 @@ def strided(flat: torch.Tensor, x: Strided) -> torch.Tensor:
 def retyped(value: Value, dtype: torch.dtype) -> Value:
     """The same bytes, as elements of another type. The value isn't waiting in the record."""
     dtype = dtype.to_real()
+    reads.count += 1
     layout, old, new = layout_of(dtype, [value.layout.nbytes // dtype.itemsize]), value.data, type_of(dtype)
     if old is None and value.error is None:
         return Value(layout)
@@ -91,6 +96,7 @@ def retyped(value: Value, dtype: torch.dtype) -> Value:
 def count_fallback(op: OpOverload, why: str = "") -> None:
     name = str(op).removesuffix(".default")
     lacks = f"Tileweld lacks {name}{why and f' where {why}'}"
+    reads.count += 1
     if not settings.fallback:
         raise Lacking(f"{lacks}. Without fallback=False, that runs in PyTorch, on the CPU")
     if name not in counts.fallbacks:

@@ -13,7 +13,7 @@
 
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import ref
 
@@ -45,6 +45,8 @@ class Record:
         self.is_updating = False
         #: Whether `torch.compile` has run a graph since the latest product was recorded.
         self.follows_compiled = False
+        #: It is called between two stretches, in the thread whose turn it is.
+        self.after_flush: Callable[[], None] | None = None
         self._pass = Pass()
         self._uploaded_before = 0
         self._clear()
@@ -129,6 +131,8 @@ class Record:
             if not cut.goes_on:
                 self._pass.end()
             self.peak = max(self.peak, sum(held.values()))
+        if self.after_flush:
+            self.after_flush()
 
 
 def _users_line() -> str:

@@ -1,6 +1,7 @@
 """Gives PyTorch's dispatcher the device's kernels."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,12 @@ from tileweld.frontends.torch.composed import DECOMPOSED
 from tileweld.frontends.torch.converters import CONVERTERS
 from tileweld.torch import autocast, copies, dispatch, layers, optimizers
 from tileweld.torch.dispatch import COMPLEX, COMPOSITIONS, SPELLINGS, kernel_of
+from tileweld.torch.extension import Extension
 from tileweld.torch.opaque import opaque
+from tileweld.torch.record import record
+from tileweld.torch.replays import Observation
 from tileweld.torch.settings import lock
-from tileweld.torch.storage import CPU
+from tileweld.torch.storage import CPU, Cell
 from tileweld.torch.turns import turns
 
 aten = torch.ops.aten
@@ -31,6 +35,9 @@ _LEFT_TO_PYTORCH = ("_unsafe_view", "copy", "fill", "full_like", "empty_permuted
 #: Python's own functions, and the operators of a library that may never be imported.
 _NOT_REGISTERED = (".python", ".transformers")
 _libraries: dict[str, torch.library.Library] = {}
+extension = Extension()
+#: The operators with kernels of their own that the extension may replay.
+_replayed: set[str] = set()
 
 
 def overload(name: str) -> OpOverload:
@@ -96,11 +103,16 @@ _OWN: dict[str, Callable[..., Any]] = {
     "set_": lambda x: x.set_(copies.empty_storage(0), 0, [0], [1]),
     "record_stream": lambda x, stream: None,
 }
+_NEVER_REPLAYED = {"_local_scalar_dense", "resize_", "set_", "record_stream"}
+
+
+def _aten_names() -> list[str]:
+    return [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
 
 
 def _taken_whole() -> set[OpOverload]:
     """Left alone, PyTorch would turn many into `empty` and a call of their twin that writes."""
-    names = [name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    names = [name.removeprefix("aten::") for name in _aten_names()]
     structured = {
         name
         for name in names
@@ -130,3 +142,24 @@ def register() -> None:
     library_of("_").fallback(torch.library.fallthrough_kernel, f"Autocast{KEY}")
     for op, kernel in autocast.kernels():
         implement(op, kernel, f"Autocast{KEY}")
+    _replayed.update(op.name() for op in (*whole, *map(overload, _OWN.keys() - _NEVER_REPLAYED)))
+    extension.start_building()
+    record.after_flush = adopt_extension
+    adopt_extension()
+
+
+def adopt_extension() -> None:
+    """Once it is built. PyTorch's tables have no lock, so no other thread may be using the device."""
+    if turns.is_private and (module := extension.load()):
+        module.start(Observation, Cell, torch.nn.Parameter, turns, lock)
+        for name in _replayed.union(filter(_takes_the_fallback, _aten_names())):
+            module.stand_before(name, KEY, False)
+        for op, key in itertools.product(layers.KERNELS, (KEY, f"Autograd{KEY}")):
+            module.stand_before(op.name(), key, True)
+    if not extension.is_awaited:
+        record.after_flush = None
+
+
+def _takes_the_fallback(name: str) -> bool:
+    others = (KEY, "CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    return has_kernel(name, "CPU") and not any(has_kernel(name, key) for key in others)

@@ -1,6 +1,7 @@
-"""Spelling an operator out takes far longer than recording the pieces. So later calls only record those again.
+"""Working out what a call records takes far longer than recording it. So later calls only record the same again.
 
-That holds for calls with the same shapes, strides and numbers, if the spelling did nothing but record.
+That holds for calls with the same shapes, strides and numbers, if the first did nothing but record. `dispatch.py`
+replays the operators that it spells out, and `replays.cpp`, where it has been built, replays any.
 """
 
 import itertools
@@ -9,15 +10,19 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tileweld.runtime import DeviceArray
+from tileweld.torch import host
+from tileweld.torch.opaque import opaque
 from tileweld.torch.recipes import Recipe
 from tileweld.torch.record import record
 from tileweld.torch.settings import counts
 from tileweld.torch.storage import Layout, Value, cell_of, is_ours, maker
 
+#: From the values of a call's tensors that have elements, to the values that were wanted of it. More may follow those.
+Replay = Callable[[list[Value]], list[Value]]
+
 
 class _Entry(NamedTuple):
-    """Values are numbered from the call's own, and then as they are made."""
+    """Values are numbered from the call's own, then the blank ones, and then as they are made."""
 
     recipe: Recipe
     reads: list[int]
@@ -26,12 +31,84 @@ class _Entry(NamedTuple):
     drops: list[int]
 
 
-class Replay(NamedTuple):
-    entries: list[_Entry]
-    #: The call's tensors that get another value, as a batch norm's running mean does, and that value.
-    writes: list[tuple[int, int]]
-    #: For each result: None, or its value and the maker of its tensor.
-    results: list[Any]
+def _is_blank(value: Value) -> bool:
+    return value.data is None and value.slot is None and value.error is None
+
+
+class Observation:
+    """Begin it just before a call, and hold the lock throughout."""
+
+    @opaque
+    def __init__(self, given: Sequence[Value]) -> None:
+        self._given, self._entries, self._first = given, record.entries, len(record.entries)
+        self._before = self._side_effects()
+
+    def _side_effects(self) -> tuple[Any, ...]:
+        """A read of a blank value is one too, since it records the zeros."""
+        return host.reads.count, counts.bytes_to_device, [(value.layout, _is_blank(value)) for value in self._given]
+
+    @opaque
+    def replay(self, wanted: Sequence[Value]) -> Replay | None:
+        """For later calls whose values are equal to each other where this one's were."""
+        if record.entries is not self._entries or self._side_effects() != self._before:
+            return None
+        try:
+            return _replay_of(self._entries[self._first :], self._given, wanted)
+        except KeyError:  # A value is neither given nor made, such as the key of random numbers.
+            return None
+
+
+def _replay_of(recorded: Sequence[Any], given: Sequence[Value], wanted: Sequence[Value]) -> Replay:
+    blanks = [value for value in dict.fromkeys(wanted) if _is_blank(value) and value not in given]
+    known = {value: at for at, value in reversed([*enumerate((*given, *blanks))])}
+    numbers: dict[Any, int] = {value.slot: at for value, at in known.items() if value.slot is not None}
+    entries, count = [], itertools.count(len(given) + len(blanks))
+    for recipe, slots in recorded:
+        reads, made = [numbers[slot] for slot in slots[: recipe.form.counts[0]]], iter(slots[recipe.form.counts[0] :])
+        for each, number in zip(recipe.results, count, strict=False):
+            if each.nbytes:
+                numbers[next(made)] = number
+        entries.append(_Entry(recipe, reads, [each.layout for each in recipe.results], []))
+    picked = [known[value] if value in known else numbers[value.slot] for value in wanted]
+    in_order = [*range(len(given))], [*range(len(given), len(given) + len(picked))]
+    if len(entries) == 1 and (entries[0].reads, picked) == in_order and not blanks:
+        return _of_one(entries[0].recipe, entries[0].makes)
+    needed = {*picked}
+    for entry in reversed(entries):
+        entry.drops.extend({*entry.reads} - needed)
+        needed.update(entry.reads)
+    return _of_many(entries, [value.layout for value in blanks], picked)
+
+
+def _of_one(recipe: Recipe, layouts: Sequence[Layout]) -> Replay:
+    def replay(given: list[Value]) -> list[Value]:
+        record.add(recipe, given, made := [*map(Value, layouts)])
+        return made
+
+    return opaque(replay)
+
+
+def _of_many(entries: Sequence[_Entry], blanks: Sequence[Layout], picked: Sequence[int]) -> Replay:
+    def replay(given: list[Value]) -> list[Value]:
+        values: list[Any] = [*given, *map(Value, blanks)]
+        for recipe, reads, makes, drops in entries:
+            record.add(recipe, [values[number] for number in reads], made := [*map(Value, makes)])
+            values += made
+            for number in drops:
+                values[number] = None
+        return [values[number] for number in picked]
+
+    return opaque(replay)
+
+
+class Spelling(NamedTuple):
+    """A replay, with what makes tensors of its values."""
+
+    replay: Replay
+    #: The call's tensors that get another value, as a batch norm's running mean does.
+    writes: list[int]
+    #: For each result, None or the maker of its tensor.
+    makers: list[Any]
     #: `list` or `tuple`, or None for a single result.
     container: Any
 
@@ -39,70 +116,34 @@ class Replay(NamedTuple):
         """Writes to two views of one storage would undo each other."""
         return not self.writes or _are_distinct(given)
 
-    def __call__(self, tensors: Sequence[Tensor], given: Sequence[Value]) -> Any:
-        values: list[Any] = [*given]
-        for recipe, reads, makes, drops in self.entries:
-            record.add(recipe, [values[number] for number in reads], made := [*map(Value, makes)])
-            values += made
-            for number in drops:
-                values[number] = None
-        for at, number in self.writes:
-            cell_of(tensors[at]).value = values[number]
-        results = [each and each[1](values[each[0]]) for each in self.results]
+    def __call__(self, tensors: Sequence[Tensor], given: list[Value]) -> Any:
+        values = iter(self.replay(given))
+        for at in self.writes:
+            cell_of(tensors[at]).value = next(values)
+        results = [make and make(next(values)) for make in self.makers]
         return results[0] if self.container is None else self.container(results)
 
 
-def observed(spell: Callable[[], Any], tensors: Sequence[Tensor], given: Sequence[Value]) -> tuple[Any, Replay | None]:
-    """Runs a spelling, and gives its result and any replay. `given` has the values of those tensors."""
-    # The host reads these with no trace, so the spelling could depend on their elements.
-    is_traceable = all(isinstance(x.data, DeviceArray) or (x.data is None and x.slot is not None) for x in given)
-    entries, before = record.entries, _side_effects(given)
-    first, result = len(entries), spell()
-    only_recorded = record.entries is entries and _side_effects(given) == before
-    if not (is_traceable and only_recorded and _are_distinct(given)):
+def observed(
+    spell: Callable[[], Any], tensors: Sequence[Tensor], given: Sequence[Value]
+) -> tuple[Any, Spelling | None]:
+    """Runs a spelling, and gives its result and any way to repeat it. `given` has the values of those tensors."""
+    observation = Observation(given)
+    result = spell()
+    container = type(result) if isinstance(result, list | tuple) else None
+    results = result if container else [result]
+    made = [x for x in results if x is not None]
+    if not (_are_distinct(given) and all(map(_is_plain, made))):
         return result, None
-    try:
-        return result, _replay_of(entries[first:], tensors, given, result)
-    except LookupError:
-        return result, None
+    writes = [at for at, x in enumerate(tensors) if cell_of(x).value is not given[at]]
+    replay = observation.replay([cell_of(x).value for x in (*map(tensors.__getitem__, writes), *made)])
+    makers = [None if x is None else maker(x.untyped_storage().nbytes(), x.dtype, x.shape, x.stride()) for x in results]
+    return result, replay and Spelling(replay, writes, makers, container)
 
 
-def _side_effects(given: Sequence[Value]) -> tuple[Any, ...]:
-    return counts.bytes_to_host, counts.bytes_to_device, [value.layout for value in given]
+def _is_plain(x: Any) -> bool:
+    return is_ours(x) and not (x.storage_offset() or x.is_conj() or x.is_neg())
 
 
 def _are_distinct(given: Sequence[Value]) -> bool:
     return len({*given}) == len(given)
-
-
-def _replay_of(recorded: Sequence[Any], tensors: Sequence[Tensor], given: Sequence[Value], result: Any) -> Replay:
-    """It raises a LookupError for a value that is neither given nor made, such as the key of random numbers."""
-    numbers: dict[Any, int] = {value.slot: at for at, value in enumerate(given) if value.slot is not None}
-    entries, count = [], itertools.count(len(given))
-    for recipe, slots in recorded:
-        reads, made = [numbers[slot] for slot in slots[: recipe.form.counts[0]]], iter(slots[recipe.form.counts[0] :])
-        for each, number in zip(recipe.results, count, strict=False):
-            if each.nbytes:
-                numbers[next(made)] = number
-        entries.append(_Entry(recipe, reads, [each.layout for each in recipe.results], []))
-
-    def number_of(x: Any) -> int:
-        if not is_ours(x):
-            raise LookupError
-        value = cell_of(x).value
-        return given.index(value) if value in given else numbers[value.slot]
-
-    def described(x: Any) -> Any:
-        number = number_of(x)
-        if x.storage_offset() or x.is_conj() or x.is_neg():
-            raise LookupError
-        return number, maker(x.untyped_storage().nbytes(), x.dtype, x.shape, x.stride())
-
-    container = type(result) if isinstance(result, list | tuple) else None
-    results = [None if x is None else described(x) for x in (result if container else [result])]
-    writes = [(at, number) for at, number in enumerate(map(number_of, tensors)) if number != at]
-    needed = {each[0] for each in results if each} | {number for _, number in writes}
-    for entry in reversed(entries):
-        entry.drops.extend({*entry.reads} - needed)
-        needed.update(entry.reads)
-    return Replay(entries, writes, results, container)

@@ -17,17 +17,22 @@ _PAUSE_SECONDS, _MOST_SECONDS, _POLL_SECONDS = 0.02, 5.0, 0.0005
 
 class _Turns:
     def __init__(self) -> None:
-        self._thread: int | None = None
+        self.thread: int | None = None
+        #: Whether only one thread has ever taken one.
+        self.is_private = True
+        self._first: int | None = None
         self._calls = 0
         self._waiting: deque[int] = deque()
 
     def take(self) -> None:
         """Before an operator, and before taking the lock."""
-        if self._thread == (own := get_ident()):
+        if self.thread == (own := get_ident()):
             self._calls += 1
         elif lock._is_owned():  # type: ignore[attr-defined]
-            self._thread = self._thread or own  # It can't wait in the middle of an operator.
+            self.thread = self.thread or own  # It can't wait in the middle of an operator.
         else:
+            self._first = self._first or own
+            self.is_private &= self._first == own
             self._waiting.append(own)
             try:
                 self._wait(own)
@@ -38,23 +43,24 @@ class _Turns:
         seen, idle = None, 0.0
         for _ in range(int(_MOST_SECONDS / _POLL_SECONDS)):
             with lock:
-                idle, seen = idle + _POLL_SECONDS if seen == self._calls else 0.0, self._calls
-                if self._waiting[0] == own and (self._thread is None or idle >= _PAUSE_SECONDS):
+                progress = self._calls, len(record.entries)  # A replay only records.
+                idle, seen = idle + _POLL_SECONDS if seen == progress else 0.0, progress
+                if self._waiting[0] == own and (self.thread is None or idle >= _PAUSE_SECONDS):
                     return self._begin(own)
             time.sleep(_POLL_SECONDS)
         with lock:
             return self._begin(own)
 
     def _begin(self, own: int) -> None:
-        if self._thread is not None:
+        if self.thread is not None:
             record.flush()
-        self._thread = own
+        self.thread = own
         self._calls += 1
 
     def end(self) -> None:
         """After a read. Hold the lock."""
-        if self._thread == get_ident() and not record.entries:
-            self._thread = None
+        if self.thread == get_ident() and not record.entries:
+            self.thread = None
 
 
 turns = _Turns()
