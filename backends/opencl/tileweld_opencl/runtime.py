@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ from pyopencl import _cl
 from tileweld.plugin import Bytes, DeviceError, Launch, Recording, Runtime, Signature, Timing, Transfer
 from tileweld_opencl import hopper, slabs
 from tileweld_opencl.assembler import Assembler
+from tileweld_opencl.courier import Commands, Courier, Delivery
 from tileweld_opencl.dialects import dialect_of
 from tileweld_opencl.frontend import Frontend
 from tileweld_opencl.launches import Call, Enqueuer
@@ -28,6 +30,8 @@ _RUNS_IN_FLIGHT = 32
 _RUNS_BEFORE_BINDING = 16
 #: Bytes that go by way of other host memory, since a blocking copy would wait for all that is queued.
 _SMALL_COPY = 1 << 16
+#: Fewer launches take no longer than waking the courier does, and fewer cores leave none for it.
+_COURIER_LAUNCHES, _COURIER_CORES = 3, 4
 _SPILL_MEM_SIZE_INTEL = 0x4109
 _OUT_OF_MEMORY = {
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
@@ -73,8 +77,11 @@ class OpenCLRuntime(Runtime):
         self.compiles_in_turn = bool(self.dialect.ptx)
         with _reporting("opening the device"):
             self.context = create_context(device)
-            self.queue = cl.CommandQueue(self.context)
-        self.in_flight: deque[cl.Event] = deque()
+            self._queue = cl.CommandQueue(self.context)
+        self.in_flight: deque[cl.Event | Delivery] = deque()
+        self.courier: Courier | None = None
+        has_cores = (os.cpu_count() or 1) >= _COURIER_CORES
+        self.wants_courier = self.dialect.gpu and has_cores and not self.dialect.command_buffers
         #: Each keeps its source alive, and waits when it is dropped.
         self._writes: deque[cl.Event] = deque(maxlen=4 * _RUNS_IN_FLIGHT)
         #: What `start_reading` has done with.
@@ -82,6 +89,25 @@ class OpenCLRuntime(Runtime):
         self._slabs = slabs.Slabs(self.context, device.mem_base_addr_align // 8) if self.dialect.ptx else None
         self._assembler = Assembler(self.context, device) if self.dialect.ptx else None
         self._frontend = Frontend(lambda source: _binary_of(self._compile(source)))
+
+    @property
+    def queue(self) -> cl.CommandQueue:
+        """With all that the courier was given."""
+        if self.courier:
+            self.courier.wait()
+        return self._queue
+
+    def courier_for(self, launches: int, copies: Sequence[Transfer]) -> Courier | None:
+        """None if those commands are better made at once."""
+        if launches >= _COURIER_LAUNCHES and self.wants_courier:
+            self.wants_courier, self.courier = False, Courier.open(self._queue, self.in_flight)
+        is_worth_it = self.courier and (launches >= _COURIER_LAUNCHES or self.courier.is_busy)
+        return self.courier if is_worth_it and sum(copy.size for copy in copies) <= _SMALL_COPY else None
+
+    def limit_runs(self) -> None:
+        if len(self.in_flight) > _RUNS_IN_FLIGHT:
+            self.in_flight[0].wait()
+            self.in_flight.popleft()
 
     @cached_property
     def timer(self) -> Timer:
@@ -115,11 +141,7 @@ class OpenCLRuntime(Runtime):
         with _reporting("copying from the device"):
             staging = self._pinned() if starts[-1] <= _SMALL_COPY else np.empty(starts[-1], np.uint8)
             targets = [staging[start:end] for start, end in pairwise(starts)]
-            reads = [
-                _cl._enqueue_read_buffer(self.queue, download.buffer.memory, target, is_blocking=False)
-                for download, target in zip(downloads, targets, strict=True)
-            ]
-            self.queue.flush()
+            reads = self._start_reads(downloads, targets)
 
         def finish() -> Sequence[Bytes]:
             with _reporting("copying from the device"):
@@ -132,6 +154,16 @@ class OpenCLRuntime(Runtime):
             return copies
 
         return finish
+
+    def _start_reads(self, downloads: Sequence[Transfer], targets: Sequence[Bytes]) -> Sequence[cl.Event | Delivery]:
+        buffers = [download.buffer for download in downloads]
+        if downloads and (courier := self.courier_for(0, downloads)):
+            self.limit_runs()
+            return [courier.send([courier.copies(buffers, targets, to_host=True)], targets)]
+        queue, pairs = self.queue, zip(buffers, targets, strict=True)
+        reads = [_cl._enqueue_read_buffer(queue, buffer.memory, target, is_blocking=False) for buffer, target in pairs]
+        queue.flush()
+        return reads
 
     def _pinned(self) -> Bytes:
         """NVIDIA's driver queues a read into this in a third of the time."""
@@ -208,14 +240,20 @@ class OpenCLRuntime(Runtime):
 
     def synchronize(self) -> None:
         with _reporting("waiting for the device"):
-            self.in_flight.clear()
             self.queue.finish()
+            while self.in_flight:
+                self.in_flight.pop().wait()  # That releases a delivery's event.
             self._writes.clear()
         if self._slabs:
             self._slabs.sweep()
 
     def close(self) -> None:
-        self.synchronize()
+        try:
+            self.synchronize()
+        finally:
+            if courier := self.courier:
+                self.courier = None
+                courier.close()
 
 
 def _bound(kernel: cl.Kernel, launch: Launch) -> Call:
@@ -239,6 +277,7 @@ class _OpenCLRecording(Recording):
     ) -> None:
         super().__init__(runtime, launches, uploads, downloads)
         self._runs = 0
+        self._commands: Commands | None = None
 
     @cached_property
     def calls(self) -> list[Call]:
@@ -248,36 +287,48 @@ class _OpenCLRecording(Recording):
     def _enqueuer(self) -> Enqueuer:
         return Enqueuer(self.runtime.queue, self.calls, self.runtime.dialect.command_buffers)
 
-    def _launch(self) -> cl.Event | None:
+    def run(self, sources: Sequence[Bytes], targets: Sequence[Bytes]) -> None:
+        runtime = self.runtime
         self._runs += 1
+        # By then the driver has found memory for its buffers, so no launch is likely to fail.
+        may_send = self._runs > _RUNS_BEFORE_BINDING and self.launches and not targets
+        try:
+            if may_send and (courier := runtime.courier_for(len(self.launches), self.uploads)):
+                self._send(courier, sources)
+            else:
+                self._enqueue(runtime.queue, sources, targets)
+            runtime.limit_runs()
+        except cl.Error as error:
+            raise _device_error(error, "running a program") from error
+
+    def _send(self, courier: Courier, sources: Sequence[Bytes]) -> None:
+        self._commands = self._commands or courier.launches(self.calls, self.launches)
+        arrays, buffers = [source.copy() for source in sources], [upload.buffer for upload in self.uploads]
+        courier.send([courier.copies(buffers, arrays, to_host=False), self._commands], arrays)
+
+    def _enqueue(self, queue: cl.CommandQueue, sources: Sequence[Bytes], targets: Sequence[Bytes]) -> None:
+        # Where a download will wait for them anyway, uploads overlap the launches. Dropping an event waits too.
+        writes = []
+        for upload, source in zip(self.uploads, sources, strict=True):
+            if targets:
+                writes.append(_cl._enqueue_write_buffer(queue, upload.buffer.memory, source, is_blocking=False))
+            else:
+                self.runtime.write(upload.buffer, source)
+        last = self._launch(queue)
+        for download, target in zip(self.downloads, targets, strict=True):
+            _cl._enqueue_read_buffer(queue, download.buffer.memory, target, is_blocking=True)
+        del writes
+        if last is not None and not targets:
+            queue.flush()
+            self.runtime.in_flight.append(last)
+
+    def _launch(self, queue: cl.CommandQueue) -> cl.Event | None:
         if self._runs > _RUNS_BEFORE_BINDING:
             return self._enqueuer()
         last = None
         for launch in self.launches:
-            last = cl.enqueue_nd_range_kernel(self.runtime.queue, *_bound(launch.kernel.shared, launch))
+            last = cl.enqueue_nd_range_kernel(queue, *_bound(launch.kernel.shared, launch))
         return last
-
-    def run(self, sources: Sequence[Bytes], targets: Sequence[Bytes]) -> None:
-        runtime, queue = self.runtime, self.runtime.queue
-        try:
-            # Where a download will wait for them anyway, uploads overlap the launches. Dropping an event waits too.
-            writes = []
-            for upload, source in zip(self.uploads, sources, strict=True):
-                if targets:
-                    writes.append(_cl._enqueue_write_buffer(queue, upload.buffer.memory, source, is_blocking=False))
-                else:
-                    runtime.write(upload.buffer, source)
-            last = self._launch()
-            for download, target in zip(self.downloads, targets, strict=True):
-                _cl._enqueue_read_buffer(queue, download.buffer.memory, target, is_blocking=True)
-            del writes
-            if last is not None and not targets:
-                queue.flush()
-                runtime.in_flight.append(last)
-                if len(runtime.in_flight) > _RUNS_IN_FLIGHT:
-                    runtime.in_flight.popleft().wait()
-        except cl.Error as error:
-            raise _device_error(error, "running a program") from error
 
     def time(self) -> Timing:
         if not self.launches:
