@@ -69,7 +69,7 @@ class RecordedStages:
     def run(self, stage: Stage, arrays: Feeds, values: Values) -> tuple[dict[str, Any], Any]:
         variant = self._stages.variants(stage).exact(call := _call(stage, arrays, values))
         outputs = variant.run(arrays, to_host=False)
-        first = StageRun(stage.breaks, call.graph, variant.program, variant.own(arrays))
+        first = StageRun(stage.breaks, call.graph, variant.program, dict(variant.own(arrays)))
         self.runs.setdefault((stage, variant.program), first)
         return outputs, variant.findings
 

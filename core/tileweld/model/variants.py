@@ -38,14 +38,14 @@ log = logging.getLogger("tileweld")
 
 #: Each Program holds device memory for its intermediates, so those that haven't run for longest are let go.
 MAX_VARIANTS = 32
-_LIBERTIES = "\0liberties"
+_LIBERTIES, _USUAL = "\0liberties", Liberties()
 
 
 class Exact(NamedTuple):
     """The guards of a variant for one call."""
 
     shapes: Hashable
-    values: Hashable
+    values: tuple[Hashable, ...]
 
 
 class Variant(NamedTuple):
@@ -60,9 +60,10 @@ class Variant(NamedTuple):
         assert self.program is not None
         return self.program.profile(self.own(arrays), repeats=repeats)
 
-    def own(self, arrays: Feeds) -> dict[str, Any]:
+    def own(self, arrays: Feeds) -> Feeds:
         """An input that only decides a shape is not among the Program's."""
-        return {} if self.program is None else {name: arrays[name] for name in self.program._inputs.names}
+        names = {} if self.program is None else self.program._inputs.names
+        return arrays if len(arrays) == len(names) else {name: arrays[name] for name in names}
 
 
 class Call(NamedTuple):
@@ -74,10 +75,19 @@ class Call(NamedTuple):
     arrays: Feeds
     #: Whether it counts toward specializing its shape. Where a model's layers share the variants, only one's do.
     counts: bool = True
+    #: Its `exact`, for a caller who makes the same call again and again.
+    known: Exact | None = None
 
     @property
     def exact(self) -> Exact:
-        return Exact(frozenset(self.shapes.items()), _key(self.values))
+        return self.known or Exact(frozenset(self.shapes.items()), _key(self.values))
+
+    def for_reuse(self) -> Call:
+        return self._replace(arrays={}, known=self.exact)
+
+    def given(self, arrays: Feeds, counts: bool = True) -> Call:
+        """With other arrays of the same shapes."""
+        return Call(self.build, self.shapes, self.values, arrays, counts, self.known)
 
     def graph(self) -> SourceGraph:
         graph = self.build(self.shapes, self.values)
@@ -86,10 +96,11 @@ class Call(NamedTuple):
 
     def with_liberties(self, wanted: Liberties) -> Call:
         """One more value keeps its variants apart from those with the usual ones."""
-        if wanted == Liberties():
+        if wanted == _USUAL:
             return self
-        build = functools.partial(_built_with, wanted, self.build)
-        return self._replace(build=build, values={**self.values, _LIBERTIES: wanted})
+        build, values = functools.partial(_built_with, wanted, self.build), {**self.values, _LIBERTIES: wanted}
+        known = self.known and Exact(self.known.shapes, (*self.known.values, (_LIBERTIES, wanted)))
+        return Call(build, self.shapes, values, self.arrays, self.counts, known)
 
 
 def _built_with(wanted: Liberties, build: Build, shapes: Shapes, values: Values) -> SourceGraph:
@@ -136,7 +147,7 @@ def _settle(outputs: Mapping[str, DeviceArray]) -> None:
         raise
 
 
-def _key(values: Values) -> Hashable:
+def _key(values: Values) -> tuple[Hashable, ...]:
     return tuple([(name, (x.shape, x.tobytes()) if type(x) is np.ndarray else x) for name, x in values.items()])
 
 
@@ -217,7 +228,7 @@ class Variants:
     def _find(self, call: Call) -> Variant | GeneralRun:
         with self._lock:
             exact, (latest, run) = call.exact, self._latest
-            if run and not call.counts and exact == latest and run.is_current:
+            if run and (run.bucket is run.exact or not call.counts) and exact == latest and run.is_current:
                 return run
             found = self._cached(exact) or self._in_a_known_trace(call) or self._new_variant(call)
             self._latest = exact, found if isinstance(found, GeneralRun) else None

@@ -31,7 +31,7 @@ AUTOCAST = DispatchKeySet(DispatchKey.AutocastPrivateUse1)
 
 
 def _is_cast(x: Any) -> bool:
-    return is_ours(x) and x.is_floating_point() and x.dtype != torch.float64
+    return is_ours(x) and x.dtype.is_floating_point and x.dtype != torch.float64
 
 
 def _widest(args: Any) -> torch.dtype:
@@ -39,15 +39,18 @@ def _widest(args: Any) -> torch.dtype:
     return lower if all(x.dtype == lower for x in filter(_is_cast, tensors_in(args))) else torch.float32
 
 
-def _call(op: OpOverload, choose: Callable[[Any], torch.dtype], *args: Any, **kwargs: Any) -> Any:
-    def cast(x: Any) -> Any:
-        return [*map(cast, x)] if isinstance(x, list | tuple) else x.to(dtype) if _is_cast(x) else x
+def _cast(x: Any, dtype: torch.dtype) -> Any:
+    if isinstance(x, torch.Tensor):
+        return x.to(dtype=dtype) if x.dtype != dtype and _is_cast(x) else x
+    return [_cast(each, dtype) for each in x] if type(x) is list and x and type(x[0]) is not int else x
 
+
+def _call(op: OpOverload, choose: Callable[[Any], torch.dtype], *args: Any, **kwargs: Any) -> Any:
     dtype = choose(args)
     with torch._C._ExcludeDispatchKeyGuard(AUTOCAST):
-        if any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values())):  # The caller has chosen.
-            return op(*args, **kwargs)
-        return op(*cast(args), **{name: cast(x) for name, x in kwargs.items()})
+        if torch.dtype in map(type, (*args, *kwargs.values())):  # The caller has chosen.
+            return op._op(*args, **kwargs)
+        return op._op(*[_cast(x, dtype) for x in args], **{name: _cast(x, dtype) for name, x in kwargs.items()})
 
 
 def kernels() -> Iterator[tuple[OpOverload, Callable[..., Any]]]:

@@ -1,5 +1,6 @@
 """Runs what was recorded, a stretch at a time. One that the device refuses is halved, down to a single operator."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -18,6 +19,24 @@ Entry = tuple[Recipe, list[int]]
 _forms, _sizes, _scalars = (attrgetter(name) for name in ("form", "sizes", "scalars"))
 
 
+class _Stretch:
+    """What follows from its entries alone."""
+
+    def __init__(self, recipes: tuple[Recipe, ...], wires: tuple[int, ...]) -> None:
+        self.recipes = recipes
+        #: By a value's number, its slot, and the other way round.
+        self.slots = [*dict.fromkeys(wires)]
+        self.numbers = dict(zip(self.slots, itertools.count()))
+        self._forms, self._wires = tuple(map(_forms, recipes)), tuple(map(self.numbers.__getitem__, wires))
+        self.sizes, self.scalars = ([*itertools.chain.from_iterable(map(each, recipes))] for each in (_sizes, _scalars))
+
+    def structure(self, outputs: tuple[int, ...], kin: int = 0) -> Structure:
+        return structure_of(self._forms, self._wires, outputs, kin)
+
+
+_stretch_of = functools.lru_cache(128)(_Stretch)
+
+
 class Batch:
     def __init__(
         self,
@@ -29,7 +48,7 @@ class Batch:
         within: Pass,
     ) -> None:
         self._recipes, slots = zip(*entries, strict=True)
-        self._wires = [*itertools.chain.from_iterable(slots)]
+        self._wires = tuple(itertools.chain.from_iterable(slots))
         self._starts = [*itertools.accumulate(map(len, slots), initial=0)]
         self._lines, self._is_update, self._pass = lines, is_update, within
         #: In float16 a run may have to be repeated.
@@ -45,65 +64,54 @@ class Batch:
             value.slot = None
 
     def run(self, first: int, end: int) -> None:
-        recipes, wires = self._recipes[first:end], self._wires[self._starts[first] : self._starts[end]]
-        slots = [*dict.fromkeys(wires)]
-        numbers = dict(zip(slots, itertools.count()))
-        later = {*self._wires[self._starts[end] :]}
-        wanted = (self._alive | later).intersection(slots)
-        outputs = [slot for slot in sorted(wanted) if self._is_to_come(slot)]
-        shape = tuple(map(_forms, recipes)), tuple(map(numbers.__getitem__, wires))
-        structure = structure_of(*shape, tuple(map(numbers.__getitem__, outputs)))
-        kin, counts = self._pass.kin_of(structure, [self._values[slots[number]].layout for number in structure.inputs])
-        structure = structure_of(*shape, structure.outputs, kin) if kin else structure
-        errors = {number: error for number in structure.inputs if (error := self._values[slots[number]].error)}
+        stretch = _stretch_of(self._recipes[first:end], self._wires[self._starts[first] : self._starts[end]])
+        slots, values, later = stretch.slots, self._values, {*self._wires[self._starts[end] :]}
+        wanted = sorted(stretch.numbers.keys() & (self._alive | later))
+        structure = stretch.structure(tuple([stretch.numbers[slot] for slot in wanted if self._is_to_come(slot)]))
+        kin, counts = self._pass.kin_of(structure, [values[slots[number]].layout for number in structure.inputs])
+        structure = stretch.structure(structure.outputs, kin) if kin else structure
+        errors = {number: error for number in structure.inputs if (error := values[slots[number]].error)}
         if errors:
             structure.spread(errors)
             for number in errors.keys() & structure.outputs:
-                self._result(structure, recipes, number, slots).error = errors[number]
-            structure = structure_of(*shape, tuple(number for number in structure.outputs if number not in errors))
+                self._result(structure, stretch, number).error = errors[number]
+            structure = stretch.structure(tuple(number for number in structure.outputs if number not in errors))
         targets = structure.inputs if self._overwrites else structure.targets
-        donated = [n for n in targets if slots[n] not in later and is_unshared(self._values, slots[n])]
-        if structure.outputs and not self._ran(structure, recipes, slots, first, donated, counts):
+        donated = [n for n in targets if slots[n] not in later and is_unshared(values, slots[n])]
+        del values  # It would keep alive what the halves drop.
+        if structure.outputs and not self._ran(structure, stretch, first, donated, counts):
             middle = (first + end) // 2
             self.run(first, middle)
             self.run(middle, end)
         self._done = end
         # What no later stretch reads can go.
-        self._values = {slot: self._values[slot] for slot in later.intersection(self._values)}
+        self._values = {slot: self._values[slot] for slot in self._values.keys() & later}
 
     def _is_to_come(self, slot: int) -> bool:
         value = self._values.get(slot)
         return slot >= 0 and (value is None or (value.data is None and value.error is None))
 
-    def _result(self, structure: Structure, recipes: Sequence[Recipe], number: int, slots: Sequence[int]) -> Value:
-        if (slot := slots[number]) not in self._values:
+    def _result(self, structure: Structure, stretch: _Stretch, number: int) -> Value:
+        if (slot := stretch.slots[number]) not in self._values:
             at, node = next((at, node) for at, node in reversed(structure.nodes.items()) if number in node.makes)
-            layouts = [result.layout for result in recipes[at].results if result.nbytes]
+            layouts = [result.layout for result in stretch.recipes[at].results if result.nbytes]
             self._values[slot] = Value(layouts[node.makes.index(number)])
         return self._values[slot]
 
-    def _ran(
-        self,
-        structure: Structure,
-        recipes: Sequence[Recipe],
-        slots: Sequence[int],
-        first: int,
-        donated: list[int],
-        counts: bool,
-    ) -> bool:
+    def _ran(self, structure: Structure, stretch: _Stretch, first: int, donated: list[int], counts: bool) -> bool:
         """False if its halves must run apart: it doesn't compile whole, or there is no memory for it."""
+        recipes, slots = stretch.recipes, stretch.slots
         inputs = {number: self._values[slots[number]] for number in structure.inputs}
-        results = {number: self._result(structure, recipes, number, slots) for number in structure.outputs}
-        sizes, scalars = ([*itertools.chain.from_iterable(map(each, recipes))] for each in (_sizes, _scalars))
+        results = {number: self._result(structure, stretch, number) for number in structure.outputs}
         if structure.is_refused and len(recipes) > 1:
             return False
         if self._is_update:
-            structure.expect_floats_to_change(scalars)
+            structure.expect_floats_to_change(stretch.scalars)
 
         def attempt() -> None:
             with interrupts.overwriting([*map(inputs.__getitem__, donated)]) if self._overwrites else nullcontext():
                 given = [value.data for value in inputs.values()]
-                arrays = structure.run(given, sizes, scalars, donated, self._overwrites, counts)
+                arrays = structure.run(given, stretch.sizes, stretch.scalars, donated, self._overwrites, counts)
                 for value, array in zip(results.values(), arrays, strict=True):
                     value.data = array
                 lines = {at - first: line for at, line in self._lines.items()}

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from tileweld.torch.programs import new_variants, run_variants
 from tileweld.torch.recipes import Result
 from tileweld.torch.record import record
 from tileweld.torch.settings import lock
-from tileweld.torch.storage import Layout, Value, cell_of, is_unshared, layout_of, maker
+from tileweld.torch.storage import Cell, Layout, Value, cell_of, is_unshared, layout_of, maker
 from tileweld.torch.turns import turns
 from tileweld.torch.views import inverse, memory_order
 
@@ -35,6 +35,18 @@ Held = tuple[Order, Layout | None]
 _dense_copy = kernel_of(torch.ops.aten._to_copy.default)
 _DECODE = "decode_blocks.python"
 converts(_DECODE)(lambda step, *args: ops.decode_blocks(*args))
+
+
+class _Binding(NamedTuple):
+    """What one call shares with the next, if that is like it."""
+
+    #: Those of the guarded tensors. None if some had to be copied.
+    layouts: list[Any] | None
+    held: list[Held]
+    #: The shapes of the other tensors, and the numbers.
+    sizes: Any
+    variants: Variants
+    call: Call
 
 
 class DeviceRunner:
@@ -49,33 +61,24 @@ class DeviceRunner:
         self._filters = [at for at, name in enumerate(self._names) if name in filters]
         self._variants: dict[tuple[Held, ...], tuple[Routine, Variants]] = {}
         self._others = [at for at in range(len(self._names)) if at not in part.guarded]
-        #: The layouts that the guarded tensors last had, and how the device held all tensors then.
-        self._latest: tuple[list[Layout], list[Held]] = [], []
+        self._orders = [tuple(order or ()) for order in part.permutations]
+        self._latest: _Binding | None = None
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         turns.take()
         with lock:
             while self._filters:
                 pack_filters(args[self._filters.pop()])
-            held, values = self._operands(args[: len(self._names)])
-            record.flush()
+            binding, values = self._bound(args)
             record.follows_compiled = True
-            if (found := self._variants.get(held)) is None:
-                found = self._variants[held] = self._new_variants(held)
-            for value in filter(attrgetter("error"), values):
-                failures.raise_if_failed(value)
-            cells = {output: cell_of(args[at]) for output, at in self._part.updates.items()}
-            cells = {output: cell for output, cell in cells.items() if cell.value is values[self._part.updates[output]]}
+            cells = self._updated_cells(args, values)
             updated = map(self._part.updates.__getitem__, cells)
             donated = frozenset([self._names[at] for at in updated if is_unshared(values, at, holders=2)])
-            arrays = {name: value.data for name, value in zip(self._names, values, strict=True)}
-            # As arrays, floats are told apart by their bits, which is right for NaN and for -0.0 too.
-            numbers = {name: args[at] if type(args[at]) is int else np.array(args[at]) for name, at in self._numbers}
-            shapes = {name: array.shape for name, array in arrays.items()}
-            made = run_variants(found[1], Call(found[0].build, shapes, numbers, arrays), donated=donated)
+            arrays = dict(zip(self._names, map(attrgetter("data"), values), strict=True))
+            made = run_variants(binding.variants, binding.call.given(arrays), donated=donated)
             tensors, results = [], []
-            for at, (info, order) in enumerate(zip(self._part.outputs, self._part.permutations, strict=True)):
-                layout, make = _result(info.dtype, (array := made[info.name]).shape, tuple(order or ()))
+            for at, (info, order) in enumerate(zip(self._part.outputs, self._orders, strict=True)):
+                layout, make = _result(info.dtype, (array := made[info.name]).shape, order)
                 results.append(value := Value(layout, array))
                 if at in cells:
                     cells[at].value = value
@@ -84,17 +87,36 @@ class DeviceRunner:
             failures.note([*made.values()], dict(enumerate((*values, *results))), spread, {})
             return tensors
 
-    def _operands(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Held, ...], list[Value]]:
-        """Dynamo has checked the strides of most. The device holds those as it did, if their values' layouts stay."""
+    def _updated_cells(self, args: Sequence[Any], values: Sequence[Value]) -> dict[int, Cell]:
+        """By output: those whose whole value it replaces."""
+        cells = ((output, at, cell_of(args[at])) for output, at in self._part.updates.items())
+        return {output: cell for output, at, cell in cells if cell.value is values[at]}
+
+    def _bound(self, args: Sequence[Any]) -> tuple[_Binding, list[Value]]:
+        """Gives the values too, all computed. Dynamo has checked the strides of most, which spares a look at those."""
+        tensors, latest = args[: len(self._names)], self._latest
         values = [x.untyped_storage().cell.value for x in tensors]
         layouts = [value.data is not None and value.layout for value in map(values.__getitem__, self._part.guarded)]
-        is_known = bool(layouts) and layouts == self._latest[0]
-        held: list[Any] = self._latest[1] if is_known else [None] * len(tensors)
+        is_known = latest is not None and layouts == latest.layouts
+        held: list[Any] = [*latest.held] if latest and is_known else [None] * len(tensors)
         for at in self._others if is_known else range(len(tensors)):
             held[at], values[at] = _as_an_array(tensors[at])
-        if not is_known and all(values[at] is cell_of(tensors[at]).value for at in self._part.guarded):
-            self._latest = [values[at].layout for at in self._part.guarded], held
-        return tuple(held), values
+        record.flush()
+        for value in filter(attrgetter("error"), values):
+            failures.raise_if_failed(value)
+        # As arrays, floats are told apart by their bits, which is right for NaN and for -0.0 too.
+        numbers = {name: args[at] if type(args[at]) is int else np.array(args[at]) for name, at in self._numbers}
+        bits = [x if type(x) is int else x.tobytes() for x in numbers.values()]
+        sizes = [values[at].data.shape for at in self._others], bits
+        if latest is None or not is_known or (held, sizes) != (latest.held, latest.sizes):
+            if (found := self._variants.get(tuple(held))) is None:
+                found = self._variants[tuple(held)] = self._new_variants(held)
+            shapes = {name: value.data.shape for name, value in zip(self._names, values, strict=True)}
+            are_own = is_known or all(values[at] is cell_of(tensors[at]).value for at in self._part.guarded)
+            layouts = [values[at].layout for at in self._part.guarded]
+            call = Call(found[0].build, shapes, numbers, {}).for_reuse()
+            self._latest = latest = _Binding(layouts if are_own else None, held, sizes, found[1], call)
+        return latest, values
 
     def _new_variants(self, held: Sequence[Held]) -> tuple[Routine, Variants]:
         """A step takes the place of each tensor that is packed, or lies in another order, under its name."""

@@ -18,7 +18,6 @@ from tileweld.graph import tensor as graph
 from tileweld.graph.ops.shapes import with_rank
 from tileweld.torch import attention, packing
 from tileweld.torch.dispatch import COMPOSITIONS, kernel_of
-from tileweld.torch.fallback import tensors_in
 from tileweld.torch.record import record
 from tileweld.torch.settings import lock
 from tileweld.torch.storage import cell_of
@@ -36,7 +35,7 @@ def _are_plain(keys: int) -> bool:
 
 
 def _tracks(*args: Any) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(args))
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
 
 
 def _whole(
@@ -49,7 +48,7 @@ def _whole(
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-            tracks = not trains and torch.is_grad_enabled() and _tracks(*args)
+            tracks = not trains and _tracks(*args)
             is_whole = not tracks and forward_ad._current_level < 0 and (traces or _are_plain(keys.raw_repr()))
             result = function(*args, **kwargs) if is_whole and args[0].dtype in _FLOATS else NotImplemented
             if result is not NotImplemented:

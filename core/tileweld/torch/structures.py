@@ -16,7 +16,7 @@ from tileweld.frontends.common.graph import SourceGraph
 from tileweld.frontends.common.source import Shapes, Values, liberties
 from tileweld.frontends.torch.overwriting import OVERWRITING
 from tileweld.graph.ops.call import acting_as
-from tileweld.graph.tensor import Origin, Tensor
+from tileweld.graph.tensor import Origin, Shape, Tensor
 from tileweld.model.variants import Call, Variants
 from tileweld.runtime import DeviceArray
 from tileweld.torch.fitting import SIZES, Fitting
@@ -66,6 +66,7 @@ class Structure:
             if (node.form.writes or node.form.step.kind in OVERWRITING) and node.reads[0] in self.inputs
         ]
         self._names = [f"x{number}" for number in self.inputs]
+        self._output_names = [f"y{number}" for number in outputs]
         self._digest = hashlib.sha256(repr((forms, wires, outputs, kin)).encode()).hexdigest()
         #: Whether it failed to compile as a whole.
         self.is_refused = False
@@ -73,6 +74,8 @@ class Structure:
         #: The positions of the scalars that have changed, and so are inputs.
         self._restless: list[int] = []
         self._variants: Variants | None = None
+        #: The latest run's numbers, and what `_call_for` made of them.
+        self._latest: tuple[Any, Call, dict[str, Any]] | None = None
         #: It outlasts the variants, since a size and a scalar often change at once.
         self._fitting = Fitting(self._names)
 
@@ -86,23 +89,29 @@ class Structure:
         counts: bool,
     ) -> list[DeviceArray]:
         """With `overwrites`, any result may take a donated input's memory. `counts` is as for a `Call`."""
-        feeds, built_in = dict(zip(self._names, arrays, strict=True)), self._built_in(scalars)
+        numbers = [array.shape for array in arrays], sizes, scalars, overwrites
+        if self._latest is None or self._latest[0] != numbers:
+            self._latest = None  # The next line may be interrupted, once it has changed what is built in.
+            self._latest = numbers, *self._call_for(*numbers)
+        _, call, feeds = self._latest
+        if is_new := self._variants is None:
+            self._variants = new_variants(self._fitting, f"{self._digest} {self._restless}")
+        call = call.given(dict(zip(self._names, arrays, strict=True), **feeds), counts)
+        results = run_variants(self._variants, call, is_new, frozenset([f"x{number}" for number in donated]))
+        return [*map(results.__getitem__, self._output_names)]
+
+    def _call_for(
+        self, shapes: Sequence[Shape], sizes: Sequence[int], scalars: Sequence[int | str], overwrites: bool
+    ) -> tuple[Call, dict[str, Any]]:
+        """Also gives the inputs that have the restless scalars."""
+        feeds, built_in = {}, self._built_in(scalars)
         for kind, dtype in ((str, FLOAT32), (int, INT64)) if self._restless else ():
             if restless := [scalar_of(scalars[at]) for at in self._restless if type(scalars[at]) is kind]:
                 with np.errstate(over="ignore"):
                     feeds[dtype.name] = np.array(restless, dtype)
-        if is_new := self._variants is None:
-            self._variants = new_variants(self._fitting, f"{self._digest} {self._restless}")
-        shapes = {name: array.shape for name, array in feeds.items()}
-        call = Call(
-            self._build,
-            shapes,
-            {SIZES: np.array(sizes, INT64), _SCALARS: built_in, _OVERWRITES: overwrites},
-            feeds,
-            counts,
-        )
-        results = run_variants(self._variants, call, is_new, frozenset([f"x{number}" for number in donated]))
-        return [results[f"y{number}"] for number in self.outputs]
+        named = dict(zip(self._names, shapes, strict=True)) | {name: array.shape for name, array in feeds.items()}
+        values = {SIZES: np.array(sizes, INT64), _SCALARS: built_in, _OVERWRITES: overwrites}
+        return Call(self._build, named, values, {}).for_reuse(), feeds
 
     def expect_floats_to_change(self, scalars: Sequence[int | str]) -> None:
         """Before the first run, makes them inputs. An exponent stays, since a constant one is far cheaper."""

@@ -3,6 +3,7 @@
 A value is a tensor of the type that carries PyTorch's, a Python number, a symbolic size, or a list of those.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -59,7 +60,7 @@ class Step:
     #: The type of the result, or of the first. For a comparison, the one that its operands are promoted to.
     dtype: np.dtype = INT64
 
-    @property
+    @functools.cached_property
     def kind(self) -> str:
         return self.operator.partition(".")[0]
 
