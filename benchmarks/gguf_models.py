@@ -136,10 +136,12 @@ def chat(path: Path, options: argparse.Namespace) -> None:
         for cache, timing in (("cold", nullcontext), ("warm", timed)):
             with timing():
                 start, process = time.perf_counter(), subprocess.Popen(command, text=True, env=environment, **pipes)
-                with process:
-                    first = _turn(process)
-                    *_, rate = (_turn(process)[1] for _ in range(2))
-                    status = Path(f"/proc/{process.pid}/status").read_text()
+                first = _turn(process)
+            with process:
+                _turn(process)  # A second length of prompt compiles for all lengths.
+                with timing():
+                    _, rate = _turn(process)
+                status = Path(f"/proc/{process.pid}/status").read_text()
             private = int(re.findall(r"RssAnon:\s*(\d+)", status)[0]) * 1024 / 1e9
             report(f"chat, {cache}", first_s=first[0] - start, first_rate=first[1], tokens_per_s=rate, host_GB=private)
 

@@ -10,6 +10,7 @@ import transformers as hf
 from support.small_decoders import MODELS, built
 from tileweld.torch import decoding
 from tileweld.torch.capturing import Replayer
+from tileweld.torch.storage import cell_of
 
 full = pytest.mark.full
 
@@ -83,7 +84,7 @@ def test_a_replay_updates_its_state_and_spares_a_copy_of_that():
         calls.append(None)
         return table.index_copy_(0, at, at * on_device(3)).sum()
 
-    captured = functools.partial(Replayer(), write, state=[table])
+    captured = functools.partial(Replayer(), write, state=[cell_of(table)])
     assert [captured(on_device(at)).item() for at in range(1, 6)] == [3, 9, 18, 30, 45]
     assert len(calls) == 2
     snapshot = torch.empty_like(table).copy_(table)

@@ -14,14 +14,16 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from torch import Tensor
 
-from tileweld.model.variants import Call, Variants
-from tileweld.runtime import DeviceArray
+from tileweld.model.variants import Call, Variant, Variants
+from tileweld.runtime import DeviceArray, Program
+from tileweld.runtime.inputs import BeyondOneWord
+from tileweld.runtime.partial import Partial
 from tileweld.torch import failures
-from tileweld.torch.programs import listeners, run_variants
+from tileweld.torch.programs import hold, listeners, run_variants
 from tileweld.torch.recipes import Result
 from tileweld.torch.record import record
 from tileweld.torch.settings import counts, lock
-from tileweld.torch.storage import Layout, Value, cell_of, is_unshared, new_tensor
+from tileweld.torch.storage import Cell, Layout, Value, cell_of, is_unshared, new_tensor
 from tileweld.torch.turns import turns
 
 #: It gives up after so many calls that weren't like the one before.
@@ -39,9 +41,11 @@ class _Run(NamedTuple):
     donated: frozenset[str]
     reads: Mapping[str, int]
     makes: Mapping[str, int]
+    #: What ran it, if nothing need be decided again: no length, and no range of float16.
+    program: Program | None
 
     def is_like(self, other: "_Run") -> bool:
-        if (self.variants, self.call.exact, *self[2:]) != (other.variants, other.call.exact, *other[2:]):
+        if (self.variants, self.call.exact, *self[2:5]) != (other.variants, other.call.exact, *other[2:5]):
             return False
         return all(_are_equal(array, other.call.arrays[name]) for name, array in self.call.arrays.items())
 
@@ -72,59 +76,76 @@ class _Listener:
         self.runs: list[_Run] = []
         self._next = itertools.count(len(given))
 
-    def __call__(self, variants: Variants, call: Call, donated: frozenset[str], results: Mapping[str, Any]) -> None:
+    def __call__(
+        self, variants: Variants, call: Call, donated: frozenset[str], found: Any, results: Mapping[str, DeviceArray]
+    ) -> None:
         resident = {name: x for name, x in call.arrays.items() if type(x) is DeviceArray}
         reads = {name: self.numbers[x] for name, x in resident.items() if x in self.numbers}
         constants = {name: x for name, x in call.arrays.items() if name not in reads}
         makes = dict(zip(results, self._next, strict=False))
         self.numbers.update({results[name]: number for name, number in makes.items()})
-        self.runs.append(_Run(variants, call._replace(arrays=constants), donated, reads, makes))
+        program = found.program if not found.program._widening.executable.watches and type(found) is Variant else None
+        self.runs.append(_Run(variants, call._replace(arrays=constants), donated, reads, makes, program))
 
-    def capture(self, tensors: Sequence[Tensor], result: Tensor) -> _Capture | None:
-        """After the call. None unless those tensors hold all that is left of the runs' results, and nothing else."""
-        values = [cell_of(x).value for x in (*tensors, result)]
+    def capture(self, cells: Sequence[Cell], result: Tensor) -> _Capture | None:
+        """After the call. None unless those hold all that is left of the runs' results, and nothing else."""
+        values = [cell.value for cell in (*cells, cell_of(result))]
         if result.storage_offset() or not all(type(x.data) is DeviceArray and x.data in self.numbers for x in values):
             return None
         ends = [(self.numbers[value.data], value.layout) for value in values]
-        alive = {number for number in self.numbers.values() if number >= len(tensors)}
+        alive = {number for number in self.numbers.values() if number >= len(cells)}
         if not alive <= dict(ends).keys():
             return None
         return _Capture(self.runs, ends, Result(values[-1].layout, *_shown(result)))
 
 
+def _repeater(run: _Run) -> Callable[[dict[str, DeviceArray]], dict[str, DeviceArray]]:
+    """It takes the inputs that aren't constants."""
+    partial = None if run.program is None else Partial(run.program, run.call.arrays, run.reads)
+
+    def repeat(feeds: dict[str, DeviceArray]) -> dict[str, DeviceArray]:
+        try:
+            if partial is not None:
+                return partial.run(feeds)
+        except BeyondOneWord:
+            pass
+        return run_variants(run.variants, run.call._replace(arrays={**run.call.arrays, **feeds}), donated=run.donated)
+
+    return repeat
+
+
 class _Replay:
     def __init__(self, capture: _Capture) -> None:
-        self._capture, runs = capture, capture.runs
+        runs, self._ends, self._result = capture
         last_uses = {number: at for at, run in enumerate(runs) for number in (*run.reads.values(), *run.makes.values())}
-        kept = {number for number, _ in capture.ends}
+        kept = dict(capture.ends)
         #: For each run, the arrays that nothing needs after it.
-        self._spent = [[n for n, last in last_uses.items() if last == at and n not in kept] for at in range(len(runs))]
-        donated = (run.reads[name] for run in runs for name in run.donated)
-        self._overwritten = [number for number in donated if number < len(capture.ends) - 1]
+        spent = [[n for n, last in last_uses.items() if last == at and n not in kept] for at in range(len(runs))]
+        self._steps = [(_repeater(run), run.reads, run.makes, own) for run, own in zip(runs, spent, strict=True)]
+        given = len(capture.ends) - 1
+        self._made = {number: layout for number, layout in kept.items() if number >= given}
+        self._overwritten = [number for run in runs for name in run.donated if (number := run.reads[name]) < given]
 
     def may_overwrite(self, values: Sequence[Value]) -> bool:
         return all(is_unshared(values, at, holders=2) for at in self._overwritten)
 
-    def __call__(self, tensors: Sequence[Tensor], values: Sequence[Value]) -> Tensor:
+    def __call__(self, cells: Sequence[Cell], values: Sequence[Value]) -> Tensor:
         arrays, checks = {at: value.data for at, value in enumerate(values)}, list[Any]()
-        for (variants, call, donated, reads, makes), spent in zip(self._capture.runs, self._spent, strict=True):
-            feeds = {**call.arrays, **{name: arrays[number] for name, number in reads.items()}}
-            results = run_variants(variants, call._replace(arrays=feeds), donated=donated)
+        for repeat, reads, makes, spent in self._steps:
+            results = repeat({name: arrays[number] for name, number in reads.items()})
             checks += next(iter(results.values()))._pending
             for name, number in makes.items():
                 arrays[number] = results[name]
                 arrays[number]._pending = ()
             for number in spent:
                 del arrays[number]
-        ends = dict(self._capture.ends)
-        made = {number: Value(layout, arrays[number]) for number, layout in ends.items() if number >= len(values)}
-        final = dict(enumerate(values)) | made
-        *state, result = (final[number] for number, _ in self._capture.ends)
-        for x, value in zip(tensors, state, strict=True):
-            cell_of(x).value = value
+        final = dict(enumerate(values)) | {n: Value(layout, hold(arrays[n])) for n, layout in self._made.items()}
+        *state, result = (final[number] for number, _ in self._ends)
+        for cell, value in zip(cells, state, strict=True):
+            cell.value = value
         result.data._pending = tuple(checks)
-        failures.note([result.data], final, functools.partial(_spoil, [*made]), {})
-        return new_tensor(result, *self._capture.result[1:])
+        failures.note([result.data], final, functools.partial(_spoil, self._made), {})
+        return new_tensor(result, *self._result[1:])
 
 
 def _spoil(made: Collection[int], errors: dict[int, Exception], failed: Sequence[tuple[int, Exception]]) -> None:
@@ -145,32 +166,32 @@ class Replayer:
     def replays(self) -> bool:
         return self._replay is not None
 
-    def __call__(self, function: Callable[[Tensor], Tensor], x: Tensor, state: Sequence[Tensor]) -> Tensor:
-        """Gives `function(x)`, which may also read and write the tensors of `state`."""
-        tensors = [x, *state]
+    def __call__(self, function: Callable[[Tensor], Tensor], x: Tensor, state: Sequence[Cell]) -> Tensor:
+        """Gives `function(x)`, which may also read and write the storages of `state`."""
+        cells = [cell_of(x), *state]
         turns.take()
         with lock:
             record.flush()
-            values = [cell_of(each).value for each in tensors]
+            values = [cell.value for cell in cells]
             if (forms := [_shown(x), x.storage_offset(), *(value.layout for value in values)]) != self._forms:
                 self._forms, self._latest, self._replay, self._attempts = forms, None, None, _MOST_CAPTURES
             are_ready = all(type(value.data) is DeviceArray and value.error is None for value in values)
             if are_ready and self._replay is not None and self._replay.may_overwrite(values):
-                return self._replay(tensors, values)
+                return self._replay(cells, values)
             listener = _Listener(values) if are_ready and self._replay is None and self._attempts else None
             del values
-            return function(x) if listener is None else self._captured(function, tensors, listener)
+            return function(x) if listener is None else self._captured(lambda: function(x), cells, listener)
 
-    def _captured(self, function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor], listener: _Listener) -> Tensor:
+    def _captured(self, function: Callable[[], Tensor], cells: Sequence[Cell], listener: _Listener) -> Tensor:
         read_before, self._attempts = counts.bytes_to_host, self._attempts - 1
         listeners.append(listener)
         try:
-            result = function(tensors[0])
+            result = function()
             record.flush()
         finally:
             listeners.remove(listener)
         earlier = self._latest
-        self._latest = listener.capture(tensors, result) if counts.bytes_to_host == read_before else None
+        self._latest = listener.capture(cells, result) if counts.bytes_to_host == read_before else None
         if earlier is not None and self._latest is not None and self._latest.is_like(earlier):
             self._replay = _Replay(self._latest)
         return result

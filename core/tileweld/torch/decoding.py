@@ -18,6 +18,7 @@ from transformers.cache_utils import LinearAttentionLayer, StaticLayer, StaticSl
 from tileweld.torch import copies
 from tileweld.torch.capturing import Replayer
 from tileweld.torch.settings import lock
+from tileweld.torch.storage import cell_of
 
 #: A cache has room for so many tokens, or for a power of two above that.
 _LEAST_CAPACITY = 2048
@@ -87,7 +88,7 @@ def _until_full(
     token = choose(tokens, forward(tokens, torch.arange(length, device=model.device)[None]))
     yield token.cpu()
     position = torch.tensor([[length - 1]], device=model.device)
-    state = [position, *_tensors_in([vars(layer) for layer in cache.layers])]
+    state = [*map(cell_of, _tensors_in([position, *map(vars, cache.layers)]))]
     unread: list[Callable[[], Tensor]] = []
     with model._optimize_model_for_decode():
         for _ in range(length + 1, min(capacity, most or capacity)):

@@ -24,6 +24,7 @@ from accelerate import init_empty_weights
 from torch.nn import Parameter
 from transformers import modeling_gguf_pytorch_utils as by_processors
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.initialization import no_init_weights
 from transformers.integrations.gguf import utils as by_converters
 
 from tileweld.block_formats import GGUF_FORMATS, aligned
@@ -159,7 +160,7 @@ def _empty_model(path: Path, metadata: gguf_settings.Metadata, dtype: torch.dtyp
             config = transformers.AutoConfig.from_pretrained(path.parent, gguf_file=path.name)
         gguf_settings.complete(config, metadata)
         kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-        with init_empty_weights(include_buffers=False):
+        with init_empty_weights(include_buffers=False), no_init_weights():
             model = kind.from_config(config, dtype=dtype)
     model.tie_weights()
     model.generation_config.update(**metadata.generation())

@@ -18,8 +18,8 @@ from tileweld.torch.settings import counts, settings
 
 #: The bytes of each array that is alive. An entry's own callback removes it, with no Python code to swallow Ctrl-C.
 held: dict[ref[DeviceArray], int] = {}
-#: Each is told of every run: its variants, call, donated inputs and results.
-listeners: list[Callable[[Variants, Call, frozenset[str], dict[str, DeviceArray]], None]] = []
+#: Each is told of every run: its variants, call and donated inputs, what ran it, and its results.
+listeners: list[Callable[..., None]] = []
 
 
 def hold(array: DeviceArray) -> DeviceArray:
@@ -75,5 +75,5 @@ def run_variants(
     for array in results.values():
         hold(array)
     for listener in listeners:
-        listener(variants, call, donated, results)
+        listener(variants, call, donated, found, results)
     return results
