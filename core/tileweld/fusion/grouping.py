@@ -113,6 +113,13 @@ def _streams(root: Tensor | None) -> Tensor | None:
     return rows if rows is not None and is_fixed(rows.size) and rows.size <= _FEW_ROWS * rows.shape[-1] else None
 
 
+def _is_one_matrix(weights: Tensor) -> bool:
+    """Stored or packed, and not joined from shards."""
+    while isinstance(weights.op, Permute | Reshape):
+        weights = weights.inputs[0]
+    return isinstance(weights.op, Packed) or is_stored_matrix(weights)
+
+
 def _stages_its_rows(root: Tensor, operand: Tensor) -> bool:
     """Whether short rows each meet a packed expert. A workgroup computes its row once, for all its columns."""
     if root.op != Matmul() or operand is not root.inputs[0] or not chooses_experts(weights := root.inputs[1]):
@@ -370,7 +377,7 @@ class _Grouper:
                 continue
             other = self.home[latest[rows]] if rows in latest else each
             if _streams(root) is None:
-                if not has_matrix_units(self.capabilities) or not is_stored_matrix(root.inputs[1]):
+                if not has_matrix_units(self.capabilities) or not _is_one_matrix(root.inputs[1]):
                     continue
                 other = each if sum(isinstance(x.op, Root) for x in other.members) >= _MAX_PRODUCTS else other
             if other is not each and _are_independent(other, each) and not self.excess(other, each):

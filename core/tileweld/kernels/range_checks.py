@@ -15,6 +15,8 @@ from tileweld.blueprint.index import Index
 from tileweld.blueprint.writer import Writer
 from tileweld.dtypes import FLOAT16
 from tileweld.fusion.body import Body, BodyStep, Overflow, Parameter, Underflow
+from tileweld.fusion.reach import VIEWS
+from tileweld.graph.primitives import Packed
 from tileweld.graph.sizes import MAX_LENGTH, at_most, bounds, is_fixed, typical
 from tileweld.kernels.schedule import dividing_power
 
@@ -27,6 +29,12 @@ _BIAS = 1 << 23
 #: The elements of a line that are loaded at once. Even after a relu, so many are hardly ever all zeros, so the first
 #: run usually settles the check.
 _RUN = 16
+#: Packed weights take many instructions to decode, and few of them are zeros. So their first run is shorter.
+_PACKED_GLANCE = 4
+
+
+def _is_packed(step: BodyStep) -> bool:
+    return isinstance(step.op, Packed) or (isinstance(step.op, VIEWS) and _is_packed(step.inputs[0]))
 
 
 def with_underflow_marked(k: Writer, value: Expr) -> Expr:
@@ -87,11 +95,14 @@ class RangeChecker:
         with self._dealt(count) as number, k.when(k.inside(number, count)):
             line = k.assume(number, count)
             first = line // stride * (length * stride) + line % stride
-            peak = k.variable(self._peak_of_run(step, first, Index(), length, stride), "line_peak")
+            glance = _PACKED_GLANCE if _is_packed(step) else _RUN
+            peak = k.variable(self._peak_of_run(step, first, Index(), glance, length, stride), "line_peak")
             with k.when(peak.get() < least):
-                if not at_most(length, _RUN):
-                    with k.loop(-(-length // _RUN) - 1) as run, k.when(peak.get() < least):
-                        peak.set(k.maximum(peak.get(), self._peak_of_run(step, first, run + 1, length, stride)))
+                if not at_most(length, glance):
+                    done = glance // _RUN
+                    with k.loop(-(-length // _RUN) - done) as run, k.when(peak.get() < least):
+                        later = self._peak_of_run(step, first, run + done, _RUN, length, stride)
+                        peak.set(k.maximum(peak.get(), later))
                 size = peak.get()
                 with k.when((size > 0) & (size < least)):
                     self._set(word, k.minimum(125 - (size >> 23), 31))
@@ -110,12 +121,12 @@ class RangeChecker:
         with k.loop_until(apply("div", k.size(count) + stride - 1, stride), most, usual) as turn:
             yield k.index(turn * stride + own, 0, MAX_LENGTH + count)
 
-    def _peak_of_run(self, step: BodyStep, first: Index, run: Index, length: int, stride: int) -> Expr:
-        """The bits of the largest size in one run of a line. A mark counts as the most that it may stand for."""
+    def _peak_of_run(self, step: BodyStep, first: Index, run: Index, count: int, length: int, stride: int) -> Expr:
+        """The bits of the largest size in a line's run of `count`. A mark counts as the most that it stands for."""
         k, lanes = self.k, dividing_power(step.shape[-1], 4) if stride == 1 and step.shape else 1
         sizes = []
-        for at in range(min(_RUN, bounds(length)[1]) // lanes):
-            number = k.clamp(run * (_RUN // lanes) + at, length // lanes)
+        for at in range(min(count, bounds(length)[1]) // lanes):
+            number = k.clamp(run * (count // lanes) + at, length // lanes)
             position = first + number * (lanes * stride) + Index.lane(lanes)
             bits = self.values(step, position, lanes).bitcast("u32")
             if self._is_stored(step):

@@ -43,7 +43,7 @@ def _has_halves(problem: GemmProblem) -> bool:
 def shared_vectors(schedule: Schedule, cell: int) -> int:
     """The room for the operands, which then serves to add up the slices."""
     rows, columns, step = schedule.tile
-    operands = (rows + columns + 2 * _PADDING) // 4 * (step // cell) * schedule.stages
+    operands = (rows + columns + 2 * _PADDING) // 4 * (step // cell)
     return max(operands, (schedule.slices > 1) * schedule.slices * rows * (columns // 4 + 1))
 
 
@@ -56,7 +56,7 @@ class _CellPanel:
         self.k, self.matrix, self.memory, self.base, self.first = matrix.tensors.k, matrix, memory, base, first
         self.lines, self.cells, self.cell = lines, schedule.tile[2] // cell, cell
         self.pitch = (lines + _PADDING) // 4
-        self.end = base + schedule.stages * self.cells * self.pitch
+        self.end = base + self.cells * self.pitch
 
     def start(self, step: Index) -> Callable[[Index], None]:
         k, lines, cells, side = self.k, self.lines, self.cells, self.matrix.side
@@ -80,9 +80,9 @@ class _CellPanel:
             finish = self.matrix.start_words(*at, 4) if self.cell > 1 else self.matrix.start_values(*at, 4, across)
             pending.append((cell, line, exists, finish))
 
-        def deposit(stage: Index) -> None:
+        def deposit(_: Index) -> None:
             for cell, line, exists, finish in pending:
-                value, row = finish(), (stage * cells + cell) * self.pitch + self.base
+                value, row = finish(), cell * self.pitch + self.base
                 with k.when(exists):
                     if across:
                         k.write(self.memory, row + line // 4, value)
@@ -126,18 +126,17 @@ def _write_tile(
 
     multiply_add = packed_dot(problem) if cell > 1 else k.fma
 
-    def multiply(stage: Index) -> None:
-        first = stage * lhs.cells + k_slice
+    def multiply(_: Index) -> None:
         with accumulator.block(problem.sums_in_blocks) as sums, k.loop(step // cell // slices, unroll=True) as at:
-            a = [lane for quad in row_quads for lane in lhs.read(first + at * slices, quad).split()]
-            b = [rhs.read(first + at * slices, quad) for quad in column_quads]
+            a = [lane for quad in row_quads for lane in lhs.read(at * slices + k_slice, quad).split()]
+            b = [rhs.read(at * slices + k_slice, quad) for quad in column_quads]
             sums.set(add_outer_product(sums.get(), a, b, multiply_add))
 
     fetches = lhs.start, rhs.start
     with k.when(is_wanted(tensors, problem, batch)):
         steps = ceil_div(problem.k, step)
 
-        run_through_registers(k, steps, schedule.stages, fetches, multiply, pinned=True, decodes=problem.decodes)
+        run_through_registers(k, steps, 1, fetches, multiply, pinned=True, decodes=problem.decodes)
 
     results, totals = Results(tensors, problem, batch, 4), accumulator.get()
     lines = [quad + at for quad in row_quads for at in range(4)]

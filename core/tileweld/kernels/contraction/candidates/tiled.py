@@ -16,6 +16,8 @@ from tileweld.kernels.schedule import CHUNK_BYTES, Schedule
 _TILE_SIDES = (16, 32, 64, 128)
 _LARGEST_BLOCK = (8, 8)
 _TILED_BLOCKS = ((4, 4), (8, 4), _LARGEST_BLOCK)
+#: For packed weights, in the largest tile.
+_TALL_BLOCK = (16, 8)
 _TILED_SLICES = (1, 2, 4, 8, 16)
 _MAX_SLICES_OF_LARGEST_BLOCK = 2
 _MIN_TILED_WORKGROUP, _MAX_TILED_WORKGROUP = 64, 256
@@ -28,11 +30,14 @@ _MAX_LOADED_CELLS = 32
 def in_tiles(problem: GemmProblem, capabilities: Capabilities) -> Iterator[Schedule]:
     cell = tiled.cell_depth(problem, capabilities)
     heights, widths = covering(_TILE_SIDES, problem.m), covering(_TILE_SIDES, problem.n)
-    for rows, columns, block, slices in itertools.product(heights, widths, _TILED_BLOCKS, _TILED_SLICES):
+    blocks = (*_TILED_BLOCKS, _TALL_BLOCK) if problem.decodes else _TILED_BLOCKS
+    for rows, columns, block, slices in itertools.product(heights, widths, blocks, _TILED_SLICES):
         workgroup = (rows // block[0]) * (columns // block[1]) * slices
         if not _MIN_TILED_WORKGROUP <= workgroup <= min(_MAX_TILED_WORKGROUP, capabilities.max_workgroup):
             continue
         if block == _LARGEST_BLOCK and slices > _MAX_SLICES_OF_LARGEST_BLOCK:
+            continue
+        if block == _TALL_BLOCK and (slices > 1 or min(rows, columns) < _TILE_SIDES[-1]):
             continue
         depths = [share * slices for share in _CELLS_PER_SLICE if share * slices >= _MIN_CELLS]
         for cells in covering(depths, problem.k // cell):
