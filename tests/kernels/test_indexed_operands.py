@@ -74,11 +74,11 @@ def test_a_product_that_has_another_use_is_not_skipped(switch):
 
 
 @pytest.mark.parametrize("switch", SWITCHES)
-@pytest.mark.parametrize("largest", [pytest.param(True, marks=full), False])
-def test_a_few_of_a_short_row_are_selected_in_order(largest, switch):
-    """There are ties, and a row of the greatest key of all, which also stands for those that are taken."""
+def test_the_greatest_few_of_a_short_row_are_selected_in_order(switch):
+    """There are ties, NaNs, and a row with hardly anything above the least float of all."""
     random, graph = np.random.default_rng(0), tw.Graph()
-    x = random.integers(-9, 9, (5, 61), np.int32)
-    x[1], x[2], x[1, 40] = 2**31 - 1, -(2**31), 7
-    graph.output("y", tw.topk(graph.input("x", x.shape, x.dtype), 6, largest=largest)[1])
-    assert np.array_equal(run(graph, {"x": x}, switch)["y"], np.argsort(~x if largest else x, 1, "stable")[:, :6])
+    x = random.integers(-9, 9, (5, 61)).astype(np.float32)
+    x[1], x[1, 40], x[2, 7::20] = -np.inf, -3, np.nan
+    graph.output("y", tw.topk(graph.input("x", x.shape), 6)[1])
+    want = np.argsort(np.where(np.isnan(x), -np.inf, -x), 1, "stable")[:, :6]
+    assert np.array_equal(run(graph, {"x": x}, switch)["y"], want)

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from tileweld.dtypes import BOOL, INT32, INT64, extremes, is_float
 from tileweld.graph import primitives as p
 from tileweld.graph.sizes import bounds
-from tileweld.graph.tensor import Tensor, ancestors
+from tileweld.graph.tensor import Tensor
 
 #: The least and the greatest value.
 Interval = tuple[int, int]
@@ -27,7 +28,21 @@ def magnitude(interval: Interval) -> int:
 
 
 def interval_of(x: Tensor) -> Interval:
-    return intervals(ancestors([x]))[x]
+    """It looks no further back than the floats, which bound nothing."""
+    seen, stack = {x}, [x]
+    while stack:
+        fresh = {source for source in stack.pop().inputs if not is_float(source.dtype)} - seen
+        seen |= fresh
+        stack += fresh
+    return intervals(sorted(seen, key=lambda tensor: tensor.serial))[x]
+
+
+def lies_within(x: Tensor, least: Any, most: Any) -> bool:
+    """Whether it is proved of an integer tensor. Bounds that aren't whole numbers prove nothing."""
+    if x.dtype.kind != "i" or type(least) is not int or type(most) is not int:
+        return False
+    low, high = interval_of(x)
+    return least <= low and high <= most
 
 
 def intervals(order: Iterable[Tensor], narrow_inputs: bool = False) -> dict[Tensor, Interval]:
@@ -73,7 +88,7 @@ def _interval(x: Tensor, operands: Sequence[Interval]) -> Interval:
 
 def _combined(kind: str, each: Interval, count: Interval) -> Interval:
     if kind.startswith("arg"):
-        return 0, count[1]
+        return 0, max(count[1] - 1, 0)
     if kind == "sum":
         return _hull(0, each[0] * count[1], each[1] * count[1])
     if kind == "product":

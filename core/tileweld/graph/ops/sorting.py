@@ -60,8 +60,6 @@ def first_in_order(keys: Tensor, count: int) -> Tensor:
         return take(reshape(by_low, keys.size), by_high + firsts)
     if not is_fixed(length):
         return _of_any_length(keys, count)
-    if is_fixed(count) and count <= _FEW_KEPT < length <= _SHORT_ROW:
-        return _by_selection(keys, count)
     kept = count if is_fixed(count) else length
     is_short = is_fixed(rows) and rows * length**2 <= _FEW_PAIRS
     runs = 1 if is_short else 1 << (-(-length // _RUN) - 1).bit_length()
@@ -72,15 +70,15 @@ def first_in_order(keys: Tensor, count: int) -> Tensor:
 
 
 def _by_selection(keys: Tensor, count: int) -> Tensor:
-    """Takes the least key that is left, again and again. All those reductions of a row fuse into one kernel."""
-    length = keys.shape[1]
-    places, ranks = positions(length, 0, 1), constant(count, INT32)
+    """Takes the least key that is left, again and again. None may be `_LAST`, which marks those that are taken.
+
+    The order is gathered in a row as long as the keys', so that it all fuses into one kernel.
+    """
+    places, order = positions(keys.shape[1], 0, 1), constant(0, INT32)
     for rank in range(count):
-        is_left = equal(ranks, count)
-        least = reductions.min(where(is_left, keys, _LAST), 1, keepdims=True)
-        place = reductions.min(where(is_left & equal(keys, least), places, length), 1, keepdims=True)
-        ranks = where(equal(places, place), rank, ranks)
-    return reductions.sum(where(equal(ranks[:, None], positions(count, 0, 2)), places, 0), 2)
+        place = reductions.argmin(keys, 1, keepdims=True)
+        keys, order = where(equal(places, place), _LAST, keys), where(equal(places, rank), place, order)
+    return order[:, :count]
 
 
 def _in_runs(keys: Tensor, runs: int, run: int, kept: int) -> tuple[Tensor, Tensor]:
@@ -122,7 +120,9 @@ def topk(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tenso
     lines = permute(x, [*others, axis])
     count = math.prod(lines.shape[:-1])
     keys = _keys(reshape(lines, (count, length)))
-    order = first_in_order(~keys if largest else keys, k)
+    is_brief = is_fixed(k, length) and 1 < k <= _FEW_KEPT < length <= _SHORT_ROW and not is_empty(x.shape)
+    choose = _by_selection if is_brief and largest and is_float(x.dtype) else first_in_order
+    order = choose(~keys if largest else keys, k)
     values = take(reshape(lines, x.size), order + positions(count, 0, 2) * length)
     back = np.argsort([*others, axis]).tolist()
     return permute(reshape(values, (*lines.shape[:-1], k)), back), permute(reshape(order, (*lines.shape[:-1], k)), back)

@@ -135,7 +135,6 @@ def _write_tile(
     fetches = lhs.start, rhs.start
     with k.when(is_wanted(tensors, problem, batch)):
         steps = ceil_div(problem.k, step)
-
         run_through_registers(k, steps, 1, fetches, multiply, pinned=True, decodes=problem.decodes)
 
     results, totals = Results(tensors, problem, batch, 4), accumulator.get()

@@ -7,6 +7,7 @@ from typing import Any
 from tileweld.dtypes import BOOL, INT32, is_float
 from tileweld.frontends.torch.steps import CONVERTERS, Step, converts
 from tileweld.graph import ops
+from tileweld.graph.intervals import lies_within
 from tileweld.graph.ops.call import apply
 from tileweld.graph.ops.checks import divisor
 from tileweld.graph.ops.elementwise import elementwise, wide
@@ -158,6 +159,8 @@ def _where(step: Step, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 @converts("clamp clamp.Tensor hardtanh")
 def _clamp(step: Step, x: Tensor, low: Any, high: Any) -> Tensor:
     y = step.wide(x)
+    if y.dtype == x.dtype and lies_within(y, low, high):  # As the experts that a router has chosen do.
+        return y
     for function, bound in ((ops.maximum, low), (ops.minimum, high)):
         if bound is not None:
             y = function(y, step.wide(step.typed(bound)))

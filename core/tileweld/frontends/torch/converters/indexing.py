@@ -8,6 +8,7 @@ from tileweld.errors import GraphError
 from tileweld.frontends.torch import overwriting
 from tileweld.frontends.torch.steps import Step, converts
 from tileweld.graph import ops
+from tileweld.graph.intervals import lies_within
 from tileweld.graph.ops.call import constant
 from tileweld.graph.ops.checks import required
 from tileweld.graph.ops.indexing import replaced
@@ -20,6 +21,8 @@ Indices = list[Tensor | None]
 
 def _checked(step: Step, indices: Tensor, extent: Any, wraps: bool = False) -> Tensor:
     """Only indexing with brackets counts a negative index from the end."""
+    if lies_within(indices, 0, extent - 1):
+        return ops.cast(indices, INT32)
     least = -extent if wraps else 0
     if not step.kind.startswith("_unsafe"):
         message = f"{step.label}: an index is out of range. Indices must be from {least} to {extent - 1}"
