@@ -132,11 +132,7 @@ def test_a_weight_beyond_float16_is_caught(caplog):
     graph.output(
         "y", graph.input("x", x.shape) @ tw.permute(tw.decode_blocks(graph.constant(blocks), "Q8_0", x.shape), (1, 0))
     )
-    device = tw.devices("vulkan-direct")[0]
-    if not device.capabilities.fragments:
-        pytest.skip("The device has no matrix units")
-    device = device.with_capabilities(switched(device.capabilities, "gpu"))
-    got = tw.compile(graph, device=device, precision="float16", cache=False).run({"x": x})["y"]
+    got = tw.compile(graph, device=on_matrix_units(), precision="float16", cache=False).run({"x": x})["y"]
     assert relative_error(got, x.astype(np.float64) @ gguf.dequantize(blocks, kind).T) < 1e-6
     assert "overflowed" in caplog.text
 
@@ -166,3 +162,42 @@ def test_an_outlier_whose_weights_are_zero_leaves_its_rounded_neighbours_alone()
             assert relative_error(program.run({"x": scaled})["y"], want) < 2e-3
         x[:, 5] = np.nan
         assert np.isnan(program.run({"x": x})["y"]).all()
+
+
+def on_matrix_units():
+    device = tw.devices("vulkan-direct")[0]
+    if not device.capabilities.fragments:
+        pytest.skip("The device has no matrix units")
+    return device.with_capabilities(switched(device.capabilities, "gpu"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("faint", "is_caught"), [(64, True), (32, False)])
+def test_a_line_of_packed_weights_is_too_faint_only_if_all_of_it_is(faint, is_caught, caplog):
+    random, graph = np.random.default_rng(0), tw.Graph()
+    weights, x = random.standard_normal((2, 32, 64), np.float32)
+    weights[21, :faint] *= 1e-5
+    weights[21, :4] = 0
+    blocks = gguf.quantize(weights, kind := gguf.GGMLQuantizationType.Q8_0)
+    feeds = {"x": x, "w": blocks.ravel().view(np.int32)}
+    matrix = tw.decode_blocks(graph.input("w", feeds["w"].shape, "int32"), "Q8_0", x.shape)
+    graph.output("y", graph.input("x", x.shape) @ tw.permute(matrix, (1, 0)))
+    got = tw.compile(graph, device=on_matrix_units(), precision="float16", cache=False).run(feeds)["y"]
+    want = x.astype(np.float64) @ gguf.dequantize(blocks, kind).T
+    assert relative_error(got[:, 21], want[:, 21]) < 1e-3
+    assert ("repeated" in caplog.text) == is_caught
+
+
+@pytest.mark.full
+def test_packed_products_of_the_same_many_rows_share_a_kernel():
+    random, graph = np.random.default_rng(0), tw.Graph()
+    x, wanted = random.standard_normal((37, 256), np.float32), {}
+    given = graph.input("x", x.shape)
+    for format, lines in (("Q4_K", 72), ("Q6_K", 20), ("Q8_0", 9)):
+        matrix, values = in_blocks(graph, random, lines, x.shape[1], format)
+        graph.output(format, given @ matrix)
+        wanted[format] = x @ values
+    program = tw.compile(graph, device=on_matrix_units(), precision="float16", cache=False)
+    assert len(program.kernels) == 1
+    for name, got in program.run({"x": x}).items():
+        assert relative_error(got, wanted[name]) < 1e-3
