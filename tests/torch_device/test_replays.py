@@ -133,6 +133,21 @@ def test_the_default_type():
     agrees(program)
 
 
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:dropout option")
+def test_a_layer_that_is_spelled_out_follows_autocast():
+    layer, x, state = (
+        nn.RNN(5, 4, dropout=0.5).to(DEVICE),
+        torch.randn(2, 1, 5).to(DEVICE),
+        torch.ones(1, 1, 4).to(DEVICE),
+    )
+    turns.take()
+    for dtype in (torch.float32, torch.float16, torch.bfloat16) * 3:
+        torch.tileweld.stats()  # With nothing in the record, no cut spoils an observation.
+        with torch.autocast(DEVICE, dtype if dtype.itemsize == 2 else None, enabled=dtype.itemsize == 2):
+            assert layer(x[:1], state)[0].dtype == dtype
+
+
 def test_a_layer_tracks_gradients_after_calls_that_did_not():
     def program(new):
         x, weights = new(), new(4, 5).requires_grad_()

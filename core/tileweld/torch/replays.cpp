@@ -14,8 +14,11 @@ using c10::DispatchKey;
 using c10::DispatchKeySet;
 using c10::IValue;
 
-// Its header would double the time of the build.
+// Their headers would double the time of the build.
 C10_IMPORT PyObject* THPStorage_Wrap(c10::Storage storage);
+namespace at::autocast {
+C10_IMPORT ScalarType get_autocast_dtype(DeviceType device_type);
+}
 
 namespace {
 
@@ -77,8 +80,11 @@ class Call {
   c10::SmallVector<py::object, 8> cells, layouts;
   py::list values;
 
-  Call(DispatchKeySet keys, bool is_layer)
-      : key{int64_t(keys.raw_repr()), int64_t(c10::get_default_dtype_as_scalartype())}, is_layer_(is_layer) {}
+  Call(DispatchKeySet keys, bool is_layer) : is_layer_(is_layer) {
+    bool casts = !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::AutocastPrivateUse1);
+    int64_t cast_type = casts ? int64_t(at::autocast::get_autocast_dtype(c10::kPrivateUse1)) : -1;
+    key.append({int64_t(keys.raw_repr()), int64_t(c10::get_default_dtype_as_scalartype()), cast_type});
+  }
 
   // False if one is left to Python.
   bool add(c10::ArrayRef<IValue> arguments) {
