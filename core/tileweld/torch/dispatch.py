@@ -56,7 +56,7 @@ composes = functools.partial(decomposes, table=COMPOSITIONS)
 spells = functools.partial(decomposes, table=SPELLINGS)
 
 
-def _describe(given: Iterable[Any], key: list[Any], values: list[Value]) -> None:
+def describe(given: Iterable[Any], key: list[Any], values: list[Value]) -> None:
     for x in given:
         if isinstance(x, Tensor):
             shape = x.shape
@@ -70,7 +70,7 @@ def _describe(given: Iterable[Any], key: list[Any], values: list[Value]) -> None
                 values.append(value)
         elif (kind := type(x)) is list or kind is tuple:
             key.append(len(x))
-            _describe(x, key, values)
+            describe(x, key, values)
         else:
             # Python takes 1, 1.0 and True for one key, and 0.0 and -0.0 too.
             key += kind, x.hex() if kind is float else repr(x) if kind is complex else kind is torch._C.Generator or x
@@ -85,9 +85,9 @@ def kernel_of(op: OpOverload) -> Callable[..., Any]:
         values: list[Value] = []
         turns.take()
         with lock:
-            _describe(args, key, values)
+            describe(args, key, values)
             if kwargs:
-                _describe(kwargs.values(), key, values)
+                describe(kwargs.values(), key, values)
             if (route := routes.get(whole := tuple(key))) is None:
                 if len(routes) > _MOST_ROUTES:
                     routes.clear()
@@ -171,7 +171,7 @@ def _likeness(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     if not all(x.is_floating_point() for x in tensors_in(given)):
         return None
     key = [op, *kwargs]
-    _describe([float if type(x) is float else x for x in given], key, [])
+    describe([float if type(x) is float else x for x in given], key, [])
     return tuple(key)
 
 
@@ -180,7 +180,7 @@ def _sizeless(op: OpOverload, args: Args, kwargs: Kwargs, resizing: Resizing) ->
     if not resizing.operands:
         return None
     key = [_default_dtype(), resizing.operands, op, *kwargs]
-    _describe(mapped(lambda x: Tensor if isinstance(x, Tensor) else x, [*args, *kwargs.values()]), key, [])
+    describe(mapped(lambda x: Tensor if isinstance(x, Tensor) else x, [*args, *kwargs.values()]), key, [])
     return tuple(key)
 
 

@@ -16,7 +16,7 @@ from tileweld.graph import ops
 from tileweld.graph import tensor as graph
 from tileweld.graph.ops.elementwise import wide
 from tileweld.torch import copies
-from tileweld.torch.dispatch import _describe, kernel_of
+from tileweld.torch.dispatch import describe, kernel_of
 from tileweld.torch.fallback import on_cpu, tensors_in
 from tileweld.torch.recipes import Recipe, Result, on_meta, recipe_of
 from tileweld.torch.record import record
@@ -127,7 +127,7 @@ def _update_each(op: OpOverload, lists: Sequence[Any], shared: _Shared, counts: 
     """A model has hundreds of parameters. So each update is recorded from here, with no tensors for results."""
     common: list[Any] = [op, len(lists)]
     common_values: list[Value] = []
-    _describe((*shared, *options), common, common_values)
+    describe((*shared, *options), common, common_values)
     if len(_recipes) > _MOST_KINDS:
         _recipes.clear()
     recipes, count = _recipes.setdefault(tuple(common), {}), len(lists)
@@ -136,7 +136,7 @@ def _update_each(op: OpOverload, lists: Sequence[Any], shared: _Shared, counts: 
     for row in zip(*lists, *counts, strict=True):
         key: list[Any] = []
         values: list[Value] = []
-        _describe(row, key, values)
+        describe(row, key, values)
         if (recipe := recipes.get(whole := tuple(key))) is None:
             args = row[:count], *shared, *row[count:], *options
             if (recipe := _recipe_in_place(op, args)) is None:

@@ -17,6 +17,7 @@ from tileweld.dtypes import INT32, INT64, carrier
 from tileweld.errors import GraphError, TileweldError
 from tileweld.frontends.torch.arrays import type_of
 from tileweld.frontends.torch.converters.elementwise import COMPARISONS
+from tileweld.frontends.torch.converters.shapes import permuted
 from tileweld.frontends.torch.reader import arguments_of, name_of
 from tileweld.frontends.torch.steps import Ref, Step
 from tileweld.graph import ops
@@ -86,7 +87,7 @@ class Operand(NamedTuple):
     def unpacked(self, value: Tensor) -> Tensor:
         if self.blocks:
             return ops.decode_blocks(value, *self.blocks)
-        return value if self.packing is None else views.permuted(value, views.inverse(self.packing))
+        return value if self.packing is None else permuted(value, views.inverse(self.packing))
 
     def read(self, values: Iterator[Tensor], sizes: Iterator[Any]) -> Tensor:
         if self.view is None:
@@ -128,7 +129,7 @@ class Form:
         made = replace(self.step, name=name, dtypes=dtypes).run(scope)
         made = made if isinstance(made, list) else [made]
         pairs = enumerate(zip(self.orders, is_used, strict=True))
-        return [views.permuted(made[at], order) if each else None for at, (order, each) in pairs if order is not None]
+        return [permuted(made[at], order) if each else None for at, (order, each) in pairs if order is not None]
 
 
 class Result(NamedTuple):

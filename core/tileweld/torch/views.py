@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from tileweld.frontends.torch import overwriting
-from tileweld.frontends.torch.converters.shapes import strided, unshaped
+from tileweld.frontends.torch.converters.shapes import permuted, strided, unshaped
 from tileweld.graph import ops
 from tileweld.graph.ops.call import apply
 from tileweld.graph.ops.shapes import positions, take
@@ -112,10 +112,6 @@ def _spans(pieces: Sequence[Piece], base: Shape, numbers: Iterator[Any]) -> list
 
 def reshaped(x: Tensor, shape: Sequence[Any]) -> Tensor:
     return ops.reshape(unshaped(x), shape)
-
-
-def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
-    return x if [*order] == [*range(x.ndim)] else ops.permute(x, order)
 
 
 def inverse(order: Sequence[int]) -> list[int]:

@@ -6,6 +6,7 @@ from typing import Any
 from tileweld.dtypes import BOOL, INDICES, INT32, extremes, is_float
 from tileweld.errors import GraphError
 from tileweld.frontends.torch import overwriting
+from tileweld.frontends.torch.converters.shapes import permuted
 from tileweld.frontends.torch.steps import Step, converts
 from tileweld.graph import ops
 from tileweld.graph.intervals import lies_within
@@ -66,7 +67,7 @@ def _merged(step: Step, x: Tensor, indices: Indices) -> tuple[Tensor, Tensor, li
     after = [axis for axis in range(x.ndim) if axis not in (*before, *used)]
     shape = (*x.shape[: len(before)], math.prod(x.shape[axis] for axis in used), *(x.shape[axis] for axis in after))
     order = [*before, *used, *after]
-    return ops.reshape(_permuted(x, order), shape), flat, order
+    return ops.reshape(permuted(x, order), shape), flat, order
 
 
 @converts("index.Tensor _unsafe_index.Tensor")
@@ -111,7 +112,7 @@ def _index_put(step: Step, x: Tensor, indices: Indices, values: Tensor, accumula
         y = ops.permute(ops.scatter_nd(old, ops.reshape(flat, (flat.size, 1)), new, "sum"), _inverse(front))
     else:
         y = _replaced(rows, ops.reshape(flat, flat.size), step.typed(values), at)
-    return _permuted(ops.reshape(y, [x.shape[axis] for axis in order]), _inverse(order))
+    return permuted(ops.reshape(y, [x.shape[axis] for axis in order]), _inverse(order))
 
 
 @converts("index_copy")
@@ -128,11 +129,6 @@ def _index_copy(step: Step, x: Tensor, dim: int, index: Tensor, source: Tensor) 
         return x
     flat = _checked(step, with_rank(index, 1), line.shape[dim])
     return ops.reshape(_replaced(line, flat, source, dim), x.shape)
-
-
-def _permuted(x: Tensor, order: list[int]) -> Tensor:
-    """An input that stays as it is can be written in place."""
-    return x if order == sorted(order) else ops.permute(x, order)
 
 
 def _to_front(axis: int, rank: int) -> list[int]:

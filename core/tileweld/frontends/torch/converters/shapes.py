@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -175,6 +176,11 @@ def _mirror(step: Step, x: Tensor, widths: Sizes) -> Tensor:
 def _strided(step: Step, x: Tensor, shape: Sizes, strides: Sizes, offset: Any) -> Tensor:
     """The reader has made sure that x is the whole of its storage, in order."""
     return strided(x, shape, strides, offset)
+
+
+def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
+    """An input that stays as it is can be written in place."""
+    return x if [*order] == [*range(x.ndim)] else ops.permute(x, order)
 
 
 def strided(x: Tensor, shape: Sizes, strides: Sizes, offset: Any) -> Tensor:
