@@ -98,6 +98,7 @@ class _Idle(Runtime):
 def main(target: Target, names: Sequence[str]) -> None:
     backend, known = Compiling(target), dict(workloads())
     device = tw.Device(backend, 0, backend.devices()[0])
+    device._session().probed["access"] = True  # Nothing runs here, and the kernels that rely on it are the larger.
     tell("device", name=device.name, driver=device.driver)
     for name in names:
         tell("workload", name=name)

@@ -78,6 +78,7 @@ def test_every_optional_capability_has_a_switch():
         "reassociates",
         "registers",
         "fast_workgroup_memory",
+        "hides_layout",
     } | {name for name in vars(rich) if name.startswith("max_")}
     assert all(vars(rich)[name] != vars(Capabilities())[name] for name in vars(rich).keys() - steering_and_limits)
     assert switched(rich, "minimal") == Capabilities()

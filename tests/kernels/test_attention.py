@@ -77,6 +77,21 @@ def test_schedules_agree(backend, switch, dtype, shape, kinds, stride):
     assert {each.kind for each in offered} == kinds or not device.capabilities.fragments
 
 
+@pytest.mark.parametrize("causal", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_peaks_that_jump_between_tiles_with_no_known_layout(causal):
+    device = tw.devices("vulkan-direct")[0]
+    device, feeds = (
+        device.with_capabilities(switched(device.capabilities, "gpu+no-layout")),
+        operands(2, 1, 41, 293, 16, 24, np.float16),
+    )
+    feeds["k"][0, 0, 101] = 6 * feeds["q"][0, 1, 7]
+    feeds["k"][0, 0, 170] = 3 * feeds["q"][0, 0, 30]
+    feeds["k"][1, 0, 200] = 4000 * np.sign(feeds["q"][1, 0, 3])
+    feeds["q"][0, 0, 9, 2] = np.nan
+    got = tw.compile(graph_of(lambda *x: tw.attention(*x, causal=causal), feeds), device=device).run(feeds)["y"]
+    np.testing.assert_allclose(got, attend(**feeds, causal=causal), 2e-3, 1e-3)
+
+
 def spelled(change, softmax=tw.softmax):
     return lambda q, k, v, *others: softmax(change(q @ tw.permute(k, (0, 1, 3, 2)), *others)) @ v
 

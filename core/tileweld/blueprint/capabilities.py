@@ -86,6 +86,8 @@ class Capabilities:
     fragment_scaling: bool = False
     #: Unless a backend knows this, the core finds it out with a kernel.
     fragment_layout: FragmentLayout | None = None
+    #: True keeps the core from looking for one.
+    hides_layout: bool = False
     #: `Copy`, `CopyCommit` and `CopyWait`.
     async_copy: bool = False
     #: `SquadProduct` and `SquadWait`: the bytes of workgroup memory that a kernel with them may use, or 0 for none.

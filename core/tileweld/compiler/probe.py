@@ -23,6 +23,7 @@ from tileweld.errors import DeviceError
 from tileweld.fusion import Plan
 from tileweld.graph.primitives import Attention, AttentionPass, Contraction
 from tileweld.graph.tensor import Array
+from tileweld.kernels.contraction.staging import shares
 from tileweld.plugin.backend import Launch
 from tileweld.runtime import Device
 from tileweld.runtime.feeds import as_bytes
@@ -44,13 +45,21 @@ def fitted(compiler: KernelCompiler, plan: Plan) -> Device:
         return device
     if not compiler.session.probed.get("warpgroups", True):
         capabilities = replace(capabilities, squad_memory=0)
-    if capabilities.fragment_access and not capabilities.fragment_layout and shape and shape.m == shape.n == shape.k:
-        layout = _once(compiler, str(shape), functools.partial(_fragment_layout, shape))
-        capabilities = replace(capabilities, fragment_layout=layout)
+    if capabilities.fragment_access and not capabilities.fragment_layout and shape:
+        capabilities = _with_layout(compiler, capabilities, shape)
     is_asked = any(element_type(x.inputs[0].dtype).matrix == "bf16" for x in roots)
     if is_asked and not _once(compiler, "bfloat16", functools.partial(_bfloat16_works, capabilities)):
         capabilities = replace(capabilities, fragments=tuple(x for x in capabilities.fragments if x.element != "bf16"))
     return device if capabilities == device.capabilities else device.with_capabilities(capabilities)
+
+
+def _with_layout(compiler: KernelCompiler, capabilities: Capabilities, shape: FragmentShape) -> Capabilities:
+    """Failing that, it keeps `fragment_access` only if that works."""
+    may_have_one = shape.m == shape.n == shape.k and not capabilities.hides_layout
+    if may_have_one and (layout := _once(compiler, str(shape), functools.partial(_fragment_layout, shape))):
+        return replace(capabilities, fragment_layout=layout)
+    works = capabilities.fragment_scaling and _once(compiler, "access", functools.partial(_access_works, shape))
+    return replace(capabilities, fragment_access=bool(works))
 
 
 def warpgroups_fail(compiler: KernelCompiler) -> bool:
@@ -123,6 +132,37 @@ def warpgroup_trial(size: int, element: MatrixElement = "f16") -> tuple[ir.Bluep
     return k.finish(), operands.astype(dtype), (once[:, :ROWS] @ np.hstack(b) + 1 + once).astype(np.float32)
 
 
+def _access_works(shape: FragmentShape, compiler: KernelCompiler) -> bool:
+    """Whether an accumulator that is made of another's elements has the same bits, even those of subnormals."""
+    lanes, pitch, size = compiler.device.capabilities.subgroup_size, shape.n // 4, shape.m * shape.n
+    k, total = Writer("probe_access", 1, lanes, lanes), ir.Fragment(shape, "accumulator")
+    words, powers, results = k.buffer("words", "read"), k.buffer("powers", "read"), k.buffer("results", "write")
+    memory, chunks = k.workgroup_memory("tile", _WORDS, size // 2), size // 4
+    for at, exists in shares(k, chunks):
+        with k.when(exists):
+            k.write(memory, at, k.read(words, _WORDS, at))
+    k.barrier()
+    k.emit(ir.FragmentLoad(loaded := k.new_value(total), memory, ir.Const(ir.I32, 0), pitch))
+    elements = (Expr(k, k.let("element", ir.F32, loaded, ir.Const(ir.I32, at))) for at in range(size // lanes))
+    flipped = k.let("fragment", total, *((x.bitcast("u32") ^ 1).bitcast("f32").operand for x in elements))
+    k.emit(ir.FragmentStore(memory, ir.Const(ir.I32, chunks), pitch, flipped))
+    k.barrier()
+    for at, exists in shares(k, chunks):
+        with k.when(exists):
+            k.write(results, at, k.read(memory, _WORDS, at + chunks))
+    with k.when(k.inside(k.local_id, 1)):
+        found = vector([apply("exp2", k.read(powers, ir.F32, Index(2 * at))) for at in range(len(_POWERS))])
+        k.write(results, Index(chunks), found.bitcast("u32"))
+
+    given = np.arange(size, dtype=np.uint32) << 2
+    got = _run(compiler, k.finish(), (given, np.array(_POWERS, np.float32)), (size + len(_POWERS),))
+    return np.array_equal(got[:size].view(np.uint32), given ^ 1) and _are_sound(got[size:])
+
+
+def _are_sound(powers: Array) -> bool:
+    return np.allclose(powers, [result for _, result in _POWERS], 1e-6, 1e-30, equal_nan=True)
+
+
 def _fragment_layout(shape: FragmentShape, compiler: KernelCompiler) -> FragmentLayout | None:
     side, capabilities = shape.m, compiler.device.capabilities
     matrices = np.stack([np.arange(side * side).reshape(side, side), np.eye(side)])
@@ -161,10 +201,8 @@ def _blueprint(shape: FragmentShape, capabilities: Capabilities) -> ir.Blueprint
 
 def _layout(places: Array, doubled: Array, powers: Array, side: int) -> FragmentLayout | None:
     """`places` has each element's row-major position, by its number and its lane."""
-    sound = np.allclose(powers, [result for _, result in _POWERS], 1e-6, 1e-30, equal_nan=True)
-    if not (
-        sound and np.array_equal(doubled, 2 * places) and np.array_equal(np.sort(places, None), range(side * side))
-    ):
+    is_whole = np.array_equal(np.sort(places, None), range(side * side))
+    if not (_are_sound(powers) and is_whole and np.array_equal(doubled, 2 * places)):
         return None
     spots = np.stack(np.divmod(places.astype(int), side), -1)
     bits = np.arange(places.shape[1].bit_length() - 1)

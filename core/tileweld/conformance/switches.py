@@ -9,11 +9,11 @@ from tileweld.errors import TileweldError
 
 def _without_layout(c: Capabilities) -> Capabilities:
     """As on RDNA 3 and Arc, where no probe finds one."""
-    return replace(c, fragment_access=False, fragment_layout=None, squad_memory=0)
+    return replace(c, fragment_layout=None, hides_layout=c.fragment_access, squad_memory=0)
 
 
 def _without_fragments(c: Capabilities) -> Capabilities:
-    return replace(_without_layout(c), fragments=(), fragment_scaling=False)
+    return replace(c, fragments=(), fragment_access=False, fragment_scaling=False, fragment_layout=None, squad_memory=0)
 
 
 def _without_subgroups(c: Capabilities) -> Capabilities:

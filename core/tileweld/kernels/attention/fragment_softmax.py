@@ -14,7 +14,7 @@ from tileweld.kernels.attention.problem import Tile
 from tileweld.kernels.attention.softmax import OnlineSoftmax
 
 #: A weight may reach 2 to this power before its row's peak is brought up to date.
-_LAG = 8
+LAG = 8
 #: From this size, the rounding of peak * factor would show in a weight.
 _LARGE = 1024
 
@@ -35,8 +35,8 @@ class FragmentSoftmax:
         #: How many consecutive elements lie side by side.
         self.run = 2 if adjacent and len(layout.elements) > 1 else 1
         # exp(scale * x) is exp2(factor * x).
-        self._factor = math.log2(math.e) * (tile.problem.scale or 1)
-        self._softmax = OnlineSoftmax.start(k, len(self.rows), factor=self._factor)
+        self.factor = math.log2(math.e) * (tile.problem.scale or 1)
+        self._softmax = OnlineSoftmax.start(k, len(self.rows), factor=self.factor)
         self._states = {down: self._softmax.row(number) for number, down in enumerate(self.rows)}
 
     def spot(self, number: int) -> tuple[int, Index]:
@@ -77,9 +77,9 @@ class FragmentSoftmax:
         """One step of the softmax, which also brings the earlier sums to the scale of the weights that it gives.
 
         It is slow to rescale the sums, and a float16 weight has room to spare. So a row keeps its old peak until some
-        score passes that by more than `_LAG`.
+        score passes that by more than `LAG`.
         """
-        k, softmax, factor = self.k, self._softmax, self._factor
+        k, softmax, factor = self.k, self._softmax, self.factor
         held = [k.variable(x, "score") for x in scores]
         olds = dict(zip(self.rows, softmax.peaks(), strict=True))
         news = {
@@ -89,7 +89,7 @@ class FragmentSoftmax:
         # A weight's exponent is score * factor + offset, which is one instruction.
         offsets = {down: k.variable(old * -factor, "offset") for down, old in olds.items()}
         # A large peak would lose too much in its product with the factor, so there it is subtracted first.
-        stale = ((k.abs(old) > _LARGE / factor) | (news[at] > old + _LAG / factor) for at, old in olds.items())
+        stale = ((k.abs(old) > _LARGE / factor) | (news[at] > old + LAG / factor) for at, old in olds.items())
         with k.when(functools.reduce(Expr.__or__, stale)):
             for down, row in self._states.items():
                 fade = row.weight(olds[down], news[down])
@@ -105,6 +105,14 @@ class FragmentSoftmax:
         for down, row in self._states.items():
             row.update_totals(weights=[self._in_row(weights, down)])
         return weights
+
+    def offsets(self) -> list[tuple[Expr, Expr]]:
+        """What each row's exponents add to score * `factor`, and whether its peak is small enough for that."""
+        return [(peak * -self.factor, self.k.abs(peak) <= _LARGE / self.factor) for peak in self._softmax.peaks()]
+
+    def add_to_totals(self, weights: Sequence[Sequence[Expr]]) -> None:
+        """For each row, weights that didn't come from `weights`."""
+        self._softmax.update_totals(weights=weights)
 
     def divisors(self) -> dict[int, Expr]:
         """What each row's sums are to be divided by, by its offset. Until now, each invocation had its own total."""

@@ -39,12 +39,10 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     staging, count = Staging(tile, shape, shared_chunks(problem, schedule.tile, shape)), len(layout.elements)
 
     def fragments_of(role: Literal["lhs", "accumulator"], elements: Sequence[Expr]) -> list[Expr]:
-        type_, operands = ir.Fragment(shape, role), [each.operand for each in elements]
-        return [Expr(k, k.let("fragment", type_, *operands[at : at + count])) for at in range(0, len(operands), count)]
+        return [staging.fragment(role, elements[at : at + count]) for at in range(0, len(elements), count)]
 
     def elements_of(totals: Sequence[Expr]) -> list[Expr]:
-        numbers = [ir.Const(ir.I32, at) for at in range(count)]
-        return [Expr(k, k.let("element", ir.F32, total.operand, at)) for total in totals for at in numbers]
+        return [x for total in totals for x in staging.elements(total)]
 
     subgroup, lane = k.local_id // k.subgroup_size, k.local_id % k.subgroup_size
     #: For each band of a fragment's height, its first row in the tile.

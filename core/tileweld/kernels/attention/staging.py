@@ -1,6 +1,6 @@
 """Brings queries, and tile after tile of keys and values, through workgroup memory into fragments."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Literal, NamedTuple
@@ -61,6 +61,14 @@ class Staging:
     def mma(self, a: Expr, b: Expr, total: Expr) -> Expr:
         return Expr(self.k, self.k.let("mma", total.operand.type, a.operand, b.operand, total.operand))
 
+    def elements(self, accumulator: Expr) -> list[Expr]:
+        """This invocation's share."""
+        k, count = self.k, self.shape.m * self.shape.n // self.k.subgroup_size
+        return [Expr(k, k.let("element", ir.F32, accumulator.operand, ir.Const(ir.I32, at))) for at in range(count)]
+
+    def fragment(self, role: Literal["lhs", "accumulator"], elements: Sequence[Expr]) -> Expr:
+        return Expr(self.k, self.k.let("fragment", ir.Fragment(self.shape, role), *(x.operand for x in elements)))
+
     def fill_queries(self, panel: Panel) -> None:
         k = self.k
         for piece, exists in shares(k, panel.lines * panel.chunks):
@@ -106,10 +114,10 @@ class Stream:
         for variable, words in zip(self._fetched, self._loaded(first), strict=True):
             variable.set(words)
 
-    def put(self, first: Index) -> None:
-        """Writes the tile that was fetched."""
+    def put(self, first: Index, line_of: Callable[[Index], Index] = lambda key: key) -> None:
+        """Writes the tile that was fetched, with each of its keys in the line that `line_of` gives."""
         k = self.k
         for variable, (line, chunk, exists) in zip(self._fetched, self._pieces, strict=True):
             valid = self.tile.is_live(first + line) & k.inside(chunk, ceil_div(self.x.shape[-1], PER_CHUNK))
             with k.when(exists):
-                k.write(self.memory, self.panel.at(line, chunk), k.select(valid, variable.get(), 0))
+                k.write(self.memory, self.panel.at(line_of(line), chunk), k.select(valid, variable.get(), 0))
