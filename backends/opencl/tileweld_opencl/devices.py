@@ -102,7 +102,8 @@ def describe(device: cl.Device) -> DeviceInfo:
         capabilities = _for_other_gpus(capabilities, device, dialect)
     driver = f"{device.platform.name.strip()} {device.driver_version.strip()}, {device.version.strip()}"
     if generation := dialect.ptx:
-        capabilities = replace(capabilities, subgroup_size=32, dot4=True)
+        # NVIDIA's compiler fits a kernel's registers to its workgroup.
+        capabilities = replace(capabilities, subgroup_size=32, dot4=True, max_workgroup=device.max_work_group_size)
         if generation >= (8, 0):
             shapes = (
                 FragmentShape("f16", 16, 16, 16),

@@ -88,7 +88,7 @@ def _guesses(rows: _Rows, body: Body, capabilities: Capabilities) -> Iterator[Sc
     if rows.along:
         share = max(_RESIDENT // 2, min(_RESIDENT, 3 * widest))
         team = min(max(filling, ceil_power(ceil_div(length, share)), 8), ceil_power(vectors))
-        yield make(widest, min(team, 256 if length <= 256 * _RESIDENT else 1024), 128)
+        yield make(widest, min(team, max(256, ceil_power(ceil_div(length, _RESIDENT)))), 128)
     else:
         team = min(max(filling, ceil_power(length // 1024)), ceil_power(ceil_div(vectors, 4)))
         team = min(team, most // min(4, ceil_power(teams), most))

@@ -7,6 +7,7 @@
 | `activations.py` | copies the operands of large products that matrix units couldn't take as they lie |
 | `scaling.py` | brings weights into float16's range |
 | `reductions.py` | splits long reductions |
+| `variances.py` | takes long variances in one sweep |
 | `recurrences.py` | lays out a recurrence's operands |
 | `results.py` | gives each result a buffer of its own |
 """
@@ -19,6 +20,7 @@ from tileweld.fusion.prepare.reductions import reduced
 from tileweld.fusion.prepare.results import returned_concatenations, through_result, with_joined_checks, with_results
 from tileweld.fusion.prepare.scaling import measure_constants
 from tileweld.fusion.prepare.tables import Tables
+from tileweld.fusion.prepare.variances import long_variances, mean_and_squares
 from tileweld.fusion.prepare.views import Materializer, Widenings
 from tileweld.graph.primitives import Concat, Contraction, Elementwise, Gather, Matmul, Pool, Recurrence, Reduce, Root
 from tileweld.graph.primitives.recurrence import InputProduct
@@ -67,9 +69,13 @@ def prepare(computation: Computation, capabilities: Capabilities, fuse: bool, ha
 
     shared = shared_bytes(order) if fuse else set()
     returned = returned_concatenations(order, computation.results) if fuse else {}
+    variances = long_variances(order, capabilities)
     new: dict[Tensor, Tensor] = {}
     for tensor in order:
-        if tensor in new:  # A result that was made along with its concatenation, below.
+        if tensor in new:  # It was made along with its concatenation or its mean, below.
+            continue
+        if variance := variances.get(tensor):
+            new[tensor], new[variance.squares] = mean_and_squares(views, variance, new[variance.x])
             continue
         made = rebuilt(tensor, [new[each] for each in tensor.inputs]) if tensor.inputs else tensor
         new[tensor] = views.materialized(made) if tensor in shared else made

@@ -11,12 +11,7 @@ from tileweld.graph.ops.shapes import pad, permute, reshape
 from tileweld.graph.primitives import Broadcast, Reduce
 from tileweld.graph.primitives.rules import require_type
 from tileweld.graph.sizes import is_empty, is_fixed
-from tileweld.graph.tensor import MAX_RANK, Tensor
-
-#: A variance over so many elements is taken in pieces, which all of the device can share.
-_LONG_ROW = 2**14
-#: The lengths of a piece. Whole vectors come first, and then long ones.
-_PIECES = sorted(range(128, 15, -1), key=lambda length: length % 8 > 0)
+from tileweld.graph.tensor import Tensor
 
 
 def _drop(reduced: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
@@ -120,29 +115,10 @@ def logsumexp(x: Tensor, axis: Axes | None = None, keepdims: bool = False) -> Te
 
 def mean_and_squares(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """The mean and the sum of squared differences from it, in float32, with the axes kept."""
-    count = math.prod(x.shape[axis] for axis in axes)
-    is_long = x.ndim - 1 in axes and is_fixed(count) and count >= _LONG_ROW and x.ndim < MAX_RANK
-    if is_long and (piece := next((n for n in _PIECES if not x.shape[-1] % n), None)):
-        centre, squares = _by_pieces(reshape(x, (*x.shape[:-1], x.shape[-1] // piece, piece)), axes)
-        return centre[..., 0], squares[..., 0]
     x = wide(x)
     centre = mean(x, axes, keepdims=True)
     centred = x - centre
     return centre, sum(centred * centred, axes, keepdims=True)
-
-
-def _by_pieces(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """One sweep takes each piece along the last axis, and Chan's formula merges those over `axes`.
-
-    A piece is summed relative to its first element, so little cancels in its variance, however far its mean is from 0.
-    """
-    length, origins = x.shape[-1], wide(x[..., :1])
-    shifted = wide(x) - origins
-    totals = sum(shifted, -1, keepdims=True)
-    means = origins + totals / length
-    within = sum(shifted * shifted, -1, keepdims=True) - totals * (totals / length)
-    centre = mean(means, axes, keepdims=True)
-    return centre, sum(within + (means - centre) * (means - centre) * length, axes, keepdims=True)
 
 
 def moments(x: Tensor, axis: Axes, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
