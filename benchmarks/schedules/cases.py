@@ -96,6 +96,8 @@ def _graph(name: str) -> tw.Graph:
         y = tw.matmul_integer(a, b) if "int" in dtype else a @ b
         if rest[-1] == "gelu":
             y = tw.gelu(y + weights(n))
+        elif rest[-1] == "gate":
+            y = tw.gelu(y + weights(n)) * (a @ (weights(k, n) * 2))
         elif rest[-1] == "qkv":
             for at in (1, 2):
                 g.output(f"y{at}", a @ (weights(k, n) * (at + 1)) + weights(n))

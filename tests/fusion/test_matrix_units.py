@@ -50,10 +50,15 @@ def normalized(x, centred):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "number"), [(np.float16, 0), pytest.param(np.float16, 17, marks=pytest.mark.full), (np.float32, 0)]
+    ("dtype", "number", "rows", "branches"),
+    [
+        (np.float16, 0, 37, [4]),
+        pytest.param(np.float16, 17, 37, [4], marks=pytest.mark.full),
+        (np.float32, 0, 261, [1, 3]),
+    ],
 )
-def test_products_of_the_same_rows_share_a_kernel(device, dtype, number):
-    x, *weights = drawn(1, 37, 40, dtype=dtype), *(drawn(40, n, dtype=dtype) for n in (48, 48, 21, 8))
+def test_products_of_the_same_rows_share_a_kernel(device, dtype, number, rows, branches):
+    x, *weights = drawn(1, rows, 40, dtype=dtype), *(drawn(40, n, dtype=dtype) for n in (48, 48, 21, 8))
     a, b, c, d = (wide(x)[0] @ each for each in wide(*weights))
 
     def build(x, g):
@@ -61,7 +66,7 @@ def test_products_of_the_same_rows_share_a_kernel(device, dtype, number):
         return tw.relu(a), b + 1, c, d
 
     groups = check(device, build, x, (np.maximum(a, 0), b + 1, c, d), number)
-    assert sorted(len(group.body.branches) for group in groups) == [1, 3]
+    assert sorted(len(group.body.branches) for group in groups) == branches
 
 
 def test_weights_that_float16_cannot_hold_keep_a_shared_kernel_wide(device):
@@ -107,6 +112,38 @@ def test_products_of_one_row_normalize_it_themselves(device, depth, centred, dty
 
     (group,) = check(device, build, x, (a * b, c), number)
     assert len(group.body.statistics) == 1 + centred
+
+
+def silu(x):
+    return x / (1 + np.exp(-x))
+
+
+@pytest.mark.parametrize("switch", ["native", "no-layout"])
+@pytest.mark.parametrize("number", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, 120, 7))])
+def test_a_gate_is_one_kernel(device, switch, number):
+    x, a, b = drawn(37, 40), drawn(40, 76), drawn(40, 76)
+    want = silu(np.matmul(*wide(x, a))) * np.matmul(*wide(x, b))
+    device = device.with_capabilities(switched(device.capabilities, switch))
+
+    def build(x, g):
+        gate = x @ g.constant(a)
+        return [gate * tw.sigmoid(gate) * (x @ g.constant(b))]
+
+    (group,) = check(device, build, x, [want], number)
+    assert kernels.default_schedule(group.body, device.capabilities).kind == "fragments"
+
+
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_the_halves_of_a_product_are_a_gate_unless_the_whole_is_needed(device, is_returned):
+    x, w, bias = drawn(2, 19, 24), drawn(24, 88), drawn(88)
+    whole = np.matmul(*wide(x, w)) + bias
+
+    def build(x, g):
+        y = tw.reshape(tw.reshape(x, (38, 24)) @ g.constant(w) + g.constant(bias), (2, 19, 88))
+        return [y[..., :44] * tw.tanh(y[..., 44:]), y][: 1 + is_returned]
+
+    wants = [whole[..., :44] * np.tanh(whole[..., 44:]), whole][: 1 + is_returned]
+    assert len(check(device, build, x, wants)) == 1 + is_returned
 
 
 def test_patches_of_an_image_are_read_as_whole_vectors(device, monkeypatch):

@@ -7,6 +7,7 @@ import tileweld as tw
 from support.gpus import LARGE
 from support.onnx_cases import relative_error
 from tileweld import fusion
+from tileweld.conformance.switches import switched
 
 
 def normalized(shape, axes, dtype="float32"):
@@ -27,5 +28,24 @@ def test_far_means_and_outliers_cost_no_accuracy(shape, axes):
 
 
 def test_no_intermediate_is_as_large_as_the_input():
-    plan = fusion.plan(normalized((2, 32, 4, 2**14), (2, 3), "float16").computation(), LARGE)
-    assert max(edge.size for group in plan.groups[:-1] for edge in group.writes) == 2**15
+    plan = fusion.plan(normalized((2, 32, 4, 2**16), (2, 3), "float16").computation(), LARGE)
+    assert max(edge.size for group in plan.groups[:-1] for edge in group.writes) == 2**17
+
+
+@pytest.mark.parametrize("channels", [(24, 16), pytest.param((40, 56), marks=pytest.mark.full)])
+def test_a_gpu_keeps_a_group_in_one_kernel_which_also_copies_a_concatenation(channels):
+    random, graph, total = np.random.default_rng(1), tw.Graph(), sum(channels)
+    feeds = {str(n): (random.normal(size=(2, 33, 31, n)) + 3).astype(np.float32) for n in channels}
+    scale, filters = random.normal(size=(4, total // 4)), random.normal(size=(8, 1, 1, total))
+    x = tw.concat([graph.input(name, x.shape, x.dtype) for name, x in feeds.items()], 3)
+    graph.output(
+        "y", tw.layer_norm(tw.reshape(x, (2, -1, 4, total // 4)), graph.constant(scale, "float32"), axis=(1, 3))
+    )
+    graph.output("z", tw.conv2d(x, graph.constant(filters, "float32")))
+    device = tw.devices("vulkan-direct")[0]
+    device = device.with_capabilities(switched(device.capabilities, "gpu"))
+    assert len(fusion.plan(graph.computation(), LARGE).groups) == 2
+    got, exact = tw.compile(graph, device=device).run(feeds), np.concatenate([*feeds.values()], 3, dtype=np.float64)
+    groups = exact.reshape(2, -1, 4, total // 4)
+    want = (groups - groups.mean((1, 3), keepdims=True)) / np.sqrt(groups.var((1, 3), keepdims=True) + 1e-5) * scale
+    assert relative_error(got["y"], want) < 1e-6 and relative_error(got["z"], exact @ filters[:, 0, 0].T) < 1e-6

@@ -33,6 +33,35 @@ def seeds(quick, full):
     return [*range(quick), *(pytest.param(n, marks=pytest.mark.full) for n in range(quick, full))]
 
 
+@pytest.mark.parametrize("seed", seeds(1, 4))
+@pytest.mark.parametrize("constant", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_a_gate_shares_its_tiles(with_warpgroups, constant, seed):
+    rng, graph = np.random.default_rng(seed), tw.Graph()
+    x, w = (rng.integers(-2, 3, shape).astype(np.float16) for shape in ((331, 72), (72, 2 * 112)))
+    graph._resident = True
+    weights = graph.constant(w) if constant else graph.input("w", w.shape, w.dtype)
+    both = graph.input("x", x.shape, x.dtype) @ weights
+    graph.output("y", tw.relu(both[:, :112]) - 2 * both[:, 112:])
+    feeds = {"x": x} | ({} if constant else {"w": w})
+    device = with_warpgroups("opencl", 224 << 10, units=1)
+    if not device.capabilities.fragments:  # Only such devices get gates.
+        device = device.with_capabilities(replace(device.capabilities, fragments=(FragmentShape("f16", 16, 16, 16),)))
+    got, schedules = run(graph, device, feeds, seed, persistent=bool(seed % 2))
+    gate, up = np.split(x.astype(np.float64) @ w, 2, 1)
+    assert len(schedules) == 1 and np.array_equal(got, np.maximum(gate, 0) - 2 * up), schedules
+
+
+@pytest.mark.parametrize("seed", seeds(1, 6))
+def test_concatenated_rows_are_read_where_they_lie(with_warpgroups, seed):
+    rng, graph = np.random.default_rng(seed), tw.Graph()
+    a, b, w = (rng.integers(-2, 3, shape).astype(np.float16) for shape in ((2, 331, 64), (331, 192), (320, 40)))
+    heads = tw.reshape(tw.permute(graph.input("a", a.shape, a.dtype), (1, 0, 2)), (331, 128))
+    graph.output("y", tw.concat([heads, graph.input("b", b.shape, b.dtype)], 1) @ graph.constant(w))
+    device = with_warpgroups("opencl", 224 << 10, units=1)
+    got, schedules = run(graph, device, {"a": a, "b": b}, seed, persistent=not seed % 2)
+    assert len(schedules) == 1 and np.array_equal(got, np.hstack([*a, b]).astype(np.float64) @ w), schedules
+
+
 @pytest.mark.parametrize("seed", seeds(1, 5))
 @pytest.mark.parametrize(
     ("backend", "dtype", "sizes", "constant", "persistent"),

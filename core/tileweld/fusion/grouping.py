@@ -17,6 +17,7 @@ from operator import attrgetter
 from tileweld.blueprint.capabilities import Capabilities, has_matrix_units, most_sweeps
 from tileweld.dtypes import is_float
 from tileweld.fusion.deferral import CHEAP, cheaper_in_readers, cost
+from tileweld.fusion.gates import gate_kind
 from tileweld.fusion.reach import SOURCES, VIEWS, Reaches, chooses_experts, is_stored_matrix
 from tileweld.graph.primitives import (
     Append,
@@ -32,6 +33,7 @@ from tileweld.graph.primitives import (
     Reduce,
     Reshape,
     Root,
+    Slice,
 )
 from tileweld.graph.sizes import at_most, is_fixed, typical
 from tileweld.graph.tensor import Shape, Tensor, ancestors
@@ -47,8 +49,8 @@ _FEW_ROWS = 4
 _SHORT_ROW = 2**12
 #: The longest row whose norm a product computes.
 _FOLDED_ROW = 2**14
-#: Products of many rows in one kernel. Each has code of its own.
-_MAX_PRODUCTS = 3
+#: Products in one kernel, each with code of its own. More share one if their rows are at most `_SOME_ROWS`.
+_MAX_PRODUCTS, _MAX_SMALL_PRODUCTS, _SOME_ROWS = 3, 8, 256
 #: On a GPU, a kernel of up to so many positions takes less time than its launch does.
 _SMALL_KERNEL = 2**20
 
@@ -77,6 +79,10 @@ class Cluster:
         return self.root is not None
 
     @property
+    def roots(self) -> int:
+        return sum(isinstance(x.op, Root) for x in self.members)
+
+    @property
     def rows(self) -> tuple[Shape, Shape] | None:
         return _rows(self.root) if self.root is not None and isinstance(self.root.op, Reduce) else None
 
@@ -102,7 +108,7 @@ def _weighted(root: Tensor | None) -> Tensor | None:
     rows, weights = root.inputs
     if weights.size != math.prod(weights.shape[-2:]):
         return None
-    while isinstance(weights.op, Concat | Permute | Reshape):
+    while isinstance(weights.op, Concat | Permute | Reshape | Slice):
         weights = weights.inputs[0]
     return rows if isinstance(weights.op, Packed) or is_stored_matrix(weights) else None
 
@@ -129,6 +135,10 @@ def _stages_its_rows(root: Tensor, operand: Tensor) -> bool:
     return isinstance(weights.op, Packed) and at_most(operand.shape[-2], 1) and at_most(operand.shape[-1], _SHORT_ROW)
 
 
+def _behind_reshapes(x: Tensor) -> Tensor:
+    return _behind_reshapes(x.inputs[0]) if isinstance(x.op, Reshape) else x
+
+
 def _are_independent(a: Cluster, b: Cluster) -> bool:
     return not (a.after & b.bits or b.after & a.bits)
 
@@ -148,6 +158,7 @@ def cluster(results: Sequence[Tensor], capabilities: Capabilities, fuse: bool) -
     if fuse:
         grouper.merge_siblings()
     if fuse and capabilities.kind == "gpu":
+        grouper.merge_copies()
         grouper.merge_small()
     # With many results, as a forward pass has, what the early ones are made from would wait in buffers until the end.
     orders = grouper.in_order(), grouper.in_order(key=lambda each: each.after.bit_count())
@@ -244,10 +255,15 @@ class _Grouper:
         """Why two clusters can't be one kernel, if they can't."""
         if own.weight == 1 and own.root is None:
             return ""
-        if producer.rooted and own.rooted and (producer.sweep is None or producer.sweep != own.sweep):
+        share_sweep = producer.sweep is not None and producer.sweep == own.sweep
+        if producer.rooted and own.rooted and not share_sweep and not self.are_gate(producer, own):
             return "a kernel has one contraction, window or set of rows"
         per_row = own.rows and not producer.rooted and producer.size == tensor.size == math.prod(own.rows[1])
         return "" if producer.size == own.size or per_row else "the two have different sizes"
+
+    def are_gate(self, a: Cluster, b: Cluster) -> bool:
+        kind = gate_kind(a.root, self.capabilities)
+        return kind is not None and kind == gate_kind(b.root, self.capabilities) and a.roots == b.roots == 1
 
     def excess(self, a: Cluster, b: Cluster, weight: int | None = None) -> str:
         root = a.root if a.rooted else b.root
@@ -377,9 +393,10 @@ class _Grouper:
                 continue
             other = self.home[latest[rows]] if rows in latest else each
             if _streams(root) is None:
-                if not has_matrix_units(self.capabilities) or not _is_one_matrix(root.inputs[1]):
+                if not has_matrix_units(self.capabilities) or not _is_one_matrix(root.inputs[1]) or each.roots > 1:
                     continue
-                other = each if sum(isinstance(x.op, Root) for x in other.members) >= _MAX_PRODUCTS else other
+                most = _MAX_SMALL_PRODUCTS if at_most(rows.size, _SOME_ROWS * rows.shape[-1]) else _MAX_PRODUCTS
+                other = each if other.roots >= most else other
             if other is not each and _are_independent(other, each) and not self.excess(other, each):
                 self.merge(other, each)
             latest[rows] = root
@@ -396,6 +413,25 @@ class _Grouper:
                 if other is not each and _are_independent(other, each) and not self.excess(other, each):
                     each = self.merge(other, each)
                 latest[source] = next(iter(each.members))
+
+    def merge_copies(self) -> None:
+        """Leaves the copy of a view, such as a concatenation, to a norm that sweeps the same view."""
+        norms: dict[Tensor, Tensor] = {}
+        for each in self.in_order():
+            for member in sorted(each.members, key=attrgetter("serial")) if each.rows else ():
+                swept = (_behind_reshapes(x) for x in member.inputs if x.size == each.size)
+                norms |= {view: member for view in swept if isinstance(view.op, VIEWS) and view not in norms}
+        for each in self.in_order():
+            copy, *others = each.members
+            if (
+                others
+                or not isinstance(copy.op, Materialize)
+                or (view := _behind_reshapes(copy.inputs[0])) not in norms
+            ):
+                continue
+            norm = self.home[norms[view]]
+            if norm is not each and _are_independent(norm, each) and not self.excess(norm, each):
+                self.merge(norm, each)
 
     def merge_small(self) -> None:
         """Joins small independent groups of one kind, to save launches (horizontal fusion).

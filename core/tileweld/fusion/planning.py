@@ -10,6 +10,7 @@ from tileweld.errors import LimitError
 from tileweld.fusion.attention import fuse_attention
 from tileweld.fusion.body import Body, BodyStep, Literal, Parameter
 from tileweld.fusion.dataflow import Edge, Group, Plan
+from tileweld.fusion.gates import with_gates_apart
 from tileweld.fusion.grouping import Cluster, cluster
 from tileweld.fusion.legalize import legalize
 from tileweld.fusion.prepare import prepare
@@ -36,7 +37,8 @@ def plan(
         capabilities,
         replace(capabilities, max_buffers=capabilities.max_buffers - (lengths is not None)),
     )
-    computation = fuse_attention(computation, capabilities) if fuse else computation
+    if fuse:
+        computation = with_gates_apart(fuse_attention(computation, capabilities), capabilities)
     for tensor in ancestors(computation.results):
         if is_oversized(tensor.shape):
             with acting_as(tensor.origin):

@@ -38,6 +38,13 @@ def chooses_experts(x: Any) -> bool:
     return x.op == Gather(0) and len(x.inputs[0].shape) == 3
 
 
+def column_parts(x: Any) -> tuple[Any, ...]:
+    """What lies side by side in the rows of a tensor, or of a kernel's step, if it is such a concatenation."""
+    while isinstance(x.op, Reshape) and x.shape[-1:] == x.inputs[0].shape[-1:]:
+        x = x.inputs[0]
+    return x.inputs if x.op == Concat(len(x.shape) - 1) else ()
+
+
 def is_literal(tensor: Tensor) -> bool:
     if not isinstance(tensor.op, Constant):
         return False

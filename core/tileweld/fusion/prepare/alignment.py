@@ -6,10 +6,10 @@ waiting two thirds of the time.
 
 import math
 
-from tileweld.blueprint.capabilities import Capabilities, fragment_shape
-from tileweld.dtypes import FLOAT16, FLOAT32, is_float
-from tileweld.fusion.reach import is_stored_matrix
-from tileweld.graph.primitives import Contraction, Conv2d, Matmul
+from tileweld.blueprint.capabilities import Capabilities, fragment_shape, has_warpgroups_for
+from tileweld.dtypes import FLOAT16, FLOAT32, HALVES, is_float
+from tileweld.fusion.reach import VIEWS, column_parts, is_stored_matrix
+from tileweld.graph.primitives import Constant, Contraction, Conv2d, Iota, Matmul, Permute, Reshape
 from tileweld.graph.sizes import at_most, is_fixed, typical
 from tileweld.graph.tensor import Tensor
 
@@ -19,11 +19,15 @@ _MIN_REUSE = 256
 _MIN_PRODUCTS = 10**8
 #: The side of a tile that keeps matrix units busy, and the least depth that is worth writing a partial sum for.
 _TILE, _MIN_SPLIT = 128, 512
+#: Without warpgroups a step takes twice as long, so smaller savings pay, such as those of a tile this wide.
+_WIDE_TILE = 160
 #: For a convolution: the channels of one step, the least depth of a split, the least that splitting must take off the
 #: depth, and the most splits.
 _STEP, _MIN_CHANNEL_SPLIT, _MIN_SAVED, _MAX_CHANNEL_SPLITS = 64, 1024, 4096, 12
 #: Tiles for each compute unit, at most. Somewhat larger ones then fill the device once.
 _CROWDING = 1.25
+#: The most parts of a concatenation that a product reads in place. Each has code of its own.
+_MAX_PARTS = 4
 
 
 def depth_padding(
@@ -52,6 +56,25 @@ def joins_pixels(op: Contraction, x: Tensor, weights: Tensor, capabilities: Capa
     return abut and pays and channels < 8 and channels * taps % 8 == 0 and is_stored_matrix(weights)
 
 
+def reads_in_parts(op: Contraction, x: Tensor, weights: Tensor, capabilities: Capabilities) -> bool:
+    """Whether warpgroups will take each stretch of concatenated rows from where it lies, so that they need no copy."""
+    parts, has_warpgroups = column_parts(x), x.dtype in HALVES and has_warpgroups_for(x.dtype, capabilities)
+    if op != Matmul() or not has_warpgroups or not 1 < len(parts) <= _MAX_PARTS or not is_fixed(x.size, weights.size):
+        return False
+    is_large = weights.size == math.prod(weights.shape[-2:]) and x.size >= _TILE * x.shape[-1]
+    return is_large and is_stored_matrix(weights) and all(map(_lies_in_steps, parts))
+
+
+def _lies_in_steps(x: Tensor) -> bool:
+    """Whether each step of its rows is contiguous in memory."""
+    while x.shape[-1] % _STEP == 0:
+        keeps_rows = isinstance(x.op, Reshape) or (isinstance(x.op, Permute) and x.op.axes[-1] == x.ndim - 1)
+        if not keeps_rows:
+            return not isinstance(x.op, (*VIEWS, Constant, Iota))
+        x = x.inputs[0]
+    return False
+
+
 def split_k_count(op: Contraction, x: Tensor, weights: Tensor, capabilities: Capabilities, half: bool) -> int:
     """Split-K: how many workgroups share each sum, where tiles that suit matrix units would leave the device idle."""
     if not _on_matrix_units(x, capabilities, half) or not is_stored_matrix(weights):
@@ -68,7 +91,8 @@ def split_k_count(op: Contraction, x: Tensor, weights: Tensor, capabilities: Cap
         and rows >= _TILE // 8
         and depth >= 2 * columns
     ):
-        most = min(capabilities.compute_units // (-(-rows // _TILE) * -(-columns // _TILE)), depth // _MIN_SPLIT, 8)
+        width = _WIDE_TILE if columns % _WIDE_TILE == 0 and not capabilities.squad_memory else _TILE
+        most = min(capabilities.compute_units // (-(-rows // _TILE) * -(-columns // width)), depth // _MIN_SPLIT, 8)
         while 2 * splits <= most and depth % (2 * splits * _TILE) == 0:
             splits *= 2
     return splits
@@ -82,7 +106,8 @@ def _channel_splits(op: Conv2d, x: Tensor, weights: Tensor, capabilities: Capabi
     depth, tiles = op.terms(x.shape, weights.shape), -(-math.prod(pixels) // _TILE) * -(-outputs // _TILE)
     most = min(int(_CROWDING * capabilities.compute_units) // tiles, depth // _MIN_CHANNEL_SPLIT, _MAX_CHANNEL_SPLITS)
     splits = max((count for count in range(2, most + 1) if x.shape[3] % (count * _STEP) == 0), default=1)
-    return splits if depth - depth // splits >= _MIN_SAVED else 1
+    least = _MIN_SAVED if capabilities.squad_memory else _MIN_SAVED // 2
+    return splits if depth - depth // splits >= least else 1
 
 
 def _on_matrix_units(x: Tensor, capabilities: Capabilities, half: bool) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tileweld.blueprint.capabilities import has_warpgroups_for
 from tileweld.dtypes import BYTES, FLOAT16, FLOAT32
-from tileweld.fusion.prepare.alignment import depth_padding, joins_pixels, split_k_count
+from tileweld.fusion.prepare.alignment import depth_padding, joins_pixels, reads_in_parts, split_k_count
 from tileweld.fusion.prepare.scaling import with_scaled_weights
 from tileweld.fusion.prepare.tables import Tables
 from tileweld.fusion.prepare.views import Materializer
@@ -92,6 +92,9 @@ class Contractions:
             return product
         if self.fuse:
             x, weights = self._aligned(op, x, weights, result.size)
+        is_whole = self.fuse and not self.half and split_k_count(op, x, weights, self.capabilities, self.half) == 1
+        if is_whole and reads_in_parts(op, x, weights, self.capabilities):
+            return self.views.apply(op, [x, weights], origin)
         x, weights = self.views.operands(op, [x, weights])
         if op.is_dense and op.depth_axis == -2:
             weights = self._along_depth(x, self._decoded(x, weights))

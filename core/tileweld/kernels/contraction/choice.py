@@ -44,8 +44,8 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
 
     problems = [each.typical() for each in problems_of(body, capabilities)]
     gpu, few = capabilities.kind == "gpu", live.has_few_rows
-    # Whether each of the kernel's products can have workgroups to itself.
-    alone = len(problems) == 1 or (len(problems) == len(body.branches) and not few)
+    # Whether each of the kernel's branches can have workgroups to itself.
+    alone = len(problems) == 1 or not few
     if gpu and few and (problem.rhs.packing or not alone):
         yield from streaming(problem, capabilities)
 
@@ -66,10 +66,10 @@ def _staged(problem: GemmProblem, problems: Sequence[GemmProblem], capabilities:
     """The schedules that stage their operands in workgroup memory."""
     shape = fragment_shape(problem.element, capabilities)
     found = list(on_matrix_units(problem, capabilities, shape)) if shape else []
-    if not found:
+    if not found and all(each.joined == 1 for each in problems):
         found = list(in_tiles(problem, capabilities))
     has_warpgroups = has_warpgroups_for(problem.element, capabilities) and is_fixed(problem.inner)
-    if has_warpgroups and all(fragments.copies_asynchronously(each, capabilities) for each in problems):
+    if has_warpgroups and capabilities.async_copy and all(map(warpgroups.can_copy, problems)):
         found += for_warpgroups(problems, capabilities)
     return found
 

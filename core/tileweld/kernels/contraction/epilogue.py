@@ -23,7 +23,7 @@ class Epilogue:
             for band in range(count)
             for run in warpgroups.runs(results.tensors.k, width, is_spread)
         ]
-        self.length = self.runs[0][3].length
+        self.width, self.length = width, self.runs[0][3].length
         self.results = Results(results.tensors, results.problem, results.batch, min(results.lanes, self.length))
         self.ahead = _IN_FLIGHT // self.length // (1 if count * width // 2 <= _FEW_SUMS else 2)
 
@@ -33,7 +33,10 @@ class Epilogue:
             self.results.prefetch(row, column, self.length)
 
     def finish(self, bands: Sequence[Sequence[Expr]]) -> None:
+        """A band has the sums of each of a gate's products in turn."""
+        firsts = range(0, len(bands[0]), self.width // 2)
         for at, (row, column, band, run) in enumerate(self.runs):
             for later_row, later_column, *_ in self.runs[at + self.ahead :][:1]:
                 self.results.prefetch(later_row, later_column, self.length)
-            self.results.store([(row, column, run.of([bands[band][number] for number in run.totals]))])
+            sums = (run.of([bands[band][first + number] for number in run.totals]) for first in firsts)
+            self.results.store([(row, column, *sums)])

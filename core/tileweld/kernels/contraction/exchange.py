@@ -17,10 +17,12 @@ class Exchange:
     results: Results
     #: Vectors of four.
     memory: Shared
-    #: Slices, lines and columns, all powers of two.
+    #: Slices, lines and columns.
     shape: tuple[int, int, int]
     #: Vectors from one line to the next.
     pitch: int
+    #: The products of a gate lie side by side, each with its share of the columns.
+    products: int = 1
 
     def place(self, k_slice: Index | int, line: Index, column: Index) -> Index:
         return (line + k_slice * self.shape[1]) * self.pitch + column // 4
@@ -39,7 +41,8 @@ class Exchange:
     def filling(self, row_of: Callable[[Index], Index], first_column: Index) -> Iterator[None]:
         """The body of the `with` stores sums at their `place`. They are then finished as rows `row_of(line)`."""
         results, k, (_, lines, columns) = self.results, self.results.tensors.k, self.shape
-        across = columns // results.lanes
+        own = columns // self.products
+        across = own // results.lanes
         pieces, exists = zip(*shares(k, lines * across), strict=True)
         spots = [(piece // across, piece % across * results.lanes) for piece in pieces]
         for line, column in spots if results.lanes >= 4 else ():
@@ -47,6 +50,14 @@ class Exchange:
         k.barrier()
         yield
         k.barrier()
-        # Either every invocation has all its pieces, or some have none.
-        with k.when(exists[0]):
-            results.store([(row_of(line), first_column + column, self._sums(line, column)) for line, column in spots])
+
+        def sums(line: Index, column: Index) -> Iterator[list[Expr]]:
+            return (self._sums(line, column + first) for first in range(0, columns, own))
+
+        def finish(some: list[tuple[Index, Index]]) -> None:
+            results.store([(row_of(line), first_column + column, *sums(line, column)) for line, column in some])
+
+        whole = lines * across // k.workgroup
+        finish(spots[:whole])
+        with k.when(exists[-1]):
+            finish(spots[whole:])

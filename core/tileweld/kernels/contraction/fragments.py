@@ -4,7 +4,7 @@ Workgroup memory is one array of 16-byte chunks. It holds the operands, and afte
 opaque fragments to the epilogue, which takes them in rows so that its loads and stores are whole vectors.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from tileweld.blueprint import ir, warpgroups
@@ -19,7 +19,7 @@ from tileweld.graph.sizes import is_fixed
 from tileweld.kernels.contraction.epilogue import Epilogue
 from tileweld.kernels.contraction.exchange import Exchange
 from tileweld.kernels.contraction.matrices import Matrix, Results, is_wanted, tile_at, workgroup_counts
-from tileweld.kernels.contraction.problem import GemmProblem, Side, problems_of
+from tileweld.kernels.contraction.problem import GemmProblem, Side, branches_of
 from tileweld.kernels.contraction.staging import run_asynchronously, run_through_registers, shares
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
@@ -44,7 +44,7 @@ def finishes_in_registers(problem: GemmProblem, schedule: Schedule, capabilities
     layout, like = capabilities.fragment_layout, warpgroups.LAYOUT
     known = layout is not None and (layout.lanes, set(layout.elements)) == (like.lanes, set(like.elements))
     known &= problem.element in HALVES
-    return known and schedule.slices == 1 and schedule.block[1] % 32 == 0 and problem.n % 4 == 0
+    return known and schedule.slices == 1 and schedule.block[1] % (32 * problem.joined) == 0 and problem.n % 4 == 0
 
 
 def _panel_shape(side: Side, lines: int, step: int, stages: int) -> tuple[int, int, int]:
@@ -70,7 +70,8 @@ def bands_together(schedule: Schedule, shape: FragmentShape, chunks: int) -> int
 
 def shared_chunks(problem: GemmProblem, schedule: Schedule, shape: FragmentShape) -> int:
     rows, columns, step = schedule.tile
-    panels = (_panel_shape(side, n, step, schedule.stages) for side, n in ((problem.lhs, rows), (problem.rhs, columns)))
+    sides = [(problem.lhs, rows), *[(problem.rhs, columns // problem.joined)] * problem.joined]
+    panels = (_panel_shape(side, lines, step, schedule.stages) for side, lines in sides)
     return max(sum(count * pitch for count, _, pitch in panels), _band_chunks(schedule, shape))
 
 
@@ -161,34 +162,40 @@ def loops_within_steps(capabilities: Capabilities) -> bool:
 
 
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> ir.Blueprint:
-    problems = problems_of(body, capabilities)
-    shape, counts = fragment_shape(problems[0].element, capabilities), workgroup_counts(problems, schedule)
+    branches = branches_of(body, capabilities)
+    shape, counts = fragment_shape(branches[0][0].element, capabilities), workgroup_counts(branches, schedule)
     assert shape is not None
     k = Writer(name, sum(counts), schedule.workgroup, capabilities.subgroup_size)
-    memory = k.workgroup_memory("tile", _CHUNK, max(shared_chunks(each, schedule, shape) for each in problems))
-    for (tensors, group), problem in zip(Tensors(k, body).sections(body.branches, counts), problems, strict=True):
-        _write_tile(tensors, problem, group, memory, schedule, capabilities)
+    memory = k.workgroup_memory("tile", _CHUNK, max(shared_chunks(each[0], schedule, shape) for each in branches))
+    for (tensors, group), branch in zip(Tensors(k, body).sections(body.branches, counts), branches, strict=True):
+        _write_tile(tensors, branch, group, memory, schedule, capabilities)
     return k.finish()
 
 
 def _write_tile(
     tensors: Tensors,
-    problem: GemmProblem,
+    branch: Sequence[GemmProblem],
     number: Index,
     memory: ir.Shared,
     schedule: Schedule,
     capabilities: Capabilities,
 ) -> None:
-    k, shape = tensors.k, fragment_shape(problem.element, capabilities)
+    k, problem = tensors.k, branch[0]
+    shape = fragment_shape(problem.element, capabilities)
     assert shape is not None
     (rows, columns, step), (height, width), slices = schedule.tile, schedule.block, schedule.slices
-    batch, first_row, first_column = tile_at(problem, number, rows, columns)
+    #: What each of the branch's products has of the tile, and of a block.
+    own_columns, own_width = columns // len(branch), width // len(branch)
+    batch, first_row, first_column = tile_at(problem, number, rows, own_columns)
     lhs = _ChunkPanel(Matrix(tensors, problem.lhs, batch), memory, 0, first_row, rows, schedule)
     direct = finishes_in_registers(problem, schedule, capabilities)
     spread = direct and not is_transposed(problem.rhs)
-    rhs = _ChunkPanel(Matrix.of(tensors, problem.rhs, batch), memory, lhs.end, first_column, columns, schedule, spread)
+    panels = [lhs]
+    for matrix in (Matrix.of(tensors, each.rhs, batch) for each in branch):
+        panels.append(_ChunkPanel(matrix, memory, panels[-1].end, first_column, own_columns, schedule, spread))
 
     k_slice, y, x = unravel(k.local_id // k.subgroup_size, (slices, rows // height, columns // width))
+    lefts = [x * own_width + line for line in range(0, own_width, shape.n)]
     lhs_type, rhs_type, total_type = (ir.Fragment(shape, role) for role in ("lhs", "rhs", "accumulator"))
     accumulator = Accumulator(k, height // shape.m, width // shape.n, Expr(k, ir.Const(total_type, 0)))
 
@@ -198,7 +205,7 @@ def _write_tile(
     def added(totals: list[list[Expr]], stage: Index, at: Index | int) -> list[list[Expr]]:
         depth = k_slice * (step // slices) + at
         a = [lhs.fragment(lhs_type, stage, y * height + line, depth) for line in range(0, height, shape.m)]
-        b = [rhs.fragment(rhs_type, stage, x * width + line, depth) for line in range(0, width, shape.n)]
+        b = [rhs.fragment(rhs_type, stage, left, depth) for rhs in panels[1:] for left in lefts]
         return add_outer_product(totals, a, b, mma)
 
     def multiply(stage: Index) -> None:
@@ -217,9 +224,9 @@ def _write_tile(
     unroll = unroll and rows * problem.k <= _UNROLLED_GATHERS * schedule.workgroup
     with k.when(is_wanted(tensors, problem, batch)):
         if schedule.stages > 1 and copies_asynchronously(problem, capabilities):
-            run_asynchronously(k, steps, schedule.stages, (lhs.copy, rhs.copy), multiply)
+            run_asynchronously(k, steps, schedule.stages, [each.copy for each in panels], multiply)
         else:
-            fetches = lhs.start, rhs.start
+            fetches = [each.start for each in panels]
             run_through_registers(k, steps, schedule.stages, fetches, multiply, unroll=unroll, decodes=problem.decodes)
 
     if direct and (layout := capabilities.fragment_layout):
@@ -232,10 +239,10 @@ def _write_tile(
         epilogue = Epilogue(
             Results(tensors, problem, batch, schedule.lanes),
             top,
-            first_column + x * width,
+            first_column + x * own_width,
             shape.m,
             len(bands),
-            width,
+            own_width,
             spread,
         )
         epilogue.start()
@@ -244,7 +251,9 @@ def _write_tile(
     # A band of rows from each subgroup at a time, as many as there is room for.
     totals, together = accumulator.get(), bands_together(schedule, shape, memory.length)
     band, results = together * shape.m, Results(tensors, problem, batch, schedule.lanes)
-    exchange = Exchange(results, memory, (slices, rows // height * band, columns), _band_pitch(schedule))
+    exchange = Exchange(results, memory, (slices, rows // height * band, columns), _band_pitch(schedule), len(branch))
+
+    starts = [first + left for first in range(0, columns, own_columns) for left in lefts]
 
     def row_of(top: Index, line: Index) -> Index:
         return top + line // band * height + line % band
@@ -252,6 +261,6 @@ def _write_tile(
     for first in range(0, len(totals), together):
         with exchange.filling(partial(row_of, first_row + first * shape.m), first_column):
             for i, line in enumerate(totals[first : first + together]):
-                for j, total in enumerate(line):
-                    place = exchange.place(k_slice, y * band + i * shape.m, x * width + j * shape.n)
+                for column, total in zip(starts, line, strict=True):
+                    place = exchange.place(k_slice, y * band + i * shape.m, column)
                     k.emit(ir.FragmentStore(memory, k.value(place).operand, exchange.pitch, total.operand))

@@ -212,8 +212,10 @@ def tile_at(problem: GemmProblem, number: Index, rows: int, columns: int) -> tup
     return batch, row * rows, (which * band + column) * columns
 
 
-def workgroup_counts(problems: Sequence[GemmProblem], schedule: Schedule) -> list[int]:
+def workgroup_counts(branches: Sequence[Sequence[GemmProblem]], schedule: Schedule) -> list[int]:
+    """The products of a branch divide a tile's columns among them."""
+    rows, columns, _ = schedule.tile
     if not schedule.groups:
-        return [tile_count(problem, *schedule.tile[:2]) for problem in problems]
-    tiles = [tile_count(problem.typical(), *schedule.tile[:2]) for problem in problems]
+        return [tile_count(branch[0], rows, columns // len(branch)) for branch in branches]
+    tiles = [tile_count(branch[0].typical(), rows, columns // len(branch)) for branch in branches]
     return [max(1, count * schedule.groups // sum(tiles)) for count in tiles]

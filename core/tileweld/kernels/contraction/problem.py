@@ -14,7 +14,7 @@ from tileweld.blueprint.capabilities import Capabilities
 from tileweld.blueprint.index import Index, ravel, unravel
 from tileweld.dtypes import FLOAT16, FLOAT32
 from tileweld.fusion.body import Body, BodyStep, Parameter
-from tileweld.fusion.reach import chooses_experts
+from tileweld.fusion.reach import chooses_experts, column_parts
 from tileweld.graph.primitives import Conv2d, Elementwise, Matmul, Packed, SplitKMatmul
 from tileweld.graph.sizes import is_fixed, typical
 from tileweld.graph.tensor import Shape
@@ -128,7 +128,20 @@ class Side:
         return lanes > 1 and any(at.vector_number(lanes) is not None for at in self._positions(contiguous_axis, lanes))
 
     @cached_property
+    def parts(self) -> list[Side]:
+        """For rows that are concatenated, a matrix for each stretch of the depth. Otherwise only itself."""
+        problem = self.problem
+        is_plain = self.is_lhs and problem.op == Matmul() and not problem.batch_shape
+        parts = [Side(problem, step, is_lhs=True) for step in column_parts(self.step)] if is_plain else []
+        for part in parts:
+            part.depth = part.step.shape[-1]
+            part.depth_run = dividing_power(part.depth, 16)
+        return parts or [self]
+
+    @cached_property
     def contiguous_axis(self) -> ContiguousAxis:
+        if self.parts != [self] and all(part.contiguous_axis == "depth" for part in self.parts):
+            return "depth" if all(part.depth_run >= self.depth_run for part in self.parts) else None
         if self._has_vectors("depth", min(2, self.depth_run)):
             return "depth"
         return "line" if self._has_vectors("line", min(2, self.line_run)) else None
@@ -194,6 +207,12 @@ class GemmProblem:
         self.m = root.size // (self.batch * self.n)
         self.lhs, self.rhs = Side(self, lhs, True), Side(self, rhs, False, weights_layout(body, root, capabilities))
 
+    @cached_property
+    def joined(self) -> int:
+        """The products of its branch."""
+        (members,) = (each for each in self.body.branches if self.root in each)
+        return sum(isinstance(step.op, Conv2d | Matmul) for step in members)
+
     @property
     def decodes(self) -> bool:
         return bool(self.lhs.packing or self.rhs.packing)
@@ -231,10 +250,15 @@ class GemmProblem:
         return Place(self.root.shape, (batch * self.m + row) * self.n + column)
 
 
+def branches_of(body: Body, capabilities: Capabilities) -> list[list[GemmProblem]]:
+    """Its products, apart where no value joins them. Two that are joined are a gate, and share their tiles."""
+    roots = ([step for step in members if isinstance(step.op, Conv2d | Matmul)] for members in body.branches)
+    return [[GemmProblem(body, capabilities, root) for root in each] for each in roots]
+
+
 def problems_of(body: Body, capabilities: Capabilities) -> list[GemmProblem]:
     """Each of a kernel's products. Where each has a branch to itself, they are in the branches' order."""
-    roots = (step for members in body.branches for step in members if isinstance(step.op, Conv2d | Matmul))
-    return [GemmProblem(body, capabilities, root) for root in roots]
+    return [problem for branch in branches_of(body, capabilities) for problem in branch]
 
 
 def sections_of(body: Body, capabilities: Capabilities) -> list[list[GemmProblem]]:

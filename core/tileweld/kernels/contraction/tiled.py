@@ -98,7 +98,7 @@ class _CellPanel:
 
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> Blueprint:
     problems = problems_of(body, capabilities)
-    cell, counts = cell_depth(problems[0], capabilities), workgroup_counts(problems, schedule)
+    cell, counts = cell_depth(problems[0], capabilities), workgroup_counts([[each] for each in problems], schedule)
     k = Writer(name, sum(counts), schedule.workgroup)
     cell_type = Type("u32" if cell > 1 else register_type(problems[0].root.dtype), 4)
     memory = k.workgroup_memory("tile", cell_type, shared_vectors(schedule, cell))

@@ -17,17 +17,25 @@ from tileweld.blueprint.warpgroups import LINE, ROWS, WARPGROUP
 from tileweld.blueprint.writer import Writer
 from tileweld.dtypes import element_type
 from tileweld.fusion.body import Body
-from tileweld.graph.sizes import at_most
+from tileweld.graph.sizes import at_most, is_fixed
 from tileweld.kernels.contraction.epilogue import Epilogue
 from tileweld.kernels.contraction.fragments import is_transposed
 from tileweld.kernels.contraction.matrices import Matrix, Results, tile_at, tile_count, workgroup_counts
-from tileweld.kernels.contraction.problem import GemmProblem, Side, problems_of
+from tileweld.kernels.contraction.problem import GemmProblem, Side, branches_of
 from tileweld.kernels.contraction.staging import shares
 from tileweld.kernels.evaluate import Tensors
-from tileweld.kernels.schedule import Schedule, ceil_div
+from tileweld.kernels.schedule import CHUNK_BYTES, Schedule, ceil_div
 
 #: A tile's batch, first row and first column.
 Origin = tuple[Index, Index, Index]
+
+
+def can_copy(problem: GemmProblem) -> bool:
+    """Whether its operands can go to workgroup memory as they lie. No step may straddle two parts of the left one."""
+    parts, step = problem.lhs.parts, CHUNK_BYTES * LINE // problem.element.itemsize
+    are_whole_steps = all(is_fixed(part.depth) and part.depth % step == 0 for part in parts) or len(parts) == 1
+    sides = (*parts, problem.rhs)
+    return are_whole_steps and all(s.is_copyable and (s.contiguous_axis == "depth" or is_transposed(s)) for s in sides)
 
 
 def shared_bytes(schedule: Schedule) -> int:
@@ -46,14 +54,23 @@ def steps_ahead(schedule: Schedule) -> int:
 
 
 class _Product:
-    """One of a kernel's products. `groups` workgroups share its tiles, and this one is number `group`."""
+    """A product, or a gate's two. `groups` workgroups share its tiles, and this one is number `group`."""
 
     def __init__(
-        self, tensors: Tensors, problem: GemmProblem, memory: ir.Shared, schedule: Schedule, group: Index, groups: int
+        self,
+        tensors: Tensors,
+        branch: Sequence[GemmProblem],
+        memory: ir.Shared,
+        schedule: Schedule,
+        group: Index,
+        groups: int,
     ) -> None:
-        self.k, self.tensors, self.problem, self.memory, self.schedule = tensors.k, tensors, problem, memory, schedule
+        self.k, self.tensors, self.memory, self.schedule = tensors.k, tensors, memory, schedule
+        self.problem = problem = branch[0]
         (self.rows, self.columns, self.step), (self.height, self.width) = schedule.tile, schedule.block
-        self.tiles, self.steps = tile_count(problem, self.rows, self.columns), ceil_div(problem.k, self.step)
+        #: The right operands, and the columns that each has in a tile.
+        self.rights, self.own_columns = [each.rhs for each in branch], self.columns // len(branch)
+        self.tiles, self.steps = tile_count(problem, self.rows, self.own_columns), ceil_div(problem.k, self.step)
         self.group, self.groups, self.transposed = group, groups, is_transposed(problem.rhs)
         down, across = unravel(self.k.local_id // WARPGROUP, (self.rows // self.height, self.columns // self.width))
         #: Where the warpgroup's block lies in the tile.
@@ -79,10 +96,26 @@ class _Product:
             with k.when(exists):
                 k.emit(ir.Copy(self.memory, target, at.sampler.buffer, source, valid.operand, once=True))
 
+    def _parts_of(self, step: Index) -> Iterator[tuple[Side, Index]]:
+        """Yields each part of the left operand with the step's number in it, in a branch for the steps that it has."""
+        k, parts = self.k, self.problem.lhs.parts
+        if len(parts) == 1:
+            yield parts[0], step
+            return
+        for part in parts:
+            count = part.depth // self.step
+            if step.low < count and step.high >= 0:
+                with k.when(k.inside(step, count)):
+                    yield part, k.assume(step, count)
+            step -= count
+
     def _copy(self, origin: Origin, step: Index, number: Index) -> None:
         (batch, row, column), base = origin, self._stage(number)
-        self._copy_side(self.problem.lhs, batch, row, self.rows, step, base)
-        self._copy_side(self.problem.rhs, batch, column, self.columns, step, base + self.rows * LINE)
+        for part, own_step in self._parts_of(step):
+            self._copy_side(part, batch, row, self.rows, own_step, base)
+        for at, side in enumerate(self.rights):
+            first_line = self.rows + at * self.own_columns
+            self._copy_side(side, batch, column, self.own_columns, step, base + first_line * LINE)
 
     def _multiply(self, bands: Sequence[tuple[ir.Variable, ...]], number: Index) -> None:
         k, element, base = self.k, element_type(self.problem.element).matrix, self._stage(number)
@@ -96,9 +129,8 @@ class _Product:
     def _origin(self, iteration: Index) -> tuple[Origin, Expr]:
         """The tile that the workgroup takes in an iteration, and whether there is one."""
         k, number = self.k, iteration * self.groups + self.group
-        return tile_at(self.problem, k.assume(number, self.tiles), self.rows, self.columns), k.inside(
-            number, self.tiles
-        )
+        origin = tile_at(self.problem, k.assume(number, self.tiles), self.rows, self.own_columns)
+        return origin, k.inside(number, self.tiles)
 
     def _sum(self, iteration: Index, ahead: int) -> None:
         k, steps, (here, _) = self.k, self.steps, self._origin(iteration)
@@ -123,7 +155,7 @@ class _Product:
                 self._copy(here, step + ahead, number)
         results = Results(self.tensors, self.problem, here[0], self.schedule.lanes)
         row, column = here[1] + self.top + warpgroups.first_row(k), here[2] + self.left
-        epilogue = Epilogue(results, row, column, ROWS, len(sums), self.width, not self.transposed)
+        epilogue = Epilogue(results, row, column, ROWS, len(sums), self.width // len(self.rights), not self.transposed)
         epilogue.start()
         with stepping(steps - ahead, ahead) as (step, number):
             if not at_most(self.tiles, self.groups):
@@ -146,11 +178,11 @@ class _Product:
 
 
 def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str) -> ir.Blueprint:
-    problems = problems_of(body, capabilities)
-    counts = workgroup_counts(problems, schedule)
+    branches = branches_of(body, capabilities)
+    counts = workgroup_counts(branches, schedule)
     k = Writer(name, sum(counts), schedule.workgroup, capabilities.subgroup_size)
     memory = k.workgroup_memory("tile", ir.Type("u32", 4), shared_bytes(schedule) // 16)
     sections = Tensors(k, body).sections(body.branches, counts)
-    for (tensors, group), problem, count in zip(sections, problems, counts, strict=True):
-        _Product(tensors, problem, memory, schedule, group, count).write()
+    for (tensors, group), branch, count in zip(sections, branches, counts, strict=True):
+        _Product(tensors, branch, memory, schedule, group, count).write()
     return k.finish()

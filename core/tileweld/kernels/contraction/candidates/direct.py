@@ -30,7 +30,7 @@ _MAX_BLOCK_SUMS = 32
 _NARROW_SIDE = 8
 #: With up to so many columns, a block takes them all.
 _FEW_COLUMNS = 4
-#: With so few columns, a block that is taller than this may make only so many loads of the left operand.
+#: With so few columns, a block that is taller than this has no slices, and at most so many loads of the left operand.
 _SHORT_BLOCK, _MAX_TALL_LOADS = 2, 4
 #: In bytes.
 _CACHE_LINE = 128
@@ -89,6 +89,6 @@ def in_registers(problem: GemmProblem, capabilities: Capabilities, narrow_only: 
             continue
         for slices in powers(1, slices_for(ceil_div(problem.k, step), capabilities)):
             # A product that only streams its left operand ends sooner in short invocations, when the cache is cold.
-            is_short = rows <= _SHORT_BLOCK or rows * problem.k <= _MAX_TALL_LOADS * step * slices
+            is_short = rows <= _SHORT_BLOCK or (slices == 1 and rows * problem.k <= _MAX_TALL_LOADS * step)
             if problem.n > _FEW_COLUMNS or (is_short and step * slices >= _whole_lines(problem, capabilities)):
                 yield in_blocks(problem, capabilities, (rows, columns, step), slices)

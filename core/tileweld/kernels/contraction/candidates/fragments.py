@@ -33,6 +33,7 @@ _FRAGMENT_TILES = {
     (64, 32): ((32, 32), (16, 32)),
     (64, 64): ((32, 32), (32, 64)),
     (64, 128): ((32, 64), (32, 32), (64, 64)),
+    (64, 160): ((32, 80),),
     (80, 64): ((80, 32),),
     (80, 128): ((80, 32),),
     (96, 64): ((48, 32),),
@@ -43,6 +44,7 @@ _FRAGMENT_TILES = {
     (128, 32): ((32, 32),),
     (128, 64): ((64, 32), (32, 32), (64, 64)),
     (128, 128): ((64, 64), (64, 32)),
+    (128, 160): ((32, 80),),
     (128, 256): ((64, 64),),
     (160, 64): ((80, 32),),
     (160, 128): ((80, 32),),
@@ -113,7 +115,7 @@ def _fragment_blocks(
             continue
         small = _SMALL_BLOCKS if capabilities.subgroup_size < _WARP and max(rows, columns) <= _SMALL_TILE else ()
         for height, width in dict.fromkeys(blocks + small):
-            is_whole = height % shape.m == 0 and width % shape.n == 0
+            is_whole = height % shape.m == 0 and width % (shape.n * problem.joined) == 0
             if is_whole and (height // shape.m) * (width // shape.n) <= _MAX_BLOCK_FRAGMENTS:
                 yield rows, columns, (height, width)
 

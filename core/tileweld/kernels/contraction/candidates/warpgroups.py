@@ -20,13 +20,15 @@ from tileweld.kernels.contraction.problem import GemmProblem
 from tileweld.kernels.schedule import CHUNK_BYTES, Schedule
 
 #: The rows of a warpgroup's block, and how many warpgroups lie down and across a tile.
-_ARRANGEMENTS = ((ROWS, 1, 1), (ROWS, 2, 1), (2 * ROWS, 2, 1), (ROWS, 1, 2))
+_ARRANGEMENTS = ((ROWS, 1, 1), (ROWS, 2, 1), (ROWS, 3, 1), (2 * ROWS, 2, 1), (ROWS, 1, 2))
 #: A block's width is a multiple of the first, or of a whole panel if the right operand is transposed.
 _WIDTH_UNIT, _PANEL_WIDTH = 32, 64
 #: The most columns of a `SquadProduct`, and the widths that are tried for warpgroups side by side.
 _MAX_WIDTH, _SIDE_BY_SIDE_WIDTHS = 256, (64, 128)
 #: Sums that an invocation may keep in registers.
 _MAX_SUMS = 192
+#: Three warpgroups take a square tile, whose count often fills the last wave where the others' don't.
+_TALL_TILE_WIDTH = 3 * ROWS
 _WARPGROUP_STAGES = (2, 3, 4, 6, 8)
 #: The adjacent columns that an invocation has, unless the right operand's lines are spread: see `warpgroups.runs`.
 _PAIR, _SHUFFLED_PAIRS = 2, 4
@@ -40,7 +42,8 @@ def for_warpgroups(problems: Sequence[GemmProblem], capabilities: Capabilities) 
     else:
         unit, run = _WIDTH_UNIT, MAX_STORE_LANES
     lanes = store_lanes(problem, run)
-    widths = covering(range(unit, _MAX_WIDTH + 1, unit), problem.n)
+    unit *= problem.joined
+    widths = covering(range(unit, _MAX_WIDTH + 1, unit), problem.n * problem.joined)
     for (height, down, across), width in itertools.product(_ARRANGEMENTS, widths):
         rows, columns = height * down, width * across
         workgroup = down * across * WARPGROUP
@@ -48,7 +51,9 @@ def for_warpgroups(problems: Sequence[GemmProblem], capabilities: Capabilities) 
             continue
         if height * width > _MAX_SUMS * WARPGROUP or workgroup > capabilities.max_workgroup:
             continue
-        if across > 1 and (width not in _SIDE_BY_SIDE_WIDTHS or width >= problem.n):
+        if down > 2 and width != _TALL_TILE_WIDTH:
+            continue
+        if across > 1 and (width not in _SIDE_BY_SIDE_WIDTHS or width >= problem.n or problem.joined > 1):
             continue
         tile = (rows, columns, step)
         tiles = sum(tile_count(each, rows, columns) for each in problems)
