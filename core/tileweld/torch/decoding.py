@@ -5,17 +5,14 @@ the device is still at this one.
 """
 
 import inspect
-import itertools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
-from transformers.cache_utils import LinearAttentionLayer, StaticLayer, StaticSlidingWindowLayer
 
-from tileweld.torch import copies
+from tileweld.torch import caches, copies
 from tileweld.torch.capturing import Replayer
 from tileweld.torch.settings import lock
 from tileweld.torch.storage import cell_of
@@ -31,13 +28,11 @@ def suits(model: Any) -> bool:
     wanted = {"past_key_values", "position_ids", "logits_to_keep"}
     if not wanted <= inspect.signature(model.forward).parameters.keys() or not model._supports_default_dynamic_cache():
         return False
-    if getattr(model.config, "alibi", False):  # It takes its biases from the length of a mask.
+    # ALiBi takes its biases from the length of a mask, and these rotary embeddings change with the sequence's.
+    rope = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
+    if getattr(model.config, "alibi", False) or "dynamic" in rope or "longrope" in rope:
         return False
-    try:
-        kinds = {type(layer) for layer in _new_cache(model, 1).layers}
-    except KeyError:  # A kind of layer has no static form.
-        return False
-    return kinds == {StaticLayer, LinearAttentionLayer} or (kinds == {StaticLayer} and model._can_compile_fullgraph)
+    return caches.serves(model.config) and (model._can_compile_fullgraph or model._is_stateful)
 
 
 def decode(
@@ -76,19 +71,20 @@ def _until_full(
     """Reads the sequence into a new cache, and gives the tokens that follow it, on the CPU."""
     length = sequence.shape[1]
     capacity = max(_LEAST_CAPACITY, 1 << (length + length // 4).bit_length())
-    cache, tokens = _new_cache(model, capacity), sequence.to(model.device)
+    cache, tokens = caches.Cache(model.config, capacity), sequence.to(model.device)
 
-    def forward(tokens: Tensor, positions: Tensor) -> Tensor:
-        given = {"past_key_values": cache, "position_ids": positions, "logits_to_keep": 1, "use_cache": True}
-        return model(input_ids=tokens, **given).logits[:, -1]
+    def forward(tokens: Tensor, past: Tensor | int, positions: Tensor) -> Tensor:
+        given = {"past_key_values": cache, "position_ids": positions[None], "logits_to_keep": 1, "use_cache": True}
+        with cache.after(past, positions):
+            return model(input_ids=tokens, **given).logits[:, -1]
 
     def step(token: Tensor) -> Tensor:
-        return forward(token, position.add_(1))
+        return forward(token, position.add_(1)[0], position)
 
-    token = choose(tokens, forward(tokens, torch.arange(length, device=model.device)[None]))
+    token = choose(tokens, forward(tokens, 0, torch.arange(length, device=model.device)))
     yield token.cpu()
-    position = torch.tensor([[length - 1]], device=model.device)
-    state = [*map(cell_of, _tensors_in([position, *map(vars, cache.layers)]))]
+    position = torch.tensor([length - 1], device=model.device)
+    state = [cell_of(position), *cache.state()]
     unread: list[Callable[[], Tensor]] = []
     with model._optimize_model_for_decode():
         for _ in range(length + 1, min(capacity, most or capacity)):
@@ -99,20 +95,6 @@ def _until_full(
             while len(unread) > replayer.replays:
                 yield unread.pop(0)()
     yield from (finish() for finish in unread)
-
-
-def _new_cache(model: Any, capacity: int) -> Any:
-    """A sliding layer counts its tokens in Python. A full one serves in its place, since the mask has the window."""
-    cache = transformers.StaticCache(model.config, capacity)
-    cache.layers = [StaticLayer(capacity) if type(x) is StaticSlidingWindowLayer else x for x in cache.layers]
-    return cache
-
-
-def _tensors_in(x: Any) -> Iterator[Tensor]:
-    if isinstance(x, Tensor):
-        yield x
-    elif isinstance(x, list | dict):
-        yield from itertools.chain.from_iterable(map(_tensors_in, x.values() if isinstance(x, dict) else x))
 
 
 def _start_reading(x: Tensor) -> Callable[[], Any]:
