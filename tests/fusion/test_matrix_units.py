@@ -135,14 +135,14 @@ def test_a_gate_is_one_kernel(device, switch, number):
 
 @pytest.mark.parametrize("is_returned", [False, True])
 def test_the_halves_of_a_product_are_a_gate_unless_the_whole_is_needed(device, is_returned):
-    x, w, bias = drawn(2, 19, 24), drawn(24, 88), drawn(88)
+    x, w, bias = drawn(2, 19, 24), drawn(24, 80), drawn(80)
     whole = np.matmul(*wide(x, w)) + bias
 
     def build(x, g):
-        y = tw.reshape(tw.reshape(x, (38, 24)) @ g.constant(w) + g.constant(bias), (2, 19, 88))
-        return [y[..., :44] * tw.tanh(y[..., 44:]), y][: 1 + is_returned]
+        y = tw.reshape(tw.reshape(x, (38, 24)) @ g.constant(w) + g.constant(bias), (2, 19, 80))
+        return [y[..., :40] * tw.tanh(y[..., 40:]), y][: 1 + is_returned]
 
-    wants = [whole[..., :44] * np.tanh(whole[..., 44:]), whole][: 1 + is_returned]
+    wants = [whole[..., :40] * np.tanh(whole[..., 40:]), whole][: 1 + is_returned]
     assert len(check(device, build, x, wants)) == 1 + is_returned
 
 

@@ -17,7 +17,7 @@ from tileweld.graph.sizes import is_fixed
 from tileweld.graph.tensor import Computation, Tensor, ancestors, derive
 
 #: The elements of the widest load.
-_ALIGNMENT = 16
+_ALIGNMENT = 8
 
 
 def gate_kind(product: Tensor | None, capabilities: Capabilities) -> Hashable:
@@ -89,7 +89,9 @@ def _chain(x: Tensor, users: Mapping[Tensor, Sequence[object]], capabilities: Ca
         if len(users[x]) != 1 or x.size != chain[0].size or x.shape[-1] != chain[0].shape[-1]:
             return []
         chain.append(x)
-    return chain[::-1]
+    # A deeper product may be split along its depth instead, and ragged operands would be padded once for each half.
+    depth, half = x.inputs[1].shape[-2], x.shape[-1] // 2
+    return chain[::-1] if depth <= half and depth % _ALIGNMENT == half % _ALIGNMENT == 0 else []
 
 
 def _meeting(order: Sequence[Tensor], wholes: Mapping[Tensor, object]) -> set[Tensor]:

@@ -106,7 +106,7 @@ def _channel_splits(op: Conv2d, x: Tensor, weights: Tensor, capabilities: Capabi
     depth, tiles = op.terms(x.shape, weights.shape), -(-math.prod(pixels) // _TILE) * -(-outputs // _TILE)
     most = min(int(_CROWDING * capabilities.compute_units) // tiles, depth // _MIN_CHANNEL_SPLIT, _MAX_CHANNEL_SPLITS)
     splits = max((count for count in range(2, most + 1) if x.shape[3] % (count * _STEP) == 0), default=1)
-    least = _MIN_SAVED if capabilities.squad_memory else _MIN_SAVED // 2
+    least = _MIN_SAVED if capabilities.squad_memory or math.prod(pixels) < _TILE else _MIN_SAVED // 2
     return splits if depth - depth // splits >= least else 1
 
 
