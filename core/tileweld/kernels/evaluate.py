@@ -221,14 +221,14 @@ class Point(Evaluator):
         )
         return self.evaluate(self.tensors.members)
 
-    def prefetch(self) -> None:
+    def prefetch(self, spares_registers: bool = True) -> None:
         """Starts the epilogue's vector loads, so that they are under way while something else happens."""
         members, types = self.tensors.members, self.tensors.body.read_types
         all_loads = [load for member in members for load in loads(member, self.place(member))]
         found = [(x.op.index, x.size, position) for x, position in all_loads if isinstance(x.op, Parameter)]
         # Biases and scales come from the cache. Several would wait in registers for so long that the sums spill.
         broadcast = {read for read, size, _ in found if size != members[-1].size}
-        skipped = broadcast if sum(types[read].itemsize for read in broadcast) > 4 else ()
+        skipped = broadcast if spares_registers and sum(types[read].itemsize for read in broadcast) > 4 else ()
         for read, _, position in found:
             if read not in skipped and (number := position.vector_number(self.lanes)) is not None:
                 self.tensors.reads[read].raw(number, self.lanes)

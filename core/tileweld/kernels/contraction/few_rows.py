@@ -48,7 +48,7 @@ def finish_slices(
     for first in range(0, count, slices):
         which = k.clamp(k_slice + first, count)
         point, inside = results.point(row + which // columns, column + which % columns)
-        point.prefetch()  # The epilogue's loads overlap the exchange.
+        point.prefetch(spares_registers=False)  # The epilogue's loads overlap the exchange.
         shares.append((first, point, exists & inside & k.inside(k_slice + first, count)))
     scalars = k.all_reduce("add", [each for block in sums for line in block for each in line], slices, stride)
 
