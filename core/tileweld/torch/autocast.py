@@ -53,10 +53,23 @@ def _call(op: OpOverload, choose: Callable[[Any], torch.dtype], *args: Any, **kw
         return op._op(*[_cast(x, dtype) for x in args], **{name: _cast(x, dtype) for name, x in kwargs.items()})
 
 
+def _operators(names: str) -> Iterator[OpOverload]:
+    for packet in (getattr(torch.ops.aten, name) for name in names.split()):
+        for op in (getattr(packet, overload) for overload in packet.overloads()):
+            if torch._C._dispatch_has_kernel(op.name()) and not op._schema.is_mutable:
+                yield op
+
+
 def kernels() -> Iterator[tuple[OpOverload, Callable[..., Any]]]:
     rules = {_LOWER: lambda _: torch.get_autocast_dtype(NAME), _FLOAT32: lambda _: torch.float32, _WIDEST: _widest}
     for names, choose in rules.items():
-        for packet in (getattr(torch.ops.aten, name) for name in names.split()):
-            for op in (getattr(packet, overload) for overload in packet.overloads()):
-                if torch._C._dispatch_has_kernel(op.name()) and not op._schema.is_mutable:
-                    yield op, functools.partial(_call, op, choose)
+        yield from ((op, functools.partial(_call, op, choose)) for op in _operators(names))
+
+
+def plain_rules() -> Iterator[tuple[OpOverload, bool]]:
+    """The operators that take neither a type nor a list of tensors, and whether each is cast to the lower type."""
+    for names in (_LOWER, _FLOAT32):
+        for op in _operators(names):
+            kinds = " ".join(str(formal.real_type) for formal in op._schema.arguments)
+            if "ScalarType" not in kinds and "List[Tensor]" not in kinds:
+                yield op, names is _LOWER

@@ -1,4 +1,4 @@
-"""Builds `replays.cpp` for this PyTorch, in the background and once, and loads it. The device works without it."""
+"""Builds `extension.cpp` for this PyTorch, in the background and once, and loads it. The device works without it."""
 
 import contextlib
 import hashlib
@@ -18,8 +18,8 @@ import torch
 
 log = logging.getLogger("tileweld")
 
-_MODULE = "_tileweld_replays"
-_SOURCE = Path(__file__).with_name("replays.cpp")
+_MODULE = "_tileweld_extension"
+_SOURCE, _HEADER = (Path(__file__).with_name(name) for name in ("extension.cpp", "replays.h"))
 _BUILDER = Path(__file__).with_name("extension_build.py")
 #: A build that began so long ago has failed, or was killed.
 _BUILD_SECONDS = 600
@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.5
 def _library() -> Path:
     """Beside the other extensions that PyTorch builds."""
     folder = os.environ.get("TORCH_EXTENSIONS_DIR") or platformdirs.user_cache_path("torch_extensions", False)
-    identity = _SOURCE.read_bytes(), torch.__version__, torch.__config__.show()
+    identity = _SOURCE.read_bytes(), _HEADER.read_bytes(), torch.__version__, torch.__config__.show()
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
     return Path(folder, "tileweld", name + sysconfig.get_config_var("EXT_SUFFIX")).absolute()
 

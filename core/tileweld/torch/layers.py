@@ -24,6 +24,7 @@ from tileweld.torch.storage import cell_of
 
 aten = torch.ops.aten
 KERNELS: dict[OpOverload, Callable[..., Any]] = {}
+WITH_GRADIENT: set[OpOverload] = set()
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _SPECIAL = "Python Functionalize Conjugate Negative ZeroTensor FuncTorchDynamicLayerBackMode Sparse SparseCsr"
 
@@ -58,6 +59,8 @@ def _whole(
             return op.decompose(*args, **kwargs)
 
         KERNELS[op] = kernel
+        if trains:
+            WITH_GRADIENT.add(op)
         return function
 
     return register

@@ -1,6 +1,7 @@
 """Compiles and runs graphs with the device's settings, and counts what that takes."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 from weakref import ref
@@ -23,7 +24,7 @@ listeners: list[Callable[..., None]] = []
 
 
 def hold(array: DeviceArray) -> DeviceArray:
-    held[ref(array, held.pop)] = array.size * array._stored.itemsize
+    held[ref(array, held.pop)] = math.prod(array.shape) * array._stored.itemsize
     return array
 
 

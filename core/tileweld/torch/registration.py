@@ -1,7 +1,6 @@
 """Gives PyTorch's dispatcher the device's kernels."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -153,9 +152,11 @@ def adopt_extension() -> None:
     if turns.is_private and (module := extension.load()):
         module.start(Observation, Cell, torch.nn.Parameter, turns, lock)
         for name in _replayed.union(filter(_takes_the_fallback, _aten_names())):
-            module.stand_before(name, KEY, False)
-        for op, key in itertools.product(layers.KERNELS, (KEY, f"Autograd{KEY}")):
-            module.stand_before(op.name(), key, True)
+            module.replay_operator(name)
+        for op in layers.KERNELS:
+            module.replay_layer(op.name(), op in layers.WITH_GRADIENT)
+        for op, lowers in autocast.plain_rules():
+            module.autocast(op.name(), lowers)
     if not extension.is_awaited:
         record.after_flush = None
 

@@ -1,7 +1,7 @@
 """Working out what a call records takes far longer than recording it. So later calls only record the same again.
 
 That holds for calls with the same shapes, strides and numbers, if the first did nothing but record. `dispatch.py`
-replays the operators that it spells out, and `replays.cpp`, where it has been built, replays any.
+replays the operators that it spells out, and `replays.h`, where the extension has been built, replays any.
 """
 
 import itertools

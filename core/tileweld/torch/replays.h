@@ -1,13 +1,11 @@
 // Stands in front of the device's Python kernels. It observes a call (see replays.py), and replays that for later ones
 // with the same key. Entering Python, describing the operands and making the results there take several times as long.
 
+#pragma once
+
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/ops/_reshape_alias_native.h>
-#include <ATen/ops/as_strided_native.h>
-#include <ATen/ops/view_native.h>
 #include <c10/core/DefaultDtype.h>
 #include <pybind11/pybind11.h>
-#include <torch/library.h>
 
 namespace py = pybind11;
 using c10::DispatchKey;
@@ -24,6 +22,7 @@ namespace {
 
 // For each operator: its keys, and how often a key is observed in vain.
 constexpr size_t kMostKeys = 2048, kMostTries = 4;
+const c10::Device kDevice(c10::kPrivateUse1, 0);
 
 py::object checked(PyObject* result) {
   if (!result) throw py::error_already_set();
@@ -39,7 +38,6 @@ struct Device {
   py::object thread = name("thread");
   // Made up, as in storage.py, and far from those.
   uint64_t address = uint64_t{1} << 62;
-  std::map<std::pair<std::string, DispatchKey>, torch::Library> libraries = {};
 }* device;
 
 struct Locked {
@@ -129,7 +127,8 @@ class Call {
     py::object cell = cell_of(x);
     if (cell.is_none()) return false;
     py::object value = py::getattr(cell, device->value), layout = py::getattr(value, device->layout);
-    if (is_layer_ && !suits_a_layer(x, value)) return false;
+    // A layer cuts the record for a parameter that is yet to be computed.
+    if (is_layer_ && is_parameter(x) && py::getattr(value, device->data).is_none()) return false;
     describe(x, key);
     tensors.push_back(x);
     if (!x.numel()) return true;
@@ -149,12 +148,6 @@ class Call {
     return x.scalar_type() == at::kLong && add_one(*x.const_data_ptr<int64_t>());
   }
 
-  // A layer's kernel comes before autograd, and cuts the record for a parameter that is yet to be computed.
-  static bool suits_a_layer(const at::Tensor& x, py::handle value) {
-    bool is_tracked = (c10::GradMode::is_enabled() && x.requires_grad()) || x._fw_grad(0).defined();
-    return !is_tracked && !(is_parameter(x) && py::getattr(value, device->data).is_none());
-  }
-
   bool is_layer_;
 };
 
@@ -170,7 +163,7 @@ class Fresh {
   }
 
   at::Tensor holding(py::handle value) const {
-    c10::DataPtr address(reinterpret_cast<void*>(device->address), c10::Device(c10::kPrivateUse1, 0));
+    c10::DataPtr address(reinterpret_cast<void*>(device->address), kDevice);
     device->address += (nbytes_ | 511) + 1;
     c10::Storage storage(c10::Storage::use_byte_size_t(), nbytes_, std::move(address));
     py::object cell = checked(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(device->cell_type.ptr()), 0));
@@ -227,11 +220,12 @@ struct Replay {
       if (!each.isTensor()) return;
       const at::Tensor& x = each.toTensor();
       auto same = std::find_if(call.tensors.begin(), call.tensors.end(), [&](auto& y) { return y.is_same(x); });
+      auto is_alias = [&](const at::Tensor& y) { return y.is_alias_of(x); };
       if (!x.defined()) {
         results.emplace_back();
       } else if (same != call.tensors.end()) {
         results.emplace_back(size_t(same - call.tensors.begin()));
-      } else if (Fresh::is(x) && std::none_of(others.begin(), others.end(), [&](auto& y) { return y.is_alias_of(x); })) {
+      } else if (Fresh::is(x) && std::none_of(others.begin(), others.end(), is_alias)) {
         results.emplace_back(Fresh(x));
         wanted.append(py::getattr(cell_of(x), device->value));
         others.push_back(x);
@@ -245,13 +239,25 @@ struct Replay {
 
 using Table = std::unordered_map<std::string_view, std::shared_ptr<Replay>>;
 
+enum class Role {
+  kOperator,
+  // One that layers.py keeps whole. It comes before autograd, and PyTorch spells it out where that has work to do.
+  kLayer,
+  kLayerWithGradient,
+};
+
 class Kernel final : public c10::OperatorKernel {
  public:
-  Kernel(c10::SafeKernelFunction python, bool is_layer) : python_(std::move(python)), is_layer_(is_layer) {}
+  Kernel(c10::SafeKernelFunction python, Role role) : python_(std::move(python)), role_(role) {}
 
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, c10::Stack* stack) {
+    bool is_tracked = role_ != Role::kOperator && tracks(torch::jit::last(*stack, op.schema().arguments().size()));
+    if (is_tracked && role_ == Role::kLayer && is_last(keys)) {
+      return op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
+    }
     py::gil_scoped_acquire gil;
-    if (!(is_last(keys) && has_the_turn() && handled(op, keys, *stack))) python_.callBoxed(op, keys, stack);
+    bool may_replay = !is_tracked && is_last(keys) && has_the_turn();
+    if (!may_replay || !handled(op, keys, *stack)) python_.callBoxed(op, keys, stack);
   }
 
  private:
@@ -261,10 +267,18 @@ class Kernel final : public c10::OperatorKernel {
     return (keys & later).highestPriorityTypeId() == DispatchKey::PrivateUse1;
   }
 
+  static bool tracks(c10::ArrayRef<IValue> arguments) {
+    return std::any_of(arguments.begin(), arguments.end(), [](const IValue& each) {
+      if (!each.isTensor() || !each.toTensor().defined()) return each.isList() && tracks(each.toListRef());
+      const at::Tensor& x = each.toTensor();
+      return (c10::GradMode::is_enabled() && x.requires_grad()) || x._fw_grad(0).defined();
+    });
+  }
+
   bool handled(const c10::OperatorHandle& op, DispatchKeySet keys, c10::Stack& stack) {
     Locked locked;
     size_t count = op.schema().arguments().size(), first = stack.size() - count;
-    Call call(keys, is_layer_);
+    Call call(keys, role_ != Role::kOperator);
     if (!call.add(torch::jit::last(stack, count))) return false;
     std::shared_ptr<Replay> replay = replay_for(call);  // A call inside this one may clear the table.
     if (replay->run) {
@@ -289,47 +303,9 @@ class Kernel final : public c10::OperatorKernel {
   }
 
   c10::SafeKernelFunction python_;
-  bool is_layer_;
+  Role role_;
   // Never freed, like the device.
   Table& replays_ = *new Table;
 };
 
-// PyTorch warns when one kernel takes the place of another.
-struct Quiet : c10::WarningHandler {
-  void process(const c10::Warning&) override {}
-  c10::WarningUtils::WarningHandlerGuard guard{this};
-};
-
-torch::Library& library_of(const std::string& space, DispatchKey key) {
-  return device->libraries.try_emplace({space, key}, torch::Library::IMPL, space, key, __FILE__, __LINE__).first->second;
-}
-
-void start(py::object observation_type, py::object cell_type, py::object parameter_type, py::object turns,
-           py::object lock) {
-  device = new Device{observation_type, cell_type, parameter_type, turns, lock.attr("acquire"), lock.attr("release")};
-  Quiet quiet;
-  torch::Library& aten = library_of("aten", DispatchKey::PrivateUse1);
-  aten.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
-  aten.impl("view", TORCH_FN(at::native::view));
-  aten.impl("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
-}
-
-// For an operator such as "aten::add.Tensor". One that draws random numbers is never the same twice.
-void stand_before(const std::string& whole, const std::string& key_name, bool is_layer) {
-  size_t dot = whole.find('.');
-  std::string base = whole.substr(0, dot), overload = dot == whole.npos ? "" : whole.substr(dot + 1);
-  c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(base.c_str(), overload.c_str());
-  if (!is_layer && op.hasTag(at::Tag::nondeterministic_seeded)) return;
-  DispatchKey key = c10::parseDispatchKey(key_name);
-  auto kernel = std::make_unique<Kernel>(op.getComputedKernelForDispatchKey(key), is_layer);
-  Quiet quiet;
-  library_of(base.substr(0, base.find(':')), key)
-      .impl(whole.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
-}
-
 }  // namespace
-
-PYBIND11_MODULE(_tileweld_replays, module) {
-  module.def("start", start);
-  module.def("stand_before", stand_before);
-}
