@@ -81,7 +81,8 @@ def _in_tiles(x: Tensor, experts: Tensor, ends: Tensor, height: int) -> Tensor:
     chosen = _group_of(firsts, padded_ends)
     sources = (firsts - take(shifts, chosen))[:, None] + positions(height, 0, 1)
     # There are tiles enough for any routing. The product's kernel skips the sums that this mask discards.
-    products = where((firsts < padded_ends[-1])[:, None, None], take(x, sources) @ take(experts, chosen), 0)
+    # Nothing reads those tiles but float16's range check, which would scan each row of zeros to its end.
+    products = where((firsts < padded_ends[-1])[:, None, None], take(x, sources) @ take(experts, chosen), 1)
 
     rows = positions(x.shape[0], 0, 1)
     return take(reshape(products, (tiles * height, experts.shape[2])), rows + take(shifts, _group_of(rows, ends)))

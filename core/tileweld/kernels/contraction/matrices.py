@@ -124,6 +124,8 @@ class Matrix:
         k, side = self.tensors.k, self.side
         if not isinstance(side.packing, Decode) or side.scale_run % values.lanes:
             return self.tensors.watched(side.operand, values)
+        if (depth % side.scale_run).low:  # The run's first weights stand for these.
+            return values
         scale, *offset = self.codes(line, depth, values.lanes)[values.lanes :]
         peak = k.fma(k.abs(scale), side.packing.peak_level, k.abs(offset[0]) if offset else 0)
         self.tensors.watched(
