@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+import transformers.integrations.moe  # noqa: F401 (it defines an operator)
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
@@ -12,7 +13,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from support.modules import tensors
-from tileweld.frontends.torch import reader
+from tileweld.frontends.torch import reader, recurrences  # noqa: F401 (it defines operators)
 from tileweld.frontends.torch.converters import CONVERTERS
 from tileweld.frontends.torch.decompositions import decompositions
 
@@ -30,6 +31,23 @@ TYPES = {
 #: Their results are whatever the memory held.
 UNDEFINED = ("empty", "new_empty", "resize")
 OPS = {op.formatted_name: op for op in op_db}
+
+
+def grouped(multiply, x, n):
+    """Nine rows, for three experts of which one gets none. PyTorch wants lines of 16 bytes."""
+    rows, experts = x.flatten()[:72].view(9, 8), torch.cat([x, -x]).flatten()[:192].view(3, 8, 8)
+    return [multiply(rows, experts, (n[0, 0, 0, :3] * 0 + torch.tensor([4, 4, 9])).int())]
+
+
+def recurrent(name, gates, x):
+    """Seven steps of two rows, into a state of three."""
+    values = torch.cat([x, -x]).flatten() / 3
+    weights = [values[: 27 * gates].view(-1, 9), values[-9 * gates :].view(-1, 3)]
+    state = x[:, :, 0, :3].contiguous()
+    initial = [state, -state] if name == "lstm" else state
+    return [*getattr(torch.ops.tileweld, name)(x[0], initial, weights, False, 1, 0.0, False, False, True)]
+
+
 #: Samples for converted operators that OpInfo has none for. Each takes floats and small integers.
 FURTHER = {
     "shifts": lambda x, n: [n << 3, n >> 1, n << n, (n * 99) >> n],
@@ -38,6 +56,11 @@ FURTHER = {
     "conversion": lambda x, n: [torch.ops.prims.convert_element_type(n, torch.float32)],
     "bags": lambda x, n: [aten._embedding_bag(x[0, 0], n[0, 0, 0], torch.tensor([0, 4, 4]))[0]],
     "bags_forward": lambda x, n: [functional.embedding_bag(n[0, 0], x[0, 0])],
+    "grouped": functools.partial(grouped, torch._grouped_mm),
+    "grouped_fallback": functools.partial(grouped, torch.ops.transformers.grouped_mm_fallback),
+    "lstm": lambda x, n: recurrent("lstm", 4, x),
+    "gru": lambda x, n: recurrent("gru", 3, x),
+    "rnn": lambda x, n: recurrent("rnn_tanh", 1, x) + recurrent("rnn_relu", 1, x),
 }
 NAMES, SHARES = [*OPS, *FURTHER], 12
 
@@ -46,7 +69,8 @@ def samples(name, dtype):
     """Each is a function of its tensors, with those."""
     torch.manual_seed(0)
     if name in FURTHER:
-        return [(FURTHER[name], [torch.randn(1, 2, 7, 9), torch.randint(7, (1, 2, 7, 9))])] * (dtype == torch.float32)
+        own = torch.bfloat16 if name == "grouped" else torch.float32  # PyTorch traces that in no other type.
+        return [(FURTHER[name], [torch.randn(1, 2, 7, 9, dtype=own), torch.randint(7, (1, 2, 7, 9))])] * (dtype == own)
     if dtype not in (op := OPS[name]).supported_dtypes("cpu"):
         return []
     everything, count = list(op.sample_inputs("cpu", dtype)), TYPES[dtype][0]

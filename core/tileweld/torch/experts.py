@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tileweld.frontends.torch.composed.histograms import histogram
+from tileweld.frontends.torch.converters import CONVERTERS
 from tileweld.torch.dispatch import composes
 from tileweld.torch.gradients import products_by_group
 
@@ -13,6 +14,7 @@ aten = torch.ops.aten
 _library = torch.library.Library("tileweld", "FRAGMENT")
 _library.define("grouped_matmul(Tensor x, Tensor experts, Tensor ends) -> Tensor")
 _library.impl("grouped_matmul", lambda x, experts, ends: x.new_empty(len(x), experts.shape[2]), "Meta")
+CONVERTERS["grouped_matmul.tileweld"] = CONVERTERS["_grouped_mm.default"]
 
 
 @composes(aten.histc)

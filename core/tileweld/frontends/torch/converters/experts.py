@@ -8,8 +8,8 @@ from tileweld.graph.ops.experts import grouped_matmul
 from tileweld.graph.tensor import Tensor
 
 
-# PyTorch traces its own only in bfloat16, so `transformers` has one for the other types, and the device has one too.
-@converts("_grouped_mm grouped_mm_fallback.transformers grouped_matmul.tileweld")
+# PyTorch traces its own only in bfloat16, so `transformers` has one for the other types.
+@converts("_grouped_mm grouped_mm_fallback.transformers")
 def _grouped(
     step: Step, x: Tensor, experts: Tensor, ends: Tensor | None, bias: Any = None, dtype: Any = None
 ) -> Tensor:
