@@ -68,6 +68,7 @@ def test_runs_reads_and_writes_keep_their_order(runtime, has_compiler, monkeypat
 def test_after_a_refused_launch_nothing_can_be_read(runtime):
     y, x = runtime.allocate(4 * COUNT), np.ones(4 * COUNT, np.uint8)
     recording = mixing(runtime, runtime.build(SOURCE, SIGNATURE, None), y, 3)
+    recording.run([x], ())
     recording.calls[1], recording._runs = recording.calls[1]._replace(workgroup=(3, 1)), 99
     recording.run([x], ())
     for wait in (lambda: runtime.read(y, x), lambda: runtime.start_reading([Transfer(y, 4)])(), runtime.close):

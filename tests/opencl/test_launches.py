@@ -28,6 +28,7 @@ def rig(request, monkeypatch):
     program, buffer = runtime.build(SOURCE.encode(), None, None), runtime.allocate(36 * 4)
     y = np.arange(36, dtype=np.uint32)
     runtime.write(buffer, y.view(np.uint8))
+    runtime.synchronize()  # A Timer has another queue.
 
     def call(digit, workgroup=4):
         (kernel,) = program.program.all_kernels()

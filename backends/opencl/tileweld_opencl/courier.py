@@ -26,7 +26,7 @@ log = logging.getLogger("tileweld")
 
 #: In a command: a function, and nine arguments. Each command here that has an event takes that last.
 _WORDS = 10
-_FUNCTIONS = "clEnqueueNDRangeKernel", "clEnqueueWriteBuffer", "clEnqueueReadBuffer", "clFlush"
+_FUNCTIONS = "clSetKernelArg", "clEnqueueNDRangeKernel", "clEnqueueWriteBuffer", "clEnqueueReadBuffer", "clFlush"
 
 
 class _Counts(ctypes.Structure):
@@ -88,7 +88,7 @@ class Courier:
         self._library, self._queue, self._counts = _library(), queue.int_ptr, counts.contents
         self._handle = ctypes.addressof(self._counts)
         addresses = (ctypes.cast(loader.function(name), ctypes.c_void_p).value or 0 for name in _FUNCTIONS)
-        self._launch, self._write, self._read, flush = addresses
+        self._bind, self._launch, self._write, self._read, flush = addresses
         self._flush = array("Q", [flush, self._queue, *[0] * 8])
         #: By number, the lists that the thread may still read.
         self._undone: deque[tuple[int, Any]] = deque()
@@ -103,13 +103,17 @@ class Courier:
     def is_busy(self) -> bool:
         return bool(self._counts.done < self._counts.sent)
 
-    def launches(self, calls: Sequence[Call], kept: Any) -> Commands:
-        """`kept` has the buffers that they bind."""
-        sizes, words = array("Q", [size for call in calls for size in (*call.size, *call.workgroup)]), array("Q")
-        for at, call in enumerate(calls):
-            size = _address(sizes) + 32 * at
-            words.extend([self._launch, self._queue, call.kernel.int_ptr, 2, 0, size, size + 16, 0, 0, 0])
-        return Commands(words, (sizes, calls, kept))
+    def launches(self, calls: Sequence[Call], buffers: Sequence[Sequence[Any]], are_bound: bool) -> Commands:
+        """Unless each call's kernel has its buffers already, that gets them just before its launch."""
+        words, pointed = array("Q"), []
+        for call, own in zip(calls, buffers, strict=True):
+            handles = [] if are_bound else [buffer.memory.int_ptr for buffer in own]
+            pointed.append(numbers := array("Q", [*call.size, *call.workgroup, *handles]))
+            kernel, first = call.kernel.int_ptr, _address(numbers)
+            for slot in range(len(handles)):
+                words.extend([self._bind, kernel, slot, 8, first + 32 + 8 * slot, 0, 0, 0, 0, 0])
+            words.extend([self._launch, self._queue, kernel, 2, 0, first, first + 16, 0, 0, 0])
+        return Commands(words, (pointed, calls, buffers))
 
     def copies(self, buffers: Sequence[Any], arrays: Sequence[Bytes], to_host: bool) -> Commands:
         words, function = array("Q"), self._read if to_host else self._write

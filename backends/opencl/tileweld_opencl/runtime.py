@@ -256,11 +256,15 @@ class OpenCLRuntime(Runtime):
                 courier.close()
 
 
+def _call(kernel: cl.Kernel, launch: Launch) -> Call:
+    workgroup, (columns, rows) = launch.signature.workgroup, launch.signature.grid
+    return Call(kernel, (columns * workgroup, rows), (workgroup, 1))
+
+
 def _bound(kernel: cl.Kernel, launch: Launch) -> Call:
     for slot, buffer in enumerate(launch.buffers):
         kernel.set_arg(slot, buffer.memory)
-    workgroup, (columns, rows) = launch.signature.workgroup, launch.signature.grid
-    return Call(kernel, (columns * workgroup, rows), (workgroup, 1))
+    return _call(kernel, launch)
 
 
 class _OpenCLRecording(Recording):
@@ -277,7 +281,10 @@ class _OpenCLRecording(Recording):
     ) -> None:
         super().__init__(runtime, launches, uploads, downloads)
         self._runs = 0
-        self._commands: Commands | None = None
+        #: The driver has then found memory for its buffers, so no launch is likely to fail.
+        self._has_run = False
+        #: Its launches for the courier, by whether their kernels are bound.
+        self._commands: dict[bool, Commands] = {}
 
     @cached_property
     def calls(self) -> list[Call]:
@@ -290,21 +297,23 @@ class _OpenCLRecording(Recording):
     def run(self, sources: Sequence[Bytes], targets: Sequence[Bytes]) -> None:
         runtime = self.runtime
         self._runs += 1
-        # By then the driver has found memory for its buffers, so no launch is likely to fail.
-        may_send = self._runs > _RUNS_BEFORE_BINDING and self.launches and not targets
+        may_send = self._has_run and self.launches and not targets
         try:
             if may_send and (courier := runtime.courier_for(len(self.launches), self.uploads)):
                 self._send(courier, sources)
             else:
                 self._enqueue(runtime.queue, sources, targets)
+            self._has_run = True
             runtime.limit_runs()
         except cl.Error as error:
             raise _device_error(error, "running a program") from error
 
     def _send(self, courier: Courier, sources: Sequence[Bytes]) -> None:
-        self._commands = self._commands or courier.launches(self.calls, self.launches)
+        if (are_bound := self._runs > _RUNS_BEFORE_BINDING) not in self._commands:
+            calls = self.calls if are_bound else [_call(launch.kernel.shared, launch) for launch in self.launches]
+            self._commands = {are_bound: courier.launches(calls, [each.buffers for each in self.launches], are_bound)}
         arrays, buffers = [source.copy() for source in sources], [upload.buffer for upload in self.uploads]
-        courier.send([courier.copies(buffers, arrays, to_host=False), self._commands], arrays)
+        courier.send([courier.copies(buffers, arrays, to_host=False), *self._commands.values()], arrays)
 
     def _enqueue(self, queue: cl.CommandQueue, sources: Sequence[Bytes], targets: Sequence[Bytes]) -> None:
         # Where a download will wait for them anyway, uploads overlap the launches. Dropping an event waits too.
