@@ -6,7 +6,7 @@ the device is still at this one.
 
 import inspect
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any
 
 import torch
@@ -25,14 +25,18 @@ Choose = Callable[[Tensor, Tensor], Tensor]
 
 def suits(model: Any) -> bool:
     """Whether a static cache serves it, with all of its state in tensors."""
-    wanted = {"past_key_values", "position_ids", "logits_to_keep"}
+    wanted = {_cache_argument(model), "position_ids", "logits_to_keep"}
     if not wanted <= inspect.signature(model.forward).parameters.keys() or not model._supports_default_dynamic_cache():
         return False
     # ALiBi takes its biases from the length of a mask, and these rotary embeddings change with the sequence's.
     rope = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
     if getattr(model.config, "alibi", False) or "dynamic" in rope or "longrope" in rope:
         return False
-    return caches.serves(model.config) and (model._can_compile_fullgraph or model._is_stateful)
+    return caches.serves(model.config) and (model._can_compile_fullgraph or getattr(model, "_is_stateful", False))
+
+
+def _cache_argument(model: Any) -> str:
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def decode(
@@ -72,11 +76,11 @@ def _until_full(
     length = sequence.shape[1]
     capacity = max(_LEAST_CAPACITY, 1 << (length + length // 4).bit_length())
     cache, tokens = caches.Cache(model.config, capacity), sequence.to(model.device)
+    options = {_cache_argument(model): cache, "logits_to_keep": 1, "use_cache": True}
 
     def forward(tokens: Tensor, past: Tensor | int, positions: Tensor) -> Tensor:
-        given = {"past_key_values": cache, "position_ids": positions[None], "logits_to_keep": 1, "use_cache": True}
         with cache.after(past, positions):
-            return model(input_ids=tokens, **given).logits[:, -1]
+            return model(input_ids=tokens, position_ids=positions[None], **options).logits[:, -1]
 
     def step(token: Tensor) -> Tensor:
         return forward(token, position.add_(1)[0], position)
@@ -86,7 +90,7 @@ def _until_full(
     position = torch.tensor([length - 1], device=model.device)
     state = [cell_of(position), *cache.state()]
     unread: list[Callable[[], Tensor]] = []
-    with model._optimize_model_for_decode():
+    with getattr(model, "_optimize_model_for_decode", nullcontext)():  # Newer releases choose in each layer of experts.
         for _ in range(length + 1, min(capacity, most or capacity)):
             tokens = torch.cat([tokens, token], 1)
             token = choose(tokens, replayer(step, token, state))
