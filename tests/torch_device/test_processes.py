@@ -75,9 +75,25 @@ def with_a_compiler_named(compiler, folder, is_in_use):
     a_network("vulkan-direct")
 
 
-@pytest.mark.parametrize("compiler", ["missing", pytest.param("false", marks=full), pytest.param("c++", marks=full)])
-def test_the_extension_is_built_where_it_can_be(compiler, tmp_path):
-    run(with_a_compiler_named, compiler, tmp_path / "a folder", "yes" * (compiler == "c++"))
+def test_the_device_needs_no_compiler(tmp_path):
+    run(with_a_compiler_named, "missing", tmp_path, "")
+
+
+@full
+def test_a_build_that_failed_is_not_repeated(tmp_path):
+    run(with_a_compiler_named, "false", tmp_path, "")
+    (log,) = tmp_path.glob("*/*.failed.log")
+    before = log.stat().st_mtime_ns
+    run(with_a_compiler_named, "false", tmp_path, "")
+    assert log.stat().st_mtime_ns == before
+
+
+@full
+def test_the_extension_is_built_again_if_it_was_cut_short(tmp_path):
+    run(with_a_compiler_named, "c++", tmp_path / "a folder", "yes")
+    (library,) = tmp_path.glob("*/*/*.so")
+    library.write_bytes(library.read_bytes()[:60000])
+    run(with_a_compiler_named, "c++", tmp_path / "a folder", "yes")
 
 
 def without_the_device():

@@ -1,6 +1,5 @@
-"""Builds `extension.cpp` for this PyTorch, in the background and once, and loads it. The device works without it."""
+"""Has `extension.cpp` built for this PyTorch, in the background and once, and loads it. The device works without it."""
 
-import contextlib
 import hashlib
 import importlib.util
 import logging
@@ -9,85 +8,75 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import time
 from pathlib import Path
 from types import ModuleType
 
 import platformdirs
 import torch
 
+from tileweld.torch import extension_build
+from tileweld.torch.extension_build import failure_of, has_failed, is_built
+
 log = logging.getLogger("tileweld")
 
 _MODULE = "_tileweld_extension"
 _SOURCE, _HEADER = (Path(__file__).with_name(name) for name in ("extension.cpp", "replays.h"))
-_BUILDER = Path(__file__).with_name("extension_build.py")
-#: A build that began so long ago has failed, or was killed.
-_BUILD_SECONDS = 600
-_POLL_SECONDS = 0.5
+_COMPILER = os.environ.get("CXX") or ("cl" if os.name == "nt" else "c++")
 
 
 def _library() -> Path:
     """Beside the other extensions that PyTorch builds."""
     folder = os.environ.get("TORCH_EXTENSIONS_DIR") or platformdirs.user_cache_path("torch_extensions", False)
-    identity = _SOURCE.read_bytes(), _HEADER.read_bytes(), torch.__version__, torch.__config__.show()
+    identity = _SOURCE.read_bytes(), _HEADER.read_bytes(), _COMPILER, torch.__version__, torch.__config__.show()
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
     return Path(folder, "tileweld", name + sysconfig.get_config_var("EXT_SUFFIX")).absolute()
 
 
 class Extension:
     def __init__(self) -> None:
-        self.library = _library()
-        #: What the latest build printed.
-        self.log = self.library.with_suffix(".log")
-        #: When to look for the library next. None once there is nothing to wait for.
-        self._next_look: float | None = None if os.environ.get("TILEWELD_TORCH_EXTENSION") == "0" else 0.0
-        self._deadline = time.monotonic() + _BUILD_SECONDS
+        self.is_awaited = os.environ.get("TILEWELD_TORCH_EXTENSION") != "0"
         self.is_loaded = False
+        self._library = _library()
         self._builder: subprocess.Popen[bytes] | None = None
 
     def start_building(self) -> None:
         """The build outlasts a short program, so that the next one finds it done."""
-        if self._next_look is None or self.library.exists():
+        if not self.is_awaited or is_built(self._library) or has_failed(self._library):
             return
-        if not shutil.which(os.environ.get("CXX", "cl" if os.name == "nt" else "c++").split()[0]):
-            return self._give_up("there is no C++ compiler")
-        with contextlib.suppress(OSError):
-            if time.time() - self.log.stat().st_mtime < _BUILD_SECONDS:
-                return  # Another process has begun.
+        if not shutil.which(_COMPILER.split()[0]) or not Path(sysconfig.get_path("include"), "Python.h").exists():
+            return self._give_up("the machine lacks a C++ compiler, or Python's headers")
+        command = [sys.executable, "-P", extension_build.__file__, _MODULE, str(_SOURCE), str(self._library)]
+        nothing = subprocess.DEVNULL
         try:
-            self.log.parent.mkdir(parents=True, exist_ok=True)
-            with self.log.open("wb") as output:
-                command = [sys.executable, "-P", _BUILDER, _MODULE, _SOURCE, self.library]
-                streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-                self._builder = subprocess.Popen(command, **streams, start_new_session=True)  # type: ignore[call-overload]
+            self._library.parent.mkdir(parents=True, exist_ok=True)
+            self._builder = subprocess.Popen(
+                command, stdin=nothing, stdout=nothing, stderr=nothing, start_new_session=True
+            )
         except OSError as error:
             self._give_up(str(error))
 
-    @property
-    def is_awaited(self) -> bool:
-        return self._next_look is not None
-
     def load(self) -> ModuleType | None:
         """Gives the module once, when it has been built. It may be called often."""
-        if self._next_look is None or (now := time.monotonic()) < self._next_look:
+        if not self.is_awaited or (self._builder and self._builder.poll() is None):
             return None
-        self._next_look = now + _POLL_SECONDS
-        is_over = now > self._deadline or (self._builder is not None and self._builder.poll() is not None)
-        if not self.library.exists():
-            if is_over:
-                self._give_up(f"its build failed: see {self.log}")
-            return None
-        self._next_look = None
-        spec = importlib.util.spec_from_file_location(_MODULE, self.library)
-        assert spec is not None and spec.loader is not None
         try:
-            spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+            module = self._imported()
         except ImportError as error:
             self._give_up(str(error))
             return None
-        self.is_loaded = True
+        self.is_awaited, self.is_loaded = False, True
+        return module
+
+    def _imported(self) -> ModuleType:
+        if has_failed(self._library) and not is_built(self._library):
+            raise ImportError(f"its build failed. Read {failure_of(self._library)}, and delete that to try again")
+        if not is_built(self._library):
+            raise ImportError(f"it couldn't be built in {self._library.parent}")
+        spec = importlib.util.spec_from_file_location(_MODULE, self._library)
+        assert spec is not None and spec.loader is not None
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
         return module
 
     def _give_up(self, why: str) -> None:
-        self._next_look = None
-        log.info("Each operator on the device passes through Python, with no extension, because %s", why)
+        self.is_awaited = False
+        log.info("The device runs without its extension, because %s", why)
