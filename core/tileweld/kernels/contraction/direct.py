@@ -19,7 +19,7 @@ from tileweld.fusion.body import Body
 from tileweld.graph.sizes import at_most, is_fixed
 from tileweld.kernels.contraction import borders, few_rows
 from tileweld.kernels.contraction.matrices import Matrix, Results, is_wanted, packed_dot
-from tileweld.kernels.contraction.problem import GemmProblem, sections_of
+from tileweld.kernels.contraction.problem import GemmProblem, section_members, sections_of
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div, dividing_power
 
@@ -35,7 +35,8 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     sections = sections_of(body, capabilities)
     counts = [ceil_div(math.prod(_grid(each[0], schedule)) * schedule.slices, schedule.workgroup) for each in sections]
     k = Writer(name, sum(counts), schedule.workgroup)
-    for (tensors, group), problems in zip(Tensors(k, body).sections(body.sections, counts), sections, strict=True):
+    parts = Tensors(k, body).sections(section_members(body), counts)
+    for (tensors, group), problems in zip(parts, sections, strict=True):
         _write_section(tensors, problems, group, schedule, capabilities)
     return k.finish()
 

@@ -261,7 +261,15 @@ def problems_of(body: Body, capabilities: Capabilities) -> list[GemmProblem]:
     return [problem for branch in branches_of(body, capabilities) for problem in branch]
 
 
+def section_members(body: Body) -> Sequence[Sequence[BodyStep]]:
+    """Products of one size share their invocations, and their loads of the rows.
+
+    With packed weights, only those do that a value joins. All workgroups then have equal work.
+    """
+    return body.branches if any(isinstance(step.op, Packed) for step in body.steps) else body.sections
+
+
 def sections_of(body: Body, capabilities: Capabilities) -> list[list[GemmProblem]]:
-    """Its products, apart by size."""
-    roots = ([step for step in members if isinstance(step.op, Conv2d | Matmul)] for members in body.sections)
+    """Its products, apart where they have workgroups of their own."""
+    roots = ([step for step in members if isinstance(step.op, Conv2d | Matmul)] for members in section_members(body))
     return [[GemmProblem(body, capabilities, root) for root in each] for each in roots]

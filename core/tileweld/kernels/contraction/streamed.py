@@ -16,7 +16,7 @@ from tileweld.blueprint.writer import Writer
 from tileweld.fusion.body import Body
 from tileweld.kernels.contraction import few_rows
 from tileweld.kernels.contraction.matrices import Matrix, Results
-from tileweld.kernels.contraction.problem import GemmProblem, sections_of
+from tileweld.kernels.contraction.problem import GemmProblem, section_members, sections_of
 from tileweld.kernels.contraction.staged_rows import PIECE, VECTOR, StagedRows, staged_rows
 from tileweld.kernels.evaluate import Tensors
 from tileweld.kernels.schedule import Schedule, ceil_div
@@ -45,7 +45,8 @@ def write(body: Body, schedule: Schedule, capabilities: Capabilities, name: str)
     counts = [workgroups(problems, schedule) for problems in sections]
     k = Writer(name, sum(counts), schedule.workgroup)
     memory = k.workgroup_memory("rows", VECTOR, shared_vectors(sections, schedule, capabilities))
-    for (tensors, group), problems in zip(Tensors(k, body).sections(body.sections, counts), sections, strict=True):
+    parts = Tensors(k, body).sections(section_members(body), counts)
+    for (tensors, group), problems in zip(parts, sections, strict=True):
         _write_tile(tensors, problems, group, staged_rows(problems, schedule, capabilities), memory, schedule)
     return k.finish()
 
