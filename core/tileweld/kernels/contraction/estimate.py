@@ -30,8 +30,6 @@ _OVERHEAD, _MARGIN = 28, 15
 _CACHE_LINE, _VECTOR = 128, 16
 #: The instructions that decode a packed weight.
 _DECODING = 5
-#: On an H100's matrix units, an invocation's step costs as much as so many more, however few weights it decodes.
-_SCALES = 400
 
 
 class _Tile(NamedTuple):
@@ -162,8 +160,7 @@ class Estimator:
             "INVOCATION": (tile.together if schedule.groups else each) * invocations,
         }
         if problem.rhs.packing:
-            decoding = columns * step * _DECODING + invocations * _SCALES * (schedule.kind == "fragments")
-            issue["MULTIPLY_ADD"] = issue.get("MULTIPLY_ADD", 0) + work * decoding
+            issue["MULTIPLY_ADD"] = issue.get("MULTIPLY_ADD", 0) + work * columns * step * _DECODING
         shared = {
             "SHARED_READ": work * tile.reads,
             "SHARED_WRITE": work * staged,

@@ -15,7 +15,7 @@ from tileweld.kernels.contraction.candidates.bounds import (
     store_lanes,
 )
 from tileweld.kernels.contraction.problem import GemmProblem
-from tileweld.kernels.schedule import CHUNK_BYTES, Schedule, ceil_div
+from tileweld.kernels.schedule import CHUNK_BYTES, Schedule, ceil_div, ceil_power
 
 #: Tiles of rows by columns, each with the blocks that its subgroups may take. Heights come in small steps, so that a
 #: few more rows need not cost a whole second wave of workgroups.
@@ -112,6 +112,8 @@ def _fragment_blocks(
     """A tile's rows and columns, with a block of whole fragments for each of its subgroups."""
     for (rows, columns), blocks in _FRAGMENT_TILES.items():
         if is_half_empty(rows, problem.m, _SMALLEST_TILE) or is_half_empty(columns, problem.n, _SMALLEST_TILE):
+            continue
+        if problem.rhs.packing and columns != ceil_power(columns):  # Invocations would share the decoding unevenly.
             continue
         small = _SMALL_BLOCKS if capabilities.subgroup_size < _WARP and max(rows, columns) <= _SMALL_TILE else ()
         for height, width in dict.fromkeys(blocks + small):
