@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,8 @@ def with_a_compiler_named(compiler, folder, is_in_use):
     os.environ.update(CXX=compiler, TORCH_EXTENSIONS_DIR=folder)
     registered()
     x, count = torch.zeros(3, device="tileweld"), 0
+    with ThreadPoolExecutor() as loaders:
+        assert loaders.submit(lambda: (x + 1).sum().item()).result() == 3
     # The extension arrives in the middle of the program.
     while tileweld.torch.registration.extension.is_awaited or count < 3:
         x, count = (x.view(1, 3) + 1)[0].add_(2), count + 1

@@ -70,11 +70,12 @@ def wait_for_extension() -> bool:
 
     Call it before other threads use the device.
     """
-    while registration.extension.is_awaited and turns.is_private:
-        time.sleep(0.1)
+    while True:
         with lock:
             registration.adopt_extension()
-    return registration.extension.is_loaded
+            if not (registration.extension.is_awaited and turns.is_private):
+                return registration.extension.is_loaded
+        time.sleep(0.1)
 
 
 def configure(

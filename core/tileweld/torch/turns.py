@@ -6,7 +6,8 @@ A turn ends when its thread reads a result, or pauses. This decides only what co
 import os
 import time
 from collections import deque
-from threading import get_ident
+from threading import Thread, current_thread, get_ident
+from weakref import WeakSet
 
 from tileweld.torch.record import record
 from tileweld.torch.settings import lock
@@ -18,11 +19,15 @@ _PAUSE_SECONDS, _MOST_SECONDS, _POLL_SECONDS = 0.02, 5.0, 0.0005
 class _Turns:
     def __init__(self) -> None:
         self.thread: int | None = None
-        #: Whether only one thread has ever taken one.
-        self.is_private = True
-        self._first: int | None = None
+        #: All that have ever taken one.
+        self._takers: WeakSet[Thread] = WeakSet()
         self._calls = 0
         self._waiting: deque[int] = deque()
+
+    @property
+    def is_private(self) -> bool:
+        """Whether any other thread that has used the device has ended. Hold the lock."""
+        return not any(thread.is_alive() and thread is not current_thread() for thread in self._takers)
 
     def take(self) -> None:
         """Before an operator, and before taking the lock."""
@@ -31,8 +36,8 @@ class _Turns:
         elif lock._is_owned():  # type: ignore[attr-defined]
             self.thread = self.thread or own  # It can't wait in the middle of an operator.
         else:
-            self._first = self._first or own
-            self.is_private &= self._first == own
+            with lock:
+                self._takers.add(current_thread())
             self._waiting.append(own)
             try:
                 self._wait(own)
