@@ -1,6 +1,7 @@
 """Runs that the courier's thread queues keep their order among all other commands, their memory, and their errors."""
 
 import gc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -63,6 +64,24 @@ def test_runs_reads_and_writes_keep_their_order(runtime, has_compiler, monkeypat
         assert [each.view(np.uint32).tolist() for each in finish()] == [then.tolist(), then[:2].tolist()]
     runtime.read(y, got := np.empty(4 * COUNT, np.uint8))
     assert got.view(np.uint32).tolist() == want.tolist()
+
+
+def test_an_interrupted_wait_releases_its_event_once(runtime, monkeypatch):
+    y, x = runtime.allocate(4 * COUNT), np.ones(4 * COUNT, np.uint8)
+    recording = mixing(runtime, runtime.build(SOURCE, SIGNATURE, None), y, 3)
+    for _ in range(2):
+        recording.run([x], ())
+    adopted = []
+
+    def interrupted(handle, retain):
+        adopted.append(handle)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(courier, "cl", SimpleNamespace(Event=SimpleNamespace(from_int_ptr=interrupted)))
+    with pytest.raises(KeyboardInterrupt):
+        runtime.in_flight[-1].wait()
+    runtime.synchronize()
+    assert len(adopted) == 1
 
 
 def test_after_a_refused_launch_nothing_can_be_read(runtime):

@@ -74,7 +74,8 @@ class Delivery:
     def wait(self) -> None:
         self._courier.wait(self._number)
         if handle := ctypes.c_ssize_t(self.handle[0]).value:
-            self.handle[0], self._event = 0, cl.Event.from_int_ptr(handle, retain=False)
+            self.handle[0] = 0  # First, or Ctrl-C could leave the event to be released twice.
+            self._event = cl.Event.from_int_ptr(handle, retain=False)
         if self._event is not None:
             self._event.wait()
 
