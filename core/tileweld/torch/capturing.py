@@ -7,7 +7,7 @@ changes, and nothing in Python makes a later call differ.
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -144,13 +144,8 @@ class _Replay:
         for cell, value in zip(cells, state, strict=True):
             cell.value = value
         result.data._pending = tuple(checks)
-        failures.note([result.data], final, functools.partial(_spoil, self._made), {})
+        failures.note([result.data], final, functools.partial(failures.spread_to_all, self._made), {})
         return new_tensor(result, *self._result[1:])
-
-
-def _spoil(made: Collection[int], errors: dict[int, Exception], failed: Sequence[tuple[int, Exception]]) -> None:
-    if error := next(iter((*errors.values(), *dict(failed).values())), None):
-        errors.update(dict.fromkeys(made, error))
 
 
 class Replayer:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -83,7 +83,7 @@ class DeviceRunner:
                 if at in cells:
                     cells[at].value = value
                 tensors.append(args[self._part.updates[at]] if at in cells else make(value))
-            spread = functools.partial(_spread, range(len(values), len(values) + len(results)))
+            spread = functools.partial(failures.spread_to_all, range(len(values), len(values) + len(results)))
             failures.note([*made.values()], dict(enumerate((*values, *results))), spread, {})
             return tensors
 
@@ -139,11 +139,6 @@ class DeviceRunner:
             resident=True,
         )
         return routine, new_variants(history_of(routine), repr(routine), **self._options)
-
-
-def _spread(outputs: Collection[int], errors: dict[int, Exception], failed: Sequence[tuple[int, Exception]]) -> None:
-    if error := next(iter((*errors.values(), *dict(failed).values())), None):
-        errors.update(dict.fromkeys(outputs, error))
 
 
 @functools.lru_cache(4096)

@@ -4,7 +4,7 @@ Only the values that depend on the operator at fault get the error. The others s
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 from weakref import ref
@@ -48,6 +48,14 @@ def note(
         _runs.append(_Run(checks, {number: ref(value) for number, value in values.items()}, spread, lines))
     if len(_runs) > _MOST_RUNS or (checks and sum(bool(run.checks) for run in _runs) > _MOST_UNREAD):
         settle()
+
+
+def spread_to_all(
+    outputs: Collection[int], errors: dict[int, Exception], failed: Sequence[tuple[int, Exception]]
+) -> None:
+    """For a run whose steps aren't known apart: any error spoils all its outputs."""
+    if error := next(iter((*errors.values(), *dict(failed).values())), None):
+        errors.update(dict.fromkeys(outputs, error))
 
 
 def settle(array: DeviceArray | None = None) -> Array | Any:
