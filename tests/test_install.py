@@ -100,7 +100,7 @@ def test_the_wheel_is_pure_typed_and_licensed(wheel):
     with zipfile.ZipFile(wheel) as contents:
         names, info = set(contents.namelist()), f"tileweld-{tw.__version__}.dist-info"
         assert {"tileweld/py.typed", "tileweld_opencl/py.typed", "tileweld_vulkan/py.typed"} <= names
-        assert {"tileweld_vulkan/kompute.patch", "tileweld_opencl/courier.c", "tileweld/torch/replays.h"} <= {*names}
+        assert {"tileweld_vulkan/kompute.patch", "tileweld_opencl/courier.c", "tileweld/torch/record.h"} <= {*names}
         assert b"Apache License" in contents.read(f"{info}/licenses/LICENSE")
         assert b"License-Expression: Apache-2.0" in contents.read(f"{info}/METADATA")
 

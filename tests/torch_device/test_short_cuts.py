@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import gc
 import signal
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -229,3 +231,54 @@ def test_threads_that_share_a_model_compile_nothing_new():
         got = [*pool.map(lambda x: ours(x.to(DEVICE)).cpu(), inputs)]
     close(torch.stack(got), model.double()(inputs.double()))
     assert compiles() - before <= 4  # A busy machine may stall a thread for so long that its turn ends.
+
+
+def test_a_scheduler_reads_its_timesteps_with_no_run(runs):
+    table, timesteps = torch.rand(1000), torch.tensor([981, 0, 961, 0, 1, 0])[::2]
+    for got, want in zip(timesteps.to(DEVICE), timesteps, strict=True):
+        for count in (lambda t: t, lambda t: (t - 20) % 7 * t, lambda t: t - 20 >= 0, lambda t: -t // 3):
+            assert repr(count(got).item()) == repr(count(want).item())
+        assert table[got - 20] == table[want - 20]
+    assert not runs
+
+
+def test_integers_from_the_host_follow_later_writes():
+    source = torch.tensor([5, 2**40, -3])
+    for x in (source.to(DEVICE), source.clone()):
+        source[0] += 1
+        seen = [x[0].item()]
+        x[1:].add_(1)
+        seen += [x[1].item(), x.view(torch.int32)[3].item(), torch._neg_view(x)[2].item()]
+        total = x[2].clone()
+        for _ in range(7):
+            total += 2
+            seen.append(total.item())
+        assert seen == [5, 2**40 + 1, 256, 2, *range(0, 14, 2)]
+
+
+@torch.no_grad()
+def test_a_compiled_model_follows_its_weights_after_calls_that_shared_them():
+    models = [nn.Sequential(nn.Embedding(9, 5), nn.Linear(5, 4)) for _ in range(2)]
+    ours = [copy.deepcopy(model).to(DEVICE) for model in models]
+    compiled = torch.compile(lambda model, ids: model(ids % 9), backend=DEVICE)
+
+    def calls_agree(which, most=9):
+        for ids in torch.randint(most, (4, 3)):
+            close(compiled(ours[which], ids.to(DEVICE)), models[which](ids % 9))
+
+    for which, most in ((0, 9), (1, 9), (1, 2**40), (0, 9)):
+        calls_agree(which, most)
+    for model in (models[0], ours[0]):
+        model[1].bias[1:3] += 1
+    calls_agree(0)
+    for model, other in (models, ours):
+        model[1].weight.data = other[1].weight.data
+    calls_agree(0)
+    torch.tileweld.empty_cache()
+    calls_agree(0)
+    blocks = [weakref.ref(cell_of(x).value.data._block) for model in ours for x in model.parameters()]
+    del model, other
+    ours.clear()
+    gc.collect()
+    torch.tileweld.empty_cache()
+    assert not any(block() for block in blocks)

@@ -4,31 +4,46 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from operator import attrgetter
+from operator import attrgetter, call
+from typing import Any
 from weakref import ref
 
 from tileweld.errors import DeviceError, LimitError
 from tileweld.torch import failures, host, interrupts, structures
 from tileweld.torch.recipes import Recipe
 from tileweld.torch.settings import OutOfMemory, settings
-from tileweld.torch.storage import Value, is_unshared
+from tileweld.torch.storage import Value, unshared
 from tileweld.torch.structures import Pass, Structure, structure_of
 
-#: A recipe, with the slots that it reads and then those that it makes.
-Entry = tuple[Recipe, list[int]]
+#: A recipe, then the slots that it reads, and then those that it makes.
+Entry = tuple[Any, ...]
 _forms, _sizes, _scalars = (attrgetter(name) for name in ("form", "sizes", "scalars"))
+_NO_GUARD = nullcontext()
+
+
+def slots_of(entry: Entry) -> tuple[Sequence[int], Sequence[int]]:
+    """Those that it reads, and those that it makes."""
+    end = 1 + entry[0].form.counts[0]
+    return entry[1:end], entry[end:]
+
+
+def _wires(entries: Sequence[Entry]) -> list[int]:
+    return [slot for entry in entries for slot in entry[1:]]
 
 
 class _Stretch:
     """What follows from its entries alone."""
 
-    def __init__(self, recipes: tuple[Recipe, ...], wires: tuple[int, ...]) -> None:
-        self.recipes = recipes
-        #: By a value's number, its slot, and the other way round.
-        self.slots = [*dict.fromkeys(wires)]
-        self.numbers = dict(zip(self.slots, itertools.count()))
-        self._forms, self._wires = tuple(map(_forms, recipes)), tuple(map(self.numbers.__getitem__, wires))
-        self.sizes, self.scalars = ([*itertools.chain.from_iterable(map(each, recipes))] for each in (_sizes, _scalars))
+    def __init__(self, entries: tuple[Entry, ...]) -> None:
+        self.recipes: list[Recipe] = [entry[0] for entry in entries]
+        #: By a value's number, its slot.
+        self.slots = [*dict.fromkeys(wires := _wires(entries))]
+        self.numbers = numbers = dict(zip(self.slots, itertools.count()))
+        #: The slot and the number of each result.
+        self.made = [(slot, numbers[slot]) for entry in entries for slot in slots_of(entry)[1]]
+        self._forms, self._wires = tuple(map(_forms, self.recipes)), tuple(map(numbers.__getitem__, wires))
+        self.sizes = [*itertools.chain.from_iterable(map(_sizes, self.recipes))]
+        self.scalars = [*itertools.chain.from_iterable(map(_scalars, self.recipes))]
 
     def structure(self, outputs: tuple[int, ...], kin: int = 0) -> Structure:
         return structure_of(self._forms, self._wires, outputs, kin)
@@ -47,52 +62,42 @@ class Batch:
         is_update: bool,
         within: Pass,
     ) -> None:
-        self._recipes, slots = zip(*entries, strict=True)
-        self._wires = tuple(itertools.chain.from_iterable(slots))
-        self._starts = [*itertools.accumulate(map(len, slots), initial=0)]
-        self._lines, self._is_update, self._pass = lines, is_update, within
+        self._entries, self._lines, self._is_update, self._pass = tuple(entries), lines, is_update, within
         #: In float16 a run may have to be repeated.
         self._overwrites = is_update and settings.precision != "float16"
-        #: By slot: the inputs, and the results that are alive or that a later stretch reads.
-        self._values = {slot: value for slot, weak in enumerate(made) if (value := weak()) is not None}
-        self._alive = {*self._values}
-        self._values.update(zip(itertools.count(-1, -1), given))
+        #: By slot: the inputs, and the results that are alive or that a later stretch reads. The others are None.
+        self._values: list[Any] = [*map(call, made), *reversed(given)]
         self._done = 0
 
     def free_slots(self) -> None:
-        for value in self._values.values():
+        for value in filter(None, self._values):
             value.slot = None
 
     def run(self, first: int, end: int) -> None:
-        stretch = _stretch_of(self._recipes[first:end], self._wires[self._starts[first] : self._starts[end]])
-        slots, values, later = stretch.slots, self._values, {*self._wires[self._starts[end] :]}
-        wanted = sorted(stretch.numbers.keys() & (self._alive | later))
-        structure = stretch.structure(tuple([stretch.numbers[slot] for slot in wanted if self._is_to_come(slot)]))
+        stretch, later = _stretch_of(self._entries[first:end]), {*_wires(self._entries[end:])}
+        slots, values = stretch.slots, self._values
+        wanted = [n for slot, n in stretch.made if (_is_to_come(values[slot]) if values[slot] else slot in later)]
+        structure = stretch.structure(tuple(wanted))
         kin, counts = self._pass.kin_of(structure, [values[slots[number]].layout for number in structure.inputs])
         structure = stretch.structure(structure.outputs, kin) if kin else structure
-        errors = {number: error for number in structure.inputs if (error := values[slots[number]].error)}
-        if errors:
+        if errors := {number: error for number in structure.inputs if (error := values[slots[number]].error)}:
             structure.spread(errors)
             for number in errors.keys() & structure.outputs:
                 self._result(structure, stretch, number).error = errors[number]
             structure = stretch.structure(tuple(number for number in structure.outputs if number not in errors))
         targets = structure.inputs if self._overwrites else structure.targets
-        donated = [n for n in targets if slots[n] not in later and is_unshared(values, slots[n])]
-        del values  # It would keep alive what the halves drop.
+        donated = unshared(values, [slots[number] for number in targets if slots[number] not in later])
         if structure.outputs and not self._ran(structure, stretch, first, donated, counts):
             middle = (first + end) // 2
             self.run(first, middle)
             self.run(middle, end)
         self._done = end
-        # What no later stretch reads can go.
-        self._values = {slot: self._values[slot] for slot in self._values.keys() & later}
-
-    def _is_to_come(self, slot: int) -> bool:
-        value = self._values.get(slot)
-        return slot >= 0 and (value is None or (value.data is None and value.error is None))
+        for slot in slots:  # What no later stretch reads can go.
+            if slot not in later:
+                values[slot] = None
 
     def _result(self, structure: Structure, stretch: _Stretch, number: int) -> Value:
-        if (slot := stretch.slots[number]) not in self._values:
+        if self._values[slot := stretch.slots[number]] is None:
             at, node = next((at, node) for at, node in reversed(structure.nodes.items()) if number in node.makes)
             layouts = [result.layout for result in stretch.recipes[at].results if result.nbytes]
             self._values[slot] = Value(layouts[node.makes.index(number)])
@@ -100,22 +105,22 @@ class Batch:
 
     def _ran(self, structure: Structure, stretch: _Stretch, first: int, donated: list[int], counts: bool) -> bool:
         """False if its halves must run apart: it doesn't compile whole, or there is no memory for it."""
-        recipes, slots = stretch.recipes, stretch.slots
-        inputs = {number: self._values[slots[number]] for number in structure.inputs}
-        results = {number: self._result(structure, stretch, number) for number in structure.outputs}
-        if structure.is_refused and len(recipes) > 1:
+        slots, values = stretch.slots, self._values
+        if structure.is_refused and len(stretch.recipes) > 1:
             return False
         if self._is_update:
             structure.expect_floats_to_change(stretch.scalars)
+        inputs = [values[slots[number]] for number in structure.inputs]
+        results = [self._result(structure, stretch, number) for number in structure.outputs]
 
         def attempt() -> None:
-            with interrupts.overwriting([*map(inputs.__getitem__, donated)]) if self._overwrites else nullcontext():
-                given = [value.data for value in inputs.values()]
-                arrays = structure.run(given, stretch.sizes, stretch.scalars, donated, self._overwrites, counts)
-                for value, array in zip(results.values(), arrays, strict=True):
+            with interrupts.overwriting([values[slot] for slot in donated]) if self._overwrites else _NO_GUARD:
+                given, spent = [value.data for value in inputs], [stretch.numbers[slot] for slot in donated]
+                arrays = structure.run(given, stretch.sizes, stretch.scalars, spent, self._overwrites, counts)
+                for value, array in zip(results, arrays, strict=True):
                     value.data = array
                 lines = {at - first: line for at, line in self._lines.items()}
-                failures.note(arrays, inputs | results, structure.spread, lines)
+                failures.note(arrays, structure.ends, map(ref, inputs + results), structure.spread, lines)
 
         try:
             _with_room(attempt)
@@ -124,26 +129,29 @@ class Batch:
             if len(structure.nodes) > 1:
                 return False
             ((at, node),) = structure.nodes.items()
-            _run_alone(recipes[at], [inputs[number] for number in node.reads], [*map(results.get, node.makes)], error)
+            made = [values[slots[n]] if n in structure.outputs else None for n in node.makes]
+            _run_alone(stretch.recipes[at], [values[slots[n]] for n in node.reads], made, error)
         return True
 
     def hand_back(self, add: Callable[[Recipe, list[Value], list[Value]], None]) -> None:
         """Has all that hasn't run recorded again."""
         self.free_slots()
-        for at in range(self._done, len(self._recipes)):
-            recipe, slots = self._recipes[at], self._wires[self._starts[at] : self._starts[at + 1]]
-            reads, made = slots[: recipe.form.counts[0]], iter(slots[recipe.form.counts[0] :])
-            results = [
-                self._values.setdefault(next(made), Value(each.layout)) if each.nbytes else Value(each.layout)
-                for each in recipe.results
-            ]
-            if all(value.data is None and value.error is None for value in results):
+        for entry in self._entries[self._done :]:
+            recipe, (reads, makes) = entry[0], slots_of(entry)
+            results = [Value(each.layout) for each in recipe.results]
+            for at, slot in zip((at for at, each in enumerate(recipe.results) if each.nbytes), makes, strict=True):
+                results[at] = self._values[slot] = self._values[slot] or results[at]
+            if all(map(_is_to_come, results)):
                 inputs = [self._values[slot] for slot in reads]
                 if error := next((value.error for value in inputs if value.error), None):
                     for value in results:
                         value.error = error
                 else:
                     add(recipe, inputs, results)
+
+
+def _is_to_come(value: Value) -> bool:
+    return value.data is None and value.error is None
 
 
 def _with_room(attempt: Callable[[], None]) -> None:

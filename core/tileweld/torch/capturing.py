@@ -9,21 +9,20 @@ import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 from torch import Tensor
 
-from tileweld.model.variants import Call, Variant, Variants
+from tileweld.model.variants import Call, Variants
 from tileweld.runtime import DeviceArray, Program
-from tileweld.runtime.inputs import BeyondOneWord
 from tileweld.runtime.partial import Partial
 from tileweld.torch import failures
-from tileweld.torch.programs import hold, listeners, run_variants
+from tileweld.torch.programs import hold, listeners, run_variants, settled_program
 from tileweld.torch.recipes import Result
 from tileweld.torch.record import record
 from tileweld.torch.settings import counts, lock
-from tileweld.torch.storage import Cell, Layout, Value, cell_of, is_unshared, new_tensor
+from tileweld.torch.storage import Cell, Layout, Value, cell_of, new_tensor, unshared
 from tileweld.torch.turns import turns
 
 #: It gives up after so many calls that weren't like the one before.
@@ -41,7 +40,7 @@ class _Run(NamedTuple):
     donated: frozenset[str]
     reads: Mapping[str, int]
     makes: Mapping[str, int]
-    #: What ran it, if nothing need be decided again: no length, and no range of float16.
+    #: As `settled_program` gives it.
     program: Program | None
 
     def is_like(self, other: "_Run") -> bool:
@@ -84,8 +83,7 @@ class _Listener:
         constants = {name: x for name, x in call.arrays.items() if name not in reads}
         makes = dict(zip(results, self._next, strict=False))
         self.numbers.update({results[name]: number for name, number in makes.items()})
-        program = found.program if not found.program._widening.executable.watches and type(found) is Variant else None
-        self.runs.append(_Run(variants, call._replace(arrays=constants), donated, reads, makes, program))
+        self.runs.append(_Run(variants, call._replace(arrays=constants), donated, reads, makes, settled_program(found)))
 
     def capture(self, cells: Sequence[Cell], result: Tensor) -> _Capture | None:
         """After the call. None unless those hold all that is left of the runs' results, and nothing else."""
@@ -104,12 +102,10 @@ def _repeater(run: _Run) -> Callable[[dict[str, DeviceArray]], dict[str, DeviceA
     partial = None if run.program is None else Partial(run.program, run.call.arrays, run.reads)
 
     def repeat(feeds: dict[str, DeviceArray]) -> dict[str, DeviceArray]:
-        try:
-            if partial is not None:
-                return partial.run(feeds)
-        except BeyondOneWord:
-            pass
-        return run_variants(run.variants, run.call._replace(arrays={**run.call.arrays, **feeds}), donated=run.donated)
+        if results := partial and partial.run(feeds):
+            return results
+        call = run.call._replace(arrays={**run.call.arrays, **feeds})
+        return run_variants(run.variants, call, donated=run.donated)[0]
 
     return repeat
 
@@ -127,7 +123,7 @@ class _Replay:
         self._overwritten = [number for run in runs for name in run.donated if (number := run.reads[name]) < given]
 
     def may_overwrite(self, values: Sequence[Value]) -> bool:
-        return all(is_unshared(values, at, holders=2) for at in self._overwritten)
+        return unshared(values, self._overwritten, holders=2) == self._overwritten
 
     def __call__(self, cells: Sequence[Cell], values: Sequence[Value]) -> Tensor:
         arrays, checks = {at: value.data for at, value in enumerate(values)}, list[Any]()
@@ -144,7 +140,8 @@ class _Replay:
         for cell, value in zip(cells, state, strict=True):
             cell.value = value
         result.data._pending = tuple(checks)
-        failures.note([result.data], final, functools.partial(failures.spread_to_all, self._made), {})
+        spread = functools.partial(failures.spread_to_all, self._made)
+        failures.note([result.data], [*final], map(ref, final.values()), spread, {})
         return new_tensor(result, *self._result[1:])
 
 

@@ -1,5 +1,6 @@
 """Making tensors, copying them, and changing their sizes."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from tileweld.errors import GraphError
 from tileweld.frontends.torch.arrays import to_array
+from tileweld.graph.tensor import Array
 from tileweld.runtime import DeviceArray
-from tileweld.torch import failures, host
+from tileweld.torch import counters, failures, host
 from tileweld.torch.recipes import Recipe, Result, Strided, on_meta, recipe_to_write
 from tileweld.torch.record import record
 from tileweld.torch.settings import NAME
@@ -115,7 +117,9 @@ def to_device(x: Tensor) -> Tensor:
     result, x = Result.like(x), x.resolve_conj().resolve_neg()
     if not result.nbytes:
         return new_tensor(Value(result.layout), *result[1:])
-    return new_tensor(host.uploaded(x.permute(memory_order(x.shape, x.stride())), result.layout), *result[1:])
+    value = host.uploaded(x.permute(memory_order(x.shape, x.stride())), result.layout)
+    counters.remember(value, x)
+    return new_tensor(value, *result[1:])
 
 
 def sent_along(x: Tensor) -> Tensor:
@@ -155,11 +159,18 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
 
 
 def start_copying(target: Tensor, source: Tensor) -> Callable[[], object]:
-    """To the host. Later writes to the source don't show."""
-    value = computed(source := source.clone())
-    is_resident = type(value.data) is DeviceArray
-    read = failures.start_reading(value.data) if is_resident else None
-    return lambda: target.copy_(host.strided(host.downloaded(value, read), Strided.of(source)))
+    """To the host, right behind the next run of the record. Later writes to the source don't show."""
+    value = cell_of(source := source.clone()).value
+
+    @functools.cache
+    def started() -> Callable[[], Array] | None:
+        return failures.start_reading(value.data) if type(computed(source).data) is DeviceArray else None
+
+    if value.data is None:
+        record.after_flush.append(started)
+    else:
+        started()
+    return lambda: target.copy_(host.strided(host.downloaded(computed(source), started()), Strided.of(source)))
 
 
 def _lie_alike(a: Tensor, b: Tensor) -> bool:
@@ -253,7 +264,11 @@ def moved(x: Tensor, **options: Any) -> Tensor | None:
 
 
 def item(x: Tensor) -> Any:
-    return to_host(x).item()
+    value = cell_of(x).value
+    if x.dtype != value.layout.dtype or x.is_neg() or (elements := counters.known(value)) is None:
+        return to_host(x).item()
+    (strided := Strided.of(x)).check_within(value.layout)
+    return host.strided(elements, strided).item()
 
 
 def resize_(x: Tensor, size: Sequence[int], memory_format: Any = None) -> Tensor:

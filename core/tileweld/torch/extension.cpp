@@ -4,6 +4,7 @@
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/view_native.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/library.h>
 
 #include "replays.h"
@@ -62,9 +63,21 @@ void replace(const std::string& name, DispatchKey key, torch::CppFunction kernel
   library->impl(name.c_str(), std::move(kernel));
 }
 
-void start(py::object observation_type, py::object cell_type, py::object parameter_type, py::object turns,
-           py::object lock) {
-  device = new Device{observation_type, cell_type, parameter_type, turns, lock.attr("acquire"), lock.attr("release")};
+// As in storage.py.
+py::list values_of(py::iterable tensors) {
+  py::list values;
+  for (py::handle x : tensors) {
+    py::object cell = THPVariable_Check(x.ptr()) ? cell_of(THPVariable_Unpack(x.ptr())) : py::none();
+    if (cell.is_none()) throw py::type_error("A tensor of the device was expected");
+    values.append(device->value.of(cell));
+  }
+  return values;
+}
+
+void start(py::object observation_type, py::object cell_type, py::object value_type, py::object parameter_type,
+           py::object record, py::object counts, py::object turns, py::object lock) {
+  device = new Device{observation_type, cell_type, value_type,           parameter_type,      record,
+                      counts,           turns,     lock.attr("acquire"), lock.attr("release")};
   c10::impl::registerDeviceGuard(c10::kPrivateUse1, new Guard);
   DispatchKey key = DispatchKey::PrivateUse1;
   replace("aten::as_strided", key, torch::CppFunction(TORCH_FN(at::native::as_strided_tensorimpl)));
@@ -98,6 +111,7 @@ void autocast(const std::string& name, bool lowers) {
 
 PYBIND11_MODULE(_tileweld_extension, module) {
   module.def("start", start);
+  module.def("values_of", values_of);
   module.def("replay_operator", replay_operator);
   module.def("replay_layer", replay_layer);
   module.def("autocast", autocast);

@@ -20,14 +20,15 @@ from tileweld.torch.extension_build import failure_of, has_failed, is_built
 log = logging.getLogger("tileweld")
 
 _MODULE = "_tileweld_extension"
-_SOURCE, _HEADER = (Path(__file__).with_name(name) for name in ("extension.cpp", "replays.h"))
+_SOURCE = Path(__file__).with_name("extension.cpp")
 _COMPILER = os.environ.get("CXX") or ("cl" if os.name == "nt" else "c++")
 
 
 def _library() -> Path:
     """Beside the other extensions that PyTorch builds."""
     folder = os.environ.get("TORCH_EXTENSIONS_DIR") or platformdirs.user_cache_path("torch_extensions", False)
-    identity = _SOURCE.read_bytes(), _HEADER.read_bytes(), _COMPILER, torch.__version__, torch.__config__.show()
+    sources = [path.read_bytes() for path in (_SOURCE, *sorted(_SOURCE.parent.glob("*.h")))]
+    identity = sources, _COMPILER, torch.__version__, torch.__config__.show()
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
     return Path(folder, "tileweld", name + sysconfig.get_config_var("EXT_SUFFIX")).absolute()
 

@@ -4,7 +4,7 @@ Only the values that depend on the operator at fault get the error. The others s
 """
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 from weakref import ref
@@ -21,8 +21,9 @@ _MOST_RUNS, _MOST_UNREAD = 256, 8
 
 class _Run(NamedTuple):
     checks: tuple[Pending, ...]
-    #: Its inputs and outputs, by number. A reference is the same object for as long as any is kept.
-    values: Mapping[int, ref[Value]]
+    #: Its inputs and outputs, and their numbers. A reference is the same object for as long as any is kept.
+    numbers: Sequence[int]
+    values: Sequence[ref[Value]]
     #: As `Structure.spread`.
     spread: Callable[..., None]
     #: By a node's position, the user's line.
@@ -38,14 +39,18 @@ untold: list[Exception] = []
 
 
 def note(
-    arrays: Sequence[DeviceArray], values: Mapping[int, Value], spread: Callable[..., None], lines: Mapping[int, str]
+    arrays: Sequence[DeviceArray],
+    numbers: Sequence[int],
+    values: Iterable[ref[Value]],
+    spread: Callable[..., None],
+    lines: Mapping[int, str],
 ) -> None:
     """Takes over the checks of the run that gave these arrays."""
     checks = arrays[0]._pending
     for array in arrays:
         array._pending = ()
     if checks or _runs:
-        _runs.append(_Run(checks, {number: ref(value) for number, value in values.items()}, spread, lines))
+        _runs.append(_Run(checks, numbers, [*values], spread, lines))
     if len(_runs) > _MOST_RUNS or (checks and sum(bool(run.checks) for run in _runs) > _MOST_UNREAD):
         settle()
 
@@ -109,14 +114,15 @@ def _unread() -> tuple[Pending, ...]:
 def _blame() -> None:
     spoilt: dict[int, Exception] = {}
     for run in _runs:
-        errors = {number: spoilt[id(value)] for number, value in run.values.items() if id(value) in spoilt}
+        values = dict(zip(run.numbers, run.values, strict=True))
+        errors = {number: spoilt[id(value)] for number, value in values.items() if id(value) in spoilt}
         failed = [_failure(message, run.lines) for check in run.checks for message in _message(check).splitlines()]
         failed = [*dict(reversed(failed)).items()][::-1]  # A step's first failure says it best.
         untold.extend(error for _, error in failed)
         run.spread(errors, failed)
-        for number in errors.keys() & run.values.keys():
-            spoilt[id(run.values[number])] = errors[number]
-            if (value := run.values[number]()) is not None:
+        for number in errors.keys() & values.keys():
+            spoilt[id(values[number])] = errors[number]
+            if (value := values[number]()) is not None:
                 value.error = errors[number]
 
 

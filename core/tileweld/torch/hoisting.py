@@ -12,6 +12,8 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from tileweld.frontends.torch.reader import base_of, value_of
+from tileweld.torch import storage
+from tileweld.torch.copies import is_whole
 from tileweld.torch.opaque import opaque
 from tileweld.torch.storage import Value, is_ours
 
@@ -78,16 +80,16 @@ class _WithHoisted:
 
     def __init__(self, rest: Callable[..., Any], hoisted: Callable[..., Any], reads: Sequence[int]) -> None:
         self._rest, self._hoisted, self._reads = rest, hoisted, reads
-        #: The weights' values and offsets, and the results for those.
-        self._latest: tuple[list[tuple[ref[Value], int]], Sequence[Tensor]] = [], ()
+        #: The weights' values, the offsets of those that are only parts of one, and the results for all that.
+        self._latest: tuple[list[ref[Value]], dict[int, int], Sequence[Tensor]] = [], {}, ()
 
     @opaque
     def __call__(self, *args: Any) -> Any:
-        weights, (earlier, results) = [args[at] for at in self._reads], self._latest
-        contents = [(ref(x.untyped_storage().cell.value), x.storage_offset()) for x in weights]
-        if contents != earlier:
+        weights, (earlier, offsets, results) = [*map(args.__getitem__, self._reads)], self._latest
+        values = [*map(ref, storage.values_of(weights))]
+        if values != earlier or any(weights[at].storage_offset() != offset for at, offset in offsets.items()):
             results = self._hoisted(*weights)
-            self._latest = contents, results
+            self._latest = values, {at: x.storage_offset() for at, x in enumerate(weights) if not is_whole(x)}, results
         return self._rest(*args, *results)
 
 

@@ -104,18 +104,22 @@ def count_fallback(op: OpOverload, why: str = "") -> None:
     counts.fallbacks[name] += 1
 
 
-def repeat(recipe: Recipe, inputs: Sequence[Value], results: Sequence[Value | None], why: str) -> None:
-    """Gives the results of a recorded operator, as PyTorch computes them on the CPU."""
-    (op, args, kwargs), flats = recipe.call, [downloaded(value).clone() for value in inputs]
-    given = iter(flats)
+def on_the_cpu(recipe: Recipe, flats: Sequence[Any]) -> Any:
+    """Calls a recorded operator, with a CPU tensor in place of each value."""
+    (op, args, kwargs), given = recipe.call, iter(flats)
 
     def down(x: Any) -> Any:
         if isinstance(x, Strided):
             return strided(next(given) if math.prod(x.shape) else torch.empty(0, device="cpu"), x)
         return torch.device("cpu") if isinstance(x, torch.device) else x
 
-    made = op(*mapped(down, args), **{name: mapped(down, x) for name, x in kwargs.items()})
-    count_fallback(op, why)
+    return op(*mapped(down, args), **{name: mapped(down, x) for name, x in kwargs.items()})
+
+
+def repeat(recipe: Recipe, inputs: Sequence[Value], results: Sequence[Value | None], why: str) -> None:
+    """Gives the results of a recorded operator, as PyTorch computes them on the CPU."""
+    made = on_the_cpu(recipe, flats := [downloaded(value).clone() for value in inputs])
+    count_fallback(recipe.call[0], why)
     made = flats[:1] if recipe.form.writes else made if isinstance(made, list | tuple) else [made]
     pairs = [pair for pair in zip(made, recipe.results, strict=True) if pair[1].nbytes]
     for value, (x, result) in zip(results, pairs, strict=True):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 from weakref import ref
 
@@ -13,8 +13,10 @@ from tileweld.compiler.fingerprint import digest, readers
 from tileweld.graph.tensor import Computation
 from tileweld.model.dims import History
 from tileweld.model.store import Store
-from tileweld.model.variants import Call, Variants
+from tileweld.model.variants import Call, Variant, Variants
 from tileweld.runtime import DeviceArray, Program
+from tileweld.runtime.general import GeneralRun
+from tileweld.runtime.inputs import Feeds
 from tileweld.torch.settings import counts, settings
 
 #: The bytes of each array that is alive. An entry's own callback removes it, with no Python code to swallow Ctrl-C.
@@ -62,7 +64,7 @@ def new_variants(
 
 def run_variants(
     variants: Variants, call: Call, is_first: bool = False, donated: frozenset[str] = frozenset()
-) -> dict[str, DeviceArray]:
+) -> tuple[dict[str, DeviceArray], Variant | GeneralRun]:
     """A first run keeps no recording, nor the buffers that that binds. It may be the only one, as a model's cast is."""
     results, found = variants.run(call, False, donated)
     assert found.program is not None
@@ -72,9 +74,20 @@ def run_variants(
     if is_first:
         with found.program._session.lock:
             launcher.drop_recordings()
-    counts.bytes_to_device += sum([array.nbytes for array in call.arrays.values() if type(array) is np.ndarray])
-    for array in results.values():
-        hold(array)
+    count_run(call.arrays, results)
     for listener in listeners:
         listener(variants, call, donated, found, results)
-    return results
+    return results, found
+
+
+def count_run(arrays: Feeds, results: Mapping[str, DeviceArray]) -> None:
+    counts.bytes_to_device += sum([array.nbytes for array in arrays.values() if type(array) is np.ndarray])
+    for array in results.values():
+        if ref(array) not in held:  # One that was written in place is.
+            hold(array)
+
+
+def settled_program(found: Variant | GeneralRun) -> Program | None:
+    """What made a run, if a repeat has nothing to decide again: no length, and no range of float16."""
+    program = found.program if type(found) is Variant else None
+    return None if program is None or program._widening.executable.watches else program

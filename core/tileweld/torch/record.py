@@ -21,6 +21,7 @@ import torch
 
 from tileweld.torch import failures
 from tileweld.torch.batches import Batch, Entry
+from tileweld.torch.opaque import opaque
 from tileweld.torch.products import Cut, Products
 from tileweld.torch.programs import held
 from tileweld.torch.recipes import Recipe, on_meta, recipe_of
@@ -36,7 +37,7 @@ _AT_THE_END = Cut()
 
 
 class Record:
-    """Hold the lock round every call."""
+    """Hold the lock round every call. `record.h` does the work of `add` wherever that has nothing to decide."""
 
     def __init__(self) -> None:
         #: The most bytes that arrays have held after a run.
@@ -45,10 +46,9 @@ class Record:
         self.is_updating = False
         #: Whether `torch.compile` has run a graph since the latest product was recorded.
         self.follows_compiled = False
-        #: It is called between two stretches, in the thread whose turn it is.
-        self.after_flush: Callable[[], None] | None = None
+        #: Each is called once, when all that is recorded has run, in the thread whose turn it is.
+        self.after_flush: list[Callable[[], object]] = []
         self._pass = Pass()
-        self._uploaded_before = 0
         self._clear()
 
     def _clear(self, is_midway: bool = False) -> None:
@@ -57,11 +57,13 @@ class Record:
         #: By slot, from 0: the results. One that is dead when the record runs needs no memory.
         self._made: list[ref[Value]] = []
         #: By slot, from -1 down.
-        self._given: list[Value] = []
+        self.given: list[Value] = []
         self._products = Products(is_midway)
         self._lines: dict[int, str] = {}
-        self._limit = _MOST_WITHOUT_WEIGHTS
+        #: Once there are so many entries, or so many bytes have been uploaded, it may be time for a cut.
+        self._limit, self._upload_limit = _MOST_WITHOUT_WEIGHTS, -1
 
+    @opaque
     def add(self, recipe: Recipe, values: Sequence[Value], results: Sequence[Value]) -> None:
         if len(self.entries) >= self._limit:
             self._cut_for_length(recipe)
@@ -70,7 +72,6 @@ class Record:
         product = recipe, values[at], values[at - 1] if at else None
         if (cut := self._products.cut_before(*product)) is not None:
             self.flush(cut)
-        self._limit = min(len(self.entries) + _MOST_WITHOUT_WEIGHTS, _MOST)
         self._append(recipe, values, results)
         self._products.add(len(self.entries) - 1, *product)
         self.follows_compiled = False
@@ -85,7 +86,7 @@ class Record:
                 value.slot = slot = len(made)
                 made.append(ref(value))
                 slots.append(slot)
-        self.entries.append((recipe, slots))
+        self.entries.append((recipe, *slots))
 
     def _admit(self, value: Value) -> int:
         if value.error:
@@ -94,21 +95,21 @@ class Record:
             call = torch.ops.aten.full.default, (value.layout.shape, 0), {"dtype": value.layout.dtype, "device": DEVICE}
             self._append(recipe_of(*call, on_meta(*call)), (), [value])
         else:
-            if not self._given:
-                self._uploaded_before = counts.bytes_to_device
-            elif counts.bytes_to_device - self._uploaded_before > _MOST_UPLOADED:
+            if not self.given:
+                self._upload_limit = counts.bytes_to_device + _MOST_UPLOADED
+            elif counts.bytes_to_device > self._upload_limit:
                 self._limit = -_MOST_WITHOUT_WEIGHTS  # The next operator cuts it, whatever that is.
-            self._given.append(value)
-            value.slot = -len(self._given)
+            self.given.append(value)
+            value.slot = -len(self.given)
         assert value.slot is not None
         return value.slot
 
     def _cut_for_length(self, recipe: Recipe) -> None:
         """A loop's turns are alike if each record starts at the same place in one."""
-        if self.is_updating and len(self.entries) < _MOST and self._limit > 0:
-            self._limit = _MOST  # Whole, an update is one kernel for each parameter.
-            return
-        if len(self.entries) >= self._limit + _MOST_WITHOUT_WEIGHTS or recipe.form is self.entries[0][0].form:
+        if self._limit > 0:  # Whole, an update is one kernel for each parameter.
+            self._limit = _MOST if self.is_updating else min(self._products.latest + _MOST_WITHOUT_WEIGHTS, _MOST)
+        beyond = len(self.entries) - self._limit
+        if beyond >= _MOST_WITHOUT_WEIGHTS or (beyond >= 0 and recipe.form is self.entries[0][0].form):
             self.flush()
 
     def flush(self, cut: Cut = _AT_THE_END) -> None:
@@ -117,7 +118,7 @@ class Record:
             return
         ends = sorted({0, *self._products.ends(cut), len(self.entries)})
         self._pass.begin_chunk(self._products.first_weights)
-        batch = Batch(self.entries, self._made, self._given, self._lines, self.is_updating, self._pass)
+        batch = Batch(self.entries, self._made, self.given, self._lines, self.is_updating, self._pass)
         try:
             self._clear(is_midway=cut.goes_on)
             batch.free_slots()
@@ -132,7 +133,9 @@ class Record:
                 self._pass.end()
             self.peak = max(self.peak, sum(held.values()))
         if self.after_flush:
-            self.after_flush()
+            waiting, self.after_flush = self.after_flush, []
+            for function in waiting:
+                function()
 
 
 def _users_line() -> str:

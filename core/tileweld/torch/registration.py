@@ -11,14 +11,14 @@ from torch._ops import OpOverload
 
 from tileweld.frontends.torch.composed import DECOMPOSED
 from tileweld.frontends.torch.converters import CONVERTERS
-from tileweld.torch import autocast, copies, dispatch, layers, optimizers
+from tileweld.torch import autocast, copies, dispatch, layers, optimizers, storage
 from tileweld.torch.dispatch import COMPLEX, COMPOSITIONS, SPELLINGS, kernel_of
 from tileweld.torch.extension import Extension
 from tileweld.torch.opaque import opaque
 from tileweld.torch.record import record
 from tileweld.torch.replays import Observation
-from tileweld.torch.settings import lock
-from tileweld.torch.storage import CPU, Cell
+from tileweld.torch.settings import counts, lock
+from tileweld.torch.storage import CPU, Cell, Value
 from tileweld.torch.turns import turns
 
 aten = torch.ops.aten
@@ -143,22 +143,22 @@ def register() -> None:
         implement(op, kernel, f"Autocast{KEY}")
     _replayed.update(op.name() for op in (*whole, *map(overload, _OWN.keys() - _NEVER_REPLAYED)))
     extension.start_building()
-    record.after_flush = adopt_extension
     adopt_extension()
 
 
 def adopt_extension() -> None:
     """Once it is built. PyTorch's tables have no lock, so no other thread may be using the device."""
     if turns.is_private and (module := extension.load()):
-        module.start(Observation, Cell, torch.nn.Parameter, turns, lock)
+        module.start(Observation, Cell, Value, torch.nn.Parameter, record, counts, turns, lock)
+        storage.values_of = module.values_of
         for name in _replayed.union(filter(_takes_the_fallback, _aten_names())):
             module.replay_operator(name)
         for op in layers.KERNELS:
             module.replay_layer(op.name(), op in layers.WITH_GRADIENT)
         for op, lowers in autocast.plain_rules():
             module.autocast(op.name(), lowers)
-    if not extension.is_awaited:
-        record.after_flush = None
+    if extension.is_awaited and adopt_extension not in record.after_flush:
+        record.after_flush.append(adopt_extension)
 
 
 def _takes_the_fallback(name: str) -> bool:

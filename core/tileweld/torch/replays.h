@@ -5,9 +5,9 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/DefaultDtype.h>
-#include <pybind11/pybind11.h>
 
-namespace py = pybind11;
+#include "record.h"
+
 using c10::DispatchKey;
 using c10::DispatchKeySet;
 using c10::IValue;
@@ -24,22 +24,6 @@ namespace {
 constexpr size_t kMostKeys = 2048, kMostTries = 4;
 const c10::Device kDevice(c10::kPrivateUse1, 0);
 
-py::object checked(PyObject* result) {
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
-
-py::object name(const char* text) { return checked(PyUnicode_InternFromString(text)); }
-
-// What it uses of the Python side. This is never freed, since kernels outlast the interpreter.
-struct Device {
-  py::object observation_type, cell_type, parameter_type, turns, acquire, release;
-  py::object cell = name("cell"), value = name("value"), layout = name("layout"), data = name("data");
-  py::object thread = name("thread");
-  // Made up, as in storage.py, and far from those.
-  uint64_t address = uint64_t{1} << 62;
-}* device;
-
 struct Locked {
   Locked() { checked(PyObject_CallNoArgs(device->acquire.ptr())); }
   ~Locked() { Py_XDECREF(PyObject_CallNoArgs(device->release.ptr())); }
@@ -53,7 +37,8 @@ bool has_the_turn() {
 // None for a tensor that isn't the device's.
 py::object cell_of(const at::Tensor& x) {
   PyObject* storage = x.has_storage() ? x.storage().unsafeGetStorageImpl()->pyobj_slot()->load_pyobj() : nullptr;
-  return storage && x.is_privateuseone() ? py::getattr(storage, device->cell, py::none()) : py::none();
+  py::object cell = storage && x.is_privateuseone() ? py::getattr(storage, device->cell, py::none()) : py::none();
+  return device->cell_type.is(py::type::handle_of(cell)) ? cell : py::none();
 }
 
 bool is_parameter(const at::Tensor& x) {
@@ -75,8 +60,7 @@ class Call {
   Key key;
   c10::SmallVector<at::Tensor, 8> tensors;
   // For each tensor that has elements.
-  c10::SmallVector<py::object, 8> cells, layouts;
-  py::list values;
+  Objects cells, layouts, values;
 
   Call(DispatchKeySet keys, bool is_layer) : is_layer_(is_layer) {
     bool casts = !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::AutocastPrivateUse1);
@@ -126,9 +110,9 @@ class Call {
     if (x.unsafeGetTensorImpl()->is_wrapped_number()) return x.is_cpu() && add_wrapped(x);
     py::object cell = cell_of(x);
     if (cell.is_none()) return false;
-    py::object value = py::getattr(cell, device->value), layout = py::getattr(value, device->layout);
+    py::object value = device->value.of(cell), layout = device->layout.of(value);
     // A layer cuts the record for a parameter that is yet to be computed.
-    if (is_layer_ && is_parameter(x) && py::getattr(value, device->data).is_none()) return false;
+    if (is_layer_ && is_parameter(x) && device->data.of(value).is_none()) return false;
     describe(x, key);
     tensors.push_back(x);
     if (!x.numel()) return true;
@@ -139,7 +123,7 @@ class Call {
     key.append({reinterpret_cast<int64_t>(layout.ptr()), is_parameter(x)});
     cells.push_back(std::move(cell));
     layouts.push_back(std::move(layout));
-    values.append(std::move(value));
+    values.push_back(std::move(value));
     return true;
   }
 
@@ -166,8 +150,8 @@ class Fresh {
     c10::DataPtr address(reinterpret_cast<void*>(device->address), kDevice);
     device->address += (nbytes_ | 511) + 1;
     c10::Storage storage(c10::Storage::use_byte_size_t(), nbytes_, std::move(address));
-    py::object cell = checked(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(device->cell_type.ptr()), 0));
-    py::setattr(cell, device->value, value);
+    py::object cell = allocated(device->cell_type);
+    device->value.set(cell, value);
     py::setattr(checked(THPStorage_Wrap(storage)), device->cell, cell);
     DispatchKeySet keys(DispatchKey::PrivateUse1);
     auto x = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, dtype_);
@@ -187,17 +171,17 @@ using Result = std::variant<std::monostate, size_t, Fresh>;
 struct Replay {
   std::string key;
   // The key has their addresses.
-  c10::SmallVector<py::object, 8> layouts;
+  Objects layouts;
   size_t tries = 0;
-  // It gives the values of the cells that are written, and then those of the fresh results. Null until it is known.
-  py::object run = {};
+  // It gives the values of the cells that are written, and then those of the fresh results. Empty until it is known.
+  std::optional<Recording> run = {};
   std::vector<size_t> writes = {};
   std::vector<Result> results = {};
 
   void operator()(const Call& call, c10::Stack& stack) const {
-    py::list made = checked(PyObject_CallOneArg(run.ptr(), call.values.ptr()));
+    Objects made = (*run)(call.values);
     auto value = made.begin();
-    for (size_t at : writes) py::setattr(call.cells[at], device->value, *value++);
+    for (size_t at : writes) device->value.set(call.cells[at], *value++);
     for (const Result& result : results) {
       const Fresh* fresh = std::get_if<Fresh>(&result);
       const size_t* given = std::get_if<size_t>(&result);
@@ -210,7 +194,7 @@ struct Replay {
     writes.clear();
     results.clear();
     for (size_t at = 0; at < call.cells.size(); ++at) {
-      if (py::object value = py::getattr(call.cells[at], device->value); !value.is(call.values[at])) {
+      if (py::object value = device->value.of(call.cells[at]); !value.is(call.values[at])) {
         writes.push_back(at);
         wanted.append(value);
       }
@@ -227,13 +211,13 @@ struct Replay {
         results.emplace_back(size_t(same - call.tensors.begin()));
       } else if (Fresh::is(x) && std::none_of(others.begin(), others.end(), is_alias)) {
         results.emplace_back(Fresh(x));
-        wanted.append(py::getattr(cell_of(x), device->value));
+        wanted.append(device->value.of(cell_of(x)));
         others.push_back(x);
       } else {
         return;
       }
     }
-    if (py::object found = observation.attr("replay")(wanted); !found.is_none()) run = found;
+    if (py::object found = observation.attr("replay")(wanted); !found.is_none()) run.emplace(found);
   }
 };
 
@@ -288,7 +272,7 @@ class Kernel final : public c10::OperatorKernel {
     }
     if (replay->tries++ >= kMostTries) return false;
     Key before = call.metadata();
-    py::object observation = device->observation_type(call.values);
+    py::object observation = device->observation_type(listed(call.values));
     python_.callBoxed(op, keys, &stack);
     bool is_known = bool(replay->run);  // From a call inside this one.
     if (!is_known && call.metadata() == before) replay->learn(call, observation, c10::ArrayRef(stack).slice(first));

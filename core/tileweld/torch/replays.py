@@ -11,14 +11,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tileweld.torch import host
+from tileweld.torch.batches import Entry, slots_of
 from tileweld.torch.opaque import opaque
 from tileweld.torch.recipes import Recipe
 from tileweld.torch.record import record
 from tileweld.torch.settings import counts
 from tileweld.torch.storage import Layout, Value, cell_of, is_ours, maker
-
-#: From the values of a call's tensors that have elements, to the values that were wanted of it. More may follow those.
-Replay = Callable[[list[Value]], list[Value]]
 
 
 class _Entry(NamedTuple):
@@ -29,6 +27,24 @@ class _Entry(NamedTuple):
     makes: list[Layout]
     #: Those that nothing needs afterwards. If the record is cut, they are no results of it.
     drops: list[int]
+
+
+class Replay(NamedTuple):
+    entries: Sequence[_Entry]
+    blanks: Sequence[Layout]
+    #: The values that were wanted of the call.
+    picked: Sequence[int]
+
+    @opaque
+    def __call__(self, given: Sequence[Value]) -> list[Value]:
+        """It takes the values of a call's tensors that have elements."""
+        values: list[Any] = [*given, *map(Value, self.blanks)]
+        for recipe, reads, makes, drops in self.entries:
+            record.add(recipe, [values[number] for number in reads], made := [*map(Value, makes)])
+            values += made
+            for number in drops:
+                values[number] = None
+        return [values[number] for number in self.picked]
 
 
 def _is_blank(value: Value) -> bool:
@@ -58,47 +74,24 @@ class Observation:
             return None
 
 
-def _replay_of(recorded: Sequence[Any], given: Sequence[Value], wanted: Sequence[Value]) -> Replay:
+def _replay_of(recorded: Sequence[Entry], given: Sequence[Value], wanted: Sequence[Value]) -> Replay:
     blanks = [value for value in dict.fromkeys(wanted) if _is_blank(value) and value not in given]
     known = {value: at for at, value in reversed([*enumerate((*given, *blanks))])}
     numbers: dict[Any, int] = {value.slot: at for value, at in known.items() if value.slot is not None}
     entries, count = [], itertools.count(len(given) + len(blanks))
-    for recipe, slots in recorded:
-        reads, made = [numbers[slot] for slot in slots[: recipe.form.counts[0]]], iter(slots[recipe.form.counts[0] :])
+    for recorded_entry in recorded:
+        recipe, (slots, makes) = recorded_entry[0], slots_of(recorded_entry)
+        reads, made = [numbers[slot] for slot in slots], iter(makes)
         for each, number in zip(recipe.results, count, strict=False):
             if each.nbytes:
                 numbers[next(made)] = number
         entries.append(_Entry(recipe, reads, [each.layout for each in recipe.results], []))
     picked = [known[value] if value in known else numbers[value.slot] for value in wanted]
-    in_order = [*range(len(given))], [*range(len(given), len(given) + len(picked))]
-    if len(entries) == 1 and (entries[0].reads, picked) == in_order and not blanks:
-        return _of_one(entries[0].recipe, entries[0].makes)
     needed = {*picked}
     for entry in reversed(entries):
         entry.drops.extend({*entry.reads} - needed)
         needed.update(entry.reads)
-    return _of_many(entries, [value.layout for value in blanks], picked)
-
-
-def _of_one(recipe: Recipe, layouts: Sequence[Layout]) -> Replay:
-    def replay(given: list[Value]) -> list[Value]:
-        record.add(recipe, given, made := [*map(Value, layouts)])
-        return made
-
-    return opaque(replay)
-
-
-def _of_many(entries: Sequence[_Entry], blanks: Sequence[Layout], picked: Sequence[int]) -> Replay:
-    def replay(given: list[Value]) -> list[Value]:
-        values: list[Any] = [*given, *map(Value, blanks)]
-        for recipe, reads, makes, drops in entries:
-            record.add(recipe, [values[number] for number in reads], made := [*map(Value, makes)])
-            values += made
-            for number in drops:
-                values[number] = None
-        return [values[number] for number in picked]
-
-    return opaque(replay)
+    return Replay(entries, [value.layout for value in blanks], picked)
 
 
 class Spelling(NamedTuple):

@@ -5,9 +5,9 @@ from __future__ import annotations
 
 import functools
 import math
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from sys import getrefcount
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -88,20 +88,21 @@ class Value:
         self.role = ""
 
 
-def _references(holder: Any, key: Any) -> int:
-    return sys.getrefcount(holder[key])
+_probe = [Value(layout_of(torch.uint8, ()), object())]
+#: What `getrefcount` gives for a value, and for its array, with one holder.
+_VALUE_ALONE, _ARRAY_ALONE = getrefcount(_probe[0]), getrefcount(_probe[0].data)
 
 
-_ONE_REFERENCE = _references([object()], 0)
-
-
-def is_unshared(holder: Any, key: Any, holders: int = 1) -> bool:
-    """Whether the value in a list or dict has only so many holders, and no other value shows its memory."""
-    if _references(holder, key) >= _ONE_REFERENCE + holders:
-        return False
-    arrays = [holder[key].data]
-    is_alone = _references(arrays, 0) == _ONE_REFERENCE + 1
-    return is_alone and type(arrays[0]) is DeviceArray and arrays[0]._family is None
+def unshared(values: Sequence[Value], places: Iterable[int], holders: int = 1) -> list[int]:
+    """Those of the places whose values have only so many holders, and show memory that no other value does."""
+    return [
+        at
+        for at in places
+        if getrefcount(values[at]) < _VALUE_ALONE + holders
+        and getrefcount(values[at].data) == _ARRAY_ALONE
+        and type(values[at].data) is DeviceArray
+        and values[at].data._family is None
+    ]
 
 
 class Cell:
@@ -113,6 +114,11 @@ class Cell:
 
 def cell_of(x: torch.Tensor) -> Cell:
     return x.untyped_storage().cell
+
+
+def values_of(tensors: Iterable[torch.Tensor]) -> list[Value]:
+    """The extension replaces it, so look it up in this module."""
+    return [x.untyped_storage().cell.value for x in tensors]
 
 
 def is_ours(x: Any) -> bool:

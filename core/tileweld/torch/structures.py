@@ -7,7 +7,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import ref
 
 import numpy as np
 
@@ -59,6 +59,7 @@ class Structure:
                 self.nodes[at] = node
         self.nodes = dict(reversed(self.nodes.items()))
         self.inputs = sorted(self._needed.difference(*(node.makes for node in self.nodes.values())))
+        self.ends = [*self.inputs, *outputs]
         #: The inputs that an operator could write into.
         self.targets = [
             node.reads[0]
@@ -97,7 +98,7 @@ class Structure:
         if is_new := self._variants is None:
             self._variants = new_variants(self._fitting, f"{self._digest} {self._restless}")
         call = call.given(dict(zip(self._names, arrays, strict=True), **feeds), counts)
-        results = run_variants(self._variants, call, is_new, frozenset([f"x{number}" for number in donated]))
+        results, _ = run_variants(self._variants, call, is_new, frozenset([f"x{number}" for number in donated]))
         return [*map(results.__getitem__, self._output_names)]
 
     def _call_for(
@@ -189,15 +190,15 @@ class Pass:
     """
 
     def __init__(self) -> None:
-        self._starts: WeakSet[Value] = WeakSet()
+        self._starts: set[ref[Value]] = set()
         self._sizes: dict[Structure, list[Any]] = {}
 
     def begin_chunk(self, weights: Value | None) -> None:
         """Where its first weights come round again, so has the call."""
-        if weights in self._starts:
-            self.end()
         if weights is not None:
-            self._starts.add(weights)
+            if ref(weights) in self._starts:
+                self.end()
+            self._starts.add(ref(weights))
 
     def end(self) -> None:
         if self._sizes:
