@@ -123,6 +123,18 @@ def test_a_long_reduction_is_spread_over_the_device():
     assert second.writes[0].size == 1
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_choice_among_a_vocabulary_is_spread_over_a_large_device(dtype):
+    x = np.random.default_rng(1).standard_normal((4, 70003)).astype(dtype)
+    x[1, [5, 69000]], x[2, [40000, 70002]], x[3] = 9, np.nan, -np.inf
+    found = tw.devices("vulkan-direct")[0]
+    g = tw.Graph()
+    g.output("y", tw.argmax(g.input("x", x.shape, dtype), 1))
+    with tw.compile(g, device=found.with_capabilities(replace(found.capabilities, compute_units=132))) as program:
+        assert program.run({"x": x})["y"].tolist() == x.argmax(1).tolist()
+        assert len(program.kernels) == 4
+
+
 def test_a_window_that_covers_the_image_is_a_reduction():
     (group,) = groups(lambda w, x: tw.max_pool(x, (6, 7)), IMAGE)
     assert kernels.default_schedule(group.body, LARGE).kind == "rows"

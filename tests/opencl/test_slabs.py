@@ -18,9 +18,9 @@ def test_buffers_keep_their_bytes_as_others_come_and_go(monkeypatch):
         data = np.full(draw.randrange(16, 8000, 16), number % 251, np.uint8)
         live[number] = shared.allocate(data.size), data
         runtime.write(*live[number])
-        assert len(shared._taken) <= 4
+        assert len(shared._gaps) <= 4
     for number in list(live):
         runtime.read(live[number][0], got := np.empty_like(live[number][1]))
         assert np.array_equal(got, live.pop(number)[1])
     shared.sweep()
-    assert list(shared._taken.values()) == [[]]
+    assert list(shared._gaps.values()) == [[(0, 1 << 16)]]

@@ -22,30 +22,31 @@ class Slabs:
 
     def __init__(self, context: cl.Context, alignment: int) -> None:
         self._context, self._alignment = context, alignment
-        #: The spans that are taken, in order.
-        self._taken: dict[cl.Buffer, list[tuple[int, int]]] = {}
+        #: The spans that are free, in order.
+        self._gaps: dict[cl.Buffer, list[tuple[int, int]]] = {}
         #: Buffers are dropped on any thread, at any time.
-        self._dropped: deque[tuple[cl.Buffer, tuple[int, int]]] = deque()
+        self._dropped: deque[tuple[cl.Buffer, int, int]] = deque()
 
     def allocate(self, size: int) -> OpenCLBuffer:
         self.sweep()
         room = -(-size // self._alignment) * self._alignment
-        gaps = (
-            (slab, end)
-            for slab, spans in self._taken.items()
-            for (_, end), (start, _) in zip([(0, 0), *spans], [*spans, (_SLAB, 0)], strict=True)
-            if start - end >= room
-        )
-        slab, start = next(gaps, None) or (cl.Buffer(self._context, cl.mem_flags.READ_WRITE, _SLAB), 0)
-        buffer, span = OpenCLBuffer(slab.get_sub_region(start, size)), (start, start + room)
-        bisect.insort(self._taken.setdefault(slab, []), span)
-        weakref.finalize(buffer, self._dropped.append, (slab, span))
+        places = ((slab, at) for slab, gaps in self._gaps.items() for at, x in enumerate(gaps) if x[1] - x[0] >= room)
+        slab, at = next(places, None) or (cl.Buffer(self._context, cl.mem_flags.READ_WRITE, _SLAB), 0)
+        start, end = (gaps := self._gaps.setdefault(slab, [(0, _SLAB)]))[at]
+        buffer = OpenCLBuffer(slab.get_sub_region(start, size))
+        gaps[at : at + 1] = [(start + room, end)] if start + room < end else []
+        weakref.finalize(buffer, self._dropped.append, (slab, start, start + room))
         return buffer
 
     def sweep(self) -> None:
         """Gives empty slabs back to the driver, but for the last."""
         while self._dropped:
-            slab, span = self._dropped.popleft()
-            self._taken[slab].remove(span)
-            if not self._taken[slab] and len(self._taken) > 1:
-                del self._taken[slab]
+            slab, start, end = self._dropped.popleft()
+            first = last = bisect.bisect(gaps := self._gaps[slab], (start, end))
+            if first and gaps[first - 1][1] == start:
+                start = gaps[first := first - 1][0]
+            if last < len(gaps) and gaps[last][0] == end:
+                end, last = gaps[last][1], last + 1
+            gaps[first:last] = [(start, end)]
+            if end - start == _SLAB and len(self._gaps) > 1:
+                del self._gaps[slab]

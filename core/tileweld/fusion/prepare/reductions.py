@@ -13,6 +13,8 @@ from tileweld.graph.tensor import Op, Origin, Tensor, derive
 
 #: Elements that one team of invocations should have to reduce while most of the device idles.
 _LONG_REDUCTION = 2**18
+#: The same where there are so many times more compute units than teams, as for a language model's logits.
+_LONG_FOR_FEW, _FEW = 2**16 + 1, 8
 #: A row is never split for speed if it is shorter than the first, and always from the second.
 _SHORT_ROW, _HUGE_ROW = 2**10, 2**22
 #: Rows that lie side by side in memory are counted as one team's work, up to so many.
@@ -26,10 +28,8 @@ _LANES = 4
 def reduced(views: Materializer, op: Reduce, x: Tensor, origin: Origin) -> Tensor:
     """The reduction's result, from one kernel or from several."""
     too_long = _is_too_long(op, x, views.capabilities)
-    if op.kind.startswith("arg"):
-        return _by_extremes(views, op, x, origin) if too_long else views.apply(op, [x], origin)
     if any(x.shape[axis] != 1 for axis in op.axes) and (too_long or _is_too_slow(op, x, views.capabilities)):
-        return _in_stages(views, op, x, origin)
+        return (_by_extremes if op.kind.startswith("arg") else _in_stages)(views, op, x, origin)
     return views.apply(op, [x], origin)
 
 
@@ -45,9 +45,11 @@ def _is_too_slow(op: Reduce, x: Tensor, capabilities: Capabilities) -> bool:
     length = math.prod(x.shape[axis] for axis in op.axes)
     neighbours = min(typical(math.prod(x.shape[last + 1 :])), _NEIGHBOURS)
     teams = max(1, typical(x.size // length)) // max(1, neighbours)
+    are_few = is_fixed(length) and teams * _FEW <= capabilities.compute_units
     length = length if is_fixed(length) else min(_GROWTH * typical(length), bounds(length)[1])
     fills_device = teams >= capabilities.compute_units and length < _HUGE_ROW
-    return not fills_device and length * neighbours >= _LONG_REDUCTION and length >= _SHORT_ROW
+    is_long = length * neighbours >= _LONG_REDUCTION or (are_few and length >= _LONG_FOR_FEW)
+    return not fills_device and is_long and length >= _SHORT_ROW
 
 
 def _last_run(op: Reduce, x: Tensor) -> tuple[int, int]:
