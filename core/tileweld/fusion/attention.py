@@ -54,9 +54,7 @@ def fuse_attention(computation: Computation, capabilities: Capabilities) -> Comp
         except _NoMatch:
             inputs = tuple(new[each] for each in x.inputs)
             new[x] = x if inputs == x.inputs else replace(x, inputs=inputs)
-    outputs = {name: new[x] for name, x in computation.outputs.items()}
-    checks = tuple(replace(check, failed=new[check.failed]) for check in computation.checks)
-    return replace(computation, outputs=outputs, checks=checks)
+    return computation.rewritten(new.__getitem__)
 
 
 def _kind(x: Tensor) -> str:

@@ -7,7 +7,6 @@ product, and those are taken apart first.
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
 
 from tileweld.blueprint.capabilities import Capabilities, fragment_shape, has_matrix_units
 from tileweld.dtypes import HALVES
@@ -62,9 +61,7 @@ def with_gates_apart(computation: Computation, capabilities: Capabilities) -> Co
             new[x] = _half(x, chains[x.inputs[0]], new)
         else:
             new[x] = x if inputs == x.inputs else derive(x.op, inputs, x.origin, x.name)
-    outputs = {name: new[x] for name, x in computation.outputs.items()}
-    checks = tuple(replace(check, failed=new[check.failed]) for check in computation.checks)
-    return replace(computation, outputs=outputs, checks=checks)
+    return computation.rewritten(new.__getitem__)
 
 
 def _columns(x: Tensor, first: int, count: int) -> Slice:

@@ -9,9 +9,10 @@ from tileweld.dtypes import is_float
 from tileweld.errors import LimitError
 from tileweld.fusion.attention import fuse_attention
 from tileweld.fusion.body import Body, BodyStep, Literal, Parameter
+from tileweld.fusion.clusters import Cluster
 from tileweld.fusion.dataflow import Edge, Group, Plan
 from tileweld.fusion.gates import with_gates_apart
-from tileweld.fusion.grouping import Cluster, cluster
+from tileweld.fusion.grouping import cluster
 from tileweld.fusion.legalize import legalize
 from tileweld.fusion.prepare import prepare
 from tileweld.fusion.reach import VIEWS, is_literal

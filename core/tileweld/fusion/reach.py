@@ -26,10 +26,16 @@ VIEWS = (*AFFINE_VIEWS, Pad, Concat, Gather, Unpack, Decode)
 SOURCES = (Input, Constant, Iota)
 
 
+def behind(x: Any, views: Any = AFFINE_VIEWS) -> Any:
+    """What a tensor, or a kernel's step, shows through a chain of such views."""
+    while isinstance(x.op, views):
+        x = x.inputs[0]
+    return x
+
+
 def is_stored_matrix(x: Tensor) -> bool:
     """Whether it is weights that lie in memory as they are."""
-    while isinstance(x.op, Permute | Reshape):
-        x = x.inputs[0]
+    x = behind(x, Permute | Reshape)
     return isinstance(x.op, Constant) or (isinstance(x.op, Input) and x.op.resident)
 
 

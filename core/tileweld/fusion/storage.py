@@ -14,7 +14,7 @@ from tileweld.fusion import hazards
 from tileweld.fusion.body import BodyStep, Overflow, Parameter, RangeCheck, Underflow
 from tileweld.fusion.dataflow import Edge, Group, Plan
 from tileweld.fusion.magnitudes import GREATEST, LEAST, Flow, fits
-from tileweld.fusion.underflow import behind_views
+from tileweld.fusion.reach import behind
 from tileweld.graph.primitives import Attention, Cast, Contraction, Matmul, Recurrence, Reshape, Root
 from tileweld.graph.sizes import is_fixed, typical
 
@@ -157,7 +157,7 @@ class _Chooser:
 
     def _unfit(self, operand: BodyStep) -> str:
         """Why matrix units can't round an operand, if they can't."""
-        source = behind_views(operand)
+        source = behind(operand)
         is_faint = source in self.flow.weights and source in self.underflows
         return self.out_of_range.get(source if is_faint else operand, "")
 
@@ -216,7 +216,7 @@ class _Chooser:
         """Those that matrix units would have to round, with their labels."""
         found = {}
         for step, side in zip(root.inputs, ("first", "second", "third"), strict=False):
-            source = behind_views(step)
+            source = behind(step)
             if step.dtype == FLOAT16:
                 continue
             if not isinstance(source.op, Parameter):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -213,3 +213,9 @@ class Computation:
     def results(self) -> tuple[Tensor, ...]:
         """All that a run must compute: the outputs, then the checks."""
         return (*self.outputs.values(), *(check.failed for check in self.checks))
+
+    def rewritten(self, new: Callable[[Tensor], Tensor]) -> Computation:
+        """With another tensor for each of its results."""
+        outputs = {name: new(x) for name, x in self.outputs.items()}
+        checks = tuple(replace(check, failed=new(check.failed)) for check in self.checks)
+        return replace(self, outputs=outputs, checks=checks)

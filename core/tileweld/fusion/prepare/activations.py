@@ -10,7 +10,7 @@ from tileweld.dtypes import HALVES
 from tileweld.fusion.prepare.alignment import depth_padding
 from tileweld.fusion.prepare.contractions import Contractions
 from tileweld.fusion.prepare.views import Materializer
-from tileweld.fusion.reach import AFFINE_VIEWS, VIEWS
+from tileweld.fusion.reach import VIEWS, behind
 from tileweld.graph.primitives import Constant, Matmul, Pad, Permute, Reshape, Slice
 from tileweld.graph.sizes import is_fixed, typical
 from tileweld.graph.tensor import Origin, Tensor, derive
@@ -33,9 +33,7 @@ def _is_transposed(x: Tensor) -> bool:
 
 def _is_plain(x: Tensor) -> bool:
     """Not constant, packed or gathered."""
-    while isinstance(x.op, AFFINE_VIEWS):
-        x = x.inputs[0]
-    return not isinstance(x.op, (*VIEWS, Constant))
+    return not isinstance(behind(x).op, (*VIEWS, Constant))
 
 
 def _padded(views: Materializer, x: Tensor, axis: int, extra: int) -> Tensor:

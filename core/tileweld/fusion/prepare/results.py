@@ -39,9 +39,7 @@ def with_results(views: Materializer, computation: Computation, new: Mapping[Ten
         taken.add(tensor)
         return tensor
 
-    outputs = {name: written(tensor) for name, tensor in computation.outputs.items()}
-    checks = tuple(replace(check, failed=written(check.failed)) for check in computation.checks)
-    return replace(computation, outputs=outputs, checks=checks)
+    return computation.rewritten(written)
 
 
 def returned_concatenations(order: Sequence[Tensor], results: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:

@@ -17,7 +17,7 @@ from tileweld.blueprint.tile import Accumulator, add_outer_product
 from tileweld.blueprint.writer import Writer
 from tileweld.dtypes import FLOAT16
 from tileweld.fusion.body import Body, Parameter
-from tileweld.fusion.underflow import behind_views
+from tileweld.fusion.reach import behind
 from tileweld.graph.sizes import is_fixed, typical
 from tileweld.kernels.recurrence.problem import Kernel, root_of
 from tileweld.kernels.schedule import Schedule, ceil_div, ceil_power
@@ -40,7 +40,7 @@ def schedules(body: Body, capabilities: Capabilities) -> Iterator[Schedule]:
     """The tile is a workgroup's rows and units."""
     root, op = root_of(body)
     weights, shape = root.inputs[op.phases[0].weights], fragment_shape(FLOAT16, capabilities)
-    (sides, gates, units, depth), source, rows = weights.shape, behind_views(weights).op, typical(root.shape[2])
+    (sides, gates, units, depth), source, rows = weights.shape, behind(weights).op, typical(root.shape[2])
     if shape is None or _LINES % shape.m or _LINES % shape.n or _DEPTH % shape.k:
         return
     if capabilities.subgroup_size % _CHUNKS or not isinstance(source, Parameter):
