@@ -1,6 +1,7 @@
 """Packed weights are float parameters to PyTorch. Each model is held to a CPU copy with the same rounded weights."""
 
 import copy
+import gc
 
 import diffusers
 import peft
@@ -95,6 +96,7 @@ def test_a_language_model(name, bits, compiles):
     for length in (1, 14):
         tokens = torch.randint(3, 211, (2, length))
         assert error(call(tokens.to("tileweld")).logits.cpu(), on_cpu(model)(tokens).logits) < 1e-5
+    gc.collect()  # The exceptions that Dynamo traces form cycles, which keep the frames of the call that compiled.
     assert torch.tileweld.memory_allocated() <= size
 
 
@@ -146,6 +148,7 @@ def test_an_adapter_trains_on_packed_weights(compiles):
 
     want, size = [*losses(on_cpu(model), "cpu")], torch.tileweld.memory_allocated()
     assert [*losses(model, "tileweld")] == pytest.approx(want, 1e-4)
+    gc.collect()
     assert torch.tileweld.memory_allocated() <= size
 
 
