@@ -147,4 +147,4 @@ def test_the_samples_reach_every_converted_operator():
     kinds = {
         x.partition(".")[0] for x in CONVERTERS if not (x.endswith(".python") or x.startswith(("sym_", "_assert")))
     }
-    assert not kinds - {name.partition(".")[0] for name in reached}
+    assert sorted(kinds - {name.partition(".")[0] for name in reached}) == []

@@ -42,6 +42,7 @@ EDITS = {
     "fused Adam": fused_adam,
     "NumPy": lambda module: module.weight.detach().numpy()[1999].fill(3),
     "moved storage": move_and_edit,
+    "grown storage": lambda module: module.weight.detach().resize_(3000, 64)[1999].fill_(3),
 }
 
 

@@ -19,6 +19,14 @@ def test_wrong_shapes_raise_at_once():
     assert (x + 1).sum().item() == 12
 
 
+def test_what_the_cpu_refuses_is_refused():
+    x = torch.tensor([7, 3]).to("tileweld")
+    for wrong in (lambda: x**-2, lambda: (x > 3) - x, lambda: x - True, lambda: 1 - (x > 3), lambda: x.sub_(x > 3)):
+        with pytest.raises(RuntimeError, match=r"negative integer powers|Subtraction"):
+            wrong()
+    assert (x**2 - 1).tolist() == [48, 8]
+
+
 def test_a_wrong_index_names_its_line_and_spoils_only_what_follows():
     x, index = torch.arange(4.0).to("tileweld"), torch.tensor([1, 7]).to("tileweld")
     before = x * 2

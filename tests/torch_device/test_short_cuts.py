@@ -282,3 +282,14 @@ def test_a_compiled_model_follows_its_weights_after_calls_that_shared_them():
     gc.collect()
     torch.tileweld.empty_cache()
     assert not any(block() for block in blocks)
+
+
+@torch.no_grad()
+def test_a_compiled_convolution_follows_filters_that_another_call_packs():
+    model, x = nn.Conv2d(3, 4, 3), torch.randn(2, 3, 6, 5)
+    ours = copy.deepcopy(model).to(DEVICE)
+    compiled = torch.compile(ours, backend=DEVICE)
+    compiled(x.to(DEVICE))
+    ours.load_state_dict((model := nn.Conv2d(3, 4, 3)).state_dict())
+    for call in (compiled, compiled, compiled, ours, compiled, compiled):
+        close(call(x.to(DEVICE)), model(x))

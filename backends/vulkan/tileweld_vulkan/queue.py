@@ -25,12 +25,13 @@ class Handle(Generic[R]):
     __slots__ = ("__weakref__", "queue", "resource")
 
     def __init__(self, queue: Queue, resource: R) -> None:
+        queue.resources[id(resource)] = resource
         self.queue = queue
         self.resource = resource
-        queue.resources[id(resource)] = resource
 
     def __del__(self) -> None:
-        self.queue.drop(self.resource)
+        if hasattr(self, "resource"):  # Ctrl-C may have cut `__init__` short.
+            self.queue.drop(self.resource)
 
 
 class Queue:

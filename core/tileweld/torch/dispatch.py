@@ -128,6 +128,8 @@ def _route(op: OpOverload, args: Args, kwargs: Kwargs) -> Route:
         direct = None if twin.outs else _in_place(_route(twin.op, args, kwargs), args[0])
         return direct or (lambda args, kwargs, _: twins.through(twin, functional, args, kwargs))
 
+    if _is_refused(op, args):
+        return functools.partial(_on_cpu, op, "")
     if (alike := _likeness(op, args, kwargs)) in _alike:
         return _recorded(_with_floats(_alike[alike], args, kwargs), True)
     sizeless = _sizeless(op, args, kwargs, resizing := Resizing(op, args, kwargs, tensors))
@@ -155,6 +157,14 @@ def _route(op: OpOverload, args: Args, kwargs: Kwargs) -> Route:
         except GraphError as error:
             why = str(error)
     return functools.partial(_on_cpu, op, why) if spelling is None else _Spelled(op, spelling, why, made)
+
+
+def _is_refused(op: OpOverload, args: Args) -> bool:
+    """Whether it is a wrong call that PyTorch's meta kernels let pass. The CPU's has the message."""
+    if op is torch.ops.aten.pow.Tensor_Scalar:
+        return type(args[1]) is int and args[1] < 0 and not (args[0].is_floating_point() or args[0].is_complex())
+    is_difference = op.__name__.partition(".")[0] in ("sub", "rsub")
+    return is_difference and any(type(x) is bool or getattr(x, "dtype", None) is torch.bool for x in args[:2])
 
 
 #: An optimizer calls these with other floats in each step.

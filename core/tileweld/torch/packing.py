@@ -41,4 +41,4 @@ def pack_filters(weights: torch.Tensor) -> None:
         own.flush()
         drop_recordings()
         if packed.error is None:
-            value.layout, value.data = layout_of(layout.dtype, layout.shape, CHANNELS_LAST), packed.data
+            cell_of(weights).value = Value(layout_of(layout.dtype, layout.shape, CHANNELS_LAST), packed.data)

@@ -61,7 +61,7 @@ class Observation:
 
     def _side_effects(self) -> tuple[Any, ...]:
         """A read of a blank value is one too, since it records the zeros."""
-        return host.reads.count, counts.bytes_to_device, [(value.layout, _is_blank(value)) for value in self._given]
+        return host.reads.count, counts.bytes_to_device, [*map(_is_blank, self._given)]
 
     @opaque
     def replay(self, wanted: Sequence[Value]) -> Replay | None:

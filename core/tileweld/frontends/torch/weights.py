@@ -1,8 +1,7 @@
 """Tells whether a module's weights are still those that were uploaded.
 
-PyTorch's copy-on-write mark is an exact dirty bit: `torch._lazy_clone` sets it, and every write through PyTorch clears
-it, as does handing the memory to another library. Each call compares a storage in full if it refuses the mark (its
-memory is NumPy's, shared, or a mapped file's), or if it has another holder, which could write behind PyTorch's back.
+For most that takes one bit (`marks.py`). Each call compares a storage in full if it refuses the mark (its memory is
+NumPy's, shared, or a mapped file's), or if it has another holder, which could write behind PyTorch's back.
 """
 
 import hashlib
@@ -15,23 +14,11 @@ import torch
 from torch._C._dynamo.guards import TensorGuards
 
 from tileweld.frontends.torch.arrays import bytes_of, to_array
+from tileweld.frontends.torch.marks import is_marked, mark
 
 Weights = Sequence[torch.Tensor]
 
-_is_marked = torch._C._is_cow_tensor
 _lock = threading.Lock()
-
-
-def _mark(views: Weights) -> bool:
-    """Takes the known tensors of one storage. A view in NumPy or DLPack holds one of those, or the storage."""
-    others = torch._C._storage_Use_Count(views[0].untyped_storage()._cdata) - len(views) - 1  # One is Python's.
-    if others or any(view._use_count() > 1 for view in views):
-        return False
-    try:
-        torch._lazy_clone(views[0].detach())  # The clone is dropped at once, so nothing is ever copied.
-    except RuntimeError:
-        return False
-    return True
 
 
 class _Contents:
@@ -48,9 +35,9 @@ class _Contents:
         self.copy: bytearray | None = None
 
     def update(self, views: Weights) -> None:
-        if self._digest is not None and _is_marked(views[0]):
+        if self._digest is not None and is_marked(views[0]):
             return
-        marked, data = _mark(views), bytes_of(views[0])
+        marked, data = mark(views), bytes_of(views[0])
         digest = hashlib.sha256(data.data).digest() if marked or self._digest is not None else None
         same = self.copy == data.data if self._digest is None else digest == self._digest
         if self._address != data.ctypes.data or not same:
@@ -128,7 +115,7 @@ class Watched(Frozen):
 
     def holds(self, weights: Weights) -> bool:
         with _lock:
-            untouched = self._edits == _Contents.edits and all(map(_is_marked, weights))
+            untouched = self._edits == _Contents.edits and all(map(is_marked, weights))
         untouched &= self._layouts.check(*weights)
         for at in self._parts:
             untouched &= weights[at].storage_offset() == self._versions[at][2]
