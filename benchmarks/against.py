@@ -44,7 +44,9 @@ def rows_of(tree: Path, arguments: Sequence[str]) -> list[Row]:
     """Runs the benchmarks of an unpacked commit. Every format of the results has had the fields that are read here."""
     file, path = tree / "results.json", os.pathsep.join(str(tree / name) for name in _PACKAGES)
     command = [sys.executable, "-m", "benchmarks", *arguments, "--peers", "none", "--json", str(file)]
-    subprocess.run(command, cwd=tree, env=os.environ | {"PYTHONPATH": path}, stdout=subprocess.DEVNULL)
+    # `import torch` would load this commit's entry point, which that one may lack.
+    environment = os.environ | {"PYTHONPATH": path, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    subprocess.run(command, cwd=tree, env=environment, stdout=subprocess.DEVNULL)
     rows = (row for run in json.loads(file.read_text())["runs"] for row in run["rows"]) if file.exists() else ()
     return [Row(x["workload"], x["engine"], x["tune"], x["status"], seconds=x["seconds"]) for x in rows]
 
