@@ -106,8 +106,10 @@ class Record:
 
     def _cut_for_length(self, recipe: Recipe) -> None:
         """A loop's turns are alike if each record starts at the same place in one."""
-        if self._limit > 0:  # Whole, an update is one kernel for each parameter.
-            self._limit = _MOST if self.is_updating else min(self._products.latest + _MOST_WITHOUT_WEIGHTS, _MOST)
+        if self._limit > 0 and self.is_updating:
+            self._limit = _MOST  # Whole, an update is one kernel for each parameter.
+        elif self._limit > 0:
+            self._limit = min(self._products.latest + _MOST_WITHOUT_WEIGHTS, _MOST)
         beyond = len(self.entries) - self._limit
         if beyond >= _MOST_WITHOUT_WEIGHTS or (beyond >= 0 and recipe.form is self.entries[0][0].form):
             self.flush()
