@@ -293,3 +293,15 @@ def test_a_compiled_convolution_follows_filters_that_another_call_packs():
     ours.load_state_dict((model := nn.Conv2d(3, 4, 3)).state_dict())
     for call in (compiled, compiled, compiled, ours, compiled, compiled):
         close(call(x.to(DEVICE)), model(x))
+
+
+@torch.no_grad()
+def test_a_counter_that_is_read_between_calls_still_shows_where_a_model_ends(runs):
+    model = nn.Sequential(*(Residual(nn.Linear(9, 9), nn.Tanh()) for _ in range(23)))
+    ours, want = copy.deepcopy(model).to(DEVICE), torch.randn(2, 9)
+    got, steps = want.to(DEVICE), torch.arange(3).to(DEVICE)
+    for step, between in zip(steps, (torch.sin, torch.cos, torch.atan), strict=True):
+        got, want = between(ours(got)), between(model.double()(want.double()))
+        assert step + 1 > 0
+    close(got, want)
+    assert [len(run.executable.dispatches) for run in runs] == [10, 10, 3, 1] * 3

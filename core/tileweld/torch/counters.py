@@ -33,7 +33,10 @@ def known(value: Value) -> Tensor | None:
     if listeners or value.layout.dtype not in _INTEGERS or value.error:
         return None
     host.reads.count += 1
-    return _copies.get(ref(value)) if value.slot is None else _at(value.slot, _MOST_OPERATORS)
+    if value.data is not None or value.slot is None:
+        return _copies.get(ref(value))
+    record.end_stretch()  # A read often shows where a model ends.
+    return _at(value.slot, _MOST_OPERATORS)
 
 
 def _at(slot: int, operators: int) -> Tensor | None:

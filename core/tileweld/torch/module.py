@@ -96,6 +96,7 @@ def mem_get_info(device: Any = None) -> tuple[int, int]:
     return settings.device.memory - memory_allocated(), settings.device.memory
 
 
+@opaque
 def manual_seed(seed: int) -> None:
     default_generator.manual_seed(int(seed))
 
@@ -106,10 +107,12 @@ memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
 reset_max_memory_allocated = reset_peak_memory_stats
 
 
+@opaque
 def get_rng_state(device: Any = None) -> torch.Tensor:
     return default_generator.get_state()
 
 
+@opaque
 def set_rng_state(state: torch.Tensor, device: Any = None) -> None:
     default_generator.set_state(state.cpu())
 

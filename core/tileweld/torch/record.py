@@ -114,6 +114,11 @@ class Record:
         if beyond >= _MOST_WITHOUT_WEIGHTS or (beyond >= 0 and recipe.form is self.entries[0][0].form):
             self.flush()
 
+    def end_stretch(self) -> None:
+        """Has the next product cut it, as if the host had read a value here."""
+        if self._products.uses:
+            self._products.calm = 0
+
     def flush(self, cut: Cut = _AT_THE_END) -> None:
         """Runs all that is recorded."""
         if not self.entries:
