@@ -29,6 +29,7 @@ class Products:
         #: The same for the other operands, by their slots.
         self.operands: list[tuple[int, Recipe, int | None]] = []
         #: While there are fewer operands, no cut comes before weights that are new to the record and have no role.
+        #: It is 0 once the stretch has ended, and a cut then comes before any product.
         self.calm = _LEAST_IN_A_CHUNK
 
     @property
